@@ -1,0 +1,1 @@
+"""Train small transformers to count, and find out how they do it."""

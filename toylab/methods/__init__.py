@@ -1,0 +1,1 @@
+"""Measurements that know no particular task and no particular model."""
