@@ -1,0 +1,128 @@
+"""What a report is made of. Every string is plain text, and the page shows it literally."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from matplotlib.figure import Figure
+
+# A softmax in half precision can exceed 1 by a rounding step.
+_LARGEST_WEIGHT = 1.01
+
+
+@dataclass(frozen=True)
+class Note:
+    """A paragraph. A warning stands out from the text around it."""
+
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A figure, shown in the page and saved as `figures/<name>.pdf`.
+
+    `reading` is a sentence on how to read it, and `table` names the CSV beside the report that holds its
+    numbers. The figure is saved uncropped at its own size, so give it a layout (`layout="constrained"`).
+    """
+
+    name: str
+    title: str
+    reading: str
+    table: str
+    figure: Figure
+
+    def __post_init__(self) -> None:
+        _check_file_name(self.name)
+        _check_file_name(self.table)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells already formatted as strings. A missing cell reads "no data"; the index shows if it has a name.
+
+    `file` names a CSV beside the report to link to. A folded table stays closed until the reader opens it.
+    """
+
+    title: str
+    rows: pd.DataFrame
+    file: str | None = None
+    caption: str = ""
+    folded: bool = False
+
+    def __post_init__(self) -> None:
+        if self.file is not None:
+            _check_file_name(self.file)
+
+
+@dataclass(frozen=True)
+class AttentionExample:
+    """The attention that each head pays from a few tokens of one sequence.
+
+    `queries` and `marked` are positions in `tokens`. The viewer outlines the marked tokens and adds up the
+    weight on them. A weight that is NaN, as from a model that diverged, reads "no data".
+    """
+
+    label: str
+    tokens: Sequence[str]
+    queries: Sequence[int]
+    weights: Float[np.ndarray, "query head token"]
+    marked: Sequence[int]
+
+    def __post_init__(self) -> None:
+        queries, tokens, shape = len(self.queries), len(self.tokens), self.weights.shape
+        if queries == 0:
+            raise ValueError(f"Example {self.label!r} needs at least one query.")
+        if len(shape) != 3 or (shape[0], shape[2]) != (queries, tokens):
+            raise ValueError(
+                f"Example {self.label!r} needs weights of shape ({queries}, heads, {tokens}), not {shape}."
+            )
+        for position in (*self.queries, *self.marked):
+            if not 0 <= position < tokens:
+                raise ValueError(f"Example {self.label!r} has {tokens} tokens, so no position {position}.")
+        if np.any((self.weights < 0) | (self.weights > _LARGEST_WEIGHT)):
+            raise ValueError(f"Example {self.label!r} has attention weights that are not between 0 and 1.")
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A viewer that shades an example's tokens by the weight that one head gives them from one query.
+
+    It opens on the first example, its last query, and `first_head` (by default the first of `heads`).
+    """
+
+    title: str
+    heads: Sequence[str]
+    examples: Sequence[AttentionExample]
+    first_head: str | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.heads) == 0 or len(self.examples) == 0:
+            raise ValueError(f"Viewer {self.title!r} needs at least one head and one example.")
+        if self.first_head is not None and self.first_head not in self.heads:
+            raise ValueError(f"Viewer {self.title!r} has no head {self.first_head!r} to open on.")
+        for example in self.examples:
+            if example.weights.shape[1] != len(self.heads):
+                raise ValueError(
+                    f"Viewer {self.title!r} names {len(self.heads)} heads, "
+                    f"but example {example.label!r} has weights for {example.weights.shape[1]}."
+                )
+
+
+Block = Note | Chart | Table | Attention
+
+
+@dataclass(frozen=True)
+class Section:
+    """An entry in the table of contents. `name` is its anchor: `report.html#<name>`."""
+
+    name: str
+    title: str
+    blocks: Sequence[Block]
+
+
+def _check_file_name(name: str) -> None:
+    if not name or "/" in name or "\\" in name:
+        raise ValueError(f"Expected the name of a file without a folder, not {name!r}.")
