@@ -1,0 +1,87 @@
+"""How hidden states are laid out: their principal components, and the noise between adjacent labels."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+from jaxtyping import Float
+
+from toylab.methods.intervals import NO_DATA, Estimate, percentile_estimate, resampling_counts
+from toylab.methods.probes import Projection, States
+
+NOISE_DRAWS = 1_000
+
+
+def principal_components(
+    fit_features: Float[np.ndarray, "n d"], features: Float[np.ndarray, "m d"], components: int = 3
+) -> tuple[Float[np.ndarray, "m components"], float]:
+    """The coordinates of `features`, and the share of the fit variance that the components explain together.
+
+    Standardisation and unwhitened PCA are fitted on `fit_features` alone, as in Appendix G.3 of "Targeted
+    Retrieval, Compact Representations". Coordinates beyond the rank of the fit are zero.
+    """
+    if not len(fit_features) or not np.isfinite(fit_features).all():
+        return np.full((len(features), components), np.nan), math.nan
+    projection = Projection.fit(fit_features, components)
+    rank = len(projection.variances)
+    coordinates = np.pad(projection.coordinates(features), [(0, 0), (0, components - rank)])
+    return coordinates, float(projection.variances.sum() / projection.total_variance) if rank else math.nan
+
+
+def relative_noise(fit: States, held_out: States) -> dict[int, Estimate]:
+    """Eq. 1 of "Targeted Retrieval, Compact Representations" for each label and the next one that occurs.
+
+    Held-out states are projected onto the line through the two fitted class means. The noise is their
+    pooled standard deviation over the distance between their means, or 1 / |d'|. The bootstrap resamples
+    groups independently in the two splits and refits the line. A pair is keyed by its lower label, and is
+    `NO_DATA` unless each label has a fitted state and two held-out states.
+    """
+    if not len(fit.labels) or not len(held_out.labels):
+        return {int(label): NO_DATA for label in np.union1d(fit.labels, held_out.labels)[:-1]}
+    # Different draws, or splits with equally many groups would be resampled in step.
+    fit_weights = _row_weights(fit.groups, slice(0, NOISE_DRAWS))
+    held_weights = _row_weights(held_out.groups, slice(NOISE_DRAWS, 2 * NOISE_DRAWS))
+    noise = {}
+    for pair in pairwise(np.union1d(fit.labels, held_out.labels)):
+        in_fit, in_held = np.isin(fit.labels, pair), np.isin(held_out.labels, pair)
+        fit_pair, held_pair = fit[in_fit], held_out[in_held]
+        values = _pair_noise(pair, fit_pair, fit_weights[:, in_fit], held_pair, held_weights[:, in_held])
+        resampled = all(len(np.unique(states.groups)) > 1 for states in (fit_pair, held_pair))
+        draws = values[1:] if resampled else np.empty(0)
+        noise[int(pair[0])] = percentile_estimate(values[0], draws, len(held_pair.labels))
+    return noise
+
+
+def _row_weights(groups: np.ndarray, draws: slice) -> Float[np.ndarray, "samples n"]:
+    """How often each row occurs: first in the data as they are, then in each bootstrap draw."""
+    names, index = np.unique(groups, return_inverse=True)
+    return np.vstack([np.ones(len(names)), resampling_counts(len(names))[draws]])[:, index]
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _pair_noise(
+    pair: tuple[float, float],
+    fit: States,
+    fit_weights: Float[np.ndarray, "samples n"],
+    held_out: States,
+    held_weights: Float[np.ndarray, "samples m"],
+) -> Float[np.ndarray, " samples"]:
+    """Eq. 1 under each weighting of the rows; NaN where a label has too few states."""
+    if not np.isin(pair, fit.labels).all():
+        return np.full(len(fit_weights), np.nan)
+    lower, upper = (fit_weights * (fit.labels == label) for label in pair)
+    contrast = upper / upper.sum(axis=1, keepdims=True) - lower / lower.sum(axis=1, keepdims=True)
+    # Measuring from one of the states makes identical states exactly zero, not rounding error.
+    origin = fit.features[0].astype(float)
+    # The direction, contrast @ fit.features, needs no normalising: its length cancels in the ratio.
+    projected = contrast @ ((fit.features - origin) @ (held_out.features - origin).T)
+    means, variances = [], []
+    for label in pair:
+        member = held_out.labels == label
+        values, weights = projected[:, member], held_weights[:, member]
+        size = weights.sum(axis=1)
+        mean = (weights * values).sum(axis=1) / size
+        means.append(mean)
+        squares = (weights * (values - mean[:, None]) ** 2).sum(axis=1)
+        variances.append(np.where(size > 1, squares / (size - 1), np.nan))
+    return np.sqrt((variances[0] + variances[1]) / 2) / np.abs(means[1] - means[0])

@@ -1,0 +1,226 @@
+"""Estimates with 95% intervals.
+
+Examples of one group (a block, a passage, a world) are not independent, so the bootstrap resamples whole
+groups. Its draws are fixed: the same data always give the same interval. Rows holding a NaN are dropped.
+An estimate that cannot be made is `NO_DATA`, and an interval that cannot be made has NaN ends.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+from jaxtyping import Float, Int, UInt8
+from numpy.typing import ArrayLike
+from scipy import stats
+
+DRAWS = 10_000
+TAIL = 0.025
+Z = float(stats.norm.isf(TAIL))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value, its 95% interval, and the number of observations (not of groups) behind it."""
+
+    value: float
+    low: float
+    high: float
+    n: int
+
+
+NO_DATA = Estimate(math.nan, math.nan, math.nan, 0)
+
+
+def wilson(successes: ArrayLike) -> Estimate:
+    """The share of independent trials that succeeded, with Wilson's score interval."""
+    (successes,) = _complete_rows(successes)
+    _check_fractions(successes)
+    if not len(successes):
+        return NO_DATA
+    share = float(successes.mean())
+    return Estimate(share, *_wilson_bounds(share, len(successes)), len(successes))
+
+
+def student_t(values: ArrayLike) -> Estimate:
+    """The mean of a few independent values, such as one for each training seed, with Student's interval."""
+    (values,) = _complete_rows(values)
+    n = len(values)
+    if not n:
+        return NO_DATA
+    mean = float(values.mean())
+    margin = float(stats.t.isf(TAIL, n - 1) * values.std(ddof=1) / math.sqrt(n)) if n > 1 else math.nan
+    return Estimate(mean, mean - margin, mean + margin, n)
+
+
+def difference(a: Estimate, b: Estimate) -> Estimate:
+    """`a - b` for independent estimates, by the method of variance estimates recovery (MOVER).
+
+    For two Wilson intervals this is Newcombe's interval. For paired data, bootstrap the differences instead.
+    """
+    value = a.value - b.value
+    if math.isnan(value):
+        return NO_DATA
+    below = math.hypot(a.value - a.low, b.high - b.value)
+    above = math.hypot(a.high - a.value, b.value - b.low)
+    return Estimate(value, value - below, value + above, a.n + b.n)
+
+
+def bootstrap_mean(values: ArrayLike, groups: ArrayLike, *, within_groups: bool = False) -> Estimate:
+    """The mean, with a percentile bootstrap over groups; one group gives no interval.
+
+    Every value weighs the same, or with `within_groups` every group does.
+    """
+    values, groups = _complete_rows(values, _numbered(groups))
+    weights = equal_share_weights(groups) if within_groups else np.ones(len(values))
+    return _bootstrap(np.divide, [weights * values, weights], groups)
+
+
+def proportion(successes: ArrayLike, groups: ArrayLike, *, within_groups: bool = False) -> Estimate:
+    """`bootstrap_mean` of booleans or fractions, never narrower than Wilson's interval.
+
+    The bootstrap alone would claim certainty whenever all groups agree, as they do at 0% and 100%.
+    """
+    successes, groups = _complete_rows(successes, _numbered(groups))
+    _check_fractions(successes)
+    weights = equal_share_weights(groups) if within_groups else np.ones(len(successes))
+    return _at_least_wilson(bootstrap_mean(successes, groups, within_groups=within_groups), weights)
+
+
+def balanced_accuracy(labels: ArrayLike, predictions: ArrayLike, groups: ArrayLike) -> Estimate:
+    """Recall averaged over classes: Eq. 10 of "Targeted Retrieval, Compact Representations".
+
+    A class absent from a resample is left out of its average. Like `proportion`, the interval is never
+    narrower than Wilson's.
+    """
+    labels, predictions, groups = _complete_rows(labels, predictions, _numbered(groups))
+    estimate = _mean_over_classes(predictions == labels, labels, groups)
+    return _at_least_wilson(estimate, equal_share_weights(labels))
+
+
+def balanced_accuracy_gain(
+    labels: ArrayLike, predictions: ArrayLike, baseline_predictions: ArrayLike, groups: ArrayLike
+) -> Estimate:
+    """Balanced accuracy minus that of a baseline, both scored on the same resamples."""
+    labels, predictions, baseline, groups = _complete_rows(
+        labels, predictions, baseline_predictions, _numbered(groups)
+    )
+    return _mean_over_classes((predictions == labels).astype(float) - (baseline == labels), labels, groups)
+
+
+def r_squared(labels: ArrayLike, predictions: ArrayLike, groups: ArrayLike) -> Estimate:
+    """The share of the labels' variance that the predictions explain; `NO_DATA` if labels do not vary."""
+    labels, predictions, groups = _complete_rows(labels, predictions, _numbered(groups))
+    missed = _share_of_variance((predictions - labels) ** 2, labels, groups)
+    return Estimate(1 - missed.value, 1 - missed.high, 1 - missed.low, missed.n) if missed.n else NO_DATA
+
+
+def r_squared_gain(
+    labels: ArrayLike, predictions: ArrayLike, baseline_predictions: ArrayLike, groups: ArrayLike
+) -> Estimate:
+    """R squared minus that of a baseline, both scored on the same resamples."""
+    labels, predictions, baseline, groups = _complete_rows(
+        labels, predictions, baseline_predictions, _numbered(groups)
+    )
+    return _share_of_variance((baseline - labels) ** 2 - (predictions - labels) ** 2, labels, groups)
+
+
+def equal_share_weights(keys: ArrayLike) -> Float[np.ndarray, " n"]:
+    """Weights under which the rows of each distinct key sum to one."""
+    index = _numbered(keys)
+    return 1 / np.bincount(index)[index]
+
+
+@lru_cache(maxsize=128)
+def resampling_counts(n_groups: int) -> UInt8[np.ndarray, "draws groups"]:
+    """How many times each bootstrap draw takes each group."""
+    counts = np.random.default_rng(0).multinomial(n_groups, np.full(n_groups, 1 / n_groups), size=DRAWS)
+    counts = counts.astype(np.uint8)  # Counts average one, and bytes keep the cache small.
+    counts.flags.writeable = False
+    return counts
+
+
+def percentile_estimate(value: float, draws: Float[np.ndarray, " draws"], n: int) -> Estimate:
+    """`value` with the central 95% of its defined bootstrap draws, extended if need be to contain it."""
+    if math.isnan(value):
+        return NO_DATA
+    draws = draws[~np.isnan(draws)]
+    if not len(draws):
+        return Estimate(float(value), math.nan, math.nan, n)
+    # Interpolating between draws would turn an infinite end into NaN.
+    low, high = np.quantile(draws, [TAIL, 1 - TAIL], method="nearest")
+    return Estimate(float(value), float(min(low, value)), float(max(high, value)), n)
+
+
+def _bootstrap(statistic: Callable[..., np.ndarray], terms: list[np.ndarray], groups: np.ndarray) -> Estimate:
+    """Bootstrap a statistic that is a function of the sums of `terms` over rows.
+
+    A resample's sums are its counts times the groups' sums, so all draws take one matrix product.
+    """
+    if not len(groups):
+        return NO_DATA
+    index = _numbered(groups)
+    sums = np.array([np.bincount(index, weights=term) for term in terms])
+    n_groups = sums.shape[1]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        value = float(statistic(*sums.sum(axis=1)))
+        draws = statistic(*(sums @ resampling_counts(n_groups).T)) if n_groups > 1 else np.empty(0)
+    return percentile_estimate(value, draws, len(groups))
+
+
+def _mean_over_classes(scores: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Estimate:
+    """The mean score within each class, averaged over the classes present."""
+    members = [labels == label for label in np.unique(labels)]
+
+    def statistic(*sums: np.ndarray) -> np.ndarray:
+        totals, sizes = np.split(np.array(sums), 2)
+        return np.nanmean(totals / sizes, axis=0)
+
+    return _bootstrap(statistic, [scores * member for member in members] + members, groups)
+
+
+def _share_of_variance(amounts: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Estimate:
+    """The sum of `amounts` over the labels' sum of squares about their mean."""
+    shifted = labels - labels[:1]  # A large offset would cost the sum of squares its precision.
+
+    def statistic(amount: np.ndarray, size: np.ndarray, total: np.ndarray, squares: np.ndarray) -> np.ndarray:
+        spread = squares - total**2 / size
+        return np.where(spread > 1e-12 * squares, amount / spread, np.nan)
+
+    return _bootstrap(statistic, [amounts, np.ones(len(labels)), shifted, shifted**2], groups)
+
+
+def _wilson_bounds(share: float, n: float) -> tuple[float, float]:
+    # scipy's version takes whole numbers only.
+    centre = n * share + Z**2 / 2
+    margin = Z * math.sqrt(n * share * (1 - share) + Z**2 / 4)
+    low, high = (centre - margin) / (n + Z**2), (centre + margin) / (n + Z**2)
+    return (low if share > 0 else 0.0), (high if share < 1 else 1.0)
+
+
+def _at_least_wilson(estimate: Estimate, weights: np.ndarray) -> Estimate:
+    """The hull of an interval and Wilson's, at the effective sample size of the weighted rows (Kish's)."""
+    if math.isnan(estimate.low):
+        return estimate
+    low, high = _wilson_bounds(estimate.value, float(weights.sum() ** 2 / (weights**2).sum()))
+    return replace(estimate, low=min(estimate.low, low), high=max(estimate.high, high))
+
+
+def _numbered(keys: ArrayLike) -> Int[np.ndarray, " n"]:
+    """Keys of any sortable type, renumbered from 0."""
+    return np.unique(np.asarray(keys), return_inverse=True)[1]
+
+
+def _complete_rows(*columns: ArrayLike) -> list[np.ndarray]:
+    """The columns as floats, without the rows in which any of them is NaN."""
+    arrays = [np.asarray(column, dtype=float) for column in columns]
+    if any(array.ndim != 1 or array.shape != arrays[0].shape for array in arrays):
+        raise ValueError(f"Expected flat arrays of one length, got shapes {[a.shape for a in arrays]}.")
+    complete = ~np.isnan(arrays).any(axis=0)
+    return [array[complete] for array in arrays]
+
+
+def _check_fractions(successes: np.ndarray) -> None:
+    if ((successes < 0) | (successes > 1)).any():
+        raise ValueError(f"Successes must lie in [0, 1], got {successes.min():g} to {successes.max():g}.")

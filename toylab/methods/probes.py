@@ -1,0 +1,236 @@
+"""Linear readouts of a label from hidden states, and the baselines to hold them against.
+
+The protocol is that of "Targeted Retrieval, Compact Representations" (Appendices D.2 and G.3): standardise,
+project onto 16 whitened principal components, and fit one of three probes in those coordinates:
+
+- `ncc`: the nearest class centroid, without shrinkage (Eq. 10);
+- `logistic`: L2 logistic regression with C = 1 and class-balanced weights;
+- `ridge`: regression on the label's value, with penalty 1.
+
+Labels are numbers and predictions are floats, so that a prediction that cannot be made is NaN.
+"""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+import numpy as np
+from jaxtyping import Float, Real, Shaped
+from numpy.typing import ArrayLike
+from scipy.spatial.distance import cdist
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import GroupKFold
+
+from toylab.methods.intervals import balanced_accuracy, equal_share_weights, r_squared
+
+Probe = Literal["ncc", "logistic", "ridge"]
+
+COMPONENTS = 16
+# States are computed in float32, where variation below this share of their size may be rounding error.
+ROUNDING = 1e-5
+
+
+@dataclass(frozen=True, eq=False)
+class States:
+    """Hidden states with their labels, and the groups that a split must keep together."""
+
+    features: Float[np.ndarray, "n d"]
+    labels: Real[np.ndarray, " n"]
+    groups: Shaped[np.ndarray, " n"]
+
+    def __post_init__(self) -> None:
+        features, labels, groups = np.shape(self.features), np.shape(self.labels), np.shape(self.groups)
+        if len(features) != 2 or not features[:1] == labels == groups:
+            raise ValueError(f"Expected shapes (n, d), (n,) and (n,), got {features}, {labels} and {groups}.")
+
+    def __getitem__(self, rows: np.ndarray) -> "States":
+        return States(self.features[rows], self.labels[rows], self.groups[rows])
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """Standardisation followed by PCA, without the features and directions that hold only rounding error.
+
+    scikit-learn keeps such directions, and whitening then makes their noise as large as the signal.
+    """
+
+    mean: Float[np.ndarray, " d"]
+    axes: Float[np.ndarray, "d k"]  # In the units of the raw features.
+    variances: Float[np.ndarray, " k"]
+    total_variance: float
+
+    @classmethod
+    def fit(cls, features: Float[np.ndarray, "n d"], components: int) -> "Projection":
+        """Find at most `components` axes, each signed so that its largest loading is positive."""
+        n, d = features.shape
+        mean = features.mean(axis=0, dtype=float)
+        centred = features - mean
+        spread = centred.std(axis=0)
+        rounding = ROUNDING * np.hypot(mean, spread)
+        varies = spread > rounding
+        if not varies.any():
+            return cls(mean, np.empty((d, 0)), np.empty(0), 0.0)
+        scale = np.divide(1, spread, out=np.zeros(d), where=varies)
+        squares, axes = _principal_axes(centred * scale, components)
+        real = squares / n > (rounding * scale) ** 2 @ axes**2
+        axes = axes[:, real]
+        axes *= np.sign(axes[np.abs(axes).argmax(axis=0), np.arange(real.sum())])
+        return cls(mean, scale[:, None] * axes, squares[real] / (n - 1), varies.sum() * n / (n - 1))
+
+    def coordinates(self, features: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n k"]:
+        return (features - self.mean) @ self.axes
+
+    def whitened(self, features: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n k"]:
+        return self.coordinates(features) / np.sqrt(self.variances)
+
+
+def predict(
+    probes: Sequence[Probe], fit: States, features: Float[np.ndarray, "m d"]
+) -> dict[str, Float[np.ndarray, " m"]]:
+    """Fit the preprocessing and each probe on `fit` alone, and predict the labels of `features`.
+
+    All predictions are NaN if there is nothing to fit or a state is not finite, as after a divergence.
+    """
+    _check_probes(probes)
+    if not all(len(states) and np.isfinite(states).all() for states in (fit.features, features)):
+        return {probe: np.full(len(features), np.nan) for probe in probes}
+    projection = Projection.fit(fit.features, COMPONENTS)
+    known, unknown = projection.whitened(fit.features), projection.whitened(features)
+    labels = np.asarray(fit.labels, dtype=float)
+    return {probe: _read_out(probe, known, labels, unknown) for probe in probes}
+
+
+def position_baseline(
+    probe: Probe, fit_positions: ArrayLike, fit_labels: ArrayLike, positions: ArrayLike
+) -> Float[np.ndarray, " m"]:
+    """Predict labels from token position alone: what a probe must beat to show more than position.
+
+    This is kernel regression, of the label for `ridge` and of class-balanced class indicators otherwise,
+    interpolated between the positions seen. Running the probe on one-hot positions would be weaker: 16
+    components cannot hold them, and they do not say which positions are neighbours.
+    """
+    _check_probes([probe])
+    labels, positions = np.asarray(fit_labels, dtype=float), np.asarray(positions, dtype=float)
+    if not len(labels):
+        return np.full(len(positions), np.nan)
+    seen, index = np.unique(np.asarray(fit_positions, dtype=float), return_inverse=True)
+    classes = np.unique(labels)
+    if probe == "ridge":
+        targets, weights = labels[:, None], np.ones(len(labels))
+    else:
+        targets, weights = (labels[:, None] == classes).astype(float), equal_share_weights(labels)
+    if _position_determines_label(index, labels):
+        curves = np.empty((len(seen), targets.shape[1]))
+        curves[index] = targets
+    else:
+        curves = _smooth(seen, index, targets, weights)
+    scores = np.array([np.interp(positions, seen, curve) for curve in curves.T])
+    return scores[0] if probe == "ridge" else classes[scores.argmax(axis=0)]
+
+
+def shuffled(states: States, seed: int) -> States:
+    """The same states with their labels permuted: a probe fitted on these should score at chance."""
+    return replace(states, labels=np.random.default_rng(seed).permutation(states.labels))
+
+
+def cross_validate(probes: Sequence[Probe], states: States, folds: int = 5) -> dict[str, float]:
+    """Score the pooled out-of-fold predictions: by balanced accuracy, or for `ridge` by R squared.
+
+    Folds keep whole groups together and refit everything. There are no more folds than groups, and a
+    single group gives NaN.
+    """
+    _check_probes(probes)
+    n_groups = len(np.unique(states.groups))
+    if n_groups < 2:
+        return dict.fromkeys(probes, math.nan)
+    pooled: dict[str, np.ndarray] = {probe: np.empty(len(states.labels)) for probe in probes}
+    for fit, held_out in GroupKFold(min(folds, n_groups)).split(states.features, groups=states.groups):
+        for probe, predictions in predict(probes, states[fit], states.features[held_out]).items():
+            pooled[probe][held_out] = predictions
+    scores = {}
+    for probe, predictions in pooled.items():
+        score = r_squared if probe == "ridge" else balanced_accuracy
+        scores[probe] = score(states.labels, predictions, states.groups).value
+    return scores
+
+
+def choose_layer(states_by_layer: Mapping[int, States]) -> int:
+    """The layer with the best cross-validated NCC; ties go to the better logistic probe, then the earlier.
+
+    A layer that cannot be scored loses to any that can; if none can, the earliest is returned.
+    """
+    if not states_by_layer:
+        raise ValueError("There are no layers to choose from.")
+    layers = sorted(states_by_layer)
+    criteria: tuple[Probe, ...] = ("ncc", "logistic")
+    for probe in criteria:
+        if len(layers) > 1:
+            scores = np.array([cross_validate([probe], states_by_layer[layer])[probe] for layer in layers])
+            scores = np.nan_to_num(scores, nan=-1)
+            # Equal accuracies can differ in the last bit when they are sums of different recalls.
+            layers = [layers[i] for i in np.flatnonzero(scores > scores.max() - 1e-12)]
+    return layers[0]
+
+
+def _check_probes(probes: Sequence[Probe]) -> None:
+    if not set(probes) <= set(get_args(Probe)):
+        raise ValueError(f"Expected a list of probes from {get_args(Probe)}, got {probes!r}.")
+
+
+def _principal_axes(centred: Float[np.ndarray, "n d"], components: int) -> tuple[np.ndarray, np.ndarray]:
+    """The leading sums of squares and their unit axes, from the smaller of the two Gram matrices."""
+    wide = centred.shape[1] > centred.shape[0]
+    squares, vectors = np.linalg.eigh(centred @ centred.T if wide else centred.T @ centred)
+    squares, vectors = squares[::-1][:components], vectors[:, ::-1][:, :components]
+    return squares, np.linalg.qr(centred.T @ vectors).Q if wide else vectors
+
+
+def _read_out(probe: Probe, known: np.ndarray, labels: np.ndarray, unknown: np.ndarray) -> np.ndarray:
+    classes, index = np.unique(labels, return_inverse=True)
+    if len(classes) == 1 or known.shape[1] == 0:
+        return np.full(len(unknown), labels.mean() if probe == "ridge" else classes[0])
+    if probe == "ridge":
+        return Ridge(alpha=1).fit(known, labels).predict(unknown)
+    if probe == "ncc":
+        centroids = [known[labels == label].mean(axis=0) for label in classes]
+        return classes[cdist(unknown, centroids).argmin(axis=1)]
+    with warnings.catch_warnings():
+        # With few states in each class, scikit-learn suspects that regression was meant.
+        warnings.filterwarnings("ignore", "The number of unique classes")
+        model = LogisticRegression(C=1, class_weight="balanced", max_iter=5000).fit(known, index)
+    return classes[model.predict(unknown)]
+
+
+def _position_determines_label(index: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether each position has a single label, and not merely because positions seldom recur."""
+    label_at = np.empty(index.max() + 1)
+    label_at[index] = labels
+    steps = np.diff(label_at)
+    monotone = (steps >= 0).all() or (steps <= 0).all()
+    recurring = len(labels) >= 2 * len(label_at)
+    return bool((label_at[index] == labels).all() and (monotone or recurring))
+
+
+def _smooth(
+    seen: Float[np.ndarray, " positions"],
+    index: np.ndarray,
+    targets: Float[np.ndarray, "n k"],
+    weights: Float[np.ndarray, " n"],
+) -> Float[np.ndarray, "positions k"]:
+    """Gaussian-weighted mean targets at each position, at the width with the least leave-one-out error."""
+    # The last column carries the weight, by which the others are divided.
+    rows = np.column_stack([weights[:, None] * targets, weights])
+    sums = np.zeros((len(seen), rows.shape[1]))
+    np.add.at(sums, index, rows)
+    squared_gaps = (seen[:, None] - seen) ** 2
+    prior = 1e-9 * rows.mean(axis=0)  # A row with no neighbour in reach is predicted by the overall mean.
+
+    def leave_one_out_error(smoothed: np.ndarray) -> float:
+        others = smoothed[index] - rows + prior
+        return weights @ ((others[:, :-1] / others[:, -1:] - targets) ** 2).sum(axis=1)
+
+    widths = np.geomspace(0.25, np.ptp(seen) + 1, 16)
+    best = min((np.exp(-squared_gaps / (2 * width**2)) @ sums for width in widths), key=leave_one_out_error)
+    return best[:, :-1] / best[:, -1:]
