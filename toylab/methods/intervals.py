@@ -88,6 +88,19 @@ def proportion(successes: ArrayLike, groups: ArrayLike, *, within_groups: bool =
     return _at_least_wilson(bootstrap_mean(successes, groups, within_groups=within_groups), weights)
 
 
+def paired_change(changes: ArrayLike, groups: ArrayLike, *, within_groups: bool = False) -> Estimate:
+    """`bootstrap_mean` of paired differences between successes, never narrower than seeing no change allows.
+
+    If no trial of n changed, a share up to Wilson's bound for 0 of n still could, in either direction.
+    """
+    estimate = bootstrap_mean(changes, groups, within_groups=within_groups)
+    if math.isnan(estimate.low):
+        return estimate
+    margin = _wilson_bounds(0.0, estimate.n)[1]
+    low, high = max(estimate.value - margin, -1.0), min(estimate.value + margin, 1.0)
+    return replace(estimate, low=min(estimate.low, low), high=max(estimate.high, high))
+
+
 def balanced_accuracy(labels: ArrayLike, predictions: ArrayLike, groups: ArrayLike) -> Estimate:
     """Recall averaged over classes: Eq. 10 of "Targeted Retrieval, Compact Representations".
 

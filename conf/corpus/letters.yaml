@@ -1,0 +1,2 @@
+name: letters
+path: null

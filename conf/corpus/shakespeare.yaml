@@ -1,0 +1,2 @@
+name: shakespeare
+path: null

@@ -1,0 +1,5 @@
+defaults:
+  - quick
+  - _self_
+
+warmup_steps: 10

@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - /corpus: shakespeare
+  - /model: paper
+  - /optim: paper

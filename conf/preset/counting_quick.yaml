@@ -1,0 +1,18 @@
+# @package _global_
+defaults:
+  - /corpus: letters
+  - /model: quick
+  - /optim: quick
+
+task:
+  window: 96
+  evaluation_blocks: 100
+  curriculum_steps: 3000
+
+train:
+  steps: 4000
+  lm_steps: 0
+  batch_size: 16
+  checkpoints: 10
+  evaluations: 10
+  log_every: 20

@@ -1,0 +1,18 @@
+# @package _global_
+defaults:
+  - /corpus: letters
+  - /model: smoke
+  - /optim: smoke
+
+task:
+  window: 24
+  max_count: 5
+  pool_size: 20
+  selection_blocks: 10
+
+train:
+  steps: 60
+  lm_steps: 10
+  batch_size: 16
+  checkpoints: 6
+  evaluations: 3

@@ -1,0 +1,12 @@
+name: counting
+window: 256
+min_count: 1
+max_count: 10
+set_size: 3
+pool_size: 100
+permute: true
+trace: paper
+seed: 21234
+selection_blocks: 20
+evaluation_blocks: 10
+curriculum_steps: 0

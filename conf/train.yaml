@@ -1,0 +1,52 @@
+# The values here are the paper's. A preset changes some, and the command line has the last word.
+defaults:
+  - _self_
+  - mode: thinking
+  - task: counting
+  - experiment: quick
+  - preset: ${task}_${experiment}
+  - no_hydra_files
+
+seed: 1234
+out: null
+resume: null
+init_from: null
+
+train:
+  steps: 10000
+  lm_steps: 1500
+  loss_weights: {count: 8, marker: 8, structure: 16}
+  batch_size: 128
+  accumulation: 1
+  checkpoints: 100
+  checkpoint_spacing: linear
+  evaluations: 20
+  eval_blocks: 10
+  track: [heads, geometry]
+  log_every: 10
+  device: auto
+  precision: auto
+  compile: auto
+  threads: null
+
+wandb:
+  mode: offline
+  project: toylab
+  entity: null
+
+hydra:
+  help:
+    template: |
+      Train a small decoder to count, with or without a chain of thought.
+
+        toylab-train mode=thinking                        the quick preset, on generated text
+        toylab-train mode=nonthinking experiment=paper    the paper's run, for a GPU
+        toylab-train -m mode=thinking,nonthinking seed=1,2,3 hydra/launcher=joblib out=runs/sweep
+        toylab-train resume=runs/sweep/thinking-seed1
+
+      In a checkout, `python train.py` is the same command.
+
+      == Choices ==
+      $APP_CONFIG_GROUPS
+      == Settings, as key=value or group.key=value ==
+      $CONFIG

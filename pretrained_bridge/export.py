@@ -1,0 +1,116 @@
+"""Writes a run as a stock transformers model and tokenizer.
+
+The paper's decoder is GPT-NeoX with a sequential residual; with QK-norm it is Persimmon.
+"""
+
+from pathlib import Path
+
+import torch
+import transformers
+from einops import rearrange
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
+
+from toylab.errors import UserError
+from toylab.model.decoder import Block, Decoder
+from toylab.runs import RunFolder
+from toylab.tasks.counting.vocabulary import BOS, EOS, PAD, Vocabulary
+from toylab.trained import Run
+
+
+def export_run(run: Run, folder: str | Path) -> None:
+    if RunFolder(Path(folder)).exists():
+        raise UserError(f"{folder} is a run's own folder. Export to a new one.")
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    stock_model(run.model).save_pretrained(folder)
+    stock_tokenizer(run.task.vocabulary, run.config.model.max_positions).save_pretrained(folder)
+
+
+@torch.no_grad()
+def stock_model(model: Decoder) -> transformers.PreTrainedModel:
+    shape = model.shape
+    common = {
+        "vocab_size": model.embedding.num_embeddings,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.mlp_ratio * shape.width,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "hidden_act": "gelu_pytorch_tanh",
+        "max_position_embeddings": shape.max_positions,
+        "layer_norm_eps": model.final_norm.eps,
+        "tie_word_embeddings": False,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": shape.rope_base,
+            "partial_rotary_factor": 1.0,
+        },
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "pad_token_id": PAD,
+    }
+    if shape.qk_norm:
+        config = transformers.AutoConfig.for_model("persimmon", qk_layernorm=True, **common)
+        embedding, attention, final_norm = "embed_tokens", "self_attn", "final_layernorm"
+    else:
+        config = transformers.AutoConfig.for_model("gpt_neox", use_parallel_residual=False, **common)
+        embedding, attention, final_norm = "embed_in", "attention", "final_layer_norm"
+
+    weights = {f"{embedding}.weight": model.embedding.weight}
+    weights |= {f"{final_norm}.{kind}": value for kind, value in model.final_norm.state_dict().items()}
+    for index, block in enumerate(model.blocks):
+        assert isinstance(block, Block)
+        weights |= {
+            f"layers.{index}.{name}": value for name, value in _block_weights(block, attention).items()
+        }
+    stock = transformers.AutoModelForCausalLM.from_config(config)
+    stock.base_model.load_state_dict(weights)
+    stock.get_output_embeddings().load_state_dict({"weight": model.unembedding()})
+    return stock.eval()
+
+
+def _block_weights(block: Block, attention: str) -> dict[str, Tensor]:
+    same = {
+        "input_layernorm": block.attn_norm,
+        f"{attention}.dense": block.attn_out,
+        "post_attention_layernorm": block.mlp_norm,
+        "mlp.dense_h_to_4h": block.mlp_in,
+        "mlp.dense_4h_to_h": block.mlp_out,
+    }
+    weights = {
+        f"{name}.{kind}": value
+        for name, module in same.items()
+        for kind, value in module.state_dict().items()
+    }
+    for name, norm in (("q_layernorm", block.query_norm), ("k_layernorm", block.key_norm)):
+        weights |= {
+            f"{attention}.{name}.{kind}": _half_split(value, 1) for kind, value in norm.state_dict().items()
+        }
+    for kind in ("weight", "bias"):
+        q, k, v = (getattr(linear, kind) for linear in (block.query, block.key, block.value))
+        parts = [_half_split(q, block.heads), _half_split(k, block.heads), v]
+        fused = rearrange(parts, "part (head dim) ... -> (head part dim) ...", head=block.heads)
+        weights[f"{attention}.query_key_value.{kind}"] = fused
+    return weights
+
+
+def _half_split(rows: Tensor, heads: int) -> Tensor:
+    """Our rotary pairs are neighbours; transformers pairs each head's first half with its second."""
+    return rearrange(rows, "(head pair side) ... -> (head side pair) ...", head=heads, side=2)
+
+
+def stock_tokenizer(vocabulary: Vocabulary, max_positions: int) -> transformers.PreTrainedTokenizerFast:
+    """Each tag and each character is one token, and nothing is added: write `<BOS>` in the text."""
+    tokens = vocabulary.tokens
+    tokenizer = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}))
+    tags = "|".join(token for token in tokens if len(token) > 1)
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(rf"{tags}|[\s\S]"), "isolated")
+    tokenizer.decoder = decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token=tokens[BOS],
+        eos_token=tokens[EOS],
+        pad_token=tokens[PAD],
+        model_max_length=max_positions,
+        model_input_names=["input_ids", "attention_mask"],
+        clean_up_tokenization_spaces=False,
+    )

@@ -1,0 +1,1 @@
+"""The edge: Hydra, wandb, signals and the terminal. It wires the rest together."""

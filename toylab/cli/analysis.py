@@ -1,0 +1,175 @@
+"""From a folder of runs to an analysis: which runs can be read, and which of them belong together."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import NonNegativeInt
+
+from toylab.cli.progress import Bar
+from toylab.cli.provenance import source_hash, versions
+from toylab.config import CIRCUMSTANCES
+from toylab.errors import UserError, unknown_name
+from toylab.runs import RunFolder, analysis_folder, find_runs
+from toylab.settings import flatten, plain, settings
+from toylab.studies.analysis import Analysis, Case
+from toylab.studies.registry import DYNAMICS, STUDIES, studies_named
+from toylab.studies.results import RunLabel
+from toylab.studies.store import Store
+from toylab.studies.study import Context, StudySettings
+from toylab.trained import load_run
+from toylab.training.hardware import choose_device, cpu_threads, keep_freed_memory
+
+
+@settings
+class AnalyzeConfig:
+    run: str
+    step: NonNegativeInt | None = None
+    group_by: tuple[str, ...] | None = None
+    out: str | None = None
+    export: str | None = None
+    device: str = "auto"
+    study: StudySettings = field(default_factory=StudySettings)
+
+
+@dataclass(frozen=True)
+class Found:
+    """A run that can be read, at the step that will be analysed."""
+
+    name: str
+    folder: RunFolder
+    step: int
+    settings: dict[str, Any]
+
+
+def analyze(config: AnalyzeConfig) -> Path:
+    studies = studies_named(config.study.name)
+    DYNAMICS.select(config.study.over)
+    choose_device(config.device)
+    root, warnings = Path(config.run), list[str]()
+    runs = _readable_runs(root, config, warnings)
+    keys = _compared_keys(runs, config.group_by, warnings)
+    cases = sorted((_case(run, keys, config) for run in runs), key=lambda case: case.label.mode != "thinking")
+    store = Store(Path(config.out) if config.out else analysis_folder(root))
+    store.folder.mkdir(parents=True, exist_ok=True)
+    analysis = Analysis(cases, store, _fingerprint(runs, config.study))
+
+    keep_freed_memory()
+    to_do = [study for study in studies if not analysis.is_done(study)]
+    with cpu_threads(torch.get_num_threads()):
+        with Bar("analysis", len(to_do) * len(cases)).shown() as bar:
+            for study in to_do:
+                analysis.measure(study, partial(bar.advance, study.name))
+        return analysis.report(f"toylab: {root.resolve().name}", list(STUDIES.values()), warnings)
+
+
+def export(config: AnalyzeConfig, folder: Path) -> None:
+    found = find_runs(Path(config.run))
+    if len(found) > 1:
+        raise UserError(
+            f"export takes one run, and {config.run} holds {len(found)}. Name one, such as {found[0].path}."
+        )
+    try:
+        from pretrained_bridge import export_run
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"export needs {error.name}, which is not installed. Run: pip install transformers"
+        ) from None
+    run = load_run(found[0].path, config.step, "cpu")
+    if run.skipped:
+        raise UserError(f"{run.skipped[0]} The last that can be read is step={run.step}.")
+    export_run(run, folder)
+
+
+def _readable_runs(root: Path, config: AnalyzeConfig, warnings: list[str]) -> list[Found]:
+    runs, failures = [], []
+    for folder in find_runs(root):
+        name = folder.path.relative_to(root).as_posix() if folder.path != root else root.resolve().name
+        try:
+            run = load_run(folder.path, config.step, "cpu")
+        except UserError as error:
+            failures.append(error)
+            warnings.append(f"{name} is left out. {error}")
+            continue
+        warnings += [f"{name} is analysed at step {run.step}. {reason}" for reason in run.skipped]
+        if (status := folder.info().get("status")) != "finished":
+            warnings.append(
+                f"{name} has not finished training (its status is {status}); it is at step {run.step} of {run.config.train.steps}."
+            )
+        values = {key: value for key, value in flatten(plain(run.config)).items() if key not in CIRCUMSTANCES}
+        # A run that is behind the others, or on another text under the same name, is not one more seed of them.
+        extra = {"step": run.step, "corpus.sha256": str(folder.info().get("corpus_sha256"))[:8]}
+        runs.append(Found(name, folder, run.step, values | extra))
+    if not runs:
+        raise failures[0]
+    return runs
+
+
+def _compared_keys(runs: Sequence[Found], group_by: Sequence[str] | None, warnings: list[str]) -> list[str]:
+    """The settings that split runs into groups, beside the mode: by default, all that differ but the seed."""
+    known = list(runs[0].settings)
+    varied = [
+        key
+        for key in known
+        if key not in ("mode", "seed") and len({str(run.settings.get(key)) for run in runs}) > 1
+    ]
+    keys: list[str] = []
+    for key in group_by or ():
+        key = key if key in known or f"{key}.name" not in known else f"{key}.name"
+        if key not in known:
+            raise unknown_name("setting to group by", key, known)
+        keys += [key] * (key != "mode")
+
+    def splits_further(key: str) -> bool:
+        def groups(by: Sequence[str]) -> int:
+            return len({tuple(str(run.settings.get(name)) for name in by) for run in runs})
+
+        return groups([*keys, key]) > groups(keys)
+
+    # A key that only follows others, as the step follows train.steps, would just lengthen the labels.
+    for key in varied:
+        if group_by is None and splits_further(key):
+            keys.append(key)
+    if mixed := [key for key in varied if splits_further(key)]:
+        warnings.append(
+            f"Runs that differ in {', '.join(mixed)} may be pooled here, as group_by leaves that out."
+        )
+    return keys
+
+
+def _case(run: Found, keys: Sequence[str], config: AnalyzeConfig) -> Case:
+    values, info = run.settings, run.folder.info()
+    variant = ", ".join(f"{key.removesuffix('.name')}={values.get(key)}" for key in keys)
+
+    def open_context() -> Context:
+        return load_run(run.folder.path, run.step, config.device).context(config.study)
+
+    facts = {
+        "step": f"{run.step} of {values['train.steps']}",
+        "corpus": f"{values['corpus.name']} ({values['corpus.sha256']})",
+        "window": str(values["task.window"]),
+        "model": f"{values['model.layers']} layers, {values['model.heads']} heads, width {values['model.width']}",
+        "trained on": f"{info.get('device')} ({info.get('device_name')}), {info.get('precision')}",
+    }
+    return Case(RunLabel(run.name, values["mode"], values["seed"], variant), open_context, facts)
+
+
+def _fingerprint(runs: Sequence[Found], study: StudySettings) -> str:
+    """Changes with the runs, their checkpoints, the study's settings, and the code."""
+    files = [
+        [run.folder.checkpoint(step).stat() for step in run.folder.steps() if step <= run.step]
+        for run in runs
+    ]
+    inputs = [
+        [(run.name, run.settings) for run in runs],
+        [[(file.st_size, file.st_mtime_ns) for file in checkpoints] for checkpoints in files],
+        plain(replace(study, name="all")),
+        versions(),
+        source_hash(),
+    ]
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()

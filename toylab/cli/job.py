@@ -1,0 +1,176 @@
+"""One training job: builds the data and the model, opens the run folder, and reports as training goes."""
+
+import secrets
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import joblib
+import torch
+
+from toylab.cli.progress import Bar
+from toylab.cli.provenance import git_commit, versions
+from toylab.cli.request import check_same_run
+from toylab.cli.sweep import StopRequest
+from toylab.cli.tracking import Tracker
+from toylab.config import RunConfig
+from toylab.errors import UserError
+from toylab.model.decoder import Decoder
+from toylab.runs import RunFolder
+from toylab.settings import plain
+from toylab.studies.dynamics import live_metrics
+from toylab.studies.registry import DYNAMICS
+from toylab.studies.study import Context, StudySettings
+from toylab.subject import Subject
+from toylab.subject.toy import ToyBackend
+from toylab.tasks.counting.corpus import SHAKESPEARE_SHA256, load_corpus, text_hash
+from toylab.tasks.counting.data import CountingData
+from toylab.tasks.counting.task import CountingTask
+from toylab.training.checkpoints import load_weights
+from toylab.training.hardware import choose_hardware, cpu_threads, keep_freed_memory
+from toylab.training.loop import Metrics, Trainer
+from toylab.training.step import Stepper
+
+
+class Job:
+    """Also the training loop's `Callbacks`. All that can be refused is refused before the folder is touched."""
+
+    def __init__(
+        self, config: RunConfig, folder: RunFolder, sweep: str | None, threads: int | None, stop: StopRequest
+    ) -> None:
+        self.config, self.folder, self.sweep, self.stop = config, folder, sweep, stop
+        self.studies = DYNAMICS.select(["behavior", *config.train.track])
+        if folder.exists():
+            check_same_run(config, folder)
+        # Gradients differ in their last bits between thread counts, so a resumed run keeps its own.
+        earlier = min(folder.info()["threads"], joblib.cpu_count()) if folder.exists() else None
+        self.threads = config.train.threads or threads or earlier or torch.get_num_threads()
+        self.hardware = choose_hardware(config.train, fixed_shapes=config.task.curriculum_steps == 0)
+
+        text = load_corpus(config.corpus)
+        self.corpus_hash = text_hash(text)
+        self.data = CountingData(text, config.task, config.mode, self.hardware.device)
+        self._check_fit()
+        if config.corpus.name == "shakespeare" and self.corpus_hash != SHAKESPEARE_SHA256:
+            print(
+                f"Note: {config.corpus.path} is not Tiny Shakespeare, so this run is on another text.",
+                file=sys.stderr,
+            )
+        self.record = folder.task() if folder.exists() else self.data.record()
+        self.task = CountingTask(self.record, config.task, config.mode)
+
+        vocabulary = self.data.vocabulary
+        self.model = Decoder(config.model, len(vocabulary), vocabulary.counts, config.seed).to(
+            self.hardware.device
+        )
+        if config.init_from and not folder.steps():
+            load_weights(self.model, vocabulary.tokens, Path(config.init_from))
+        self.tracker = Tracker(config, folder)
+        self.bar = Bar(folder.path.resolve().name, config.train.steps, shared=threads is not None)
+        self._latest: Metrics = {}
+
+    def _check_fit(self) -> None:
+        config, needed = self.config, self.data.layout.longest_sequence
+        if needed > config.model.max_positions:
+            raise UserError(
+                f"A sequence can have {needed} tokens, and the model has {config.model.max_positions} positions. "
+                "Raise model.max_positions or lower task.window."
+            )
+        if set(config.train.loss_weights) != set(self.data.components):
+            raise UserError(
+                f"train.loss_weights needs exactly the keys {', '.join(self.data.components)}. Give those."
+            )
+        if self.folder.exists() and self.folder.info()["corpus_sha256"] != self.corpus_hash:
+            raise UserError(
+                f"The corpus is not the text that {self.folder.path} began on. Give that as corpus.path."
+            )
+
+    def run(self) -> bool:
+        """Train to the end and return True, or save and return False once asked to stop."""
+        config = self.config
+        keep_freed_memory()
+        stepper = Stepper(self.model, self.data.components, config.train, config.optim, self.hardware)
+        trainer = Trainer(stepper, self.data, self.data.vocabulary.tokens, config.seed, self.folder, self)
+        with cpu_threads(self.threads), self.stop.listening():
+            if not self.hardware.leads:
+                return trainer.run()
+            with self.folder.held():
+                self._open_folder()
+                done = (
+                    self.folder.info()["status"] == "finished" and config.train.steps in self.folder.steps()
+                )
+                summary = self.folder.summary() if done else self._train(trainer)
+        if summary is None:
+            print(
+                f"Stopped and saved at step {self.folder.steps()[-1]}. Go on with resume={self.folder.path}"
+            )
+            return False
+        print(
+            f"{config.mode}, seed {config.seed}, corpus {config.corpus.name}: {summary['accuracy']:.1%} free-running "
+            f"accuracy after {config.train.steps:,} steps in {summary['train_seconds']:.0f} s. The run is in {self.folder.path}"
+        )
+        return True
+
+    def _open_folder(self) -> None:
+        if self.folder.exists():  # Again, now that nobody else can write here.
+            check_same_run(self.config, self.folder)
+            self.folder.write_config(plain(self.config))
+            return
+        if self.folder.steps():
+            raise UserError(f"{self.folder.path} has checkpoints but no configuration. Choose another out.")
+        info = {
+            "status": "running",
+            "id": secrets.token_hex(6),
+            "sweep": self.sweep,
+            "versions": versions(),
+            "git_commit": git_commit(),
+            "corpus_sha256": self.corpus_hash,
+        }
+        self.folder.create(plain(self.config), info | self.hardware.describe(), self.record)
+
+    def _train(self, trainer: Trainer) -> dict[str, float | None] | None:
+        summary = None
+        try:
+            self.folder.update_info(status="running", **self.hardware.describe())
+            with self.bar.shown():
+                if trainer.run():
+                    summary = trainer.summary()
+                    self.folder.write_summary(summary)
+            self.folder.update_info(status="finished" if summary else "stopped")
+        except Exception:
+            with suppress(OSError):  # The failure may be a full disk.
+                self.folder.update_info(status="failed")
+            raise
+        finally:
+            self.tracker.finish(summary)
+        return summary
+
+    def evaluate(self, model: Decoder, final: bool) -> Metrics:
+        """The studies of `analyze.py`, on a few blocks; the final accuracy is on all of them."""
+
+        def context(blocks: int) -> Context:
+            return Context(Subject(ToyBackend(model)), self.task, StudySettings(blocks=blocks))
+
+        behavior, *tracked = self.studies
+        few = self.config.train.eval_blocks
+        accuracy = live_metrics([behavior], context(self.config.task.evaluation_blocks if final else few))
+        return accuracy | live_metrics(tracked, context(few))
+
+    def begin(self, step: int) -> None:
+        self.bar.start_at(step)
+        if self.hardware.leads:
+            self.tracker.start()
+
+    def advance(self, step: int, row: Metrics | None) -> None:
+        if row:
+            self.tracker.log(row)
+            self._latest |= row
+        if step:
+            self.bar.advance(
+                ", ".join(
+                    f"{key} {self._latest[key]:.3f}" for key in ("loss", "accuracy") if key in self._latest
+                )
+            )
+
+    def should_stop(self) -> bool:
+        return bool(self.stop)

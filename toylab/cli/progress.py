@@ -1,0 +1,50 @@
+"""Progress with the time left: a bar on a terminal of its own, and otherwise a line now and then."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+SECONDS_BETWEEN_LINES = 30
+
+
+class Bar:
+    def __init__(self, title: str, total: int, shared: bool = False) -> None:
+        """`shared` says that other processes write to the same terminal, where bars would overwrite each other."""
+        console = Console(stderr=True)
+        self._title, self._lines = title, shared or not console.is_terminal
+        self._console, self._printed = console, time.monotonic()
+        self._progress = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[status]}", markup=False),
+            console=console,
+            disable=self._lines,
+            refresh_per_second=2,
+        )
+        self._task = self._progress.add_task(title, total=total, status="")
+
+    @contextmanager
+    def shown(self) -> Iterator["Bar"]:
+        if self._lines:
+            yield self
+        else:
+            with self._progress:
+                yield self
+
+    def start_at(self, done: int) -> None:
+        self._progress.reset(self._task, completed=done, status="")
+
+    def advance(self, status: str) -> None:
+        self._progress.update(self._task, advance=1, status=status)
+        if self._lines and time.monotonic() - self._printed > SECONDS_BETWEEN_LINES:
+            self._printed, task = time.monotonic(), self._progress.tasks[0]
+            left = "" if task.time_remaining is None else f", {timedelta(seconds=task.time_remaining)} left"
+            self._console.out(
+                f"{self._title}: {task.completed:.0f}/{task.total:.0f}{left}, {status}", highlight=False
+            )

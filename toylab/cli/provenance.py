@@ -1,0 +1,32 @@
+"""Which code made a result."""
+
+import hashlib
+import platform
+import subprocess
+from contextlib import suppress
+from importlib import metadata
+
+from toylab.cli.shell import PACKAGE
+
+LIBRARIES = ("toylab", "torch", "numpy", "scipy", "scikit-learn", "pandas", "safetensors", "hydra-core")
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {"python": platform.python_version(), **dict.fromkeys(LIBRARIES)}
+    for name in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):  # A checkout runs without being installed.
+            found[name] = metadata.version(name)
+    return found
+
+
+def git_commit() -> str | None:
+    """The checkout's commit, marked if it has changes; None for an installed copy."""
+    if (PACKAGE.parent / ".git").exists():
+        with suppress(OSError):
+            command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.run(command, cwd=PACKAGE, capture_output=True, text=True).stdout.strip() or None
+    return None
+
+
+def source_hash() -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(PACKAGE.rglob("*.py")))).hexdigest()

@@ -1,0 +1,80 @@
+"""Starts Hydra for a command, and turns every failure that is not a bug into one line."""
+
+import errno
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from toylab.errors import UserError, unknown_name
+
+PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the configuration inside the package, and a checkout beside it.
+CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
+
+
+def overrides(arguments: Sequence[str]) -> list[Override]:
+    """The `key=value` arguments, as Hydra parses them."""
+    return OverridesParser.create().parse_overrides(
+        [a for a in arguments if "=" in a and not a.startswith("-")]
+    )
+
+
+def resolved(config: DictConfig) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+
+
+def run_hydra(config_name: str, job: Callable[[DictConfig], None]) -> None:
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the wording to us.
+    hydra.main(str(CONF), config_name, version_base="1.3")(job)()
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(
+            "Interrupted. What was finished is kept, and the same command goes on from there.",
+            file=sys.stderr,
+        )
+        raise SystemExit(130) from None
+    except Exception as error:
+        if (message := explain(error)) is None:
+            raise
+        raise SystemExit(f"Error: {message}") from None
+
+
+def explain(error: Exception) -> str | None:
+    """The cause and the remedy, or None for a bug."""
+    if isinstance(error, UserError):
+        return " ".join(str(error).split())
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"The disk is full ({error.strerror}). Free some space and repeat the command; checkpoints are kept."
+    if isinstance(error, OSError) and error.filename:
+        return f"Cannot use {error.filename}: {error.strerror}. Choose another path."
+    if type(error).__name__ == "OutOfMemoryError":
+        return "The GPU ran out of memory. Start again with a higher train.accumulation."
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        return _unknown_choice(error.missing_cfg_file, error.options or [])
+    if isinstance(error, HydraException | OmegaConfBaseException):
+        cause = str(error).strip().splitlines()[0].rstrip(".")
+        if key := re.match("Could not override '(.+?)'", cause):
+            return f"There is no setting {key[1]}. --help lists the settings."
+        return f"Cannot read the command line: {cause}. --help shows how to write it; quote a path with odd characters."
+    return None
+
+
+def _unknown_choice(path: str, options: Sequence[str]) -> str:
+    group, _, name = path.rpartition("/")
+    return str(unknown_name(group, name, options))

@@ -1,0 +1,87 @@
+"""What the jobs of a sweep share: a folder, the cores of one machine, and a way to be stopped together."""
+
+import os
+import re
+import signal
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import joblib
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """`keys` are those that take several values, and `jobs` is how many runs that makes."""
+
+    name: str
+    folder: Path
+    keys: tuple[str, ...]
+    jobs: int
+
+    def job_folder(self, mode: str, seed: int, values: Mapping[str, Any]) -> Path:
+        """Named like `thinking-seed1-window_64`, with nothing in it that Hydra could not parse as a path."""
+        extras = [
+            f"{key.rpartition('.')[2]}_{values[key]}" for key in self.keys if key not in ("mode", "seed")
+        ]
+        return self.folder / re.sub(r"[^\w.-]+", "_", "-".join([f"{mode}-seed{seed}", *extras]))
+
+    @property
+    def stop_file(self) -> Path:
+        return self.folder / f".stop-{self.name}"
+
+    @contextmanager
+    def share_of_cores(self, at_once: int) -> Iterator[int]:
+        """Wait for a turn among the jobs on this machine, and give the threads that it may use.
+
+        submitit's local executor starts every job at once, so the turns are locks in the sweep's folder.
+        """
+        cores = joblib.cpu_count()
+        turns = min(at_once, self.jobs, cores)
+        with ExitStack() as stack:
+            while not self._take_turn(stack, turns):
+                time.sleep(0.5)
+            yield cores // turns
+
+    def _take_turn(self, stack: ExitStack, turns: int) -> bool:
+        for turn in range(turns):
+            with suppress(filelock.Timeout):
+                stack.enter_context(filelock.FileLock(self.folder / f".turn-{turn}", blocking=False))
+                return True
+        return False
+
+
+class StopRequest:
+    """Set by Ctrl-C or SIGTERM, in this process or in any other of its sweep."""
+
+    def __init__(self, sweep: Sweep | None) -> None:
+        self._file = sweep.stop_file if sweep else None
+        self._signal: int | None = None
+
+    def __bool__(self) -> bool:
+        return self._signal is not None or (self._file is not None and self._file.exists())
+
+    @property
+    def exit_status(self) -> int:
+        return 128 + (self._signal or signal.SIGINT)
+
+    @contextmanager
+    def listening(self) -> Iterator["StopRequest"]:
+        previous = {
+            number: signal.signal(number, self._receive) for number in (signal.SIGINT, signal.SIGTERM)
+        }
+        try:
+            yield self
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _receive(self, number: int, frame: object) -> None:
+        self._signal = number
+        # On a cluster, one job's time limit is no reason to stop the others.
+        if self._file is not None and self._file.parent.is_dir() and "SLURM_JOB_ID" not in os.environ:
+            self._file.touch()

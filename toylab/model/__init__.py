@@ -1,0 +1,1 @@
+"""The decoder that is trained from scratch."""

@@ -1,0 +1,216 @@
+"""A pre-LayerNorm decoder with rotary positions: Table 10 of "Targeted Retrieval, Compact Representations"."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from jaxtyping import Float, Int
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from toylab.errors import UserError
+from toylab.settings import settings
+
+Stream = Float[Tensor, "batch token width"]
+Heads = Float[Tensor, "batch token head dim"]
+
+
+@settings
+class ModelSettings:
+    layers: PositiveInt = 4
+    heads: PositiveInt = 8
+    width: PositiveInt = 512
+    mlp_ratio: PositiveInt = 4
+    rope_base: PositiveFloat = 10_000.0
+    max_positions: PositiveInt = 384
+    qk_norm: bool = False
+    init_std: PositiveFloat = 0.02
+
+    def __post_init__(self) -> None:
+        if self.width % (2 * self.heads):
+            raise UserError(
+                f"model.heads={self.heads} does not divide model.width={self.width} into heads of an even "
+                f"size, which rotary positions need. Make model.width a multiple of {2 * self.heads}."
+            )
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
+
+class Tap:
+    """What a forward pass calls at each named site, and for attention. This one changes nothing.
+
+    A tap is an argument of one pass, so nothing ever stays attached to the model. Layers count from 1.
+    """
+
+    def visit(self, site: str, layer: int, activation: Tensor) -> Tensor:
+        return activation
+
+    def attend(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
+        """Causal attention, in which the queries belong to the last of the keys' tokens."""
+        queries, keys = q.shape[1], k.shape[1]
+        if queries == keys:
+            return attention(q, k, v, None)
+        # is_causal would align the queries with the first tokens.
+        return attention(q, k, v, q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries))
+
+
+class KVCache(Tap):
+    """Keeps keys and values, so that each pass continues the one before it."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, Float[Tensor, "2 batch head slot dim"]] = {}
+        self._lengths: dict[int, int] = {}
+
+    def extend(self, layer: int, k: Heads, v: Heads) -> tuple[Heads, Heads]:
+        """Append the new tokens' keys and values, and return all of the layer's."""
+        new = rearrange([k, v], "kv batch token head dim -> kv batch head token dim")
+        start = self._lengths.get(layer, 0)
+        end = start + new.shape[3]
+        buffer = self._buffers.get(layer, new[:, :, :, :0])
+        # Spare slots save a copy for each token, but autograd needs earlier contents left untouched.
+        if end > buffer.shape[3] or torch.is_grad_enabled():
+            spare = new.new_empty(*new.shape[:3], end - start + end // 4, new.shape[4])
+            buffer = torch.cat([buffer[:, :, :, :start], spare], dim=3)
+        buffer[:, :, :, start:end] = new
+        self._buffers[layer], self._lengths[layer] = buffer, end
+        k, v = buffer[:, :, :, :end].transpose(2, 3)
+        return k, v
+
+    def rewind(self, length: int) -> None:
+        """Forget all but the first tokens."""
+        self._lengths = dict.fromkeys(self._lengths, length)
+
+    def attend(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
+        return super().attend(layer, q, *self.extend(layer, k, v))
+
+
+def attention(q: Heads, k: Heads, v: Heads, visible: Tensor | None) -> Heads:
+    """Each query attends to the keys that are `visible` to it; by default, those up to its own."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None).transpose(1, 2)
+
+
+def rotary_angles(positions: Int[Tensor, "#batch token"], shape: ModelSettings) -> Tensor:
+    # Always float32: bfloat16 cannot tell positions beyond 256 apart.
+    exponents = torch.arange(0, shape.head_dim, 2, device=positions.device) / shape.head_dim
+    return positions[:, :, None, None].float() * shape.rope_base**-exponents
+
+
+def rotate(x: Heads, angles: Float[Tensor, "#batch token 1 pair"]) -> Heads:
+    """Turn each pair of neighbouring coordinates by its angle."""
+    pairs = x.float().unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():  # The compiler fuses real arithmetic only.
+        (a, b), cos, sin = pairs.unbind(-1), angles.cos(), angles.sin()
+        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.polar(angles.new_ones(()), angles))
+    return turned.flatten(-2).type_as(x)
+
+
+class Block(nn.Module):
+    def __init__(self, layer: int, shape: ModelSettings) -> None:
+        super().__init__()
+        self.layer, self.heads = layer, shape.heads
+        self.attn_norm = nn.LayerNorm(shape.width)
+        self.query = nn.Linear(shape.width, shape.width)
+        self.key = nn.Linear(shape.width, shape.width)
+        self.value = nn.Linear(shape.width, shape.width)
+        self.query_norm = nn.LayerNorm(shape.head_dim) if shape.qk_norm else nn.Identity()
+        self.key_norm = nn.LayerNorm(shape.head_dim) if shape.qk_norm else nn.Identity()
+        self.attn_out = nn.Linear(shape.width, shape.width)
+        self.mlp_norm = nn.LayerNorm(shape.width)
+        self.mlp_in = nn.Linear(shape.width, shape.mlp_ratio * shape.width)
+        self.mlp_out = nn.Linear(shape.mlp_ratio * shape.width, shape.width)
+
+    def project(self, x: Stream, keep_from: int = 0) -> tuple[Heads, Heads, Heads]:
+        """Queries, keys and values before rotation."""
+        x = self.attn_norm(x)
+        q, k, v = self.query(x[:, keep_from:]), self.key(x), self.value(x)
+        q, k, v = (y.unflatten(-1, (self.heads, -1)) for y in (q, k, v))
+        return self.query_norm(q), self.key_norm(k), v
+
+    def forward(self, x: Stream, q: Heads, k: Heads, v: Heads, angles: Tensor, tap: Tap) -> Stream:
+        """The stream after this block, at the tokens that have a query."""
+        first = x.shape[1] - q.shape[1]
+        q = tap.visit("q", self.layer, rotate(q, angles[:, first:]))
+        k = tap.visit("k", self.layer, rotate(k, angles))
+        v = tap.visit("v", self.layer, v)
+        z = tap.visit("z", self.layer, tap.attend(self.layer, q, k, v))
+        x = x[:, first:] + tap.visit("attn_out", self.layer, self.attn_out(z.flatten(-2)))
+        x = tap.visit("resid_mid", self.layer, x)
+        hidden = F.gelu(self.mlp_in(self.mlp_norm(x)), approximate="tanh")
+        x = x + tap.visit("mlp_out", self.layer, self.mlp_out(hidden))
+        return tap.visit("resid_post", self.layer, x)
+
+
+class Decoder(nn.Module):
+    """Input and output embeddings are tied, but for the tokens in `untied` (the counts)."""
+
+    untied: Tensor
+
+    def __init__(
+        self, shape: ModelSettings, vocabulary_size: int, untied: Sequence[int], seed: int = 0
+    ) -> None:
+        super().__init__()
+        self.shape = shape
+        self.register_buffer("untied", torch.tensor(untied, dtype=torch.long), persistent=False)
+        self.embedding = nn.Embedding(vocabulary_size, shape.width)
+        self.blocks = nn.ModuleList(Block(layer, shape) for layer in range(1, shape.layers + 1))
+        self.final_norm = nn.LayerNorm(shape.width)
+        self.untied_output = nn.Parameter(torch.empty(len(untied), shape.width))
+        self._initialise(torch.Generator().manual_seed(seed))
+
+    @torch.no_grad()
+    def _initialise(self, generator: torch.Generator) -> None:
+        for name, module in self.blocks.named_modules():
+            if isinstance(module, nn.Linear):
+                module.weight.normal_(0, self.shape.init_std, generator=generator)
+                module.bias.zero_()
+            elif isinstance(module, nn.LayerNorm) and name.endswith(("query_norm", "key_norm")):
+                module.weight.fill_(
+                    math.sqrt(2)
+                )  # Doubles the logits, so a head can be sharp from the start.
+        # Drawn last, so that traces with a larger vocabulary start from the same blocks.
+        self.embedding.weight.normal_(0, self.shape.init_std, generator=generator)
+        self.untied_output.copy_(self.embedding.weight[self.untied])
+
+    def unembedding(self) -> Float[Tensor, "vocabulary width"]:
+        return self.embedding.weight.index_copy(0, self.untied, self.untied_output)
+
+    def unembed(self, x: Float[Tensor, "*token width"]) -> Float[Tensor, "*token vocabulary"]:
+        return F.linear(self.final_norm(x), self.unembedding())
+
+    def forward(
+        self,
+        tokens: Int[Tensor, "batch token"],
+        *,
+        positions: Int[Tensor, "#batch token"] | None = None,
+        keep_from: int = 0,
+        tap: Tap | None = None,
+    ) -> Float[Tensor, "batch kept vocabulary"]:
+        """Logits for the tokens from index `keep_from` on. To continue a `KVCache`, give the `positions`.
+
+        Without a tap nobody looks inside, which allows two exact savings. The first block's projections
+        depend on the token alone, so they are a table over the vocabulary. And the last block needs queries
+        and an MLP only where logits are kept.
+        """
+        shortcuts, tap = tap is None, tap or Tap()
+        if positions is None:
+            positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        angles = rotary_angles(positions, self.shape)
+        x = tap.visit("embed", 0, self.embedding(tokens))
+        for block in self.blocks:
+            assert isinstance(block, Block)
+            first = keep_from if shortcuts and block.layer == self.shape.layers else 0
+            if shortcuts and block.layer == 1:
+                tables = block.project(self.embedding.weight[None])
+                q, k, v = (F.embedding(tokens, t[0].flatten(1)).unflatten(-1, t.shape[2:]) for t in tables)
+                q = q[:, first:]
+            else:
+                q, k, v = block.project(x, first)
+            x = block(x, q, k, v, angles, tap)
+        return self.unembed(x[:, keep_from - tokens.shape[1] :])

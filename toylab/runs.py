@@ -1,0 +1,195 @@
+"""The run folder. No other code knows its file names, and nothing read from it is ever executed."""
+
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import safetensors
+import safetensors.torch
+import torch
+import yaml
+from torch import Tensor
+
+from toylab.errors import UserError
+from toylab.files import write_atomically
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class TensorFile:
+    tensors: dict[str, Tensor]
+    notes: dict[str, Any]
+
+    def write(self, path: Path) -> None:
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.tensors.items()}
+        # One metadata key, because safetensors orders several at random, and equal runs should be equal files.
+        metadata = {"toylab": json.dumps(self.notes | {"crc32": _checksum(tensors)})}
+        write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+    @classmethod
+    def read(cls, path: Path) -> "TensorFile":
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+                notes = json.loads((file.metadata() or {}).get("toylab", "{}"))
+        except FileNotFoundError:
+            raise UserError(f"There is no checkpoint {path}. Check the path.") from None
+        except (OSError, ValueError, safetensors.SafetensorError) as error:
+            raise UserError(f"The checkpoint {path} is damaged ({error}). Use another one.") from None
+        if "crc32" in notes and notes.pop("crc32") != _checksum(tensors):
+            raise UserError(f"The checkpoint {path} is damaged (its checksum is wrong). Use another one.")
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise UserError(
+                f"The checkpoint {path} is damaged (it has values that are not finite). Use another one."
+            )
+        return cls(tensors, notes)
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def exists(self) -> bool:
+        return (self.path / "config.yaml").is_file()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other processes from training here. The system drops the lock when its holder dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UserError(
+                f"Another process is training in {self.path}. Stop it, or choose another out."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def create(self, config: Mapping[str, Any], info: Mapping[str, Any], task: Mapping[str, Any]) -> None:
+        """The configuration is written last, so a folder that has one is complete."""
+        write_atomically(self.path / "task.json", json.dumps(task))
+        self._write_json("run.json", {"format_version": FORMAT_VERSION, **info})
+        self.write_config(config)
+
+    def config(self) -> dict[str, Any]:
+        if not self.exists():
+            raise UserError(f"There is no run in {self.path}. Give a folder that training wrote.")
+        if (version := self.info().get("format_version")) != FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has format {version}, and this toylab reads {FORMAT_VERSION}. Upgrade toylab."
+            )
+        return self._read("config.yaml", yaml.safe_load)
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        write_atomically(self.path / "config.yaml", yaml.safe_dump(dict(config), sort_keys=False))
+
+    def info(self) -> dict[str, Any]:
+        return self._read("run.json", json.loads)
+
+    def update_info(self, **changes: Any) -> None:
+        self._write_json("run.json", self.info() | changes)
+
+    def task(self) -> dict[str, Any]:
+        return self._read("task.json", json.loads)
+
+    def summary(self) -> dict[str, Any]:
+        return self._read("summary.json", json.loads)
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        self._write_json("summary.json", summary)
+
+    @property
+    def wandb(self) -> Path:
+        return self.path / "wandb"
+
+    @property
+    def _metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Every whole row. A last line with no line end is still being written, or was cut by a crash."""
+        lines = self._metrics.read_bytes().split(b"\n")[:-1] if self._metrics.exists() else []
+        try:
+            return [json.loads(line) for line in lines if line.strip()]
+        except ValueError:
+            raise UserError(f"{self._metrics} has a line that is not JSON. Remove that line.") from None
+
+    def append_metrics(self, row: Mapping[str, float]) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def drop_metrics_after(self, step: int) -> None:
+        write_atomically(
+            self._metrics, "".join(json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step)
+        )
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step_{step:06d}.safetensors"
+
+    def optimizer_state(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"optimizer_{step:06d}.safetensors"
+
+    def steps(self) -> list[int]:
+        numbers = (
+            path.stem.removeprefix("step_") for path in self.path.glob("checkpoints/step_*.safetensors")
+        )
+        return sorted(int(number) for number in numbers if number.isdigit())
+
+    def save(self, step: int, weights: TensorFile, optimizer: TensorFile) -> None:
+        """The weights commit the step: its metrics and its optimizer state are on disk before they are."""
+        with self._metrics.open("a") as file:
+            os.fsync(file.fileno())
+        optimizer.write(self.optimizer_state(step))
+        weights.write(self.checkpoint(step))
+        for path in self.path.glob("checkpoints/optimizer_*.safetensors"):
+            if path != self.optimizer_state(step):
+                path.unlink()
+
+    def _read(self, name: str, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+        try:
+            contents = parse((self.path / name).read_bytes())
+        except (OSError, ValueError, yaml.YAMLError):
+            contents = None
+        if not isinstance(contents, dict):
+            raise UserError(f"{self.path / name} is missing or damaged. Restore it from a copy of the run.")
+        return contents
+
+    def _write_json(self, name: str, contents: Mapping[str, Any]) -> None:
+        write_atomically(self.path / name, json.dumps(contents, indent=2) + "\n")
+
+
+def find_runs(path: Path) -> list[RunFolder]:
+    """The run at `path`, or all runs below it."""
+    found = []
+    for directory, subdirectories, files in os.walk(path, followlinks=True):
+        if "config.yaml" in files and ("run.json" in files or "checkpoints" in subdirectories):
+            found.append(RunFolder(Path(directory)))
+            subdirectories.clear()
+        subdirectories.sort()
+    if not found:
+        raise UserError(
+            f"There is no run in {path}. Give a folder that training wrote, or one that holds several."
+        )
+    return found
+
+
+def analysis_folder(path: Path) -> Path:
+    """Where the tables and the report of a run, or of a folder of runs, go by default."""
+    return path / "analysis"

@@ -1,0 +1,1 @@
+"""One study for each question: its tables, its figures and its claims."""

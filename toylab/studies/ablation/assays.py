@@ -1,0 +1,194 @@
+"""The ablation experiments of Appendices G.2 and G.4. Every choice of heads is made on the selection split."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from toylab.errors import NotMeasurable
+from toylab.methods.controls import control_heads
+from toylab.methods.patching import hold_heads, mean_activations
+from toylab.studies import outcomes
+from toylab.studies.behavior import score_outputs
+from toylab.studies.heads import SCORES, head_scores, rank_heads
+from toylab.studies.study import Context, stack
+from toylab.subject import Condition, Head, Onward, zero_heads
+from toylab.tasks.example import Example
+from toylab.tasks.task import Split
+
+BREAKS_FORMAT = 0.5
+"""A head breaks the format if zeroing it spoils this share of the valid outputs."""
+RESCUED = 0.9
+"""It does nothing else if a constant in its place restores this share of the clean predictions."""
+
+
+@dataclass(frozen=True)
+class Assay:
+    """What is asked, the score that ranks heads for it, and the most heads that are removed."""
+
+    name: str
+    score: str
+    most_heads: int
+    prefixes: Callable[[Context, Sequence[Example]], list[Example]]
+    ask: Callable[[Context, Sequence[Example], Sequence[Condition]], list[pd.DataFrame]]
+
+
+def _through_last_retrieval(context: Context, examples: Sequence[Example]) -> list[Example]:
+    """The model's own trace up to its N-th query, for counts of two or more, whatever it then answers."""
+    asked = [
+        own.through(own.ends("item_query")[count - 1])
+        for own in outcomes.own_outputs(context, examples)
+        if 2 <= (count := own.labels["count"]) <= len(own.spans["item_query"])
+    ]
+    if not asked:
+        raise NotMeasurable("The model never writes as many items as there are needles.")
+    return asked
+
+
+def _through_own_answer_query(context: Context, examples: Sequence[Example]) -> list[Example]:
+    return outcomes.through_answer_query(outcomes.own_outputs(context, examples))
+
+
+ANSWER = Assay("answer", "B_h", 4, _through_own_answer_query, outcomes.answers)
+NEXT_NEEDLE = Assay("next needle", "T_h", 8, _through_last_retrieval, outcomes.next_needles)
+
+
+def _names(heads: Sequence[Head]) -> str:
+    return " ".join(map(str, heads))
+
+
+class HeadAblations:
+    def __init__(self, context: Context) -> None:
+        self.context, self.subject = context, context.subject
+        self.selection = context.examples("selection")
+        self.assay = NEXT_NEEDLE if context.has("item_content") else ANSWER
+        self.query = SCORES[self.assay.score].query
+        self.scores = head_scores(self.subject, self.selection)
+        self.top = rank_heads(self.scores, self.assay.score)[: self.assay.most_heads]
+
+    def banks(self) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The top K heads against their controls, and each head alone as a test of the format."""
+        splits: tuple[Split, ...] = ("selection", "evaluation")
+        asked = {split: self.assay.prefixes(self.context, self.context.examples(split)) for split in splits}
+        alone = {split: self._each_head(examples) for split, examples in asked.items()}
+        kinds = _kinds(alone["selection"])
+        format_only = [head for head in self.subject.heads if kinds[str(head)] == "format only"]
+        return self._top_heads(asked["evaluation"], format_only), alone["evaluation"].assign(
+            kind=lambda rows: rows["head"].map(kinds)
+        )
+
+    def _top_heads(self, asked: Sequence[Example], spared: Sequence[Head]) -> pd.DataFrame:
+        where = Onward(outcomes.last_tokens(asked))
+        means = mean_activations(self.subject, self.selection, "z", self.query)
+        labels, conditions = [{"method": "clean", "k": 0, "role": "clean", "heads": ""}], [[]]  # type: ignore[var-annotated]
+        for k in range(1, len(self.top) + 1):
+            controls = control_heads(self.top[:k], self.subject.heads, spared, self.context.settings.controls)
+            for role, heads in [("selected", self.top[:k]), *(("control", heads) for heads in controls)]:
+                labels += [
+                    {"method": method, "k": k, "role": role, "heads": _names(heads)}
+                    for method in ("zero", "mean")
+                ]
+                conditions += [zero_heads(heads, where), hold_heads(heads, where, means)]
+        frames = self.assay.ask(self.context, asked, conditions)
+        return stack(
+            [
+                frame.assign(assay=self.assay.name, **label)
+                for frame, label in zip(frames, labels, strict=True)
+            ]
+        )
+
+    def _each_head(self, asked: Sequence[Example]) -> pd.DataFrame:
+        """Each head zeroed, and then rescued: with one value vector at every position, that vector is its output."""
+        where, heads = Onward(outcomes.last_tokens(asked)), self.subject.heads
+        constants = mean_activations(self.subject, self.selection, "v", _commonest_background(self.selection))
+        conditions = [
+            edits
+            for head in heads
+            for edits in (zero_heads([head], where), hold_heads([head], where, constants))
+        ]
+        clean, *frames = self.assay.ask(self.context, asked, [[], *conditions])
+        labels = [{"head": str(head), "method": method} for head in heads for method in ("zero", "constant")]
+        return stack(
+            [
+                frame.assign(
+                    **label,
+                    clean_valid=clean["valid"],
+                    unchanged=(frame["prediction"] == clean["prediction"]).fillna(False),
+                )
+                for frame, label in zip(frames, labels, strict=True)
+            ]
+        )
+
+    def repair(self) -> pd.DataFrame:
+        """With the top K heads zeroed, the summed score of the remaining heads that could react: those in later layers."""
+        examples = self.context.examples("evaluation")
+
+        def scores(edits: Condition) -> pd.DataFrame:
+            rows = head_scores(self.subject, examples, edits)
+            return rows[rows["score"] == self.assay.score].pivot(
+                index=["block", "input"], columns=["layer", "head"], values="value"
+            )
+
+        clean, frames = scores(()), []
+        for k in (k for k in (1, 2, 4, 8) if k <= len(self.top)):
+            removed = self.top[:k]
+            if later := [
+                head for head in self.subject.heads if head.layer > min(removed).layer and head not in removed
+            ]:
+                ablated = scores(zero_heads(removed, self.query))
+                sums = {
+                    "removed": clean[removed].sum(axis=1),
+                    "clean": clean[later].sum(axis=1),
+                    "ablated": ablated[later].sum(axis=1),
+                }
+                frames.append(pd.DataFrame(sums).reset_index().assign(score=self.assay.score, k=k))
+        if not frames:
+            raise NotMeasurable(
+                "The top heads are all in the last layer, so no head can react to their removal."
+            )
+        return stack(frames)
+
+    def successor(self) -> Iterator[pd.DataFrame]:
+        """The head with the highest U_h, and each other head of its layer, zeroed wherever a token follows a query."""
+        task, examples = self.context.task, self.context.examples("evaluation")
+        top = rank_heads(self.scores, "U_h")[0]
+        controls = control_heads([top], self.subject.heads, most=self.context.settings.controls)
+        prompts = [example.prompt() for example in examples]
+        where = Onward(
+            outcomes.last_tokens(prompts), after=examples[0].tokens[examples[0].ends("item_query")[0]]
+        )
+        banks = [("clean", []), ("selected", [top]), *(("control", heads) for heads in controls)]
+        generated = self.subject.generate_each(
+            prompts, task.decoding, [zero_heads(heads, where) for _, heads in banks]
+        )
+        for (role, heads), outputs in zip(banks, generated, strict=True):
+            yield score_outputs(task, examples, outputs).assign(role=role, heads=_names(heads))
+
+
+def _kinds(alone: pd.DataFrame) -> dict[str, str]:
+    shares = alone[alone["clean_valid"]].groupby(["head", "method"])[["valid", "unchanged"]].mean()
+    kinds = dict.fromkeys(alone["head"], "ordinary")
+    for head in shares.index.unique("head"):
+        if 1 - shares.loc[(head, "zero"), "valid"] >= BREAKS_FORMAT:
+            kinds[head] = (
+                "format only"
+                if shares.loc[(head, "constant"), "unchanged"] >= RESCUED
+                else "format and content"
+            )
+    return kinds
+
+
+def _commonest_background(examples: Sequence[Example]) -> list[list[int]]:
+    """Where the commonest token that is no needle stands in each passage."""
+    background = [example.outside("passage", "needle") for example in examples]
+    tokens = Counter(
+        example.tokens[p] for example, positions in zip(examples, background, strict=True) for p in positions
+    )
+    if not tokens:
+        raise NotMeasurable("The passages hold nothing but needles.")
+    ((token, _),) = tokens.most_common(1)
+    return [
+        [p for p in positions if example.tokens[p] == token]
+        for example, positions in zip(examples, background, strict=True)
+    ]

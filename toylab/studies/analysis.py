@@ -1,0 +1,112 @@
+"""Runs studies over many models, and makes one report of all that has been measured."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from toylab.errors import NotMeasurable, UserError
+from toylab.report import Block, Note, Section, Table, write_report
+from toylab.studies import charts
+from toylab.studies.claims import judge
+from toylab.studies.results import Results, RunLabel
+from toylab.studies.store import Store, estimates_file
+from toylab.studies.study import Context, Study, stack
+
+INTERVALS = (
+    "Intervals are 95%. A group of several runs has Student's t across them; a single run has Wilson's interval "
+    "or a bootstrap over its blocks. Heads and layers are chosen on the selection split, and every figure is "
+    "measured on the evaluation split."
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One model to study. It is opened only while a study needs it, so memory does not grow with the runs."""
+
+    label: RunLabel
+    open: Callable[[], Context]
+    facts: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """`fingerprint` stands for all that the tables depend on: a study stored under it is not run again."""
+
+    cases: Sequence[Case]
+    store: Store
+    fingerprint: str
+
+    def is_done(self, study: Study) -> bool:
+        return self.store.has(study.name, self.fingerprint)
+
+    def measure(self, study: Study, after_each: Callable[[], None] = lambda: None) -> None:
+        parts: dict[str, list[pd.DataFrame]] = defaultdict(list)
+        notes: dict[str, list[str]] = defaultdict(list)
+        for case in self.cases:
+            context, run = case.open(), case.label.name
+            try:
+                tables, estimates = study.run(context)
+            except (NotMeasurable, UserError) as reason:
+                context.notes.append(f"Not measured. {reason}")
+            else:
+                for name, table in (tables | {estimates_file(study.name): estimates}).items():
+                    if len(table):
+                        parts[name].append(table.assign(run=run)[["run", *table]])
+            for note in dict.fromkeys(context.notes):
+                notes[note].append(run)
+            after_each()
+        self.store.save(
+            study.name, self.fingerprint, {name: stack(frames) for name, frames in parts.items()}, notes
+        )
+
+    def report(self, title: str, studies: Sequence[Study], warnings: Sequence[str] = ()) -> Path:
+        """Pool the finished studies, write their summaries and the claims, and make the page."""
+        sections, claims = [], []
+        for study in filter(self.is_done, studies):
+            blocks: list[Block] = list(self._notes(study))
+            if results := self.store.results(study.name, [case.label for case in self.cases]):
+                self.store.write({f"{study.name}_summary.csv": results.pooled, **study.derive(results)})
+                blocks += study.show(results)
+            claims += judge(study.claims, results or self._no_results())
+            sections.append(Section(study.name, study.title, blocks))
+        runs = pd.DataFrame(
+            {"run": case.label.name, "group": case.label.group, **case.facts} for case in self.cases
+        )
+        opening: list[Block] = [
+            *(Note(text, warning=True) for text in warnings),
+            Table("Runs", runs),
+            Note(INTERVALS),
+        ]
+        overview = [Section("runs", "Runs", opening)]
+        if claims:
+            self.store.write({"claims.csv": pd.DataFrame(claims)})
+            overview.append(Section("claims", "Claims", list(_claim_tables(pd.DataFrame(claims)))))
+        return write_report(self.store.folder, title, overview + sections)
+
+    def _no_results(self) -> Results:
+        estimates = pd.DataFrame(columns=["run", "measure", "value", "low", "high", "n"])
+        return Results([case.label for case in self.cases], estimates, self.store.read)
+
+    def _notes(self, study: Study) -> Iterator[Note]:
+        for note, runs in self.store.notes(study.name).items():
+            yield Note(
+                f"{'Every run' if len(runs) == len(self.cases) > 1 else ', '.join(runs)}: {note}",
+                warning=True,
+            )
+
+
+def _claim_tables(claims: pd.DataFrame) -> Iterator[Table]:
+    for variant, rows in claims.groupby("variant", sort=False):
+        shown = charts.readable(rows, ["claim", "paper", "rule"]).rename(
+            columns={"estimate [95% interval]": "here"}
+        )
+        yield Table(
+            f"The findings of Appendix G{f' ({variant})' if variant else ''}",
+            shown.assign(verdict=rows["verdict"].to_numpy(), remark=rows["remark"].to_numpy()),
+            "claims.csv",
+            "Each finding of “Targeted Retrieval, Compact Representations” is one quantity. It holds if its whole "
+            "interval meets the rule, does not hold if none of the interval does, and is undecided otherwise.",
+        )

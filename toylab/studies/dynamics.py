@@ -1,0 +1,180 @@
+"""When does each mechanism appear? Other studies, over all checkpoints or live during training."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import pandas as pd
+
+from toylab.errors import NotMeasurable, unknown_name
+from toylab.methods.intervals import NO_DATA, Estimate, difference
+from toylab.report import Block, Chart
+from toylab.studies import charts
+from toylab.studies.claims import Claim, Quantity
+from toylab.studies.heads import SCORES
+from toylab.studies.results import ESTIMATE, Results, Tables, as_estimate, matching
+from toylab.studies.study import Context, Row, Study, measured, stack
+
+TARGETS = ("running index", "final count")
+
+
+def snapshot(studies: Sequence[Study], context: Context) -> Iterator[tuple[Study, pd.DataFrame]]:
+    """Each study's estimates for one model, in brief."""
+    for study in studies:
+        with context.attempt(study.title):
+            yield study, study.run(replace(context, brief=True))[1]
+
+
+def live_metrics(studies: Sequence[Study], context: Context) -> dict[str, float]:
+    """A snapshot under flat names for a tracker, such as `accuracy_by_count/3` or `teacher_forced/heads/top_score/T_h`."""
+    metrics = {}
+    for study, estimates in snapshot(studies, context):
+        prefix = ["teacher_forced"] * study.teacher_forced + [study.name] * (study.name != "behavior")
+        for row in estimates.convert_dtypes().to_dict("records"):
+            keys = [
+                str(value)
+                for key, value in row.items()
+                if key not in (*ESTIMATE, "detail") and value is not None
+            ]
+            if row["value"] is not None:
+                metrics["/".join(prefix + keys).replace(" ", "_")] = float(row["value"])
+            if keys == ["accuracy"]:
+                metrics["evaluated"] = row["n"]
+    return metrics
+
+
+class Dynamics(Study):
+    name = "dynamics"
+    title = "Learning dynamics"
+    claims = (
+        Claim(
+            "Successor-like attention comes before targeted retrieval",
+            "at step 400, U_h 0.267 and T_h 0.006",
+            Quantity("thinking", "lag", of="T_h after U_h"),
+            above=0,
+        ),
+        Claim(
+            "The count is decodable before it can be generated",
+            "at step 400, NCC 100% and accuracy 12%",
+            Quantity("thinking", "lag", of="accuracy after NCC"),
+            above=0,
+        ),
+        Claim(
+            "Running-index decoding falls late in training",
+            "0.42 (73.7% to 31.4%)",
+            Quantity("thinking", "fall_from_peak"),
+            above=0,
+        ),
+    )
+
+    def __init__(self, studies: Mapping[str, Study]) -> None:
+        self._studies = studies
+
+    def select(self, names: Sequence[str]) -> list[Study]:
+        """Studies that can be run at each step, by name."""
+        for name in names:
+            if name not in self._studies:
+                raise unknown_name("study to follow over training", name, self._studies)
+        return [self._studies[name] for name in dict.fromkeys(names)]
+
+    def measure(self, context: Context) -> Tables:
+        if len(context.checkpoints) < 2:
+            raise NotMeasurable("It needs at least two checkpoints.")
+        studies, frames = self.select(context.settings.over), []
+        settings = replace(context.settings, blocks=context.settings.dynamics_blocks)
+        for step, load in context.checkpoints.items():
+            with context.attempt(f"Step {step}"):
+                at_step = replace(context, generator=load(), settings=settings)
+                frames += [
+                    rows.assign(study=study.name, step=step) for study, rows in snapshot(studies, at_step)
+                ]
+        return {"dynamics.csv": stack(frames)}
+
+    def estimate(self, tables: Tables) -> Iterator[Row]:
+        if "dynamics.csv" not in tables:
+            return
+        rows = tables["dynamics.csv"]
+        yield from rows.to_dict("records")
+        ncc = {target: _at_final_layer(rows, "by_layer", target) for target in TARGETS}
+        for target, curve in ncc.items():
+            for row in curve.itertuples():
+                estimate = Estimate(row.value, row.low, row.high, row.n)
+                yield measured(
+                    "ncc_at_final_layer", estimate, target=target, step=row.step, detail=f"L{row.layer:g}"
+                )
+
+        targeted, successor = (
+            matching(rows, {"measure": "top_score", "score": score}) for score in ("T_h", "U_h")
+        )
+        if len(targeted):
+            reached = [_first_step(curve, curve["value"].iloc[-1] / 2) for curve in (targeted, successor)]
+            yield _lag("T_h after U_h", *reached)
+        accuracy = matching(rows, {"study": "behavior", "measure": "accuracy"})
+        if len(accuracy) and len(ncc["final count"]):
+            yield _lag("accuracy after NCC", _first_step(accuracy, 0.5), _first_step(ncc["final count"], 0.5))
+        earlier = _at_final_layer(rows, "cross_validated", "running index").iloc[:-1].dropna(subset="value")
+        if len(earlier):
+            peak, curve = earlier.loc[earlier["value"].idxmax(), "step"], ncc["running index"]
+            fall = difference(as_estimate(curve[curve["step"] == peak]), as_estimate(curve.iloc[-1:]))
+            yield measured("fall_from_peak", fall, detail=f"from step {peak}")
+
+    def show(self, results: Results) -> Iterator[Block]:
+        curves = {f"top {score}": results.select("top_score", score=score) for score in SCORES}
+        curves |= {
+            f"NCC, {target}": results.select("ncc_at_final_layer", target=target) for target in TARGETS
+        }
+        curves["free-running accuracy"] = results.select("accuracy", study="behavior")
+        figure, panels = charts.grid(2, 3, height=2.5)
+        for (title, rows), axes in zip(curves.items(), panels.flat, strict=True):
+            charts.lines(axes, rows, "step")
+            charts.label(axes, title, "step")
+        yield Chart(
+            "dynamics",
+            "Scores and decoding during training (the paper's Figures 41E and 41F)",
+            "All but accuracy are teacher-forced. The top head is chosen anew at each step; NCC stays at the layer "
+            "chosen for the last checkpoint. Other studies named in study.over are in the table.",
+            "dynamics_summary.csv",
+            figure,
+        )
+        if len(results.per_run("score")):
+            yield _every_head(results)
+
+
+def _at_final_layer(rows: pd.DataFrame, measure: str, target: str) -> pd.DataFrame:
+    """A geometry measure over the steps, in the layer that the last checkpoint chose."""
+    rows = matching(rows, {"study": "geometry", "target": target})
+    if rows.empty:
+        return rows
+    layer = int(matching(rows, {"measure": "chosen_layer"})["detail"].iloc[-1].removeprefix("L"))
+    return matching(rows, {"measure": measure, "layer": layer})
+
+
+def _first_step(curve: pd.DataFrame, level: float) -> float:
+    return curve.loc[curve["value"] >= level, "step"].min()
+
+
+def _lag(of: str, later: float, earlier: float) -> Row:
+    """A number of steps. One run gives no interval for it."""
+    if math.isnan(later - earlier):
+        return measured("lag", NO_DATA, of=of, detail="a curve never reaches its level")
+    return measured("lag", Estimate(float(later - earlier), math.nan, math.nan, 1), of=of)
+
+
+def _every_head(results: Results) -> Chart:
+    runs = results.first_runs()
+    figure, panels = charts.grid(len(runs), len(SCORES))
+    for run, row in zip(runs, panels, strict=True):
+        for score, axes in zip(SCORES, row, strict=True):
+            if len(rows := results.per_run("score", run=run.name, score=score)):
+                cells = rows.astype({"step": int}).pivot_table("value", "head", "step", sort=False)
+                charts.heatmap(axes, cells, top=None if score == "B_h" else 1)
+                charts.label(axes, f"{score}, {run.name}", "checkpoint (step)")
+            else:
+                axes.set_axis_off()
+    return Chart(
+        "dynamics_heads",
+        "Every head during training (the paper's Figures 41A to 41D)",
+        "Each row follows one head of a group's first run through the checkpoints: a row that darkens is a head taking up that role.",
+        "dynamics_by_run.csv",
+        figure,
+    )

@@ -1,0 +1,97 @@
+"""One study's estimates over many runs, pooled across seeds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from toylab.methods.intervals import NO_DATA, Estimate, student_t
+
+Tables = dict[str, pd.DataFrame]
+ESTIMATE = ["value", "low", "high", "n"]
+
+
+@dataclass(frozen=True)
+class RunLabel:
+    """`variant` spells out the compared settings other than the mode: empty if there are none."""
+
+    name: str
+    mode: str
+    seed: int
+    variant: str = ""
+
+    @property
+    def group(self) -> str:
+        return f"{self.mode}, {self.variant}" if self.variant else self.mode
+
+
+@dataclass(frozen=True)
+class Results:
+    runs: Sequence[RunLabel]
+    estimates: pd.DataFrame
+    """A row for each run and figure, with its interval within that run."""
+    table: Callable[[str], pd.DataFrame]
+    """One of the study's tables for all runs, by file name; empty if no run has it."""
+
+    @cached_property
+    def groups(self) -> list[str]:
+        return list(dict.fromkeys(run.group for run in self.runs))
+
+    @cached_property
+    def by_run(self) -> pd.DataFrame:
+        labels = pd.DataFrame([{"run": run.name, "group": run.group, "seed": run.seed} for run in self.runs])
+        return labels.merge(self.estimates, on="run")
+
+    @cached_property
+    def pooled(self) -> pd.DataFrame:
+        """A row for each group and figure: Student's t across its runs, or a lone run's own interval."""
+        rows = self.by_run
+        if "head" in rows:  # A head's number means nothing across seeds.
+            rows = rows[rows["head"].isna()].drop(columns="head")
+        keys = [column for column in rows if column not in ("run", "seed", "detail", *ESTIMATE)]
+        together: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
+        for row in rows.astype(object).where(rows.notna(), None).to_dict("records"):
+            together.setdefault(tuple(row[key] for key in keys), []).append(row)
+        pooled = pd.DataFrame(
+            [dict(zip(keys, key, strict=True)) | _pool(runs) for key, runs in together.items()]
+        )
+        return pooled.reindex(columns=[*keys, *ESTIMATE, "runs", "detail"])
+
+    def select(self, measure: str, **keys: Any) -> pd.DataFrame:
+        return matching(self.pooled, {"measure": measure, **keys})
+
+    def per_run(self, measure: str, **keys: Any) -> pd.DataFrame:
+        return matching(self.by_run, {"measure": measure, **keys})
+
+    def groups_with(self, measure: str, **keys: Any) -> list[str]:
+        return list(self.select(measure, **keys)["group"].unique())
+
+    def first_runs(self) -> list[RunLabel]:
+        """One run for each group, for figures that cannot be pooled: always the first, never the best."""
+        return [next(run for run in self.runs if run.group == group) for group in self.groups]
+
+
+def matching(rows: pd.DataFrame, keys: Mapping[str, Any]) -> pd.DataFrame:
+    for key, value in keys.items():
+        rows = rows[rows[key] == value] if key in rows else rows.iloc[:0]
+    return rows
+
+
+def as_estimate(rows: pd.DataFrame) -> Estimate:
+    """The estimate in a selection of at most one row."""
+    if rows.empty:
+        return NO_DATA
+    ((value, low, high, n),) = rows[ESTIMATE].to_numpy(float)
+    return Estimate(value, low, high, int(n))
+
+
+def _pool(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    found = [run for run in runs if run["value"] is not None]
+    if len(found) == 1:
+        estimate = {key: float("nan") if found[0][key] is None else found[0][key] for key in ESTIMATE}
+    else:
+        estimate = asdict(student_t([run["value"] for run in found])) | {"n": sum(run["n"] for run in found)}
+    details = dict.fromkeys(str(run["detail"]) for run in runs if run.get("detail"))
+    return estimate | {"runs": len(found), "detail": "; ".join(details) or None}

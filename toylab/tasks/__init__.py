@@ -1,0 +1,1 @@
+"""What a model is asked: examples with named spans, and the tasks that make and score them."""

@@ -1,0 +1,89 @@
+"""Reads a model's output, however broken, and says what is wrong with it."""
+
+import re
+from collections.abc import Sequence
+
+from toylab.tasks.counting.layout import Layout
+from toylab.tasks.counting.vocabulary import ANS, END_THINK, EOS, SEP, THINK
+from toylab.tasks.task import Score
+
+# An output is parsed as a string with one letter for each token: c is a character, n a count, f the filler.
+LETTERS = {THINK: "[", END_THINK: "]", SEP: "s", ANS: "a", EOS: "e"}
+TRACES = {"paper": "(sc)*]", "numbered": "(nsc)*]", "filler": "(sf)*]", "jittered": "f*(scf*)*]f*"}
+
+
+def find_spans(layout: Layout, output: Sequence[int], start: int) -> dict[str, list[range]]:
+    """The spans of an output that begins, with its supplied first token, at position `start`."""
+    text = _letters(layout, output)
+
+    def span(first: int, stop: int) -> range:
+        return range(start + first, start + stop)
+
+    spans: dict[str, list[range]] = {"answer_query": [], "answer": []}
+    if (query := text.find("a")) >= 0:
+        spans["answer_query"] = [span(query, query + 1)]
+        if text[query + 1 : query + 2] == "n":
+            spans["answer"] = [span(query + 1, query + 2)]
+    if layout.mode == "thinking":
+        trace = re.split("[]ae]", text)[0]
+        items = list(re.finditer("n?s[^s]" if layout.task.trace == "numbered" else "s[^s]", trace))
+        spans["trace"] = [span(1, len(trace))] if len(trace) > 1 else []
+        spans["item"] = [span(*item.span()) for item in items]
+        spans["item_query"] = [span(item.end() - 2, item.end() - 1) for item in items]
+        if layout.task.trace != "filler":
+            spans["item_content"] = [span(item.end() - 1, item.end()) for item in items]
+    return spans
+
+
+def score_output(layout: Layout, needles: Sequence[int], output: Sequence[int]) -> Score:
+    """Score an output, with its supplied first token. The answer is the token after the first `<Ans>`.
+
+    Items are matched to needles in order. A needle left over was missed; an item left over repeats a
+    needle's character, or is invented. An answer is miscounted if it is not the number of items listed,
+    or, with no trace, not the number of needles.
+    """
+    spans, text = find_spans(layout, output, 0), _letters(layout, output)
+    counts = layout.vocabulary.counts
+    answer = counts.index(output[spans["answer"][0].start]) + 1 if spans["answer"] else None
+    correct = answer == len(needles)
+    if layout.mode == "nonthinking":
+        return Score(
+            correct,
+            answer,
+            None,
+            {"miscounted": not correct and answer is not None, "malformed": text != "ane"},
+        )
+
+    due = [layout.vocabulary.filler] * len(needles) if layout.task.trace == "filler" else list(needles)
+    listed = [output[item[-1]] for item in spans["item"]]
+    trace = re.match(rf"\[{TRACES[layout.task.trace]}", text)
+    indices = [output[item.start] for item in spans["item"]]
+    well_numbered = layout.task.trace != "numbered" or indices == list(counts[: len(indices)])
+    matched, invented = _common_length(due, listed), sum(item not in due for item in listed)
+    errors = {
+        "missed": matched < len(due),
+        "repeated": matched + invented < len(listed),
+        "invented": invented > 0,
+        "miscounted": answer is not None and answer != len(listed),
+        "malformed": trace is None or text[trace.end() :] != "ane" or not well_numbered,
+    }
+    return Score(correct, answer, trace is not None and well_numbered and listed == due, errors)
+
+
+def _letters(layout: Layout, output: Sequence[int]) -> str:
+    vocabulary = layout.vocabulary
+    kinds = {"c": vocabulary.characters, "n": vocabulary.counts, "f": (vocabulary.filler,)}
+    return "".join(
+        LETTERS.get(token) or next((letter for letter, ids in kinds.items() if token in ids), "?")
+        for token in output
+    )
+
+
+def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """The length of the longest common subsequence. difflib's matches are not always the longest."""
+    best = [0] * (len(b) + 1)
+    for x in a:
+        previous = best.copy()
+        for j, y in enumerate(b):
+            best[j + 1] = previous[j] + 1 if x == y else max(previous[j + 1], best[j])
+    return best[-1]

@@ -1,0 +1,49 @@
+"""The settings of the counting task. The defaults are the paper's."""
+
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from toylab.errors import UserError
+from toylab.settings import settings
+
+Mode = Literal["thinking", "nonthinking"]
+Trace = Literal["paper", "numbered", "filler", "jittered"]
+
+
+@settings
+class CountingSettings:
+    name: Literal["counting"] = "counting"
+    window: PositiveInt = 256
+    min_count: PositiveInt = 1
+    max_count: PositiveInt = 10
+    set_size: PositiveInt = 3
+    pool_size: PositiveInt = 100
+    permute: bool = True
+    trace: Trace = "paper"
+    seed: NonNegativeInt = 21_234
+    selection_blocks: PositiveInt = 20
+    evaluation_blocks: PositiveInt = 10
+    curriculum_steps: NonNegativeInt = 0
+
+    def __post_init__(self) -> None:
+        if self.min_count > self.max_count:
+            raise UserError(
+                f"task.min_count={self.min_count} is above task.max_count={self.max_count}. Lower it."
+            )
+        if self.max_count > self.window:
+            raise UserError(
+                f"A count of {self.max_count} cannot be reached in a window of {self.window} characters. "
+                "Lower task.max_count or raise task.window."
+            )
+
+    @property
+    def counts(self) -> range:
+        return range(self.min_count, self.max_count + 1)
+
+    def window_at(self, step: int) -> int:
+        """The curriculum: training windows grow linearly, from half as long again as the largest count."""
+        shortest = min(self.window, self.max_count * 3 // 2)
+        if step >= self.curriculum_steps:
+            return self.window
+        return shortest + (self.window - shortest) * step // self.curriculum_steps

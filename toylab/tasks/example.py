@@ -1,0 +1,44 @@
+"""One input, with names for the places in it that an experiment may look at."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Example:
+    """A prompt and the output that follows it: the gold one, unless a task put a model's in its place.
+
+    `spans` maps a name to runs of token positions, in order. A needle is one token for a toy model and
+    twenty for a pretrained one, and no method cares which. The label `input` numbers a task's inputs. Those
+    of one `group` are not independent, so they stay together in cross-validation and in resampling.
+    """
+
+    tokens: tuple[int, ...]
+    prompt_length: int
+    spans: Mapping[str, Sequence[range]]
+    labels: Mapping[str, int]
+    group: int
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        return self.tokens[self.prompt_length :]
+
+    def positions(self, name: str) -> list[int]:
+        """Every position inside the spans of this name."""
+        return [position for span in self.spans.get(name, ()) for position in span]
+
+    def outside(self, name: str, excluded: str) -> list[int]:
+        """The positions inside the spans of one name, but not of another."""
+        return sorted(set(self.positions(name)) - set(self.positions(excluded)))
+
+    def ends(self, name: str) -> list[int]:
+        """The last position of each span of this name."""
+        return [span[-1] for span in self.spans.get(name, ())]
+
+    def through(self, position: int) -> "Example":
+        """The example up to and including a position, with the spans that are complete by then."""
+        spans = {name: [span for span in spans if span[-1] <= position] for name, spans in self.spans.items()}
+        return replace(self, tokens=self.tokens[: position + 1], spans=spans)
+
+    def prompt(self) -> "Example":
+        return self.through(self.prompt_length - 1)

@@ -1,0 +1,83 @@
+"""A run folder opened for analysis."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+
+from toylab.config import RunConfig
+from toylab.errors import NotMeasurable, UserError
+from toylab.model.decoder import Decoder
+from toylab.runs import RunFolder
+from toylab.settings import parse_settings
+from toylab.studies.study import Context, StudySettings
+from toylab.subject import Subject
+from toylab.subject.toy import ToyBackend
+from toylab.tasks.counting.task import CountingTask
+from toylab.training.checkpoints import load_weights
+from toylab.training.hardware import choose_device
+
+
+class Run:
+    """A run at one checkpoint. `skipped` says why any later checkpoints were passed over."""
+
+    def __init__(self, folder: RunFolder, step: int | None, device: str) -> None:
+        self.folder, self._device = folder, choose_device(device)
+        self.config = parse_settings(RunConfig, folder.config())
+        self._vocabulary = self.task.vocabulary
+        self.skipped: list[str] = []
+        steps = folder.steps()
+        if not steps:
+            raise UserError(f"{folder.path} has no checkpoint yet. Train it first.")
+        if step is not None and step not in steps:
+            nearest = min(steps, key=lambda saved: abs(saved - step))
+            raise UserError(f"{folder.path} has no checkpoint at step {step}. The nearest is step={nearest}.")
+        for self.step in reversed(steps) if step is None else [step]:  # noqa: B020
+            try:
+                self.model = self._load(self.step)
+                return
+            except UserError as error:
+                self.skipped.append(str(error))
+        raise UserError(self.skipped[0])
+
+    @cached_property
+    def task(self) -> CountingTask:
+        return CountingTask(self.folder.task(), self.config.task, self.config.mode)
+
+    @cached_property
+    def subject(self) -> Subject:
+        return Subject(ToyBackend(self.model))
+
+    def context(self, settings: StudySettings) -> Context:
+        """What the studies get. Checkpoints are loaded one at a time, when asked for."""
+        checkpoints: dict[int, Callable[[], Subject]] = {
+            step: partial(self._subject_at, step) for step in self.folder.steps() if step <= self.step
+        }
+        return Context(
+            self.subject,
+            self.task,
+            settings,
+            untrained=lambda: Subject(ToyBackend(self._untrained())),
+            checkpoints=checkpoints,
+            history=lambda: [row for row in self.folder.metrics() if row["step"] <= self.step],
+        )
+
+    def _untrained(self) -> Decoder:
+        """Drawn again from the seed, because step 0 is not untrained after `init_from`."""
+        model = Decoder(self.config.model, len(self._vocabulary), self._vocabulary.counts, self.config.seed)
+        return model.to(self._device).requires_grad_(False)
+
+    def _load(self, step: int) -> Decoder:
+        model = self._untrained()
+        load_weights(model, self._vocabulary.tokens, self.folder.checkpoint(step))
+        return model
+
+    def _subject_at(self, step: int) -> Subject:
+        try:
+            return Subject(ToyBackend(self._load(step)))
+        except UserError as error:
+            raise NotMeasurable(str(error)) from None
+
+
+def load_run(path: str | Path, step: int | None = None, device: str = "auto") -> Run:
+    """Open a run at a step, or at its last checkpoint that can be read. It has `subject`, `task` and `config`."""
+    return Run(RunFolder(Path(path)), step, device)

@@ -1,0 +1,1 @@
+"""Training. It takes callbacks, and knows no study and no tracker."""

@@ -1,0 +1,108 @@
+"""Where and how a step runs: the device, the precision, the compiler, and the processes of `torchrun`."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+
+from toylab.errors import UserError
+from toylab.training.settings import TrainSettings
+
+STEPS_THAT_REPAY_COMPILING = 2_000
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    bf16: bool = False
+    compile: bool = False
+    rank: int = 0
+    processes: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the one process that writes the run."""
+        return self.rank == 0
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+
+    def total(self, values: Tensor) -> Tensor:
+        """The sum over all processes."""
+        if self.processes > 1:
+            dist.all_reduce(values)
+        return values
+
+    def describe(self) -> dict[str, str | int | bool]:
+        cuda = self.device.type == "cuda"
+        return {
+            "device": self.device.type,
+            "device_name": torch.cuda.get_device_name(self.device) if cuda else platform.machine(),
+            "precision": "bf16" if self.bf16 else "fp32",
+            "compiled": self.compile,
+            "threads": torch.get_num_threads(),
+            "processes": self.processes,
+        }
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if name not in available:
+        raise UserError(f"There is no device {name} here. Choose from: auto, {', '.join(available)}.")
+    return torch.device(name)
+
+
+def choose_hardware(train: TrainSettings, fixed_shapes: bool) -> Hardware:
+    """bfloat16 and the compiler are automatic on a GPU only: a CPU may lack the one and rarely repays the other."""
+    device = choose_device(train.device)
+    cuda = device.type == "cuda"
+    if cuda:
+        torch.cuda.set_device(device)
+    native_bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    repaid = cuda and fixed_shapes and train.steps >= STEPS_THAT_REPAY_COMPILING
+    processes = int(os.environ.get("WORLD_SIZE", 1)) if dist.is_torchelastic_launched() else 1
+    if train.batch_size < processes * train.accumulation:
+        raise UserError(
+            f"A batch of {train.batch_size} is too small for {processes} processes. Raise train.batch_size."
+        )
+    if processes > 1 and not dist.is_initialized():
+        dist.init_process_group("nccl" if cuda else "gloo")
+    return Hardware(
+        device,
+        bf16=native_bf16 if train.precision == "auto" else train.precision == "bf16",
+        compile=repaid if train.compile == "auto" else bool(train.compile),
+        rank=dist.get_rank() if processes > 1 else 0,
+        processes=processes,
+    )
+
+
+@contextmanager
+def cpu_threads(count: int) -> Iterator[None]:
+    """Give torch this many threads, and numpy one: its matrices here are small, and idle threads spin."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        with threadpool_limits({"libscipy_openblas": 1}):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each large tensor back to the system, only to fault it in again next step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0)

@@ -1,0 +1,119 @@
+"""AdamW, optionally with Muon on the blocks' matrices, under one schedule. The defaults are the paper's."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import torch
+from jaxtyping import Float
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from torch import Tensor
+
+from toylab.model.decoder import Decoder
+from toylab.settings import settings
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+@settings
+class OptimSettings:
+    lr: PositiveFloat = 3e-4
+    muon_lr: PositiveFloat | None = None
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.999
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.01
+    clip: PositiveFloat = 1.0
+    warmup_steps: NonNegativeInt = 500
+
+
+def schedule(step: int, warmup_steps: int, steps: int) -> float:
+    """The share of the peak rate at a one-based step: a linear rise, then a cosine down to zero."""
+    if step <= warmup_steps:
+        return step / warmup_steps
+    return 0.5 * (1 + math.cos(math.pi * (step - warmup_steps) / (steps - warmup_steps)))
+
+
+def orthogonalise(matrices: Float[Tensor, "matrix row column"]) -> Float[Tensor, "matrix row column"]:
+    """Push all singular values towards one, by five quintic Newton-Schulz steps."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.mT if tall else x
+
+
+class Muon(torch.optim.Optimizer):
+    """`torch.optim.Muon`, but in float32, as bfloat16 is very slow on many CPUs, and batched by shape."""
+
+    def __init__(
+        self, matrices: Iterable[Tensor], lr: float, weight_decay: float, momentum: float = 0.95
+    ) -> None:
+        by_shape = defaultdict(list)
+        for matrix in matrices:
+            by_shape[matrix.shape].append(matrix)
+        groups = [{"params": group} for group in by_shape.values()]
+        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            directions = []
+            for matrix in group["params"]:
+                if not self.state[matrix]:
+                    self.state[matrix]["velocity"] = torch.zeros_like(matrix)
+                velocity = self.state[matrix]["velocity"].lerp_(matrix.grad, 1 - group["momentum"])
+                directions.append(matrix.grad.lerp(velocity, group["momentum"]))
+            rows, columns = directions[0].shape
+            rate = group["lr"] * math.sqrt(max(1, rows / columns))
+            for matrix, update in zip(group["params"], orthogonalise(torch.stack(directions)), strict=True):
+                matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
+
+
+class Optimizers:
+    def __init__(self, model: Decoder, optim: OptimSettings, steps: int) -> None:
+        self._optim, self._steps = optim, steps
+        self._parameters = list(model.parameters())
+        matrices = [p for p in model.blocks.parameters() if p.ndim == 2] if optim.muon_lr else []
+        rest = [p for p in self._parameters if not any(p is matrix for matrix in matrices)]
+        betas = (optim.beta1, optim.beta2)
+        self._optimizers: dict[str, torch.optim.Optimizer] = {
+            "adamw": torch.optim.AdamW(rest, optim.lr, betas, optim.eps, optim.weight_decay, fused=True)
+        }
+        if optim.muon_lr:
+            self._optimizers["muon"] = Muon(matrices, optim.muon_lr, optim.weight_decay)
+
+    def rates(self) -> dict[str, float]:
+        """The learning rates of the last step."""
+        keys = {"adamw": "lr", "muon": "muon_lr"}
+        return {keys[name]: optimizer.param_groups[0]["lr"] for name, optimizer in self._optimizers.items()}
+
+    def step(self, step: int) -> Float[Tensor, ""]:
+        """Clip, update and clear the gradients. Returns their norm before clipping."""
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._optim.clip, foreach=True)
+        for optimizer in self._optimizers.values():
+            for group in optimizer.param_groups:
+                group["lr"] = optimizer.defaults["lr"] * schedule(step, self._optim.warmup_steps, self._steps)
+            optimizer.step()
+            optimizer.zero_grad()
+        return norm
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{name}.{index}.{key}": tensor
+            for name, optimizer in self._optimizers.items()
+            for index, state in optimizer.state_dict()["state"].items()
+            for key, tensor in state.items()
+        }
+
+    def load_state(self, tensors: dict[str, Tensor]) -> None:
+        for name, optimizer in self._optimizers.items():
+            state: dict[int, dict[str, Tensor]] = defaultdict(dict)
+            for full_key, tensor in tensors.items():
+                owner, index, key = full_key.split(".")
+                if owner == name:
+                    state[int(index)][key] = tensor
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
