@@ -59,9 +59,7 @@ def stock_model(model: Decoder) -> transformers.PreTrainedModel:
     weights |= {f"{final_norm}.{kind}": value for kind, value in model.final_norm.state_dict().items()}
     for index, block in enumerate(model.blocks):
         assert isinstance(block, Block)
-        weights |= {
-            f"layers.{index}.{name}": value for name, value in _block_weights(block, attention).items()
-        }
+        weights |= {f"layers.{index}.{name}": value for name, value in _block_weights(block, attention).items()}
     stock = transformers.AutoModelForCausalLM.from_config(config)
     stock.base_model.load_state_dict(weights)
     stock.get_output_embeddings().load_state_dict({"weight": model.unembedding()})
@@ -76,15 +74,9 @@ def _block_weights(block: Block, attention: str) -> dict[str, Tensor]:
         "mlp.dense_h_to_4h": block.mlp_in,
         "mlp.dense_4h_to_h": block.mlp_out,
     }
-    weights = {
-        f"{name}.{kind}": value
-        for name, module in same.items()
-        for kind, value in module.state_dict().items()
-    }
+    weights = {f"{name}.{kind}": value for name, module in same.items() for kind, value in module.state_dict().items()}
     for name, norm in (("q_layernorm", block.query_norm), ("k_layernorm", block.key_norm)):
-        weights |= {
-            f"{attention}.{name}.{kind}": _half_split(value, 1) for kind, value in norm.state_dict().items()
-        }
+        weights |= {f"{attention}.{name}.{kind}": _half_split(value, 1) for kind, value in norm.state_dict().items()}
     for kind in ("weight", "bias"):
         q, k, v = (getattr(linear, kind) for linear in (block.query, block.key, block.value))
         parts = [_half_split(q, block.heads), _half_split(k, block.heads), v]

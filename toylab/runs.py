@@ -46,9 +46,7 @@ class TensorFile:
         if "crc32" in notes and notes.pop("crc32") != _checksum(tensors):
             raise UserError(f"The checkpoint {path} is damaged (its checksum is wrong). Use another one.")
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
-            raise UserError(
-                f"The checkpoint {path} is damaged (it has values that are not finite). Use another one."
-            )
+            raise UserError(f"The checkpoint {path} is damaged (it has values that are not finite). Use another one.")
         return cls(tensors, notes)
 
 
@@ -74,9 +72,7 @@ class RunFolder:
         try:
             lock.acquire()
         except filelock.Timeout:
-            raise UserError(
-                f"Another process is training in {self.path}. Stop it, or choose another out."
-            ) from None
+            raise UserError(f"Another process is training in {self.path}. Stop it, or choose another out.") from None
         try:
             yield
         finally:
@@ -147,9 +143,7 @@ class RunFolder:
         return self.path / "checkpoints" / f"optimizer_{step:06d}.safetensors"
 
     def steps(self) -> list[int]:
-        numbers = (
-            path.stem.removeprefix("step_") for path in self.path.glob("checkpoints/step_*.safetensors")
-        )
+        numbers = (path.stem.removeprefix("step_") for path in self.path.glob("checkpoints/step_*.safetensors"))
         return sorted(int(number) for number in numbers if number.isdigit())
 
     def save(self, step: int, weights: TensorFile, optimizer: TensorFile) -> None:
@@ -184,9 +178,7 @@ def find_runs(path: Path) -> list[RunFolder]:
             subdirectories.clear()
         subdirectories.sort()
     if not found:
-        raise UserError(
-            f"There is no run in {path}. Give a folder that training wrote, or one that holds several."
-        )
+        raise UserError(f"There is no run in {path}. Give a folder that training wrote, or one that holds several.")
     return found
 
 

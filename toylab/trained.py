@@ -31,7 +31,7 @@ class Run:
         if step is not None and step not in steps:
             nearest = min(steps, key=lambda saved: abs(saved - step))
             raise UserError(f"{folder.path} has no checkpoint at step {step}. The nearest is step={nearest}.")
-        for self.step in reversed(steps) if step is None else [step]:  # noqa: B020
+        for self.step in reversed(steps) if step is None else [step]:
             try:
                 self.model = self._load(self.step)
                 return

@@ -83,9 +83,7 @@ def test_bootstrap_mean_matches_brute_force():
 def test_bootstrap_covers_the_mean_of_clustered_data():
     rng = np.random.default_rng(0)
     groups = np.repeat(np.arange(40), 10)
-    estimates = [
-        bootstrap_mean(rng.normal(size=40)[groups] + rng.normal(size=400), groups) for _ in range(400)
-    ]
+    estimates = [bootstrap_mean(rng.normal(size=40)[groups] + rng.normal(size=400), groups) for _ in range(400)]
     assert 0.91 < np.mean([estimate.low < 0 < estimate.high for estimate in estimates]) < 0.97
 
 
@@ -111,9 +109,7 @@ def test_proportion_is_wilson_when_groups_agree(successes):
 
 def test_proportion_is_the_bootstrap_when_groups_differ():
     outcomes, groups = trials(50, 100), np.arange(100) // 10
-    assert ends(proportion(outcomes, groups)) == pytest.approx(
-        stats.binom.interval(0.95, 10, 0.5) / np.array(10)
-    )
+    assert ends(proportion(outcomes, groups)) == pytest.approx(stats.binom.interval(0.95, 10, 0.5) / np.array(10))
 
 
 def test_proportion_takes_fractions():

@@ -130,9 +130,7 @@ def test_shuffled_labels_give_chance():
     np.testing.assert_array_equal(control.labels, shuffled(states, seed=0).labels)
     assert (control.labels != shuffled(states, seed=1).labels).any()
     assert min(cross_validate(PROBES, states).values()) > 0.9
-    assert cross_validate(PROBES, control) == pytest.approx(
-        {"ncc": 0.25, "logistic": 0.25, "ridge": 0}, abs=0.05
-    )
+    assert cross_validate(PROBES, control) == pytest.approx({"ncc": 0.25, "logistic": 0.25, "ridge": 0}, abs=0.05)
 
 
 def test_labels_that_only_identify_the_group_give_chance():

@@ -77,9 +77,7 @@ def export(config: AnalyzeConfig, folder: Path) -> None:
     try:
         from pretrained_bridge import export_run
     except ModuleNotFoundError as error:
-        raise UserError(
-            f"export needs {error.name}, which is not installed. Run: pip install transformers"
-        ) from None
+        raise UserError(f"export needs {error.name}, which is not installed. Run: pip install transformers") from None
     run = load_run(found[0].path, config.step, "cpu")
     if run.skipped:
         raise UserError(f"{run.skipped[0]} The last that can be read is step={run.step}.")
@@ -99,7 +97,7 @@ def _readable_runs(root: Path, config: AnalyzeConfig, warnings: list[str]) -> li
         warnings += [f"{name} is analysed at step {run.step}. {reason}" for reason in run.skipped]
         if (status := folder.info().get("status")) != "finished":
             warnings.append(
-                f"{name} has not finished training (its status is {status}); it is at step {run.step} of {run.config.train.steps}."
+                f"{name} has not finished training ({status}): it is at step {run.step} of {run.config.train.steps}."
             )
         values = {key: value for key, value in flatten(plain(run.config)).items() if key not in CIRCUMSTANCES}
         # A run that is behind the others, or on another text under the same name, is not one more seed of them.
@@ -114,9 +112,7 @@ def _compared_keys(runs: Sequence[Found], group_by: Sequence[str] | None, warnin
     """The settings that split runs into groups, beside the mode: by default, all that differ but the seed."""
     known = list(runs[0].settings)
     varied = [
-        key
-        for key in known
-        if key not in ("mode", "seed") and len({str(run.settings.get(key)) for run in runs}) > 1
+        key for key in known if key not in ("mode", "seed") and len({str(run.settings.get(key)) for run in runs}) > 1
     ]
     keys: list[str] = []
     for key in group_by or ():
@@ -136,9 +132,7 @@ def _compared_keys(runs: Sequence[Found], group_by: Sequence[str] | None, warnin
         if group_by is None and splits_further(key):
             keys.append(key)
     if mixed := [key for key in varied if splits_further(key)]:
-        warnings.append(
-            f"Runs that differ in {', '.join(mixed)} may be pooled here, as group_by leaves that out."
-        )
+        warnings.append(f"Runs that differ in {', '.join(mixed)} may be pooled here, as group_by leaves that out.")
     return keys
 
 
@@ -161,10 +155,7 @@ def _case(run: Found, keys: Sequence[str], config: AnalyzeConfig) -> Case:
 
 def _fingerprint(runs: Sequence[Found], study: StudySettings) -> str:
     """Changes with the runs, their checkpoints, the study's settings, and the code."""
-    files = [
-        [run.folder.checkpoint(step).stat() for step in run.folder.steps() if step <= run.step]
-        for run in runs
-    ]
+    files = [[run.folder.checkpoint(step).stat() for step in run.folder.steps() if step <= run.step] for run in runs]
     inputs = [
         [(run.name, run.settings) for run in runs],
         [[(file.st_size, file.st_mtime_ns) for file in checkpoints] for checkpoints in files],

@@ -60,9 +60,7 @@ class Job:
         self.task = CountingTask(self.record, config.task, config.mode)
 
         vocabulary = self.data.vocabulary
-        self.model = Decoder(config.model, len(vocabulary), vocabulary.counts, config.seed).to(
-            self.hardware.device
-        )
+        self.model = Decoder(config.model, len(vocabulary), vocabulary.counts, config.seed).to(self.hardware.device)
         if config.init_from and not folder.steps():
             load_weights(self.model, vocabulary.tokens, Path(config.init_from))
         self.tracker = Tracker(config, folder)
@@ -77,13 +75,9 @@ class Job:
                 "Raise model.max_positions or lower task.window."
             )
         if set(config.train.loss_weights) != set(self.data.components):
-            raise UserError(
-                f"train.loss_weights needs exactly the keys {', '.join(self.data.components)}. Give those."
-            )
+            raise UserError(f"train.loss_weights needs exactly the keys {', '.join(self.data.components)}. Give those.")
         if self.folder.exists() and self.folder.info()["corpus_sha256"] != self.corpus_hash:
-            raise UserError(
-                f"The corpus is not the text that {self.folder.path} began on. Give that as corpus.path."
-            )
+            raise UserError(f"The corpus is not the text that {self.folder.path} began on. Give that as corpus.path.")
 
     def run(self) -> bool:
         """Train to the end and return True, or save and return False once asked to stop."""
@@ -96,18 +90,15 @@ class Job:
                 return trainer.run()
             with self.folder.held():
                 self._open_folder()
-                done = (
-                    self.folder.info()["status"] == "finished" and config.train.steps in self.folder.steps()
-                )
+                done = self.folder.info()["status"] == "finished" and config.train.steps in self.folder.steps()
                 summary = self.folder.summary() if done else self._train(trainer)
         if summary is None:
-            print(
-                f"Stopped and saved at step {self.folder.steps()[-1]}. Go on with resume={self.folder.path}"
-            )
+            print(f"Stopped and saved at step {self.folder.steps()[-1]}. Go on with resume={self.folder.path}")
             return False
         print(
             f"{config.mode}, seed {config.seed}, corpus {config.corpus.name}: {summary['accuracy']:.1%} free-running "
-            f"accuracy after {config.train.steps:,} steps in {summary['train_seconds']:.0f} s. The run is in {self.folder.path}"
+            f"accuracy after {config.train.steps:,} steps in {summary['train_seconds']:.0f} s. "
+            f"The run is in {self.folder.path}"
         )
         return True
 
@@ -167,9 +158,7 @@ class Job:
             self._latest |= row
         if step:
             self.bar.advance(
-                ", ".join(
-                    f"{key} {self._latest[key]:.3f}" for key in ("loss", "accuracy") if key in self._latest
-                )
+                ", ".join(f"{key} {self._latest[key]:.3f}" for key in ("loss", "accuracy") if key in self._latest)
             )
 
     def should_stop(self) -> bool:

@@ -45,6 +45,4 @@ class Bar:
         if self._lines and time.monotonic() - self._printed > SECONDS_BETWEEN_LINES:
             self._printed, task = time.monotonic(), self._progress.tasks[0]
             left = "" if task.time_remaining is None else f", {timedelta(seconds=task.time_remaining)} left"
-            self._console.out(
-                f"{self._title}: {task.completed:.0f}/{task.total:.0f}{left}, {status}", highlight=False
-            )
+            self._console.out(f"{self._title}: {task.completed:.0f}/{task.total:.0f}{left}, {status}", highlight=False)

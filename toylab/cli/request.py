@@ -12,17 +12,13 @@ from toylab.runs import RunFolder
 from toylab.settings import flatten, parse_settings, plain
 
 
-def read_request(
-    values: dict[str, Any], arguments: Sequence[str], sweep: Sweep | None
-) -> tuple[RunConfig, RunFolder]:
+def read_request(values: dict[str, Any], arguments: Sequence[str], sweep: Sweep | None) -> tuple[RunConfig, RunFolder]:
     out, resume = values.pop("out"), values.pop("resume")
     if resume is not None:
         if out is not None and Path(str(out)).resolve() != Path(str(resume)).resolve():
             raise UserError("resume continues a run in its own folder. Leave out out.")
         folder = RunFolder(Path(str(resume)))
-        return _resumed(
-            folder, flatten(values), [override.key_or_group for override in overrides(arguments)]
-        ), folder
+        return _resumed(folder, flatten(values), [override.key_or_group for override in overrides(arguments)]), folder
     # Absolute paths, so that the run can be resumed from any folder.
     for holder, key in ((values["corpus"], "path"), (values, "init_from")):
         if holder[key] is not None:
@@ -47,9 +43,7 @@ def _resumed(folder: RunFolder, composed: Mapping[str, Any], typed: Sequence[str
             holder = values
             for parent in parents:
                 holder = holder.setdefault(parent, {})
-            holder[leaf] = (
-                str(Path(str(value)).resolve()) if key in ("corpus.path", "init_from") and value else value
-            )
+            holder[leaf] = str(Path(str(value)).resolve()) if key in ("corpus.path", "init_from") and value else value
     return parse_settings(RunConfig, values)
 
 

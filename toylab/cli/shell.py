@@ -25,9 +25,7 @@ CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "co
 
 def overrides(arguments: Sequence[str]) -> list[Override]:
     """The `key=value` arguments, as Hydra parses them."""
-    return OverridesParser.create().parse_overrides(
-        [a for a in arguments if "=" in a and not a.startswith("-")]
-    )
+    return OverridesParser.create().parse_overrides([a for a in arguments if "=" in a and not a.startswith("-")])
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
@@ -71,6 +69,8 @@ def explain(error: Exception) -> str | None:
         cause = str(error).strip().splitlines()[0].rstrip(".")
         if key := re.match("Could not override '(.+?)'", cause):
             return f"There is no setting {key[1]}. --help lists the settings."
+        if cause.startswith("Ambiguous value"):
+            return f"{cause}. Add -m to sweep over several values, or write a list as [a,b]."
         return f"Cannot read the command line: {cause}. --help shows how to write it; quote a path with odd characters."
     return None
 

@@ -25,9 +25,7 @@ class Sweep:
 
     def job_folder(self, mode: str, seed: int, values: Mapping[str, Any]) -> Path:
         """Named like `thinking-seed1-window_64`, with nothing in it that Hydra could not parse as a path."""
-        extras = [
-            f"{key.rpartition('.')[2]}_{values[key]}" for key in self.keys if key not in ("mode", "seed")
-        ]
+        extras = [f"{key.rpartition('.')[2]}_{values[key]}" for key in self.keys if key not in ("mode", "seed")]
         return self.folder / re.sub(r"[^\w.-]+", "_", "-".join([f"{mode}-seed{seed}", *extras]))
 
     @property
@@ -71,9 +69,7 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator["StopRequest"]:
-        previous = {
-            number: signal.signal(number, self._receive) for number in (signal.SIGINT, signal.SIGTERM)
-        }
+        previous = {number: signal.signal(number, self._receive) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
             yield self
         finally:

@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Glob, Override
 from omegaconf import DictConfig
 
-from toylab.cli.shell import CONF, explain, one_line_errors, overrides, resolved, run_hydra
+from toylab.cli.shell import explain, one_line_errors, overrides, resolved, run_hydra
 from toylab.cli.sweep import StopRequest, Sweep
 from toylab.errors import UserError
 
@@ -31,9 +31,7 @@ def main() -> None:
             run_hydra("train", partial(_job, None))
             return
         if "resume" in values or ("out" in values and values["out"].is_sweep_override()):
-            raise UserError(
-                "A sweep takes one out and no resume. To resume it, repeat its command with that out."
-            )
+            raise UserError("A sweep takes one out and no resume. To resume it, repeat its command with that out.")
         out = Path(str(values["out"].value()) if "out" in values else f"runs/{name}")
         swept = [override for override in given if override.is_sweep_override()]
         keys = tuple(override.key_or_group for override in swept)
@@ -45,16 +43,12 @@ def main() -> None:
 
 def _first_override() -> int:
     """argparse wants all positional arguments together."""
-    return next(
-        (i for i, a in enumerate(sys.argv) if i and "=" in a and not a.startswith("-")), len(sys.argv)
-    )
+    return next((i for i, a in enumerate(sys.argv) if i and "=" in a and not a.startswith("-")), len(sys.argv))
 
 
 def _size(override: Override) -> int:
-    if not override.is_discrete_sweep():
+    if not override.is_discrete_sweep() or isinstance(override.value(), Glob):
         raise UserError(f"{override.input_line} is not a list of values. Write it like seed=1,2,3.")
-    if override.is_glob_sweep():
-        return len(list((CONF / override.key_or_group).glob("*.yaml")))
     return len(list(override.sweep_string_iterator()))
 
 
@@ -86,9 +80,7 @@ def _job(sweep: Sweep | None, composed: DictConfig) -> None:
         if sweep and launcher in ("joblib", "submitit_local"):
             stack.enter_context(stop.listening())
             workers = hydra.launcher.get("n_jobs", -1)
-            threads = stack.enter_context(
-                sweep.share_of_cores(workers if workers > 0 else os.cpu_count() or 1)
-            )
+            threads = stack.enter_context(sweep.share_of_cores(workers if workers > 0 else os.cpu_count() or 1))
         try:
             finished = not stop and Job(config, folder, sweep.name if sweep else None, threads, stop).run()
         except Exception as error:
@@ -96,8 +88,6 @@ def _job(sweep: Sweep | None, composed: DictConfig) -> None:
                 raise
             # Hydra runs the other jobs and then reports only the first failure.
             print(f"Error in {folder.path.name}: {message}", file=sys.stderr)
-            raise UserError(
-                f"Not every job of the sweep finished; the first to fail was {folder.path.name}."
-            ) from None
+            raise UserError(f"Not every job of the sweep finished; the first to fail was {folder.path.name}.") from None
     if not finished and sweep is None:
         raise SystemExit(stop.exit_status)

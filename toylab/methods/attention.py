@@ -74,19 +74,14 @@ def score_heads(
     subject: Subject, examples: Sequence[Example], scores: Mapping[str, HeadScore], edits: Condition = ()
 ) -> dict[str, Scores]:
     """Each score of each head on each example. Any `edits` must name spans, as examples run in parts."""
-    queries = [
-        sorted({end for score in scores.values() for end in example.ends(score.query)})
-        for example in examples
-    ]
+    queries = [sorted({end for score in scores.values() for end in example.ends(score.query)}) for example in examples]
     weights = max(len(ends) * len(example.tokens) for ends, example in zip(queries, examples, strict=True))
     part = max(1, ROW_BUDGET // (len(subject.heads) * max(weights, 1)))
     # The last column is the even head.
     results = {name: np.full((len(examples), len(subject.heads) + 1), np.nan) for name in scores}
     for first in range(0, len(examples), part):
         chosen = slice(first, first + part)
-        for index, rows in enumerate(
-            attention_rows(subject, examples[chosen], queries[chosen], edits), first
-        ):
+        for index, rows in enumerate(attention_rows(subject, examples[chosen], queries[chosen], edits), first):
             example, ends = examples[index], np.array(queries[index], dtype=int)
             even = (np.arange(rows.shape[2]) <= ends[:, None]) / (ends[:, None] + 1)
             rows = np.concatenate([rows[: len(ends)], even[:, None]], axis=1)
@@ -96,8 +91,6 @@ def score_heads(
                     example.spans.get(score.target),
                 )
                 if len(asked) and targets:
-                    masses = np.stack(
-                        [asked[:, :, span.start : span.stop].sum(axis=2) for span in targets], axis=2
-                    )
+                    masses = np.stack([asked[:, :, span.start : span.stop].sum(axis=2) for span in targets], axis=2)
                     results[name][index] = score(masses)
     return {name: Scores(values[:, :-1], values[:, -1]) for name, values in results.items()}

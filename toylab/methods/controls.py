@@ -33,10 +33,7 @@ def control_heads(
         rng, picks = np.random.default_rng(0), set()
         while len(picks) < most:
             picks.add(
-                tuple(
-                    tuple(pool[i] for i in sorted(rng.permutation(len(pool))[:size]))
-                    for _, pool, size in options
-                )
+                tuple(tuple(pool[i] for i in sorted(rng.permutation(len(pool))[:size])) for _, pool, size in options)
             )
     always = [head for fixed, _, _ in options for head in fixed]
     sets = sorted(sorted(itertools.chain(always, *pick)) for pick in picks)

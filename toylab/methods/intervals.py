@@ -116,9 +116,7 @@ def balanced_accuracy_gain(
     labels: ArrayLike, predictions: ArrayLike, baseline_predictions: ArrayLike, groups: ArrayLike
 ) -> Estimate:
     """Balanced accuracy minus that of a baseline, both scored on the same resamples."""
-    labels, predictions, baseline, groups = _complete_rows(
-        labels, predictions, baseline_predictions, _numbered(groups)
-    )
+    labels, predictions, baseline, groups = _complete_rows(labels, predictions, baseline_predictions, _numbered(groups))
     return _mean_over_classes((predictions == labels).astype(float) - (baseline == labels), labels, groups)
 
 
@@ -133,9 +131,7 @@ def r_squared_gain(
     labels: ArrayLike, predictions: ArrayLike, baseline_predictions: ArrayLike, groups: ArrayLike
 ) -> Estimate:
     """R squared minus that of a baseline, both scored on the same resamples."""
-    labels, predictions, baseline, groups = _complete_rows(
-        labels, predictions, baseline_predictions, _numbered(groups)
-    )
+    labels, predictions, baseline, groups = _complete_rows(labels, predictions, baseline_predictions, _numbered(groups))
     return _share_of_variance((baseline - labels) ** 2 - (predictions - labels) ** 2, labels, groups)
 
 

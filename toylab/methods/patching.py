@@ -26,19 +26,14 @@ def mean_activations(
     subject: Subject, examples: Sequence[Example], site: str, where: Positions
 ) -> dict[int, Float[Tensor, " *activation"]]:
     """One site in each layer, averaged over all the named tokens."""
-    return {
-        layer: values.nanmean(dim=(0, 1))
-        for layer, values in read_layers(subject, examples, site, where).items()
-    }
+    return {layer: values.nanmean(dim=(0, 1)) for layer, values in read_layers(subject, examples, site, where).items()}
 
 
 def hold_heads(
     heads: Iterable[Head], where: Positions | Onward, outputs: Mapping[int, Float[Tensor, "head dim"]]
 ) -> list[Edit]:
     """Replace these heads' outputs with constants, given for each layer."""
-    return [
-        Replace("z", where, layer, outputs[layer], heads=named) for layer, named in by_layer(heads).items()
-    ]
+    return [Replace("z", where, layer, outputs[layer], heads=named) for layer, named in by_layer(heads).items()]
 
 
 def block_tokens(subject: Subject, where: Positions) -> list[Edit]:

@@ -152,9 +152,7 @@ class Decoder(nn.Module):
 
     untied: Tensor
 
-    def __init__(
-        self, shape: ModelSettings, vocabulary_size: int, untied: Sequence[int], seed: int = 0
-    ) -> None:
+    def __init__(self, shape: ModelSettings, vocabulary_size: int, untied: Sequence[int], seed: int = 0) -> None:
         super().__init__()
         self.shape = shape
         self.register_buffer("untied", torch.tensor(untied, dtype=torch.long), persistent=False)
@@ -171,9 +169,7 @@ class Decoder(nn.Module):
                 module.weight.normal_(0, self.shape.init_std, generator=generator)
                 module.bias.zero_()
             elif isinstance(module, nn.LayerNorm) and name.endswith(("query_norm", "key_norm")):
-                module.weight.fill_(
-                    math.sqrt(2)
-                )  # Doubles the logits, so a head can be sharp from the start.
+                module.weight.fill_(math.sqrt(2))  # Doubles the logits, so a head can be sharp from the start.
         # Drawn last, so that traces with a larger vocabulary start from the same blocks.
         self.embedding.weight.normal_(0, self.shape.init_std, generator=generator)
         self.untied_output.copy_(self.embedding.weight[self.untied])

@@ -49,9 +49,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.globals.update(badges=_BADGES)
-    templates.filters.update(
-        kind=lambda block: type(block).__name__.lower(), cells=_cells, viewer_data=_viewer_data
-    )
+    templates.filters.update(kind=lambda block: type(block).__name__.lower(), cells=_cells, viewer_data=_viewer_data)
     return templates
 
 

@@ -58,9 +58,7 @@ class Analysis:
             for note in dict.fromkeys(context.notes):
                 notes[note].append(run)
             after_each()
-        self.store.save(
-            study.name, self.fingerprint, {name: stack(frames) for name, frames in parts.items()}, notes
-        )
+        self.store.save(study.name, self.fingerprint, {name: stack(frames) for name, frames in parts.items()}, notes)
 
     def report(self, title: str, studies: Sequence[Study], warnings: Sequence[str] = ()) -> Path:
         """Pool the finished studies, write their summaries and the claims, and make the page."""
@@ -72,9 +70,10 @@ class Analysis:
                 blocks += study.show(results)
             claims += judge(study.claims, results or self._no_results())
             sections.append(Section(study.name, study.title, blocks))
-        runs = pd.DataFrame(
-            {"run": case.label.name, "group": case.label.group, **case.facts} for case in self.cases
-        )
+        if stale := [study.name for study in studies if self.store.has_any(study.name) and not self.is_done(study)]:
+            earlier = f"This folder's files for {', '.join(stale)} come from other checkpoints, settings or code."
+            warnings = [*warnings, f"{earlier} They are not part of this report."]
+        runs = pd.DataFrame({"run": case.label.name, "group": case.label.group, **case.facts} for case in self.cases)
         opening: list[Block] = [
             *(Note(text, warning=True) for text in warnings),
             Table("Runs", runs),
@@ -100,9 +99,7 @@ class Analysis:
 
 def _claim_tables(claims: pd.DataFrame) -> Iterator[Table]:
     for variant, rows in claims.groupby("variant", sort=False):
-        shown = charts.readable(rows, ["claim", "paper", "rule"]).rename(
-            columns={"estimate [95% interval]": "here"}
-        )
+        shown = charts.readable(rows, ["claim", "paper", "rule"]).rename(columns={"estimate [95% interval]": "here"})
         yield Table(
             f"The findings of Appendix G{f' ({variant})' if variant else ''}",
             shown.assign(verdict=rows["verdict"].to_numpy(), remark=rows["remark"].to_numpy()),

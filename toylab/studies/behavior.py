@@ -30,13 +30,9 @@ def score_outputs(task: Task, examples: Sequence[Example], outputs: Sequence[Seq
     return rows.join(pd.DataFrame([score.errors for score in scores]).add_prefix(ERROR))
 
 
-def evaluate(
-    subject: Subject, task: Task, examples: Sequence[Example], edits: Condition = ()
-) -> pd.DataFrame:
+def evaluate(subject: Subject, task: Task, examples: Sequence[Example], edits: Condition = ()) -> pd.DataFrame:
     """Generate from each example's prompt, and score it: a row with `correct`, `valid` and `exact_trace`."""
-    return score_outputs(
-        task, examples, subject.generate([e.prompt() for e in examples], task.decoding, edits)
-    )
+    return score_outputs(task, examples, subject.generate([e.prompt() for e in examples], task.decoding, edits))
 
 
 def _generate(generator: Generator, task: Task, examples: Sequence[Example]) -> list[tuple[int, ...]]:
@@ -80,13 +76,9 @@ class Behavior(Study):
         for length in sorted(set(context.settings.windows or (n for n in usual if shortest <= n <= longest))):
             with context.attempt(f"A window of {length}"):
                 if not shortest <= length <= longest:
-                    raise NotMeasurable(
-                        f"The needles and the model's positions allow {shortest} to {longest}."
-                    )
+                    raise NotMeasurable(f"The needles and the model's positions allow {shortest} to {longest}.")
                 resized = [task.with_length(example, length) for example in examples]
-                yield score_outputs(task, resized, _generate(context.generator, task, resized)).assign(
-                    window=length
-                )
+                yield score_outputs(task, resized, _generate(context.generator, task, resized)).assign(window=length)
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         rows = tables["behavior.csv"]

@@ -42,9 +42,7 @@ def lines(axes: Axes, rows: pd.DataFrame, x: str, series: str = "group", share: 
         line, colour = line.sort_values(x), _colour(name, index)
         at, value, low, high = line[[x, "value", "low", "high"]].to_numpy(float).T
         style = "--" if index >= len(PALETTE) or name in ("clean", "chance") else "-"
-        axes.plot(
-            at, value, style, marker="o" if len(at) <= 25 else "", ms=3, color=colour, label=literal(name)
-        )
+        axes.plot(at, value, style, marker="o" if len(at) <= 25 else "", ms=3, color=colour, label=literal(name))
         if len(at) > 1:
             axes.fill_between(at, low, high, color=colour, alpha=0.15, lw=0)
         else:
@@ -64,9 +62,7 @@ def bars(axes: Axes, rows: pd.DataFrame, x: str, series: str = "group") -> None:
         value, low, high = bar[["value", "low", "high"]].to_numpy(float).T
         axes.bar(at, value, width, color=_colour(name, index), label=literal(name))
         axes.vlines(at, low, high, color="black", lw=1)
-    axes.set_xticks(
-        range(len(categories)), [literal(category).replace(" ", "\n", 1) for category in categories]
-    )
+    axes.set_xticks(range(len(categories)), [literal(category).replace(" ", "\n", 1) for category in categories])
     _finish(axes, share=True)
 
 
@@ -94,12 +90,8 @@ def interval_text(value: float, low: float, high: float) -> str | None:
 
 def readable(rows: pd.DataFrame, columns: Sequence[str]) -> pd.DataFrame:
     """Some columns of pooled rows as text, and then their estimates."""
-    shown = pd.DataFrame(
-        {column: [_cell(value) for value in rows[column]] for column in columns if column in rows}
-    )
-    shown["estimate [95% interval]"] = [
-        interval_text(*row) for row in rows[["value", "low", "high"]].to_numpy(float)
-    ]
+    shown = pd.DataFrame({column: [_cell(value) for value in rows[column]] for column in columns if column in rows})
+    shown["estimate [95% interval]"] = [interval_text(*row) for row in rows[["value", "low", "high"]].to_numpy(float)]
     return shown
 
 

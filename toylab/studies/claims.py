@@ -65,10 +65,7 @@ class Claim:
         if absent := [q.mode for q in quantities if q.group(variant) not in results.groups]:
             return f"needs a {absent[0]} run"
         if math.isnan(estimate.value):
-            return (
-                "; ".join(self.quantity.pooled(results, variant)["detail"].dropna())
-                or "could not be measured"
-            )
+            return "; ".join(self.quantity.pooled(results, variant)["detail"].dropna()) or "could not be measured"
         if math.isnan(estimate.low):
             return "needs more seeds or more blocks for an interval"
         return self.caveat(results, self.quantity.group(variant)) if self.caveat else ""

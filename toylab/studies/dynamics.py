@@ -26,16 +26,12 @@ def snapshot(studies: Sequence[Study], context: Context) -> Iterator[tuple[Study
 
 
 def live_metrics(studies: Sequence[Study], context: Context) -> dict[str, float]:
-    """A snapshot under flat names for a tracker, such as `accuracy_by_count/3` or `teacher_forced/heads/top_score/T_h`."""
+    """A snapshot under flat names, such as `accuracy_by_count/3` or `teacher_forced/heads/top_score/T_h`."""
     metrics = {}
     for study, estimates in snapshot(studies, context):
         prefix = ["teacher_forced"] * study.teacher_forced + [study.name] * (study.name != "behavior")
         for row in estimates.convert_dtypes().to_dict("records"):
-            keys = [
-                str(value)
-                for key, value in row.items()
-                if key not in (*ESTIMATE, "detail") and value is not None
-            ]
+            keys = [str(value) for key, value in row.items() if key not in (*ESTIMATE, "detail") and value is not None]
             if row["value"] is not None:
                 metrics["/".join(prefix + keys).replace(" ", "_")] = float(row["value"])
             if keys == ["accuracy"]:
@@ -85,9 +81,7 @@ class Dynamics(Study):
         for step, load in context.checkpoints.items():
             with context.attempt(f"Step {step}"):
                 at_step = replace(context, generator=load(), settings=settings)
-                frames += [
-                    rows.assign(study=study.name, step=step) for study, rows in snapshot(studies, at_step)
-                ]
+                frames += [rows.assign(study=study.name, step=step) for study, rows in snapshot(studies, at_step)]
         return {"dynamics.csv": stack(frames)}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
@@ -99,13 +93,9 @@ class Dynamics(Study):
         for target, curve in ncc.items():
             for row in curve.itertuples():
                 estimate = Estimate(row.value, row.low, row.high, row.n)
-                yield measured(
-                    "ncc_at_final_layer", estimate, target=target, step=row.step, detail=f"L{row.layer:g}"
-                )
+                yield measured("ncc_at_final_layer", estimate, target=target, step=row.step, detail=f"L{row.layer:g}")
 
-        targeted, successor = (
-            matching(rows, {"measure": "top_score", "score": score}) for score in ("T_h", "U_h")
-        )
+        targeted, successor = (matching(rows, {"measure": "top_score", "score": score}) for score in ("T_h", "U_h"))
         if len(targeted):
             reached = [_first_step(curve, curve["value"].iloc[-1] / 2) for curve in (targeted, successor)]
             yield _lag("T_h after U_h", *reached)
@@ -120,9 +110,7 @@ class Dynamics(Study):
 
     def show(self, results: Results) -> Iterator[Block]:
         curves = {f"top {score}": results.select("top_score", score=score) for score in SCORES}
-        curves |= {
-            f"NCC, {target}": results.select("ncc_at_final_layer", target=target) for target in TARGETS
-        }
+        curves |= {f"NCC, {target}": results.select("ncc_at_final_layer", target=target) for target in TARGETS}
         curves["free-running accuracy"] = results.select("accuracy", study="behavior")
         figure, panels = charts.grid(2, 3, height=2.5)
         for (title, rows), axes in zip(curves.items(), panels.flat, strict=True):
@@ -174,7 +162,8 @@ def _every_head(results: Results) -> Chart:
     return Chart(
         "dynamics_heads",
         "Every head during training (the paper's Figures 41A to 41D)",
-        "Each row follows one head of a group's first run through the checkpoints: a row that darkens is a head taking up that role.",
+        "Each row follows one head of a group's first run through the checkpoints: a row that darkens "
+        "is a head taking up that role.",
         "dynamics_by_run.csv",
         figure,
     )

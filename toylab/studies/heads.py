@@ -27,9 +27,7 @@ VIEWED_EXAMPLES = 3
 
 def head_scores(subject: Subject, examples: Sequence[Example], edits: Condition = ()) -> pd.DataFrame:
     """B_h, and with a trace T_h and U_h, teacher-forced: a row for each score, example and head."""
-    scores = {
-        name: score for name, score in SCORES.items() if any(e.spans.get(score.query) for e in examples)
-    }
+    scores = {name: score for name, score in SCORES.items() if any(e.spans.get(score.query) for e in examples)}
     layers, heads = np.tile(np.array(subject.heads).T, len(examples))
     who = identify(examples)
     who = who.loc[who.index.repeat(len(subject.heads))]
@@ -50,9 +48,7 @@ def head_scores(subject: Subject, examples: Sequence[Example], edits: Condition 
 def rank_heads(scores: pd.DataFrame, score: str) -> list[Head]:
     """All heads by their mean score, best first; ties go to the earlier head."""
     means = _of(scores, score).groupby(["layer", "head"])["value"].mean()
-    return [
-        Head(int(layer), int(head)) for layer, head in means.sort_values(ascending=False, kind="stable").index
-    ]
+    return [Head(int(layer), int(head)) for layer, head in means.sort_values(ascending=False, kind="stable").index]
 
 
 def plot_heads(scores: pd.DataFrame, score: str) -> Figure:
@@ -125,9 +121,7 @@ class Heads(Study):
         """Attention on a few inputs of the first block, from its smallest count to its largest."""
         examples = context.examples("evaluation")
         block = [example for example in examples if example.group == examples[0].group]
-        viewed = [
-            block[index] for index in np.unique(np.linspace(0, len(block) - 1, VIEWED_EXAMPLES).astype(int))
-        ]
+        viewed = [block[index] for index in np.unique(np.linspace(0, len(block) - 1, VIEWED_EXAMPLES).astype(int))]
         queries = [sorted({end for score in SCORES.values() for end in e.ends(score.query)}) for e in viewed]
         weights = attention_rows(context.subject, viewed, queries).astype(float).round(4)
         return pd.DataFrame(
@@ -150,18 +144,14 @@ class Heads(Study):
                 wide.index.get_level_values("block"),
             )
             for head in wide:
-                yield measured(
-                    "score", bootstrap_mean(wide[head], blocks), score=score, head=str(Head(*head))
-                )
+                yield measured("score", bootstrap_mean(wide[head], blocks), score=score, head=str(Head(*head)))
             ranking = rank_heads(tables["heads_selection.csv"], score)
             top = ranking[0]
             yield measured("top_score", bootstrap_mean(wide[top], blocks), score=score, detail=str(top))
             yield measured("chance", bootstrap_mean(chance, blocks), score=score)
             yield measured("over_twice_chance", bootstrap_mean(wide[top] - 2 * chance, blocks), score=score)
             if (half := max(ranking).layer // 2) > 0:
-                shallow, deep = (
-                    next(h for h in ranking if (h.layer <= half) == early) for early in (True, False)
-                )
+                shallow, deep = (next(h for h in ranking if (h.layer <= half) == early) for early in (True, False))
                 gap = bootstrap_mean(wide[shallow] - wide[deep], blocks)
                 yield measured("shallow_minus_deep", gap, score=score, detail=f"{shallow} - {deep}")
 
@@ -196,12 +186,8 @@ class Heads(Study):
         for run in runs:
             rows = matching(viewed, {"run": run.name})
             examples = [
-                AttentionExample(
-                    row.label, row.tokens, row.queries, np.array(row.weights, dtype=float), row.marked
-                )
+                AttentionExample(row.label, row.tokens, row.queries, np.array(row.weights, dtype=float), row.marked)
                 for row in rows.itertuples()
             ]
             top = results.per_run("top_score", run=run.name).set_index("score")["detail"]
-            yield Attention(
-                f"Attention in {run.name}", rows["heads"].iloc[0], examples, top.get("T_h", top["B_h"])
-            )
+            yield Attention(f"Attention in {run.name}", rows["heads"].iloc[0], examples, top.get("T_h", top["B_h"]))

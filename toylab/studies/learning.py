@@ -28,18 +28,14 @@ class Learning(Study):
         rows = pd.DataFrame(context.history())
         if "accuracy" not in rows:
             raise NotMeasurable("There is no record of this model's training.")
-        return {
-            "learning.csv": rows.dropna(subset="accuracy").filter(["step", "evaluated", *SHARES, *LOSSES])
-        }
+        return {"learning.csv": rows.dropna(subset="accuracy").filter(["step", "evaluated", *SHARES, *LOSSES])}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         for row in tables["learning.csv"].to_dict("records"):
             trials = np.arange(row["evaluated"])
             for measure in SHARES:
                 if measure in row:
-                    yield measured(
-                        measure, wilson(trials < round(row[measure] * len(trials))), step=row["step"]
-                    )
+                    yield measured(measure, wilson(trials < round(row[measure] * len(trials))), step=row["step"])
             for column, region in LOSSES.items():
                 loss = Estimate(row[column], math.nan, math.nan, 1)
                 yield measured("teacher_forced_loss", loss, step=row["step"], region=region)
@@ -51,9 +47,7 @@ class Learning(Study):
         charts.lines(exact, results.select("exact_trace"), "step")
         charts.label(exact, "Exact traces", "step")
         losses = results.select("teacher_forced_loss")
-        charts.lines(
-            loss, losses.assign(curve=losses["group"] + ", " + losses["region"]), "step", "curve", share=False
-        )
+        charts.lines(loss, losses.assign(curve=losses["group"] + ", " + losses["region"]), "step", "curve", share=False)
         charts.label(loss, "Teacher-forced loss on the full sequence", "step", "nats a token")
         yield Chart(
             "learning",

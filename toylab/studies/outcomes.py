@@ -19,17 +19,11 @@ AT_CHANCE = "the clean run is no better than chance"
 def own_outputs(context: Context, examples: Sequence[Example]) -> list[Example]:
     """The examples with what the model generates in place of their gold outputs."""
     outputs = context.generator.generate([example.prompt() for example in examples], context.task.decoding)
-    return [
-        context.task.with_output(example, output) for example, output in zip(examples, outputs, strict=True)
-    ]
+    return [context.task.with_output(example, output) for example, output in zip(examples, outputs, strict=True)]
 
 
 def through_answer_query(examples: Sequence[Example]) -> list[Example]:
-    asked = [
-        example.through(example.ends("answer_query")[0])
-        for example in examples
-        if example.ends("answer_query")
-    ]
+    asked = [example.through(example.ends("answer_query")[0]) for example in examples if example.ends("answer_query")]
     if not asked:
         raise NotMeasurable("The model never reaches the place of the answer.")
     return asked
@@ -39,24 +33,18 @@ def last_tokens(examples: Sequence[Example]) -> list[list[int]]:
     return [[len(example.tokens) - 1] for example in examples]
 
 
-def answers(
-    context: Context, asked: Sequence[Example], conditions: Sequence[Condition]
-) -> list[pd.DataFrame]:
+def answers(context: Context, asked: Sequence[Example], conditions: Sequence[Condition]) -> list[pd.DataFrame]:
     """For each condition, the answer to examples that end at the answer query."""
     length = max(len(example.positions("answer")) for example in context.task.examples("selection"))
     decoding, who, frames = replace(context.task.decoding, max_tokens=length), identify(asked), []
     for outputs in context.subject.generate_each(asked, decoding, conditions):
         scores = [context.task.score(e, e.output + output) for e, output in zip(asked, outputs, strict=True)]
         given = pd.array([score.answer for score in scores], dtype="Int64")
-        frames.append(
-            who.assign(prediction=given, valid=~given.isna(), correct=[score.correct for score in scores])
-        )
+        frames.append(who.assign(prediction=given, valid=~given.isna(), correct=[score.correct for score in scores]))
     return frames
 
 
-def next_needles(
-    context: Context, asked: Sequence[Example], conditions: Sequence[Condition]
-) -> list[pd.DataFrame]:
+def next_needles(context: Context, asked: Sequence[Example], conditions: Sequence[Condition]) -> list[pd.DataFrame]:
     """For each condition, the token after examples that end at an item's query. `prediction` is its id."""
     gold = {
         example.labels["input"]: example
@@ -76,9 +64,7 @@ def next_needles(
 
 def rates(rows: pd.DataFrame, **keys: Any) -> Iterator[Row]:
     """The shares of correct, wrong and invalid outputs. An input's several controls count as one trial."""
-    outcomes = rows.assign(
-        accuracy=rows["correct"], wrong=rows["valid"] & ~rows["correct"], invalid=~rows["valid"]
-    )
+    outcomes = rows.assign(accuracy=rows["correct"], wrong=rows["valid"] & ~rows["correct"], invalid=~rows["valid"])
     shares = outcomes.groupby(["block", "input"])[["accuracy", "wrong", "invalid"]].mean().reset_index()
     for measure in ("accuracy", "wrong", "invalid"):
         yield measured(measure, proportion(shares[measure], shares["block"]), **keys)

@@ -54,9 +54,7 @@ class Results:
         together: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
         for row in rows.astype(object).where(rows.notna(), None).to_dict("records"):
             together.setdefault(tuple(row[key] for key in keys), []).append(row)
-        pooled = pd.DataFrame(
-            [dict(zip(keys, key, strict=True)) | _pool(runs) for key, runs in together.items()]
-        )
+        pooled = pd.DataFrame([dict(zip(keys, key, strict=True)) | _pool(runs) for key, runs in together.items()])
         return pooled.reindex(columns=[*keys, *ESTIMATE, "runs", "detail"])
 
     def select(self, measure: str, **keys: Any) -> pd.DataFrame:

@@ -23,9 +23,7 @@ def _latest_item(example: Example) -> list[int]:
 
 def _trace(example: Example) -> list[int]:
     """The finished trace; in one that is cut short, all up to the end of its last whole item."""
-    return example.positions("trace") or list(
-        range(example.prompt_length, max(example.ends("item"), default=0) + 1)
-    )
+    return example.positions("trace") or list(range(example.prompt_length, max(example.ends("item"), default=0) + 1))
 
 
 SOURCES: dict[str, Callable[[Example], list[int]]] = {
@@ -56,9 +54,7 @@ class Sources(Study):
             _effect("next needle", "whole trace"),
             above=0,
         ),
-        Claim(
-            "The answer is read from the trace", "95% falls to 59%", _effect("answer", "whole trace"), above=0
-        ),
+        Claim("The answer is read from the trace", "95% falls to 59%", _effect("answer", "whole trace"), above=0),
         Claim(
             "The answer does not need the prompt's needles",
             "95% stays 95%",

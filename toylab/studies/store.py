@@ -17,11 +17,7 @@ class Store:
 
     def write(self, tables: Tables) -> None:
         for name, table in tables.items():
-            text = (
-                table.to_csv(index=False)
-                if name.endswith(".csv")
-                else table.to_json(orient="records", lines=True)
-            )
+            text = table.to_csv(index=False) if name.endswith(".csv") else table.to_json(orient="records", lines=True)
             write_atomically(self.folder / name, text)
 
     def read(self, name: str) -> pd.DataFrame:
@@ -30,9 +26,7 @@ class Store:
             return pd.DataFrame()
         if name.endswith(".csv"):
             # A run's folder may be called 007 or NA.
-            return pd.read_csv(
-                path, dtype={"run": str}, keep_default_na=False, na_values=[""], low_memory=False
-            )
+            return pd.read_csv(path, dtype={"run": str}, keep_default_na=False, na_values=[""], low_memory=False)
         return pd.DataFrame(json.loads(line) for line in path.read_bytes().splitlines())
 
     def save(self, study: str, fingerprint: str, tables: Tables, notes: Mapping[str, Sequence[str]]) -> None:
@@ -42,6 +36,9 @@ class Store:
         self.write(tables)
         record = {"fingerprint": fingerprint, "tables": list(tables), "notes": notes}
         write_atomically(self.folder / f".{study}.json", json.dumps(record))
+
+    def has_any(self, study: str) -> bool:
+        return bool(self._record(study))
 
     def has(self, study: str, fingerprint: str) -> bool:
         record = self._record(study)

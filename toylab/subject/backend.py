@@ -29,9 +29,7 @@ class Backend(Protocol):
     max_positions: int
     device: torch.device
 
-    def forward(
-        self, tokens: Int[Tensor, "batch token"], positions: Int[Tensor, "batch token"], tap: Tap
-    ) -> None:
+    def forward(self, tokens: Int[Tensor, "batch token"], positions: Int[Tensor, "batch token"], tap: Tap) -> None:
         """Run the blocks, calling the tap at every site and for all attention. The tap may raise to end early.
 
         Tokens must meet in `tap.attend` alone: a row may hold several branches of one example side by side.

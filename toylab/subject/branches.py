@@ -62,9 +62,9 @@ class Branches(Tap):
                 self._edits[edit.site, edit.layer].append((branch, edit))
         self._reads: dict[tuple[str, int], dict[str, Read]] = defaultdict(dict)
         for name, read in self.plan.reads.items():
-            self._reads[
-                ("resid_post", self.backend.layers) if read.site == "logits" else (read.site, read.layer)
-            ][name] = read
+            self._reads[("resid_post", self.backend.layers) if read.site == "logits" else (read.site, read.layer)][
+                name
+            ] = read
 
         prefix.rewind(prefix.length)
         self._next = self.plan.starts[list(conditions), self.rows].amin(dim=0)
@@ -129,14 +129,10 @@ class Branches(Tap):
             self._keep(name, self._attention_rows(self._pick(read, q), k, self._pick(read, self._visible)))
         return attention(q, k, v, self._visible[:, None])
 
-    def _attention_rows(
-        self, q: Heads, k: Heads, visible: Tensor
-    ) -> Float[Tensor, "row query head position"]:
+    def _attention_rows(self, q: Heads, k: Heads, visible: Tensor) -> Float[Tensor, "row query head position"]:
         """Only the rows asked for are formed, and their slots are put back in the order of positions."""
         logits = einsum(q.float(), k.float(), "row query head dim, row slot head dim -> row query head slot")
-        weights = (
-            (logits / math.sqrt(q.shape[-1])).masked_fill(~visible[:, :, None], -math.inf).softmax(dim=-1)
-        )
+        weights = (logits / math.sqrt(q.shape[-1])).masked_fill(~visible[:, :, None], -math.inf).softmax(dim=-1)
         length = self.plan.tokens.shape[1]
         positions = self._slot_positions.clamp(max=length - 1).to(q.device)[:, None, None].expand_as(weights)
         return weights.new_zeros(*weights.shape[:3], length).scatter_add(3, positions, weights)
@@ -162,6 +158,4 @@ class Branches(Tap):
     def _keep(self, name: str, picked: Tensor) -> None:
         reading = picked.float().cpu().unflatten(1, (self.count, -1)).transpose(0, 1)
         absent = self.plan.table(self.plan.reads[name].where)[self.rows] == ABSENT
-        self.readings[name] = reading.masked_fill(
-            absent.view(1, *absent.shape, *[1] * (reading.ndim - 3)), math.nan
-        )
+        self.readings[name] = reading.masked_fill(absent.view(1, *absent.shape, *[1] * (reading.ndim - 3)), math.nan)

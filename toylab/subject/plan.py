@@ -44,9 +44,7 @@ class Plan:
         for request in [*reads.values(), *self.edits()]:
             _check(request, backend)
         read_from = self._first([read.where for read in reads.values()], self.lengths - 1)
-        self.starts = torch.stack(
-            [self._first([edit.where for edit in edits], read_from) for edits in conditions]
-        )
+        self.starts = torch.stack([self._first([edit.where for edit in edits], read_from) for edits in conditions])
         """For each condition and example, the first position that must be recomputed."""
 
     def edits(self) -> Iterator[Edit]:
@@ -63,17 +61,13 @@ class Plan:
     def _positions(self, place: Positions) -> Sequence[Sequence[int]]:
         if isinstance(place, str):
             if not any(place in example.spans for example in self.examples):
-                raise ValueError(
-                    f"No example has a span '{place}'. They have: {', '.join(self.examples[0].spans)}."
-                )
+                raise ValueError(f"No example has a span '{place}'. They have: {', '.join(self.examples[0].spans)}.")
             return [example.positions(place) for example in self.examples]
         if len(place) != len(self.examples):
             raise ValueError(f"There are {len(self.examples)} examples, and positions for {len(place)}.")
         for positions, example in zip(place, self.examples, strict=True):
             if not all(0 <= position < len(example.tokens) for position in positions):
-                raise ValueError(
-                    f"Positions {list(positions)} are not all inside {len(example.tokens)} tokens."
-                )
+                raise ValueError(f"Positions {list(positions)} are not all inside {len(example.tokens)} tokens.")
         return place
 
     def first(self, where: Positions | Onward) -> Int[Tensor, " example"]:
@@ -91,15 +85,11 @@ def _check(request: Read | Edit, backend: Backend) -> None:
         raise ValueError(f"There is no site '{request.site}' for this. Choose from: {', '.join(sites)}.")
     layers = range(1) if request.site in ("embed", "logits") else range(1, backend.layers + 1)
     if request.layer not in layers:
-        raise ValueError(
-            f"The site '{request.site}' has the layers {layers[0]} to {layers[-1]}, not {request.layer}."
-        )
+        raise ValueError(f"The site '{request.site}' has the layers {layers[0]} to {layers[-1]}, not {request.layer}.")
     if isinstance(request, Read) and isinstance(request.where, Onward):
         raise ValueError("A read needs a span's name or positions, not a rule.")
     if isinstance(request, Edit) and request.heads is not None:
         if request.site not in HEAD_SITES:
             raise ValueError(f"The site '{request.site}' has no heads. Choose from: {', '.join(HEAD_SITES)}.")
         if not all(1 <= head <= backend.heads for head in request.heads):
-            raise ValueError(
-                f"Heads count from 1 to {backend.heads}, so {list(request.heads)} cannot be edited."
-            )
+            raise ValueError(f"Heads count from 1 to {backend.heads}, so {list(request.heads)} cannot be edited.")

@@ -31,9 +31,7 @@ class Subject:
         # For each token: keys and values in every layer, and about 16 vectors of one block's workings.
         self._token_budget = int(memory_mb * 2**20) // (4 * backend.width * (2 * backend.layers + 16))
 
-    def run(
-        self, examples: Sequence[Example], reads: Mapping[str, Read], edits: Condition = ()
-    ) -> dict[str, Tensor]:
+    def run(self, examples: Sequence[Example], reads: Mapping[str, Read], edits: Condition = ()) -> dict[str, Tensor]:
         """What each read asks for, as `[example, position, ...]`. A read sees the edits at its own site."""
         return {name: values[0] for name, values in self.run_each(examples, reads, [edits]).items()}
 
@@ -53,9 +51,7 @@ class Subject:
                     results[name][chosen, branches.rows] = reading
         return results
 
-    def generate(
-        self, examples: Sequence[Example], decoding: Decoding, edits: Condition = ()
-    ) -> list[tuple[int, ...]]:
+    def generate(self, examples: Sequence[Example], decoding: Decoding, edits: Condition = ()) -> list[tuple[int, ...]]:
         """The tokens that follow each example, up to and including a stop token."""
         return self.generate_each(examples, decoding, [edits])[0]
 
@@ -66,9 +62,7 @@ class Subject:
         """`generate` under each condition, as `[condition][example]`."""
         plan = Plan(self.backend, examples, conditions, {})
         results: list[list[tuple[int, ...]]] = [[] for _ in conditions]
-        for chosen, branches in self._passes(
-            plan, self.backend.layers, min(decoding.max_tokens, USUAL_OUTPUT)
-        ):
+        for chosen, branches in self._passes(plan, self.backend.layers, min(decoding.max_tokens, USUAL_OUTPUT)):
             for outputs in self._continue(branches, decoding):
                 for condition, output in zip(chosen, outputs, strict=True):
                     results[condition].append(tuple(output))
@@ -86,9 +80,7 @@ class Subject:
                 if forced is not None:
                     chosen[row][branch] = forced
                 outputs[row][branch].append(chosen[row][branch])
-            unfinished = [
-                (row, branch) for row, branch in unfinished if chosen[row][branch] not in decoding.stop
-            ]
+            unfinished = [(row, branch) for row, branch in unfinished if chosen[row][branch] not in decoding.stop]
             if not unfinished or step == decoding.max_tokens:
                 break
             states = branches.run_next(torch.tensor(chosen))

@@ -141,9 +141,7 @@ class Trainer:
         # All processes must agree, and asking makes them wait, so only steps that wait anyway ask.
         if not logged:
             return False
-        return bool(
-            self.hardware.total(torch.tensor(int(self.callbacks.should_stop()), device=self.hardware.device))
-        )
+        return bool(self.hardware.total(torch.tensor(int(self.callbacks.should_stop()), device=self.hardware.device)))
 
     @torch.no_grad()
     def _evaluate(self, final: bool) -> Metrics:
@@ -170,9 +168,7 @@ class Trainer:
                 load_weights(self.model, self.vocabulary, self.folder.checkpoint(step))
                 state = TensorFile.read(self.folder.optimizer_state(step))
             except UserError as error:
-                raise UserError(
-                    f"Cannot resume; init_from can start a new run from a checkpoint. {error}"
-                ) from None
+                raise UserError(f"Cannot resume; init_from can start a new run from a checkpoint. {error}") from None
             self.stepper.optimizers.load_state(state.tensors)
             self.clock = Clock(**state.notes)
         return step
@@ -180,9 +176,7 @@ class Trainer:
     def _check_disk_space(self, done: int) -> None:
         remaining = sum(step > done for step in self._checkpoints)
         optimizer_copies = 4  # Two moments, for the last step and the one being written.
-        needed = (remaining + optimizer_copies) * sum(
-            parameter.nbytes for parameter in self.model.parameters()
-        )
+        needed = (remaining + optimizer_copies) * sum(parameter.nbytes for parameter in self.model.parameters())
         free = shutil.disk_usage(self.folder.path).free
         if remaining and free < needed:
             raise UserError(

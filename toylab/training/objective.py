@@ -38,9 +38,7 @@ def task_objective(batch: Batch, weights: Sequence[float]) -> Objective:
     return Objective(torch.cat([loss[:, :, None], means], dim=2), batch.output_from)
 
 
-def _component_means(
-    roles: Int[Tensor, "batch target"], components: int
-) -> Float[Tensor, "batch target term"]:
+def _component_means(roles: Int[Tensor, "batch target"], components: int) -> Float[Tensor, "batch target term"]:
     """Weights that average each component within an example first, and then across the batch."""
     member = roles[:, :, None] == FIRST_COMPONENT + torch.arange(components, device=roles.device)
     return member / member.sum(dim=1, keepdim=True).clamp(min=1) / len(roles)
@@ -54,7 +52,5 @@ def weighted_losses(
 ) -> Float[Tensor, " term"]:
     """These rows' share of the loss and of its components."""
     logits = model(tokens[:, :-1], keep_from=first_target - 1)
-    entropies = F.cross_entropy(
-        logits.flatten(0, 1).float(), tokens[:, first_target:].flatten(), reduction="none"
-    )
+    entropies = F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, first_target:].flatten(), reduction="none")
     return (weights.flatten(0, 1) * entropies[:, None]).sum(dim=0)

@@ -49,9 +49,7 @@ def orthogonalise(matrices: Float[Tensor, "matrix row column"]) -> Float[Tensor,
 class Muon(torch.optim.Optimizer):
     """`torch.optim.Muon`, but in float32, as bfloat16 is very slow on many CPUs, and batched by shape."""
 
-    def __init__(
-        self, matrices: Iterable[Tensor], lr: float, weight_decay: float, momentum: float = 0.95
-    ) -> None:
+    def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float, momentum: float = 0.95) -> None:
         by_shape = defaultdict(list)
         for matrix in matrices:
             by_shape[matrix.shape].append(matrix)

@@ -107,28 +107,19 @@ def _format_estimates(rows: pd.DataFrame) -> Iterator[Row]:
     breaking = rows[(rows["kind"] != "ordinary") & rows["clean_valid"]]
     for (head, method), part in breaking.groupby(["head", "method"]):
         measure, hits = (
-            ("invalid_when_zeroed", ~part["valid"])
-            if method == "zero"
-            else ("restored_by_constant", part["unchanged"])
+            ("invalid_when_zeroed", ~part["valid"]) if method == "zero" else ("restored_by_constant", part["unchanged"])
         )
-        yield measured(
-            measure, proportion(hits.astype(float), part["block"]), head=head, detail=part["kind"].iloc[0]
-        )
+        yield measured(measure, proportion(hits.astype(float), part["block"]), head=head, detail=part["kind"].iloc[0])
 
 
 def _successor_estimates(rows: pd.DataFrame) -> Iterator[Row]:
     clean, selected, control = (rows[rows["role"] == role] for role in ("clean", "selected", "control"))
     for role, part in rows.groupby("role", sort=False):
         shares = (
-            part.groupby(["block", "input"])[["correct", "exact_trace", "valid"]]
-            .mean()
-            .astype(float)
-            .reset_index()
+            part.groupby(["block", "input"])[["correct", "exact_trace", "valid"]].mean().astype(float).reset_index()
         )
         for outcome in ("correct", "exact_trace", "valid"):
-            yield measured(
-                "successor", proportion(shares[outcome], shares["block"]), role=role, outcome=outcome
-            )
+            yield measured("successor", proportion(shares[outcome], shares["block"]), role=role, outcome=outcome)
     yield outcomes.effect("successor_effect", control, selected, outcomes.beats_chance(clean, "answer"))
 
 
@@ -138,9 +129,7 @@ def _bank_chart(results: Results, groups: list[str]) -> Chart:
         for method, axes in zip(METHODS, accuracies, strict=True):
             rows = results.select("accuracy", group=group, method=method)
             charts.lines(axes, rows, "k", "role")
-            charts.label(
-                axes, f"{group}: {method} ablation", "heads removed", f"{rows['assay'].iloc[0]} accuracy"
-            )
+            charts.label(axes, f"{group}: {method} ablation", "heads removed", f"{rows['assay'].iloc[0]} accuracy")
         rows = results.select("invalid", group=group, role="selected")
         charts.lines(invalid, rows, "k", "method")
         charts.label(invalid, "invalid outputs, selected heads", "heads removed", "share")

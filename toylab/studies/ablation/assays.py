@@ -86,16 +86,12 @@ class HeadAblations:
             controls = control_heads(self.top[:k], self.subject.heads, spared, self.context.settings.controls)
             for role, heads in [("selected", self.top[:k]), *(("control", heads) for heads in controls)]:
                 labels += [
-                    {"method": method, "k": k, "role": role, "heads": _names(heads)}
-                    for method in ("zero", "mean")
+                    {"method": method, "k": k, "role": role, "heads": _names(heads)} for method in ("zero", "mean")
                 ]
                 conditions += [zero_heads(heads, where), hold_heads(heads, where, means)]
         frames = self.assay.ask(self.context, asked, conditions)
         return stack(
-            [
-                frame.assign(assay=self.assay.name, **label)
-                for frame, label in zip(frames, labels, strict=True)
-            ]
+            [frame.assign(assay=self.assay.name, **label) for frame, label in zip(frames, labels, strict=True)]
         )
 
     def _each_head(self, asked: Sequence[Example]) -> pd.DataFrame:
@@ -103,9 +99,7 @@ class HeadAblations:
         where, heads = Onward(outcomes.last_tokens(asked)), self.subject.heads
         constants = mean_activations(self.subject, self.selection, "v", _commonest_background(self.selection))
         conditions = [
-            edits
-            for head in heads
-            for edits in (zero_heads([head], where), hold_heads([head], where, constants))
+            edits for head in heads for edits in (zero_heads([head], where), hold_heads([head], where, constants))
         ]
         clean, *frames = self.assay.ask(self.context, asked, [[], *conditions])
         labels = [{"head": str(head), "method": method} for head in heads for method in ("zero", "constant")]
@@ -121,7 +115,7 @@ class HeadAblations:
         )
 
     def repair(self) -> pd.DataFrame:
-        """With the top K heads zeroed, the summed score of the remaining heads that could react: those in later layers."""
+        """With the top K heads zeroed, the summed score of the heads that could react: those in later layers."""
         examples = self.context.examples("evaluation")
 
         def scores(edits: Condition) -> pd.DataFrame:
@@ -144,9 +138,7 @@ class HeadAblations:
                 }
                 frames.append(pd.DataFrame(sums).reset_index().assign(score=self.assay.score, k=k))
         if not frames:
-            raise NotMeasurable(
-                "The top heads are all in the last layer, so no head can react to their removal."
-            )
+            raise NotMeasurable("The top heads are all in the last layer, so no head can react to their removal.")
         return stack(frames)
 
     def successor(self) -> Iterator[pd.DataFrame]:
@@ -155,13 +147,9 @@ class HeadAblations:
         top = rank_heads(self.scores, "U_h")[0]
         controls = control_heads([top], self.subject.heads, most=self.context.settings.controls)
         prompts = [example.prompt() for example in examples]
-        where = Onward(
-            outcomes.last_tokens(prompts), after=examples[0].tokens[examples[0].ends("item_query")[0]]
-        )
+        where = Onward(outcomes.last_tokens(prompts), after=examples[0].tokens[examples[0].ends("item_query")[0]])
         banks = [("clean", []), ("selected", [top]), *(("control", heads) for heads in controls)]
-        generated = self.subject.generate_each(
-            prompts, task.decoding, [zero_heads(heads, where) for _, heads in banks]
-        )
+        generated = self.subject.generate_each(prompts, task.decoding, [zero_heads(heads, where) for _, heads in banks])
         for (role, heads), outputs in zip(banks, generated, strict=True):
             yield score_outputs(task, examples, outputs).assign(role=role, heads=_names(heads))
 
@@ -172,9 +160,7 @@ def _kinds(alone: pd.DataFrame) -> dict[str, str]:
     for head in shares.index.unique("head"):
         if 1 - shares.loc[(head, "zero"), "valid"] >= BREAKS_FORMAT:
             kinds[head] = (
-                "format only"
-                if shares.loc[(head, "constant"), "unchanged"] >= RESCUED
-                else "format and content"
+                "format only" if shares.loc[(head, "constant"), "unchanged"] >= RESCUED else "format and content"
             )
     return kinds
 

@@ -37,9 +37,7 @@ def collect(subject: Subject, examples: Sequence[Example], counted: str) -> dict
     positions = [example.ends(counted) + example.ends("answer_query") for example in examples]
     sizes = [len(ends) for ends in positions]
     who = identify(examples)
-    tokens = (
-        who.loc[who.index.repeat(sizes)].reset_index(drop=True).assign(position=np.concatenate(positions))
-    )
+    tokens = who.loc[who.index.repeat(sizes)].reset_index(drop=True).assign(position=np.concatenate(positions))
     slot = np.concatenate([np.arange(size) for size in sizes])
     final = slot == np.repeat(sizes, sizes) - 1
     tokens["label"] = np.where(final, tokens["count"], slot + 1)
@@ -88,9 +86,7 @@ class Geometry(Study):
         counted = "item" if context.has("item") else "needle"
 
         def both_splits(subject: Subject) -> dict[str, tuple[Sample, Sample]]:
-            fit, held_out = (
-                collect(subject, context.examples(s), counted) for s in ("selection", "evaluation")
-            )
+            fit, held_out = (collect(subject, context.examples(s), counted) for s in ("selection", "evaluation"))
             return {target: (fit[target], held_out[target]) for target in fit}
 
         untrained = {}
@@ -106,17 +102,11 @@ class Geometry(Study):
             for layer, states in fit.layers.items():
                 keys = {"target": target, "layer": layer}
                 score = probes.cross_validate(["ncc"], states)["ncc"]
-                parts["_selection"].append(
-                    pd.DataFrame([keys | {"cross_validated": score, "chosen": layer == chosen}])
-                )
+                parts["_selection"].append(pd.DataFrame([keys | {"cross_validated": score, "chosen": layer == chosen}]))
                 readouts = self._readouts(fit, held_out, layer, context.brief, untrained.get(target))
-                parts[""] += [
-                    held_out.tokens.assign(**keys, probe=probe, **of) for probe, of in readouts.items()
-                ]
+                parts[""] += [held_out.tokens.assign(**keys, probe=probe, **of) for probe, of in readouts.items()]
                 if not context.brief:
-                    coordinates, explained = principal_components(
-                        states.features, held_out.layers[layer].features
-                    )
+                    coordinates, explained = principal_components(states.features, held_out.layers[layer].features)
                     components = dict(zip(("pc1", "pc2", "pc3"), coordinates.T, strict=True))
                     parts["_pca"].append(held_out.tokens.assign(**keys, **components, explained=explained))
                     noise = relative_noise(states, held_out.layers[layer])
@@ -152,9 +142,7 @@ class Geometry(Study):
         for row in selection.itertuples():
             score = Estimate(row.cross_validated, math.nan, math.nan, 1)
             yield measured("cross_validated", score, target=row.target, layer=row.layer)
-        for (target, probe, layer), rows in tables["geometry.csv"].groupby(
-            ["target", "probe", "layer"], sort=False
-        ):
+        for (target, probe, layer), rows in tables["geometry.csv"].groupby(["target", "probe", "layer"], sort=False):
             ridge, keys = probe == "ridge", {"target": target, "probe": probe}
             score_of = intervals.r_squared if ridge else intervals.balanced_accuracy
             gain_of = intervals.r_squared_gain if ridge else intervals.balanced_accuracy_gain
@@ -171,9 +159,7 @@ class Geometry(Study):
                         yield measured("gain", gain, **keys, readout=readout)
         if "geometry_noise.csv" in tables:
             for target, layer in chosen.items():
-                for row in matching(
-                    tables["geometry_noise.csv"], {"target": target, "layer": layer}
-                ).itertuples():
+                for row in matching(tables["geometry_noise.csv"], {"target": target, "layer": layer}).itertuples():
                     yield measured(
                         "relative_noise",
                         Estimate(row.value, row.low, row.high, row.n),

@@ -24,8 +24,7 @@ def probe_verdicts(results: Results) -> pd.DataFrame:
             row = dict(zip(keys, key, strict=True))
             row["layer"] = f"L{row['layer']:g}" if layer else "chosen"
             row |= (
-                scores.loc["probe", ["value", "low", "high"]].to_dict()
-                | scores["value"].reindex(BASELINES).to_dict()
+                scores.loc["probe", ["value", "low", "high"]].to_dict() | scores["value"].reindex(BASELINES).to_dict()
             )
             rows.append(
                 row
@@ -74,9 +73,7 @@ def _decoding(results: Results) -> Chart:
     figure, panels = charts.grid(len(results.groups), len(TARGETS), height=2.4)
     for group, row in zip(results.groups, panels, strict=True):
         for target, axes in zip(TARGETS, row, strict=True):
-            charts.lines(
-                axes, results.select("by_layer", group=group, target=target, probe="ncc"), "layer", "readout"
-            )
+            charts.lines(axes, results.select("by_layer", group=group, target=target, probe="ncc"), "layer", "readout")
             charts.label(axes, f"{target}: {group}", "layer", "balanced accuracy")
     return Chart(
         "geometry_decoding",
@@ -106,9 +103,7 @@ def _components(results: Results) -> Chart:
             )
             axes.scatter(*cloud.to_numpy().T, c=states["label"], s=4, alpha=0.35, lw=0, rasterized=True)
             axes.plot(*means.to_numpy().T, color="black", lw=0.8)
-            marks = axes.scatter(
-                *means.to_numpy().T, c=means.index, s=35, edgecolors="black", depthshade=False
-            )
+            marks = axes.scatter(*means.to_numpy().T, c=means.index, s=35, edgecolors="black", depthshade=False)
             figure.colorbar(marks, ax=axes, shrink=0.6).ax.tick_params(labelsize=7)
             axes.set(xticklabels=[], yticklabels=[], zticklabels=[], aspect="equal")
             title = f"{target}: {run.name}\nL{layer}, {states['explained'].iloc[0]:.0%} of the variance"

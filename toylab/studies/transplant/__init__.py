@@ -49,16 +49,14 @@ class Transplant(Study):
                 layer, qualified = counter.choose_layer(shifts)
                 if not qualified:
                     context.notes.append(
-                        f"No layer shifts the logits towards the source in both directions. The best, L{layer}, is used."
+                        f"No layer shifts the logits towards the source both ways. The best, L{layer}, is used."
                     )
                 tables["transplant_selection.csv"] = shifts
                 tables["transplant_counter.csv"] = stack(list(counter.continuations(context, layer)))
         with context.attempt("The answer-state transplant"):
             tables["transplant_answer.csv"] = stack(list(answer_transplants(context)))
             if tables["transplant_answer.csv"].empty:
-                context.notes.append(
-                    "The answer-state transplant was not measured. No source gives a valid answer."
-                )
+                context.notes.append("The answer-state transplant was not measured. No source gives a valid answer.")
         return tables
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
@@ -77,9 +75,7 @@ class Transplant(Study):
                     rows = results.select("follows_source", group=group, pairs=pairs)
                     charts.lines(axes, rows, "horizon", "condition")
                     layers = ", ".join(rows["detail"].dropna()[:1])
-                    charts.label(
-                        axes, f"{pairs}: {group} ({layers})", "items generated", "follows the source"
-                    )
+                    charts.label(axes, f"{pairs}: {group} ({layers})", "items generated", "follows the source")
             yield Chart(
                 "transplant_counter",
                 "Counter-state transplants (the paper's Figure 40A)",
@@ -93,9 +89,7 @@ class Transplant(Study):
             figure, panels = charts.grid(len(groups), 2, height=2.5)
             for group, row in zip(groups, panels, strict=True):
                 for donor, axes in zip(("adjacent count", "same count"), row, strict=True):
-                    charts.lines(
-                        axes, results.select("agreement", group=group, donor=donor), "layer", "scope"
-                    )
+                    charts.lines(axes, results.select("agreement", group=group, donor=donor), "layer", "scope")
                     charts.label(axes, f"donor of the {donor}: {group}", "layer", "agreement with the source")
             yield Chart(
                 "transplant_answer",
@@ -103,7 +97,8 @@ class Transplant(Study):
                 "How often the target takes on the source's clean prediction, teacher-forced. The last layer is "
                 "trivial: the copied state goes straight to the output. For a one-token answer, copying all layers "
                 "so far (cumulative) must equal copying the last of them (state); attention only shows which block "
-                "brings the answer in. On the right the donor has the target's own count, so agreement should not rise.",
+                "brings the answer in. On the right the donor has the target's own count, so agreement should "
+                "not rise.",
                 "transplant_summary.csv",
                 figure,
             )
@@ -112,9 +107,7 @@ class Transplant(Study):
 def _counter_estimates(rows: pd.DataFrame, pairs: str) -> Iterator[Row]:
     """Replicates are averaged within a pair, pairs within an input, and then inputs."""
     for horizon, trials in rows.groupby("horizon"):
-        shares = trials.pivot_table("follows_source", ["input", "d", "k"], "condition", sort=False).astype(
-            float
-        )
+        shares = trials.pivot_table("follows_source", ["input", "d", "k"], "condition", sort=False).astype(float)
         inputs, keys = shares.index.get_level_values("input"), {"pairs": pairs, "horizon": horizon}
         layer = f"L{trials['layer'].iloc[0]}"
         for condition in shares:
@@ -124,17 +117,13 @@ def _counter_estimates(rows: pd.DataFrame, pairs: str) -> Iterator[Row]:
         for control in ("self", "orthogonal"):
             change = paired_change(shares["transplant"] - shares[control], inputs, within_groups=True)
             reason = None if traces else "the clean run never continues the trace correctly"
-            yield measured(
-                "counter_effect", change if traces else NO_DATA, **keys, condition=control, detail=reason
-            )
+            yield measured("counter_effect", change if traces else NO_DATA, **keys, condition=control, detail=reason)
 
 
 def _answer_estimates(rows: pd.DataFrame) -> Iterator[Row]:
     clean = rows[rows["donor"] == "none"]
     unpatched = proportion(clean["agrees"], clean["block"])
-    for (donor, scope, layer), trials in rows[rows["donor"] != "none"].groupby(
-        ["donor", "scope", "layer"], sort=False
-    ):
+    for (donor, scope, layer), trials in rows[rows["donor"] != "none"].groupby(["donor", "scope", "layer"], sort=False):
         yield measured(
             "agreement", proportion(trials["agrees"], trials["block"]), donor=donor, scope=scope, layer=layer
         )

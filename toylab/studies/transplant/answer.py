@@ -32,15 +32,11 @@ def answer_transplants(context: Context) -> Iterator[pd.DataFrame]:
     targets, sources, controls = (list(column) for column in zip(*pairs, strict=True))
     donors = {"adjacent count": sources} | ({"same count": controls} if len(groups) > 1 else {})
 
-    states, updates = (
-        read_layers(subject, asked, site, "answer_query") for site in ("resid_post", "attn_out")
-    )
+    states, updates = (read_layers(subject, asked, site, "answer_query") for site in ("resid_post", "attn_out"))
     labels: list[dict[str, str | int]] = [{"donor": "none", "scope": "none", "layer": 0}]
     conditions: list[Condition] = [[]]
     for donor, rows in donors.items():
-        patches = [
-            Replace("resid_post", "answer_query", layer, states[layer][rows]) for layer in subject.layers
-        ]
+        patches = [Replace("resid_post", "answer_query", layer, states[layer][rows]) for layer in subject.layers]
         for layer in subject.layers:
             scopes = {
                 "state": patches[layer - 1 : layer],

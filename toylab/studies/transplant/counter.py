@@ -50,9 +50,7 @@ def make_pairs(context: Context, examples: Sequence[Example], depths: Sequence[f
     count = max(example.labels["count"] for example in examples)
     sources = sorted({round(depth * count) for depth in depths})
     pairs = [
-        Pair(
-            context.haystack.shifted(e, e.spans["item"][k - 1].start - e.spans["item"][d - 1].start), e, d, k
-        )
+        Pair(context.haystack.shifted(e, e.spans["item"][k - 1].start - e.spans["item"][d - 1].start), e, d, k)
         for e in examples
         if e.labels["count"] == count
         for d in sources
@@ -85,9 +83,9 @@ def logit_shifts(context: Context) -> pd.DataFrame:
         _states(context, pairs, [pair.source for pair in pairs], layers),
     )
     conditions = [[], *([Replace("resid_post", where, layer, states[layer])] for layer in layers)]
-    logits = context.subject.run_each(
-        asked, {"logits": Read("logits", outcomes.last_tokens(asked))}, conditions
-    )["logits"][:, :, 0]
+    logits = context.subject.run_each(asked, {"logits": Read("logits", outcomes.last_tokens(asked))}, conditions)[
+        "logits"
+    ][:, :, 0]
     rows = torch.arange(len(pairs))
     lead = (
         logits[:, rows, [p.continuation(p.d)[0][0] for p in pairs]]
@@ -95,8 +93,7 @@ def logit_shifts(context: Context) -> pd.DataFrame:
     )
     who = _identify(pairs)
     return pd.concat(
-        who.assign(layer=layer, shift=shift.numpy())
-        for layer, shift in zip(layers, lead[1:] - lead[0], strict=True)
+        who.assign(layer=layer, shift=shift.numpy()) for layer, shift in zip(layers, lead[1:] - lead[0], strict=True)
     )
 
 
@@ -119,24 +116,16 @@ def continuations(context: Context, layer: int) -> Iterator[pd.DataFrame]:
     pairs = make_pairs(context, context.examples("evaluation"), EVALUATION_DEPTHS)
     asked = [pair.target.through(pair.positions[-1]) for pair in pairs]
     conditions, who = _conditions(context, pairs, asked, layer), _identify(pairs)
-    generated = context.subject.generate_each(
-        asked, context.task.decoding, [edits for _, _, edits in conditions]
-    )
+    generated = context.subject.generate_each(asked, context.task.decoding, [edits for _, _, edits in conditions])
     for (name, replicate, _), outputs in zip(conditions, generated, strict=True):
         listed = [
             _listed(context, prefix, output)[pair.k :]
             for pair, prefix, output in zip(pairs, asked, outputs, strict=True)
         ]
         for horizon in HORIZONS:
-            ahead = [
-                (pair.continuation(pair.d)[:horizon], pair.continuation(pair.k)[:horizon]) for pair in pairs
-            ]
-            eligible = [
-                len(source) == len(target) == horizon and source != target for source, target in ahead
-            ]
-            follows = [
-                [items[:horizon] == one for one in both] for items, both in zip(listed, ahead, strict=True)
-            ]
+            ahead = [(pair.continuation(pair.d)[:horizon], pair.continuation(pair.k)[:horizon]) for pair in pairs]
+            eligible = [len(source) == len(target) == horizon and source != target for source, target in ahead]
+            follows = [[items[:horizon] == one for one in both] for items, both in zip(listed, ahead, strict=True)]
             rows = who.join(pd.DataFrame(follows, columns=["follows_source", "follows_target"]))
             yield rows[eligible].assign(layer=layer, condition=name, replicate=replicate, horizon=horizon)
 
@@ -152,9 +141,7 @@ def _conditions(
     context: Context, pairs: Sequence[Pair], asked: Sequence[Example], layer: int
 ) -> list[tuple[str, int, Condition]]:
     where = [pair.positions for pair in pairs]
-    source, own = (
-        _states(context, pairs, examples, [layer])[layer] for examples in ([p.source for p in pairs], asked)
-    )
+    source, own = (_states(context, pairs, examples, [layer])[layer] for examples in ([p.source for p in pairs], asked))
     directions, generator = (
         _progress_directions(context, layer, source.shape[1]),
         torch.Generator().manual_seed(0),
@@ -169,9 +156,7 @@ def _conditions(
             orthogonal_noise(change, basis, generator)
             for change, basis in zip((source - own).unbind(1), directions, strict=True)
         ]
-        conditions.append(
-            ("orthogonal", replicate, [Add("resid_post", where, layer, torch.stack(noise, dim=1))])
-        )
+        conditions.append(("orthogonal", replicate, [Add("resid_post", where, layer, torch.stack(noise, dim=1))]))
     return conditions
 
 
@@ -179,9 +164,7 @@ def _progress_directions(context: Context, layer: int, item_length: int) -> list
     """For each token of an item, the three directions in which its mean state moves most with the running index."""
     examples, directions = context.examples("selection"), []
     for token in range(item_length):
-        positions = [
-            [item[min(token, len(item) - 1)] for item in example.spans["item"]] for example in examples
-        ]
+        positions = [[item[min(token, len(item) - 1)] for item in example.spans["item"]] for example in examples]
         states = read_layers(context.subject, examples, "resid_post", positions, [layer])[layer]
         present = ~states[:, :, 0].isnan()
         directions.append(class_mean_directions(states[present], present.nonzero()[:, 1]))

@@ -57,9 +57,7 @@ def load_corpus(corpus: CorpusSettings) -> str:
 
 def _download_shakespeare() -> str:
     try:
-        return pooch.retrieve(
-            SHAKESPEARE_URL, SHAKESPEARE_SHA256, "tinyshakespeare.txt", pooch.os_cache("toylab")
-        )
+        return pooch.retrieve(SHAKESPEARE_URL, SHAKESPEARE_SHA256, "tinyshakespeare.txt", pooch.os_cache("toylab"))
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot download Tiny Shakespeare ({type(error).__name__}) from {SHAKESPEARE_URL}. "

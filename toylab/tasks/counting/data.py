@@ -103,14 +103,10 @@ class CountingData:
             rows += [found[count] for count in counts]
         return rows
 
-    def _draw(
-        self, region: str, counts: Int[Tensor, " batch"], generator: torch.Generator
-    ) -> tuple[Draw, Inputs]:
+    def _draw(self, region: str, counts: Int[Tensor, " batch"], generator: torch.Generator) -> tuple[Draw, Inputs]:
         sampler, rows = self.samplers[region], len(counts)
         draw = sampler.draw(counts, generator)
-        query = sampler.pool[draw.target_set].gather(
-            1, _random(generator, rows, self.task.set_size).argsort(dim=1)
-        )
+        query = sampler.pool[draw.target_set].gather(1, _random(generator, rows, self.task.set_size).argsort(dim=1))
         # Drawn whether or not they are used, so that every variant of the task sees the same windows.
         offsets = _random(generator, rows, self.task.window).argsort(dim=1)
         # Each input has its own longest gap, which blurs the trace's length far more than one shared rate.
@@ -133,9 +129,7 @@ def _shorten(inputs: Inputs, length: int, generator: torch.Generator) -> Inputs:
 
 
 def _generator(device: torch.device, *key: int) -> torch.Generator:
-    return torch.Generator(device).manual_seed(
-        int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0])
-    )
+    return torch.Generator(device).manual_seed(int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0]))
 
 
 def _random(generator: torch.Generator, *shape: int) -> Tensor:

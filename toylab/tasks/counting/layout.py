@@ -80,9 +80,7 @@ class Layout:
 
         def columns(tokens: Tensor | int, role: int, present: Tensor | None = None) -> _Columns:
             present = torch.ones_like(count, dtype=torch.bool) if present is None else present
-            tokens, present = torch.broadcast_tensors(
-                tokens + torch.zeros_like(present, dtype=torch.long), present
-            )
+            tokens, present = torch.broadcast_tensors(tokens + torch.zeros_like(present, dtype=torch.long), present)
             return _Columns(tokens, torch.full_like(tokens, role), present)
 
         prompt = [columns(tokens, PROMPT) for tokens in (BOS, COUNT_CHAR, inputs.query, SEP, inputs.window)]
@@ -91,9 +89,7 @@ class Layout:
         if self.mode == "thinking":
             index = torch.arange(self.task.max_count, device=hits.device)
             listed = (index < count)[:, :, None]
-            needles = inputs.window.gather(1, (~hits).argsort(dim=1, stable=True)[:, : len(index)])[
-                :, :, None
-            ]
+            needles = inputs.window.gather(1, (~hits).argsort(dim=1, stable=True)[:, : len(index)])[:, :, None]
             filler, jittered = self.vocabulary.filler, self.task.trace == "jittered"
             item = [
                 columns(SEP, STRUCTURE, listed),
@@ -117,9 +113,7 @@ class Layout:
         order = (~output.present).argsort(dim=1, stable=True)[:, : self.longest_output]
         tokens = output.tokens.where(output.present, PAD).gather(1, order)
         roles = output.roles.where(output.present, UNSUPERVISED).gather(1, order)
-        return Batch(
-            torch.cat([head.tokens, tokens], 1), torch.cat([head.roles, roles], 1), head.tokens.shape[1]
-        )
+        return Batch(torch.cat([head.tokens, tokens], 1), torch.cat([head.roles, roles], 1), head.tokens.shape[1])
 
 
 def _join(parts: list[_Columns]) -> _Columns:

@@ -58,9 +58,7 @@ class WindowSampler:
         self.joint = maximum_entropy(windows > 0)
         self.text = torch.from_numpy(text).to(device)
         self.pool = torch.from_numpy(pool).to(device)
-        self._set_cdf = torch.from_numpy((self.joint / self.joint.sum(axis=0)).cumsum(axis=0).T.copy()).to(
-            device
-        )
+        self._set_cdf = torch.from_numpy((self.joint / self.joint.sum(axis=0)).cumsum(axis=0).T.copy()).to(device)
         self._cell_size = torch.from_numpy(windows).to(device)
         self._cell_offset = self._cell_size.flatten().cumsum(0).view_as(self._cell_size) - self._cell_size
         run_length = torch.from_numpy(np.concatenate(lengths)).to(device)
@@ -69,9 +67,7 @@ class WindowSampler:
 
     def draw(self, count_index: Int[Tensor, " batch"], generator: torch.Generator) -> Draw:
         """A set and a window for each count, given by its index among the task's counts."""
-        u, v = torch.rand(
-            2, len(count_index), generator=generator, device=generator.device, dtype=torch.float64
-        )
+        u, v = torch.rand(2, len(count_index), generator=generator, device=generator.device, dtype=torch.float64)
         cdf = self._set_cdf[count_index]
         target_set = (cdf <= u[:, None] * cdf[:, -1:]).sum(dim=1)
         cell = (target_set, count_index)

@@ -74,8 +74,7 @@ def _letters(layout: Layout, output: Sequence[int]) -> str:
     vocabulary = layout.vocabulary
     kinds = {"c": vocabulary.characters, "n": vocabulary.counts, "f": (vocabulary.filler,)}
     return "".join(
-        LETTERS.get(token) or next((letter for letter, ids in kinds.items() if token in ids), "?")
-        for token in output
+        LETTERS.get(token) or next((letter for letter, ids in kinds.items() if token in ids), "?") for token in output
     )
 
 

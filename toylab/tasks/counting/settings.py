@@ -28,9 +28,7 @@ class CountingSettings:
 
     def __post_init__(self) -> None:
         if self.min_count > self.max_count:
-            raise UserError(
-                f"task.min_count={self.min_count} is above task.max_count={self.max_count}. Lower it."
-            )
+            raise UserError(f"task.min_count={self.min_count} is above task.max_count={self.max_count}. Lower it.")
         if self.max_count > self.window:
             raise UserError(
                 f"A count of {self.max_count} cannot be reached in a window of {self.window} characters. "

@@ -48,9 +48,7 @@ class CountingTask:
     def with_output(self, example: Example, output: Sequence[int]) -> Example:
         tokens, start = example.tokens[: example.prompt_length] + tuple(output), example.prompt_length - 1
         in_prompt = {name: example.spans[name] for name in ("passage", "needle")}
-        return replace(
-            example, tokens=tokens, spans=in_prompt | find_spans(self.layout, tokens[start:], start)
-        )
+        return replace(example, tokens=tokens, spans=in_prompt | find_spans(self.layout, tokens[start:], start))
 
     def score(self, example: Example, output: Sequence[int]) -> Score:
         needles = [example.tokens[position] for position in example.positions("needle")]
@@ -79,9 +77,7 @@ class CountingTask:
         """Appendix G.3's alignment: drop the last background characters, or repeat the very last."""
         passage, background = example.positions("passage"), _background(example, -by)
         if by < 0:
-            return self._with_passage(
-                example, [position for position in passage if position not in background[by:]]
-            )
+            return self._with_passage(example, [position for position in passage if position not in background[by:]])
         return self._with_passage(example, sorted(passage + background[-1:] * by))
 
     def _with_passage(self, example: Example, positions: Sequence[int]) -> Example:

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Tiny Shakespeare is downloaded, unless CORPUS names a copy.
+TEXT := $(if $(CORPUS),corpus=shakespeare corpus.path=$(CORPUS))
+
+.PHONY: demo test check bench reproduce
+
+demo: .venv/.installed
+	$(BIN)/python train.py -m mode=thinking,nonthinking hydra/launcher=joblib out=runs/demo $(TEXT) $(ARGS)
+	$(BIN)/python analyze.py run=runs/demo
+
+test: .venv/.installed
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+check: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.installed
+	$(INSTALL) --editable '.[bench]'
+	$(BIN)/python -m benchmarks.training_step
+	$(BIN)/python -m benchmarks.head_sweep
+
+# Stop it at any time, and run it again to go on.
+reproduce: .venv/.installed
+	$(BIN)/python train.py -m mode=thinking,nonthinking experiment=paper out=runs/paper $(TEXT) $(ARGS)
+	$(BIN)/python analyze.py run=runs/paper
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable '.[dev]'
+	touch $@

@@ -1,0 +1,263 @@
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from hydra import compose, initialize_config_dir
+from support import BRIEF, finish, last_checkpoint, letters, metric_rows, read_json, start, train
+
+from toylab import load_run
+from toylab.cli.shell import CONF, resolved
+from toylab.config import RunConfig
+from toylab.runs import RunFolder, TensorFile
+from toylab.settings import parse_settings
+
+LONGER = [*BRIEF, "train.steps=80", "train.checkpoints=8", "train.log_every=3"]
+
+
+def composed(*overrides):
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        values = resolved(compose("train", list(overrides)))
+    return parse_settings(RunConfig, {key: value for key, value in values.items() if key not in ("out", "resume")})
+
+
+def refusal(*arguments):
+    with pytest.raises(SystemExit) as exit:
+        train(*arguments)
+    assert isinstance(exit.value.code, str) and "\n" not in exit.value.code
+    return exit.value.code
+
+
+def wait_for(path, process):
+    deadline = time.monotonic() + 120
+    while not path.exists():
+        assert process.poll() is None and time.monotonic() < deadline, process.communicate()
+        time.sleep(0.005)
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    run = tmp_path_factory.mktemp("reference")
+    train(*LONGER, f"out={run}")
+    return run
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    (tmp_path / "text.txt").write_text(letters())
+    return ["corpus=shakespeare", f"corpus.path={tmp_path / 'text.txt'}"]
+
+
+def test_the_paper_preset_is_table_10():
+    config = composed("experiment=paper")
+    assert config == RunConfig()
+    assert (config.seed, config.corpus.name) == (1234, "shakespeare")
+    task, train, optim = config.task, config.train, config.optim
+    assert (task.window, task.set_size, task.counts, task.pool_size, task.seed) == (256, 3, range(1, 11), 100, 21_234)
+    assert (task.selection_blocks, task.evaluation_blocks, task.permute, task.curriculum_steps) == (20, 10, True, 0)
+    assert (train.steps, train.lm_steps, train.batch_size, train.accumulation) == (10_000, 1_500, 128, 1)
+    assert train.loss_weights == {"count": 8, "marker": 8, "structure": 16}
+    assert (optim.lr, optim.warmup_steps, optim.beta1, optim.beta2, optim.eps) == (3e-4, 500, 0.9, 0.999, 1e-8)
+    assert (optim.weight_decay, optim.clip, optim.muon_lr, config.model.qk_norm) == (0.01, 1, None, False)
+
+
+def test_an_override_beats_any_preset():
+    assert (composed().experiment, composed().corpus.name) == ("quick", "letters")
+    assert composed("experiment=smoke", "model=paper", "optim=paper").model == RunConfig().model
+    assert composed("optim=paper").optim == RunConfig().optim
+    config = composed("experiment=paper", "corpus=letters", "task.window=40", "train.steps=7", "model.width=64")
+    assert (config.corpus.name, config.task.window, config.train.steps, config.model.width) == ("letters", 40, 7, 64)
+
+
+def test_a_tiny_model_learns_and_its_folder_is_whole(tmp_path):
+    easy = ["task.window=6", "task.max_count=3", "task.set_size=1", "task.pool_size=2", "task.evaluation_blocks=30"]
+    train("experiment=smoke", "wandb.mode=disabled", "train.steps=200", "train.checkpoints=2", *easy, f"out={tmp_path}")
+    summary, rows = read_json(tmp_path / "summary.json"), metric_rows(tmp_path)
+    assert rows[0]["accuracy"] < 0.4 and summary["accuracy"] > 0.9 and summary["exact_trace"] > 0.9
+    assert summary["parameters"] == sum(p.numel() for p in load_run(tmp_path).model.parameters())
+    assert 0 < summary["seconds_per_step"] < summary["step_seconds"] < summary["train_seconds"]
+    assert rows[-1]["evaluated"] == 90
+    assert set(rows[-1]) >= {
+        *("loss", "loss/count", "loss/marker", "loss/structure", "lr", "grad_norm", "accuracy_by_count/3"),
+        *("teacher_forced/validation_loss", "teacher_forced/heads/top_score/T_h"),
+        "teacher_forced/geometry/by_layer/final_count/2/ncc/probe",
+    }
+    assert sorted(path.stem for path in (tmp_path / "checkpoints").iterdir()) == [
+        "optimizer_000200",
+        *(f"step_{step:06}" for step in (0, 100, 200)),
+    ]
+    assert read_json(tmp_path / "run.json").items() >= {"format_version": 1, "status": "finished", "threads": 1}.items()
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["train"]["steps"] == 200
+
+
+def test_evaluating_more_often_changes_no_weight(reference, tmp_path):
+    train(*LONGER, "train.evaluations=4", "train.track=[heads]", "train.log_every=7", f"out={tmp_path}")
+    assert last_checkpoint(tmp_path) == last_checkpoint(reference)
+
+
+def test_the_modes_start_from_the_same_weights(reference, tmp_path):
+    train(*BRIEF, "mode=nonthinking", "train.steps=1", f"out={tmp_path}")
+    assert RunFolder(tmp_path).checkpoint(0).read_bytes() == RunFolder(reference).checkpoint(0).read_bytes()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_a_signalled_run_resumes_bit_for_bit(reference, tmp_path, number):
+    process = start(*LONGER, f"out={tmp_path}")
+    wait_for(RunFolder(tmp_path).checkpoint(20), process)
+    time.sleep(0.05)
+    process.send_signal(signal.SIGSTOP)
+    assert "Another process is training" in refusal(f"resume={tmp_path}")
+    process.send_signal(number)
+    process.send_signal(signal.SIGCONT)
+    output, errors = process.communicate()
+    if number != signal.SIGKILL:
+        assert (process.returncode, read_json(tmp_path / "run.json")["status"]) == (128 + number, "stopped"), errors
+        assert f"saved at step {RunFolder(tmp_path).steps()[-1]}" in output
+    assert not (tmp_path / "summary.json").exists()
+    train(f"resume={tmp_path}") if number == signal.SIGKILL else train(*LONGER, f"out={tmp_path}")
+    assert last_checkpoint(tmp_path) == last_checkpoint(reference)
+    assert metric_rows(tmp_path) == metric_rows(reference)
+
+
+def test_a_full_disk_at_any_write_loses_nothing(tmp_path, corpus, monkeypatch):
+    """Every file is committed by a rename, so failing each in turn also covers a kill between any two."""
+    arguments = [*BRIEF, *corpus, "train.steps=4", "train.checkpoints=2", "train.log_every=1"]
+    real, remaining = os.replace, [float("inf")]
+
+    def replace(source, target):
+        remaining[0] -= 1
+        if remaining[0] < 0:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(source, target)
+
+    monkeypatch.setattr(os, "replace", replace)
+    remaining[0] = 1_000
+    train(*arguments, f"out={tmp_path / 'whole'}")
+    writes = 1_000 - remaining[0]
+    assert writes > 10
+    for allowed in range(writes):
+        run, remaining[0] = tmp_path / str(allowed), allowed
+        assert "disk is full" in refusal(*arguments, f"out={run}")
+        if (run / "metrics.jsonl").exists():
+            with (run / "metrics.jsonl").open("a") as file:
+                file.write('{"step": 9, "lo')
+        remaining[0] = 1_000
+        train(*arguments, f"out={run}")
+        assert last_checkpoint(run) == last_checkpoint(tmp_path / "whole")
+        assert RunFolder(run).metrics()[-1]["step"] == 4
+        assert [row["step"] for row in RunFolder(run).metrics()] == [0, 1, 2, 3, 4]
+        assert read_json(run / "run.json")["status"] == "finished"
+
+
+def test_too_little_space_is_refused_before_training(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100_000))
+    assert "disk is too full" in refusal(*BRIEF, f"out={tmp_path}")
+    assert not RunFolder(tmp_path).steps()
+
+
+def test_a_finished_run_is_left_alone_and_another_configuration_is_refused(reference):
+    def contents():
+        return {path: path.read_bytes() for path in reference.rglob("*.*") if path.name != ".lock"}
+
+    before = contents()
+    train(f"resume={reference}", "experiment=smoke", "mode=thinking", "corpus=letters")
+    assert "seed=1234 and not 5" in refusal(*LONGER, "seed=5", f"out={reference}")
+    for override in ("train.steps=200", "mode=nonthinking", "model=paper", "experiment=quick", "corpus=shakespeare"):
+        assert "holds another run" in refusal(f"resume={reference}", override)
+    assert contents() == before
+
+
+def test_init_from_starts_at_the_checkpoint_and_refuses_another_model(reference, tmp_path):
+    checkpoint = RunFolder(reference).checkpoint(80)
+    train(*BRIEF, "train.steps=1", f"init_from={checkpoint}", f"out={tmp_path / 'a'}")
+    assert RunFolder(tmp_path / "a").checkpoint(0).read_bytes() == checkpoint.read_bytes()
+    assert "its heads" in refusal(*BRIEF, "model.heads=2", f"init_from={checkpoint}", f"out={tmp_path / 'b'}")
+    assert "its shape" in refusal(*BRIEF, "model.layers=3", f"init_from={checkpoint}", f"out={tmp_path / 'b'}")
+
+
+def test_a_loss_that_is_not_finite_keeps_only_good_checkpoints(tmp_path):
+    assert "not finite" in refusal(*BRIEF, "optim.lr=1e30", "train.checkpoints=60", f"out={tmp_path}")
+    folder = RunFolder(tmp_path)
+    assert folder.info()["status"] == "failed" and 0 in folder.steps()
+    assert all(TensorFile.read(folder.checkpoint(step)) for step in folder.steps())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("mode=thinkng", "Did you mean thinking?"),
+        ("experiment=fast", "paper, quick, smoke"),
+        ("task=countin", "Did you mean counting?"),
+        ("train.step=5", "no setting train.step"),
+        ("+train.step=5", "no setting train.step"),
+        ("train.steps=0", "train.steps=0 is not valid"),
+        ("task.trace=short", "'paper', 'numbered'"),
+        ("train.track=[head]", "Did you mean heads?"),
+        ("model.heads=5", "does not divide"),
+        ("task.max_count=30", "cannot be reached"),
+        ("task.max_count=24 task.pool_size=1", "cannot be reached"),
+        ("task.pool_size=99999", "Lower task.pool_size"),
+        ("model.max_positions=20", "Raise model.max_positions"),
+        ("corpus.path=text.txt", "Add corpus=shakespeare"),
+        ("corpus=shakespeare corpus.path=absent.txt", "No such file"),
+        ("corpus=shakespeare corpus.path=short.txt", "too short"),
+        ("corpus=shakespeare corpus.path=utf16.txt", "Save it as UTF-8"),
+        ("mode=nonthinking task.trace=filler", "cannot apply"),
+        ("init_from=absent.safetensors", "no checkpoint"),
+        ("train.device=cuda:99", "no device"),
+        ("resume=run", "no run in"),
+        ("seed=1,2", "Add -m"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "short.txt").write_text("To be, or not to be")
+    (tmp_path / "utf16.txt").write_text(letters(), encoding="utf-16")
+    assert message in refusal(*BRIEF, "out=run", *arguments.split())
+    assert not (tmp_path / "run").exists()
+
+
+def test_crlf_and_a_byte_order_mark_give_the_same_run(tmp_path, corpus):
+    (tmp_path / "windows.txt").write_text(letters(), encoding="utf-8-sig", newline="\r\n")
+    train(*BRIEF, *corpus, "train.steps=3", f"out={tmp_path / 'clean'}")
+    train(*BRIEF, *corpus, f"corpus.path={tmp_path / 'windows.txt'}", "train.steps=3", f"out={tmp_path / 'saved'}")
+    assert last_checkpoint(tmp_path / "saved") == last_checkpoint(tmp_path / "clean")
+    assert len({RunFolder(tmp_path / name).info()["corpus_sha256"] for name in ("clean", "saved")}) == 1
+    (tmp_path / "text.txt").write_text(letters()[::-1])
+    assert "not the text" in refusal(f"resume={tmp_path / 'clean'}")
+
+
+def test_two_processes_under_torchrun_give_the_loss_of_one(tmp_path, corpus):
+    arguments = [*BRIEF, *corpus, "train.steps=12", "train.log_every=1", "train.batch_size=7", "train.accumulation=2"]
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    ]
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    process = start(
+        *arguments, f"out={tmp_path / 'two'}", program=[*torchrun, "--local-addr=127.0.0.1", "train.py"], env=loopback
+    )
+    train(*arguments, f"out={tmp_path / 'one'}")
+    finish(process)
+    assert RunFolder(tmp_path / "two").info()["processes"] == 2
+    one, two = (
+        [(row["loss"], row["grad_norm"]) for row in metric_rows(tmp_path / name)[1:]] for name in ("one", "two")
+    )
+    assert len(two) == 12 and all(a == pytest.approx(b, rel=1e-3) for a, b in zip(one, two, strict=True))
+
+
+def test_help_does_not_load_torch():
+    shown = subprocess.run(
+        [sys.executable, "-X", "importtime", "train.py", "--help"], cwd=CONF.parent, capture_output=True, text=True
+    )
+    assert "experiment: paper, quick, smoke" in shown.stdout
+    assert " torch\n" not in shown.stderr

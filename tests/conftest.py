@@ -1,0 +1,17 @@
+import os
+
+import hypothesis
+import pytest
+
+# Before torch and wandb are imported, here and in the commands that tests start.
+os.environ.update(OMP_NUM_THREADS="1", WANDB_ERROR_REPORTING="false", WANDB_X_DISABLE_STATS="true")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shakespeare():
+    if "TOYLAB_SHAKESPEARE" not in os.environ:
+        pytest.skip("TOYLAB_SHAKESPEARE does not name a copy of Tiny Shakespeare")
+    return os.environ["TOYLAB_SHAKESPEARE"]

@@ -1,0 +1,60 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import random_model, small_data
+
+from toylab.model.decoder import Decoder, KVCache, ModelSettings, Tap, rotary_angles, rotate
+
+DATA = small_data()
+TOKENS = DATA.batch(0, 1, 4).tokens
+
+
+def test_the_papers_decoder():
+    model = Decoder(ModelSettings(), 83, range(73, 83))
+    assert sum(parameter.numel() for parameter in model.parameters()) == 12_658_176
+    assert torch.equal(model.untied_output, model.embedding.weight[73:])
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 2:
+            assert parameter.std().item() == pytest.approx(0.02, rel=0.05)
+        else:
+            assert (parameter == name.endswith("norm.weight")).all()
+
+
+def test_only_the_counts_are_untied():
+    model = random_model(DATA.vocabulary)
+    same = (model.unembedding() == model.embedding.weight).all(dim=1)
+    assert (~same).nonzero()[:, 0].tolist() == list(DATA.vocabulary.counts)
+
+
+@given(cuts=st.sets(st.integers(1, TOKENS.shape[1] - 1), max_size=8), qk_norm=st.booleans())
+def test_cached_passes_equal_one_uncached_pass(cuts, qk_norm):
+    model, cache = random_model(DATA.vocabulary, qk_norm=qk_norm), KVCache()
+    with torch.no_grad():
+        parts = torch.arange(TOKENS.shape[1]).tensor_split(sorted(cuts))
+        cached = torch.cat([model(TOKENS[:, part], positions=part[None], tap=cache) for part in parts], dim=1)
+        torch.testing.assert_close(cached, model(TOKENS), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+@pytest.mark.parametrize("keep_from", [0, 20, TOKENS.shape[1] - 1])
+def test_shortcuts_change_no_logit(layers, keep_from):
+    model = random_model(DATA.vocabulary, layers=layers, qk_norm=True)
+    torch.testing.assert_close(
+        model(TOKENS, keep_from=keep_from), model(TOKENS, tap=Tap())[:, keep_from:], atol=1e-5, rtol=1e-5
+    )
+
+
+def test_bfloat16_still_tells_late_positions_apart():
+    with torch.autocast("cpu", torch.bfloat16):
+        angles = rotary_angles(torch.tensor([[300, 301]]), ModelSettings())
+        turned = rotate(torch.ones(1, 2, 1, 64, dtype=torch.bfloat16), angles)
+    assert angles[0, :, 0, 0].tolist() == [300, 301]
+    assert (turned[0, 0] - turned[0, 1]).abs().max() > 0.5
+
+
+def test_the_compilers_rotation_is_the_same(monkeypatch):
+    x, angles = torch.randn(2, 9, 3, 64), rotary_angles(torch.arange(9)[None], ModelSettings())
+    eager = rotate(x, angles)
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    torch.testing.assert_close(rotate(x, angles), eager)

@@ -1,0 +1,144 @@
+"""Decoders whose weights are written by hand, so that what each study should find is known.
+
+The targets are always a, b and c. Each feature has its own coordinate of the residual stream, and two large
+constant coordinates make LayerNorm almost linear.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from toylab.model.decoder import Decoder, ModelSettings
+from toylab.studies.study import Context, StudySettings
+from toylab.subject import Subject
+from toylab.subject.toy import ToyBackend
+from toylab.tasks.counting.settings import CountingSettings
+from toylab.tasks.counting.task import CountingTask
+from toylab.tasks.counting.vocabulary import Vocabulary
+
+TASK = CountingSettings(window=14, max_count=5)
+VOCABULARY = Vocabulary.build("abcxyz", TASK)
+SHAPE = ModelSettings(layers=3, heads=4, width=96, mlp_ratio=1, rope_base=1e30)
+ANCHOR, SINK = 300.0, 1000.0
+STILL = 8  # From here on, a head's coordinates turn too slowly to matter.
+
+
+def planted_task(mode):
+    rng, rows = np.random.default_rng(0), []
+    for block in range(30):
+        for count in TASK.counts:
+            window = [*rng.choice(list("abc"), count), *rng.choice(list("xyz"), TASK.window - count)]
+            rows.append({"block": block, "query": "abc", "window": "".join(rng.permutation(window)), "gaps": [0] * 6})
+    return CountingTask({"vocabulary": VOCABULARY.tokens, "selection": rows[:50], "evaluation": rows[50:]}, TASK, mode)
+
+
+class Circuit:
+    def __init__(self):
+        self.model = Decoder(SHAPE, len(VOCABULARY), VOCABULARY.counts).requires_grad_(False)
+        self.features, self.neurons = {"zero": 0, "one": 1, "+": 2, "-": 3}, [0] * SHAPE.layers
+        gain = ANCHOR * math.sqrt(2 / SHAPE.width)
+        for name, parameter in self.model.named_parameters():
+            parameter.fill_(gain if name.endswith("norm.weight") and "final" not in name else 0)
+        for index, token in enumerate(VOCABULARY.tokens):
+            self.model.embedding.weight[index] = self.write({"one": 1, "+": ANCHOR, "-": -ANCHOR, token: 1})
+            said = self.write({f"say {token}": 1})
+            self.model.final_norm.weight += gain * said
+            if index in VOCABULARY.counts:
+                self.model.untied_output[VOCABULARY.counts.index(index)] = said
+            else:
+                self.model.embedding.weight[index] += said
+
+    def write(self, amounts):
+        vector = torch.zeros(SHAPE.width)
+        for name, amount in amounts.items():
+            vector[self.features.setdefault(name, len(self.features))] += amount
+        return vector
+
+    def read(self, amounts):
+        """Measured against a coordinate that stays zero, which undoes LayerNorm's centring."""
+        return self.write(amounts) - self.write({"zero": sum(amounts.values())})
+
+    def head(self, layer, head, matches, moves):
+        """`matches` are (query, key) pairs that add up to the logit, and `moves` are (from, to) pairs."""
+        block, first = self.model.blocks[layer - 1], (head - 1) * SHAPE.head_dim
+        for row, (query, key) in enumerate(matches, first + STILL):
+            block.query.weight[row], block.key.weight[row] = self.read(query) * SHAPE.head_dim**0.5, self.read(key)
+        for row, (source, target) in enumerate(moves, first):
+            block.value.weight[row], block.attn_out.weight[:, row] = self.read(source), self.write(target)
+
+    def counter(self, layer, head, tokens, feature, offset=0):
+        """Counts tokens: next to a heavy sink on <BOS>, their share of attention is almost linear in their number."""
+        logits = {"<BOS>": 40 + math.log(SINK), **dict.fromkeys(tokens, 40)}
+        moves = [(dict.fromkeys(tokens, 1), {feature: SINK}), ({"one": 1}, {feature: offset})]
+        self.head(layer, head, [({"one": 1}, logits)], moves)
+
+    def previous_token(self, layer, head, moves):
+        """The first rotary pair turns one radian a token, so a query turned back by one matches the token before."""
+        self.head(layer, head, [], moves)
+        block, first = self.model.blocks[layer - 1], (head - 1) * SHAPE.head_dim
+        block.query.bias[first : first + 2] = 2000 * SHAPE.head_dim**0.5 * torch.tensor([math.cos(1), -math.sin(1)])
+        block.key.bias[first] = 1
+
+    def relu(self, layer, source, target):
+        block, neuron = self.model.blocks[layer - 1], self.neurons[layer - 1]
+        block.mlp_in.weight[neuron], block.mlp_out.weight[:, neuron] = 50 * self.read(source), self.write(target) / 50
+        self.neurons[layer - 1] += 1
+
+    def equals(self, layer, feature, value, target, only):
+        """Writes `target` where the feature is about `value`, at the tokens named."""
+        for corner, slope in ((-0.75, 2), (-0.25, -2), (0.25, -2), (0.75, 2)):
+            source = {feature: 1, "one": -value - corner - 30, **dict.fromkeys(only, 30)}
+            self.relu(layer, source, {name: slope * amount for name, amount in target.items()})
+
+    def context(self, mode):
+        def untrained():
+            return Subject(ToyBackend(Decoder(SHAPE, len(VOCABULARY), VOCABULARY.counts)))
+
+        return Context(Subject(ToyBackend(self.model)), planted_task(mode), StudySettings(), untrained=untrained)
+
+
+def broad_counter():
+    """Non-thinking. L2H2 attends evenly to the needles and to <BOS>, and the answer is read off <BOS>'s share.
+
+    L1H1 marks the passage, L1H2 is a linear counter that the answer does not use, and L2H4 adds a constant
+    without which <Ans> is repeated.
+    """
+    circuit = Circuit()
+    circuit.head(1, 1, [({"one": 1}, {"<BOS>": 20, "<Sep>": 40})], [({"<Sep>": 1}, {"in passage": 1})])
+    circuit.counter(1, 2, "abc", "index", offset=-3)
+    circuit.relu(1, {"a": 1, "b": 1, "c": 1, "in passage": 1, "one": -1}, {"needle": 1})
+    circuit.head(2, 2, [({"one": 1}, {"needle": 20, "<BOS>": 20})], [({"<BOS>": 1}, {"share": 1})])
+    circuit.head(2, 4, [({"one": 1}, {"<BOS>": 20})], [({"one": 1}, {"ready": 1})])
+    for count in TASK.counts:
+        share = 1 / (count + 1)  # The nearest share wins: -(s - share)^2, without the s^2 that all have in common.
+        nearness = {"share": 2 * share, "one": -(share**2) - 18, "ready": 10, "<Ans>": 10}
+        circuit.relu(3, nearness, {f"say <{count}>": 3000})
+        circuit.relu(1, {f"<{count}>": 1}, {"say <EOS>": 50})
+    return circuit.context("nonthinking")
+
+
+def targeted_counter():
+    """Thinking. L3H3 attends from the k-th query to the k-th needle.
+
+    Layer 1 counts needles and separators. L2H2 looks one token back, and tells each query which needle is next.
+    The answer is the number of separators, so it reads the trace and not the prompt.
+    """
+    circuit = Circuit()
+    circuit.counter(1, 1, "abc", "index", offset=-3)
+    circuit.counter(1, 2, ["<Sep>"], "items", offset=-1)
+    circuit.head(1, 3, [({"one": 1}, {"<BOS>": 20, "<Think>": 40})], [({"<Think>": 1}, {"in trace": 1})])
+    between_items = ["a", "b", "c", "<Think>"]
+    circuit.relu(1, {"index": 1, "items": -2, "one": -30.5, **dict.fromkeys(between_items, 30)}, {"say <Sep>": 100})
+    circuit.relu(1, dict.fromkeys(between_items, 1), {"say </Think>": 20})
+    circuit.relu(1, {"</Think>": 1}, {"say <Ans>": 50})
+    circuit.previous_token(2, 2, [({"items": 1}, {"done": 1})])
+    matches = [({"one": 1}, {"<BOS>": 15, "in trace": -60})]
+    for k in TASK.counts:
+        circuit.equals(1, "index", k, {f"needle {k}": 1}, only="abc")
+        circuit.equals(1, "items", k, {f"say <{k}>": 50}, only=["<Ans>"])
+        circuit.relu(1, {f"<{k}>": 1}, {"say <EOS>": 50})
+        circuit.equals(2, "done", k - 1, {f"wants {k}": 1}, only=["<Sep>"])
+        matches.append(({f"wants {k}": 1}, {f"needle {k}": 30}))
+    circuit.head(3, 3, matches, [({letter: 1}, {f"say {letter}": 50}) for letter in "abc"])
+    return circuit.context("thinking")

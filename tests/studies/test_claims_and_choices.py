@@ -1,0 +1,117 @@
+import math
+
+import pandas as pd
+import pytest
+from scipy import stats
+
+from toylab.methods.intervals import Estimate, paired_change
+from toylab.studies.claims import Claim, Quantity, judge
+from toylab.studies.registry import STUDIES
+from toylab.studies.results import Results, RunLabel, matching
+from toylab.studies.transplant.counter import choose_layer
+
+NAN = math.nan
+
+
+def results(**accuracies):
+    runs = [
+        (RunLabel(f"{mode}{seed}", mode, seed), v)
+        for mode, values in accuracies.items()
+        for seed, v in enumerate(values)
+    ]
+    rows = [{"run": run.name, "measure": "m", "value": v, "low": v - 0.03, "high": v + 0.04, "n": 9} for run, v in runs]
+    return Results([run for run, _ in runs], pd.DataFrame(rows), pd.DataFrame)
+
+
+GAP = Claim("gap", "", Quantity("thinking", "m"), minus=Quantity("nonthinking", "m"), above=0)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "above", "below"),
+    [
+        (0.6, 0.7, "holds", "does not hold"),
+        (0.3, 0.4, "does not hold", "holds"),
+        (0.4, 0.6, "undecided", "undecided"),
+        (NAN, NAN, "undecided", "undecided"),
+    ],
+)
+def test_a_verdict_needs_the_whole_interval(low, high, above, below):
+    estimate, quantity = Estimate(0.55, low, high, 1), Quantity("thinking", "m")
+    assert Claim("", "", quantity, above=0.5).verdict(estimate) == above
+    assert Claim("", "", quantity, below=0.5).verdict(estimate) == below
+
+
+def test_modes_are_compared_seed_by_seed():
+    thinking, nonthinking = [0.9, 0.5, 0.7], [0.8, 0.42, 0.58]
+    (row,) = judge([GAP], results(thinking=thinking, nonthinking=nonthinking))
+    assert (row["low"], row["high"]) == pytest.approx(stats.ttest_rel(thinking, nonthinking).confidence_interval())
+    assert row["verdict"] == "holds"
+
+
+def test_single_runs_are_compared_by_their_own_intervals_and_a_missing_mode_is_named():
+    (row,) = judge([GAP], results(thinking=[0.5], nonthinking=[0.48]))
+    assert (row["low"], row["high"], row["verdict"]) == (pytest.approx(-0.03), pytest.approx(0.07), "undecided")
+    (row,) = judge([GAP], results(thinking=[0.5]))
+    assert math.isnan(row["value"]) and row["remark"] == "needs a nonthinking run"
+
+
+def test_a_run_without_data_is_left_out_of_the_mean():
+    assert results(thinking=[0.4, NAN, 0.6]).pooled[["value", "runs"]].to_numpy().tolist() == [[0.5, 2]]
+
+
+def test_no_change_in_few_trials_is_not_certainty():
+    bound = stats.binomtest(0, 20).proportion_ci(method="wilson").high
+    estimate = paired_change([0] * 20, range(20))
+    assert (estimate.low, estimate.value, estimate.high) == pytest.approx((-bound, 0, bound))
+
+
+def test_the_top_head_is_chosen_on_the_selection_split():
+    def table(first, second):
+        rows = [{"block": i, "input": i, "head": h, "value": v} for i in range(4) for h, v in ((1, first), (2, second))]
+        return pd.DataFrame(rows).assign(score="B_h", layer=1, chance=0.1)
+
+    estimates = pd.DataFrame(
+        STUDIES["heads"].estimate({"heads.csv": table(0.2, 0.9), "heads_selection.csv": table(0.6, 0.5)})
+    )
+    assert matching(estimates, {"measure": "top_score"})[["detail", "value"]].to_numpy().tolist() == [
+        ["L1H1", pytest.approx(0.2)]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("shifts", "expected"),
+    [
+        ({1: (1, 1), 2: (9.6, 9.6), 3: (10, 10)}, (2, True)),
+        ({1: (30, -1), 2: (2, 2), 3: (1, 1)}, (2, True)),
+        ({1: (-3, -3), 2: (4, -1)}, (2, False)),
+    ],
+)
+def test_the_transplant_layer_follows_the_papers_rule(shifts, expected):
+    rows = [
+        {"layer": layer, "input": 0, "d": 6, "k": k, "shift": s}
+        for layer, pair in shifts.items()
+        for k, s in zip((5, 7), pair, strict=True)
+    ]
+    assert choose_layer(pd.DataFrame(rows)) == expected
+
+
+def test_dynamics_keeps_the_final_layer_and_picks_its_peak_on_the_selection_split():
+    def curve(values, **keys):
+        return [{"step": 100 * i, "value": v, "low": v, "high": v, "n": 1, **keys} for i, v in enumerate(values)]
+
+    running = {"study": "geometry", "target": "running index"}
+    rows = [
+        *curve([0, 0.1, 0.2, 0.8], study="heads", measure="top_score", score="T_h"),
+        *curve([0, 0.4, 0.5, 0.6], study="heads", measure="top_score", score="U_h"),
+        *curve([0.9, 0.9, 0.9, 0.1], **running, measure="by_layer", layer=1),
+        *curve([0.1, 0.6, 0.8, 0.5], **running, measure="by_layer", layer=2),
+        *curve([0.1, 0.7, 0.6, 0.9], **running, measure="cross_validated", layer=2),
+        *(
+            row | {"detail": "L2" if row["step"] == 300 else "L1"}
+            for row in curve([0] * 4, **running, measure="chosen_layer")
+        ),
+    ]
+    estimates = pd.DataFrame(STUDIES["dynamics"].estimate({"dynamics.csv": pd.DataFrame(rows)}))
+    assert matching(estimates, {"measure": "ncc_at_final_layer"})["value"].tolist() == [0.1, 0.6, 0.8, 0.5]
+    assert matching(estimates, {"measure": "lag"})["value"].tolist() == [200]
+    assert matching(estimates, {"measure": "fall_from_peak"})["value"].tolist() == [pytest.approx(0.1)]

@@ -1,0 +1,156 @@
+"""Each study finds what was planted, and nothing in its controls."""
+
+import functools
+
+import numpy as np
+import pytest
+from planted import TASK, broad_counter, targeted_counter
+
+from toylab.studies.registry import STUDIES
+from toylab.studies.results import Results, RunLabel, as_estimate, matching
+
+MODELS = {"nonthinking": functools.cache(broad_counter), "thinking": functools.cache(targeted_counter)}
+
+
+class Found:
+    def __init__(self, mode, study):
+        self.tables, self.estimates = STUDIES[study].run(MODELS[mode]())
+        self.results = Results([RunLabel("run", mode, 0)], self.estimates.assign(run="run"), self.tables.get)
+
+    def rows(self, measure, **keys):
+        rows = matching(self.estimates, {"measure": measure, **keys})
+        assert len(rows)
+        return rows
+
+    def value(self, measure, **keys):
+        return as_estimate(self.rows(measure, **keys)).value
+
+
+found = functools.cache(Found)
+
+
+@pytest.mark.parametrize("mode", MODELS)
+def test_planted_models_count_at_every_window(mode):
+    behavior = found(mode, "behavior")
+    assert behavior.value("accuracy") == 1
+    assert (behavior.rows("error")["value"] == 0).all()
+    assert list(behavior.rows("accuracy_by_window")["window"]) == [7, 10, 14, 21, 28]
+    assert behavior.value("accuracy_by_window", window=7) == behavior.value("accuracy_by_window", window=21) == 1
+
+
+def test_broad_score_is_the_planted_mass_and_a_blank_head_is_at_chance():
+    heads, counts = found("nonthinking", "heads"), np.array(TASK.counts)
+    assert heads.rows("top_score", score="B_h")["detail"].item() == "L2H2"
+    assert heads.value("top_score", score="B_h") == pytest.approx(np.mean(counts / (counts + 1)), abs=5e-3)
+    visible = 6 + TASK.window + 1
+    assert heads.value("chance", score="B_h") == pytest.approx(counts.mean() / visible)
+    assert heads.value("score", score="B_h", head="L3H1") == pytest.approx(counts.mean() / visible, abs=1e-6)
+    assert set(heads.rows("top_score")["score"]) == {"B_h"}
+
+
+@pytest.mark.parametrize(("score", "head"), [("T_h", "L3H3"), ("U_h", "L2H2")])
+def test_trace_scores_find_their_head_and_no_other(score, head):
+    scores = found("thinking", "heads").rows("score", score=score).set_index("head")["value"]
+    assert scores[head] > 0.99
+    assert scores.drop(head).max() < 0.05
+
+
+def test_probes_read_the_linear_counter_and_beat_their_baselines():
+    geometry = found("nonthinking", "geometry")
+    for target in ("running index", "final count"):
+        assert geometry.value("by_layer", target=target, probe="ridge", layer=1, readout="probe") > 0.98
+        assert geometry.value("by_layer", target=target, probe="logistic", layer=1, readout="probe") > 0.9
+        assert geometry.value("by_layer", target=target, probe="ridge", layer=1, readout="shuffled") < 0.3
+    assert geometry.value("chosen_layer", target="final count", probe="ncc", readout="position_only") == pytest.approx(
+        0.2
+    )
+    verdicts = STUDIES["geometry"].derive(geometry.results)["geometry_probes.csv"]
+    assert (
+        matching(verdicts, {"target": "final count", "probe": "ridge", "layer": "L1"})["verdict"].item() != "confounded"
+    )
+
+
+def test_a_perfect_probe_is_confounded_when_position_gives_the_label():
+    geometry = found("thinking", "geometry")
+    verdicts = matching(
+        STUDIES["geometry"].derive(geometry.results)["geometry_probes.csv"], {"layer": "chosen", "probe": "ncc"}
+    )
+    assert matching(verdicts, {"target": "final count"})["value"].item() == 1
+    assert (verdicts["position_only"] == 1).all()
+    assert (verdicts["verdict"] == "confounded").all()
+
+
+def test_ablating_the_broad_head_gives_wrong_answers_and_its_controls_do_not():
+    ablation = found("nonthinking", "ablation")
+    for method in ("zero", "mean"):
+        keys = {"method": method, "k": 1}
+        assert ablation.value("accuracy", role="selected", **keys) == pytest.approx(0.2)
+        assert ablation.value("invalid", role="selected", **keys) == 0
+        assert ablation.value("accuracy", role="control", **keys) == 1
+        assert ablation.value("effect", **keys) == pytest.approx(0.8)
+
+
+def test_the_format_head_is_told_apart_and_kept_out_of_the_controls():
+    ablation = found("nonthinking", "ablation")
+    rescued = ablation.rows("restored_by_constant")
+    assert rescued[["head", "detail", "value"]].to_numpy().tolist() == [["L2H4", "format only", 1]]
+    assert ablation.value("invalid_when_zeroed") == 1
+    assert set(matching(ablation.tables["ablation.csv"], {"role": "control", "k": 1})["heads"]) == {"L2H1", "L2H3"}
+
+
+def test_ablating_the_targeted_head_and_the_successor_head():
+    ablation = found("thinking", "ablation")
+    assert ablation.value("accuracy", method="zero", k=1, role="selected") == 0
+    assert ablation.value("accuracy", method="zero", k=1, role="control") == 1
+    assert set(ablation.tables["ablation.csv"]["count"]) == {2, 3, 4, 5}
+    # The planted head carries the counter at the queries, so zeroing it at the items alone must change nothing.
+    assert set(matching(ablation.tables["ablation_successor.csv"], {"role": "selected"})["heads"]) == {"L2H2"}
+    assert ablation.value("successor", role="selected", outcome="exact_trace") == 1
+
+
+def test_nothing_repairs_the_planted_head():
+    ablation = found("nonthinking", "ablation")
+    assert ablation.value("repair", k=1, part="lost") > 0.7
+    assert ablation.value("repair", k=1, part="regained") == pytest.approx(0, abs=1e-6)
+
+
+def test_sources_are_the_planted_ones():
+    sources = found("thinking", "sources")
+
+    def accuracy(assay, source, role="blocked"):
+        return sources.value("accuracy", assay=assay, source=source, role=role)
+
+    assert accuracy("next needle", "prompt needles") == 0
+    assert accuracy("answer", "prompt needles") == 1
+    assert accuracy("answer", "whole trace") == accuracy("answer", "latest item") == 0
+    assert (sources.rows("accuracy", role="control")["value"] == 1).all()
+    halfway = matching(
+        sources.tables["sources.csv"], {"assay": "next needle", "source": "whole trace", "role": "blocked"}
+    )
+    assert halfway.groupby("count")["tokens_blocked"].max().to_dict() == {1: 0, 2: 0, 3: 0, 4: 2, 5: 2}
+    assert halfway.loc[halfway["count"] <= 3, "correct"].all()
+    # With no needle in sight, the broad counter always says 1.
+    assert found("nonthinking", "sources").value("effect", source="prompt needles") == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize("pairs", ["all pairs", "same character"])
+def test_a_counter_transplant_moves_the_trace_and_its_controls_do_not(pairs):
+    transplant = found("thinking", "transplant")
+    follows = transplant.rows("follows_source", pairs=pairs, horizon=1).set_index("condition")
+    assert follows.loc["transplant", ["value", "detail"]].tolist() == [1, "L1"]
+    assert follows.loc[["self", "clean"], "value"].tolist() == [0, 0]
+    assert follows.loc["orthogonal", "value"] < 0.1
+    assert transplant.value("counter_effect", pairs=pairs, horizon=1, condition="self") == 1
+
+
+def test_an_answer_transplant_works_from_the_planted_layer_on():
+    transplant = found("nonthinking", "transplant")
+
+    def by_layer(donor, scope):
+        return transplant.rows("agreement", donor=donor, scope=scope)["value"].tolist()
+
+    assert by_layer("adjacent count", "state") == by_layer("adjacent count", "cumulative") == [0, 1, 1]
+    assert by_layer("adjacent count", "attention only") == [0, 1, 0]
+    assert by_layer("same count", "state") == by_layer("adjacent count", "clean") == [0, 0, 0]
+    assert transplant.rows("late_effect")[["value", "n"]].to_numpy().tolist() == [[1, 100]]
+    assert len(matching(transplant.tables["transplant_answer.csv"], {"donor": "none"})) == 20 * 8

@@ -1,0 +1,195 @@
+"""What every back end must satisfy, against plain passes over one unpadded example at a time."""
+
+import math
+import statistics
+
+import pytest
+import torch
+from support import random_model, small_data, task_of
+
+from toylab.model.decoder import Tap
+from toylab.subject import Add, Head, Onward, Read, Replace, Subject, zero_heads
+from toylab.subject.interventions import SITES
+from toylab.subject.toy import ToyBackend
+from toylab.tasks.counting.vocabulary import SEP
+from toylab.tasks.task import Decoding
+
+TASK = task_of(small_data())
+EXAMPLES = TASK.examples("evaluation")[:7]
+PROMPTS = [example.through(example.prompt_length + index % 3) for index, example in enumerate(EXAMPLES)]
+BACKENDS = {
+    "toy": lambda: ToyBackend(random_model(TASK.vocabulary).requires_grad_(False)),
+    "toy with QK-norm": lambda: ToyBackend(random_model(TASK.vocabulary, qk_norm=True).requires_grad_(False)),
+}
+
+
+@pytest.fixture(params=BACKENDS, scope="module")
+def backend(request):
+    return BACKENDS[request.param]()
+
+
+@pytest.fixture(params=[None, 0.3], ids=["one batch", "many batches"])
+def subject(backend, request):
+    return Subject(backend, memory_mb=request.param)
+
+
+class Plain(Tap):
+    """Records every site of one whole pass, with eager attention, and changes them by `change`."""
+
+    def __init__(self, backend, tokens, change=lambda site, layer, x: None):
+        self.seen, self.change = {}, change
+        backend.forward(torch.tensor([tokens]), torch.arange(len(tokens))[None], self)
+        self.seen["logits", 0] = backend.unembed(self.seen["resid_post", backend.layers])
+
+    def visit(self, site, layer, activation):
+        activation = activation.clone()
+        self.change(site, layer, activation[0])
+        self.seen[site, layer] = activation[0]
+        return activation
+
+    def attend(self, layer, q, k, v):
+        logits = torch.einsum("qhd,khd->hqk", q[0], k[0]) / math.sqrt(q.shape[-1])
+        weights = (logits + torch.full_like(logits, -math.inf).triu(1)).softmax(-1)
+        self.seen["attention", layer] = weights.transpose(0, 1)
+        return torch.einsum("hqk,khd->qhd", weights, v[0])[None]
+
+
+def close(a, b):
+    torch.testing.assert_close(a, b, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("span", ["needle", "item"])
+def test_a_row_in_a_ragged_batch_reads_as_it_does_alone(subject, backend, span):
+    sites = [(site, 0 if site in ("embed", "logits") else 2) for site in (*SITES, "attention", "logits")]
+    together = subject.run(EXAMPLES, {site: Read(site, span, layer) for site, layer in sites})
+    for index, example in enumerate(EXAMPLES):
+        plain, positions = Plain(backend, example.tokens).seen, example.positions(span)
+        for site, layer in sites:
+            expected = plain[site, layer][positions]
+            close(together[site][index, : len(positions), ..., : expected.shape[-1]], expected)
+            assert together[site][index, len(positions) :].isnan().all()
+
+
+@pytest.mark.parametrize("site", ["embed", "z"])
+def test_a_shallow_read_alone_is_the_same(subject, site):
+    read = Read(site, "item", 0 if site == "embed" else 1)
+    alone, beside = (
+        subject.run(EXAMPLES, {"x": read}),
+        subject.run(EXAMPLES, {"x": read, "y": Read("logits", "needle")}),
+    )
+    close(alone["x"].nan_to_num(), beside["x"].nan_to_num())
+
+
+def test_conditions_side_by_side_equal_plain_edited_passes(subject, backend):
+    cases = [(site, 0 if site == "embed" else 2, span) for site in SITES for span in ("needle", "item", "answer_query")]
+    conditions = [
+        [],
+        *([Add(site, span, layer, torch.linspace(-1, 2, 8 if len(site) == 1 else 32))] for site, layer, span in cases),
+    ]
+    logits = subject.run_each(EXAMPLES, {"logits": Read("logits", "answer_query")}, conditions)["logits"]
+    for index, example in enumerate(EXAMPLES):
+        (query,) = example.positions("answer_query")
+        close(logits[0, index, 0], Plain(backend, example.tokens).seen["logits", 0][query])
+        for result, (edit,) in zip(logits[1:, index, 0], conditions[1:], strict=True):
+
+            def change(site, layer, x, edit=edit, example=example):
+                if (site, layer) == (edit.site, edit.layer):
+                    x[example.positions(edit.where)] += edit.value
+
+            close(result, Plain(backend, example.tokens, change).seen["logits", 0][query])
+
+
+def test_each_example_gets_its_own_values_in_the_named_head_only(subject):
+    read = {"v": Read("v", "needle", 1)}
+    clean = subject.run(EXAMPLES, read)["v"]
+    values = torch.randn(clean.shape, generator=torch.Generator().manual_seed(0))
+    edited = subject.run(EXAMPLES, read, [Replace("v", "needle", 1, values, heads=[2])])["v"]
+    present = ~clean[:, :, 0, 0].isnan()
+    close(edited[present][:, 1], values[present][:, 1])
+    close(edited[present][:, [0, 2, 3]], clean[present][:, [0, 2, 3]])
+
+
+@pytest.mark.parametrize("after", [None, SEP, "a generated token"])
+def test_cached_generation_equals_recomputing_everything(subject, backend, after):
+    if after == "a generated token":
+        after = statistics.mode(token for output in subject.generate(PROMPTS, Decoding(8)) for token in output)
+    starts = [[len(prompt.tokens) - 2] for prompt in PROMPTS]
+    heads = [[], [Head(1, 2), Head(1, 3)], [Head(2, 1)]]
+    conditions = [zero_heads(named, Onward(starts, after)) for named in heads]
+    outputs = subject.generate_each(PROMPTS, Decoding(8), conditions)
+    assert outputs[0] != outputs[1]
+    for named, generated in zip(heads, outputs, strict=True):
+        for prompt, (start,), output in zip(PROMPTS, starts, generated, strict=True):
+            tokens = list(prompt.tokens)
+
+            def change(site, layer, x, tokens=tokens, start=start, named=named):
+                for head in named:
+                    for position in range(start, len(tokens)):
+                        if (site, layer) == ("z", head.layer) and after in (None, tokens[position - 1]):
+                            x[position, head.head - 1] = 0
+
+            for _ in range(8):
+                tokens.append(int(Plain(backend, tokens, change).seen["logits", 0][-1].argmax()))
+            assert output == tuple(tokens[len(prompt.tokens) :])
+
+
+def test_generation_ends_with_its_stop_token(subject):
+    free = subject.generate(PROMPTS, Decoding(8))
+    stop = free[0][2]
+    expected = [output[: output.index(stop) + 1] if stop in output else output for output in free]
+    assert subject.generate(PROMPTS, Decoding(8, stop=frozenset({stop}))) == expected
+
+
+def test_sampling_is_seeded_and_follows_the_softmax(subject, backend):
+    many = [PROMPTS[0].through(3)] * 600
+    drawn = subject.generate(many, Decoding(1, temperature=0.7, seed=1))
+    assert drawn == Subject(backend).generate(many, Decoding(1, temperature=0.7, seed=1))
+    assert drawn != subject.generate(many, Decoding(1, temperature=0.7, seed=2))
+    expected = (Plain(backend, many[0].tokens).seen["logits", 0][-1] / 0.7).softmax(0)
+    assert (torch.tensor(drawn)[:, 0].bincount(minlength=len(expected)) / 600 - expected).abs().max() < 0.05
+
+
+def test_results_are_differentiable_in_an_edit(subject, backend):
+    value = torch.zeros(32, requires_grad=True)
+    conditions = [[Add("resid_post", span, 1, value)] for span in ("needle", "item")]
+    logits = subject.run_each(EXAMPLES, {"x": Read("logits", "answer_query")}, conditions)["x"]
+    (gradient,) = torch.autograd.grad(logits[..., 9].sum(), value)
+    total = 0
+    for example in EXAMPLES:
+        for span in ("needle", "item"):
+
+            def change(site, layer, x, positions=example.positions(span)):  # noqa: B008
+                if (site, layer) == ("resid_post", 1):
+                    x[positions] += value
+
+            total += Plain(backend, example.tokens, change).seen["logits", 0][example.ends("answer_query")[0], 9]
+    close(gradient, torch.autograd.grad(total, value)[0])
+
+
+def test_nothing_outlives_an_edit_that_raises(subject):
+    class Failing(Replace):
+        def combine(self, old, value):
+            raise ZeroDivisionError
+
+    read = {"x": Read("logits", "answer_query")}
+    before = subject.run(EXAMPLES, read)["x"]
+    with pytest.raises(ZeroDivisionError):
+        subject.run(EXAMPLES, read, [Replace("z", "item", 1, 0.0), Failing("z", "item", 2, 0.0)])
+    assert torch.equal(subject.run(EXAMPLES, read)["x"], before)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (Replace("z", "item", 0, 0.0), "layers 1 to 3"),
+        (Replace("z", "item", 1, 0.0, heads=[0]), "count from 1"),
+        (Replace("resid_post", "item", 1, 0.0, heads=[1]), "has no heads"),
+        (Replace("attention", "item", 1, 0.0), "no site"),
+        (Replace("z", "itme", 1, 0.0), "No example has a span"),
+        (Replace("z", [[1]], 1, 0.0), "positions for 1"),
+        (Replace("z", [[-1]] * 7, 1, 0.0), "not all inside"),
+    ],
+)
+def test_an_edit_that_would_miss_is_refused(backend, edit, message):
+    with pytest.raises(ValueError, match=message):
+        Subject(backend).run(EXAMPLES, {"x": Read("logits", "answer_query")}, [edit])
