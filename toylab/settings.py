@@ -1,7 +1,7 @@
 """Settings are frozen dataclasses that check their own fields. Each lives beside the code that reads it."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, TypeVar, cast, dataclass_transform
 
 import pydantic
 
@@ -13,7 +13,7 @@ T = TypeVar("T")
 @dataclass_transform(frozen_default=True)
 def settings(cls: type[T]) -> type[T]:
     config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
-    return pydantic.dataclasses.dataclass(cls, frozen=True, config=config)
+    return cast(type[T], pydantic.dataclasses.dataclass(cls, frozen=True, config=config))
 
 
 def parse_settings(cls: type[T], values: Mapping[str, Any]) -> T:

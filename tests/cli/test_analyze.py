@@ -49,7 +49,7 @@ def test_a_sweep_gives_one_report_with_every_study(analysis):
         assert f'id="{name}"' in page
         assert pd.read_csv(analysis / f"{name}_by_run.csv")["run"].nunique() == 6
     links = set(re.findall(r'href="([^"#]+\.(?:csv|pdf))"', page))
-    assert sum(link.endswith(".pdf") for link in links) == 13
+    assert sum(link.endswith(".pdf") for link in links) == 12
     assert all((analysis / link).stat().st_size for link in links)
     assert "<Sep>" not in "".join(path.read_text() for path in analysis.glob("*.csv"))
 

@@ -13,7 +13,7 @@ from toylab.studies import charts
 from toylab.studies.claims import judge
 from toylab.studies.results import Results, RunLabel
 from toylab.studies.store import Store, estimates_file
-from toylab.studies.study import Context, Study, stack
+from toylab.studies.study import Context, Row, Study, stack
 
 INTERVALS = (
     "Intervals are 95%. A group of several runs has Student's t across them; a single run has Wilson's interval "
@@ -62,7 +62,8 @@ class Analysis:
 
     def report(self, title: str, studies: Sequence[Study], warnings: Sequence[str] = ()) -> Path:
         """Pool the finished studies, write their summaries and the claims, and make the page."""
-        sections, claims = [], []
+        sections: list[Section] = []
+        claims: list[Row] = []
         for study in filter(self.is_done, studies):
             blocks: list[Block] = list(self._notes(study))
             if results := self.store.results(study.name, [case.label for case in self.cases]):

@@ -76,7 +76,7 @@ def heatmap(axes: Axes, cells: pd.DataFrame, top: float | None = None, numbers: 
         axis.set_ticks(range(0, len(names), every), [str(name) for name in names[::every]])
     if numbers and values.size <= 64:
         for (row, column), value in np.ndenumerate(values):
-            colour = "white" if image.norm(value) > 0.6 else "black"
+            colour = "white" if value > 0.6 * image.get_clim()[1] else "black"
             axes.text(column, row, f"{value:.2f}", ha="center", va="center", fontsize=7, color=colour)
 
 

@@ -45,7 +45,7 @@ def answers(context: Context, asked: Sequence[Example], conditions: Sequence[Con
 
 
 def next_needles(context: Context, asked: Sequence[Example], conditions: Sequence[Condition]) -> list[pd.DataFrame]:
-    """For each condition, the token after examples that end at an item's query. `prediction` is its id."""
+    """For each condition, the token after examples that end at an item's query. `due` and `prediction` are ids."""
     gold = {
         example.labels["input"]: example
         for split in ("selection", "evaluation")
@@ -58,7 +58,7 @@ def next_needles(context: Context, asked: Sequence[Example], conditions: Sequenc
     who, frames, is_content = identify(asked), [], context.haystack.is_content
     for outputs in context.subject.generate_each(asked, Decoding(max_tokens=1), conditions):
         tokens = pd.Series([token for (token,) in outputs])
-        frames.append(who.assign(prediction=tokens, valid=tokens.map(is_content), correct=tokens == due))
+        frames.append(who.assign(due=due, prediction=tokens, valid=tokens.map(is_content), correct=tokens == due))
     return frames
 
 
@@ -70,10 +70,10 @@ def rates(rows: pd.DataFrame, **keys: Any) -> Iterator[Row]:
         yield measured(measure, proportion(shares[measure], shares["block"]), **keys)
 
 
-def beats_chance(clean: pd.DataFrame, assay: str) -> bool:
-    """Whether a clean run gets enough right for damage to show. Otherwise a zero effect would mean nothing."""
-    chance = 0.0 if assay == "next needle" else 1 / max(clean["count"].nunique(), 2)
-    return wilson(clean["correct"].astype(float)).low > chance
+def beats_chance(clean: pd.DataFrame) -> bool:
+    """Whether a clean run does better than any constant output. If not, no damage could show."""
+    due = clean["due" if "due" in clean and clean["due"].notna().all() else "count"]
+    return wilson(clean["correct"].astype(float)).low > due.value_counts(normalize=True).max()
 
 
 def effect(

@@ -107,7 +107,7 @@ class Sources(Study):
             return
         for assay, rows in tables["sources.csv"].groupby("assay", sort=False):
             clean = rows[rows["role"] == "clean"]
-            informative = outcomes.beats_chance(clean, assay)
+            informative = outcomes.beats_chance(clean)
             for source, part in rows[rows["role"] != "clean"].groupby("source", sort=False):
                 blocked, control = (part[part["role"] == role] for role in ("blocked", "control"))
                 for role, trials in (("blocked", blocked), ("control", control), ("clean", clean)):

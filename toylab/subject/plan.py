@@ -41,7 +41,8 @@ class Plan:
         self.tokens = padded([example.tokens for example in examples], 0)
         self.lengths = torch.tensor([len(example.tokens) for example in examples])
         self._tables: dict[str | int, Tensor] = {}
-        for request in [*reads.values(), *self.edits()]:
+        requests: list[Read | Edit] = [*reads.values(), *self.edits()]
+        for request in requests:
             _check(request, backend)
         read_from = self._first([read.where for read in reads.values()], self.lengths - 1)
         self.starts = torch.stack([self._first([edit.where for edit in edits], read_from) for edits in conditions])

@@ -78,7 +78,7 @@ class Trainer:
         self.callbacks.begin(max(done, 0))
         began, interval = time.perf_counter() - self.clock.train_seconds, Interval()
         for step in range(done + 1, self.train.steps + 1):
-            row = self._step(step, interval) if step else {"step": 0}
+            row: Metrics = self._step(step, interval) if step else {"step": 0}
             if row:
                 interval = Interval()
             stopping = self._stopping(logged=bool(row))

@@ -93,7 +93,7 @@ class Ablation(Study):
 
 def _bank_estimates(rows: pd.DataFrame) -> Iterator[Row]:
     assay, clean = rows["assay"].iloc[0], rows[rows["role"] == "clean"]
-    informative = outcomes.beats_chance(clean, assay)
+    informative = outcomes.beats_chance(clean)
     for (method, k), bank in rows[rows["k"] > 0].groupby(["method", "k"], sort=False):
         keys = {"assay": assay, "method": method, "k": k}
         selected, control = (bank[bank["role"] == role] for role in ("selected", "control"))
@@ -120,7 +120,7 @@ def _successor_estimates(rows: pd.DataFrame) -> Iterator[Row]:
         )
         for outcome in ("correct", "exact_trace", "valid"):
             yield measured("successor", proportion(shares[outcome], shares["block"]), role=role, outcome=outcome)
-    yield outcomes.effect("successor_effect", control, selected, outcomes.beats_chance(clean, "answer"))
+    yield outcomes.effect("successor_effect", control, selected, outcomes.beats_chance(clean))
 
 
 def _bank_chart(results: Results, groups: list[str]) -> Chart:

@@ -123,7 +123,7 @@ class Geometry(Study):
         if brief:
             return {"ncc": {"prediction": probes.predict(["ncc"], states, features)["ncc"]}}
         known, positions = fit.tokens["position"], held_out.tokens["position"]
-        predictions = {
+        predictions: dict[str, dict[str, np.ndarray]] = {
             "prediction": probes.predict(PROBES, states, features),
             "shuffled": probes.predict(PROBES, probes.shuffled(states, seed=layer), features),
             "position_only": {

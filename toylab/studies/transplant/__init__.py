@@ -130,5 +130,5 @@ def _answer_estimates(rows: pd.DataFrame) -> Iterator[Row]:
         if scope == "attention only":
             yield measured("agreement", unpatched, donor=donor, scope="clean", layer=layer)
     late = rows.query("donor == 'adjacent count' and scope == 'state' and layer == layer.max() - 1")
-    informative = outcomes.beats_chance(clean.drop_duplicates("input"), "answer")
+    informative = outcomes.beats_chance(clean.drop_duplicates("input"))
     yield outcomes.effect("late_effect", late, clean, informative, "agrees")

@@ -11,6 +11,7 @@ jittered      the paper's, with forced fillers before each <Sep>, before </Think
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from jaxtyping import Bool, Int
@@ -23,6 +24,9 @@ from toylab.tasks.counting.vocabulary import ANS, BOS, COUNT_CHAR, END_THINK, EO
 COMPONENTS = ("count", "marker", "structure")
 COUNT, MARKER, STRUCTURE = range(FIRST_COMPONENT, FIRST_COMPONENT + len(COMPONENTS))
 LONGEST_GAP = 3
+
+Slots = Int[Tensor, "2 batch *slot"]
+"""Places where a row may have a token: the tokens, stacked on their roles. A row without one there has `PAD`."""
 
 
 @dataclass(frozen=True)
@@ -38,15 +42,6 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class _Columns:
-    """Tokens that a row may have, the role of each, and which of them it has."""
-
-    tokens: Tensor
-    roles: Tensor
-    present: Tensor
-
-
-@dataclass(frozen=True)
 class Layout:
     task: CountingSettings
     mode: Mode
@@ -57,16 +52,13 @@ class Layout:
         return self.task.set_size + 3
 
     @property
-    def item_length(self) -> int:
-        return 3 if self.task.trace == "numbered" else 2
-
-    @property
     def longest_output(self) -> int:
         """The output's length at the largest count; a jittered output always has this length."""
         if self.mode == "nonthinking":
             return 3
+        item = 3 if self.task.trace == "numbered" else 2
         fillers = LONGEST_GAP * (self.task.max_count + 1) if self.task.trace == "jittered" else 0
-        return self.item_length * self.task.max_count + fillers + 5
+        return item * self.task.max_count + fillers + 5
 
     @property
     def longest_sequence(self) -> int:
@@ -74,51 +66,39 @@ class Layout:
 
     def render(self, inputs: Inputs) -> Batch:
         """Lay out every token that any row could have, then close each row up. No shape depends on the data."""
-        rows = len(inputs.window)
-        hits = inputs.hits()
-        count = hits.sum(dim=1, keepdim=True)
-
-        def columns(tokens: Tensor | int, role: int, present: Tensor | None = None) -> _Columns:
-            present = torch.ones_like(count, dtype=torch.bool) if present is None else present
-            tokens, present = torch.broadcast_tensors(tokens + torch.zeros_like(present, dtype=torch.long), present)
-            return _Columns(tokens, torch.full_like(tokens, role), present)
-
-        prompt = [columns(tokens, PROMPT) for tokens in (BOS, COUNT_CHAR, inputs.query, SEP, inputs.window)]
-        answer = [columns(ANS, STRUCTURE), columns(self.vocabulary.counts.start + count - 1, COUNT)]
-        trace = []
+        count = inputs.hits().sum(dim=1, keepdim=True)
+        always = partial(_slots, torch.ones_like(count, dtype=torch.bool))
+        prompt = [always(tokens, PROMPT) for tokens in (BOS, COUNT_CHAR, inputs.query, SEP, inputs.window)]
+        parts = [
+            always(ANS, STRUCTURE),
+            always(self.vocabulary.counts.start + count - 1, COUNT),
+            always(EOS, STRUCTURE),
+        ]
         if self.mode == "thinking":
-            index = torch.arange(self.task.max_count, device=hits.device)
-            listed = (index < count)[:, :, None]
-            needles = inputs.window.gather(1, (~hits).argsort(dim=1, stable=True)[:, : len(index)])[:, :, None]
-            filler, jittered = self.vocabulary.filler, self.task.trace == "jittered"
-            item = [
-                columns(SEP, STRUCTURE, listed),
-                columns(filler if self.task.trace == "filler" else needles, MARKER, listed),
-            ]
-            before, after = [], []
-            if self.task.trace == "numbered":
-                item.insert(0, columns(self.vocabulary.counts.start + index[:, None], STRUCTURE, listed))
-            if jittered:
-                gap = torch.arange(LONGEST_GAP, device=hits.device) < inputs.gaps[:, :, None]
-                before.append(columns(filler, UNSUPERVISED, gap[:, 0]))
-                item.append(columns(filler, UNSUPERVISED, gap[:, 1:] & listed))
-            items = _join(item)
-            items = _Columns(*(part.reshape(rows, -1) for part in (items.tokens, items.roles, items.present)))
-            if jittered:
-                # As many fillers as the row left out, so that <Ans> stands at one position for every count.
-                after.append(columns(filler, UNSUPERVISED, ~_join([*before, items]).present))
-            trace = [columns(THINK, STRUCTURE), *before, items, columns(END_THINK, STRUCTURE), *after]
+            items = self._items(inputs, count)
+            # As many fillers as a row left out, so that a jittered <Ans> stands at one position for every count.
+            rest = _slots((items[0] == PAD) & (self.task.trace == "jittered"), self.vocabulary.filler, UNSUPERVISED)
+            parts = [always(THINK, STRUCTURE), items, always(END_THINK, STRUCTURE), rest, *parts]
+        output = torch.cat(parts, dim=2)
+        order = (output[0] == PAD).argsort(dim=1, stable=True)[:, : self.longest_output]
+        tokens, roles = torch.cat([*prompt, output.gather(2, order.expand(2, -1, -1))], dim=2)
+        return Batch(tokens, roles, self.window_start + inputs.window.shape[1])
 
-        head, output = _join(prompt), _join([*trace, *answer, columns(EOS, STRUCTURE)])
-        order = (~output.present).argsort(dim=1, stable=True)[:, : self.longest_output]
-        tokens = output.tokens.where(output.present, PAD).gather(1, order)
-        roles = output.roles.where(output.present, UNSUPERVISED).gather(1, order)
-        return Batch(torch.cat([head.tokens, tokens], 1), torch.cat([head.roles, roles], 1), head.tokens.shape[1])
+    def _items(self, inputs: Inputs, count: Int[Tensor, "batch 1"]) -> Slots:
+        trace, filler = self.task.trace, self.vocabulary.filler
+        index = torch.arange(self.task.max_count, device=count.device)
+        listed = (index < count)[:, :, None]
+        needles = inputs.window.gather(1, (~inputs.hits()).argsort(dim=1, stable=True)[:, : len(index)])[:, :, None]
+        item = [_slots(listed, SEP, STRUCTURE), _slots(listed, filler if trace == "filler" else needles, MARKER)]
+        if trace == "numbered":
+            item.insert(0, _slots(listed, self.vocabulary.counts.start + index[:, None], STRUCTURE))
+        if trace != "jittered":
+            return torch.cat(item, dim=3).flatten(2)
+        gaps = torch.arange(LONGEST_GAP, device=count.device) < inputs.gaps[:, :, None]
+        item.append(_slots(gaps[:, 1:] & listed, filler, UNSUPERVISED))
+        return torch.cat([_slots(gaps[:, 0], filler, UNSUPERVISED), torch.cat(item, dim=3).flatten(2)], dim=2)
 
 
-def _join(parts: list[_Columns]) -> _Columns:
-    return _Columns(
-        torch.cat([part.tokens for part in parts], dim=-1),
-        torch.cat([part.roles for part in parts], dim=-1),
-        torch.cat([part.present for part in parts], dim=-1),
-    )
+def _slots(present: Bool[Tensor, "batch *slot"], tokens: Tensor | int, role: int) -> Slots:
+    filled = torch.where(present, tokens, PAD)
+    return torch.stack([filled, torch.where(filled != PAD, role, UNSUPERVISED)])

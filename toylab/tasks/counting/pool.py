@@ -36,7 +36,7 @@ def choose_pool(text: Int[np.ndarray, " character"], task: CountingSettings) -> 
         own = np.flatnonzero(bins == index)[:quota]
         taken[own] = True
         quotas[index] -= len(own)
-    for index in np.flatnonzero(quotas):
+    for index in np.flatnonzero(quotas).tolist():
         distance = np.where(taken, np.inf, np.abs(bins - index))
         taken[np.argsort(distance, kind="stable")[: quotas[index]]] = True
     chosen = allowed[taken]

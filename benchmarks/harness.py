@@ -1,0 +1,39 @@
+"""What the benchmarks share: presets as the command line composes them, and interleaved timing."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+from hydra import compose, initialize_config_dir
+
+from toylab.cli.shell import CONF, resolved
+from toylab.config import RunConfig
+from toylab.settings import parse_settings
+from toylab.training.hardware import choose_device, keep_freed_memory
+
+DEVICE = choose_device("auto")
+
+
+def preset(*overrides: str) -> RunConfig:
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        values = resolved(compose("train", ["corpus=letters", "task.curriculum_steps=0", *overrides]))
+    return parse_settings(RunConfig, {key: value for key, value in values.items() if key not in ("out", "resume")})
+
+
+def median_seconds(contestants: Mapping[str, Callable[[], object]], rounds: int, warmup: int = 1) -> dict[str, float]:
+    """Contestants take turns, so that a machine whose speed drifts slows them alike. All share one allocator."""
+    keep_freed_memory()
+    seconds: dict[str, list[float]] = {name: [] for name in contestants}
+    for _ in range(warmup + rounds):
+        for name, contestant in contestants.items():
+            began = time.perf_counter()
+            contestant()
+            if DEVICE.type == "cuda":
+                torch.cuda.synchronize()
+            seconds[name].append(time.perf_counter() - began)
+    return {name: statistics.median(times[warmup:]) for name, times in seconds.items()}
+
+
+def machine() -> str:
+    return torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
