@@ -1,14 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-# Tiny Shakespeare is downloaded, unless CORPUS names a copy.
+# CORPUS names a copy of Tiny Shakespeare. Without it, demo generates its text and reproduce downloads the real one.
+DEMO := runs/demo$(if $(CORPUS),-shakespeare)
 TEXT := $(if $(CORPUS),corpus=shakespeare corpus.path=$(CORPUS))
 
 .PHONY: demo test check bench reproduce
 
 demo: .venv/.installed
-	$(BIN)/python train.py -m mode=thinking,nonthinking hydra/launcher=joblib out=runs/demo $(TEXT) $(ARGS)
-	$(BIN)/python analyze.py run=runs/demo
+	$(BIN)/python train.py -m mode=thinking,nonthinking hydra/launcher=joblib out=$(DEMO) $(TEXT) $(ARGS)
+	$(BIN)/python analyze.py run=$(DEMO)
 
 test: .venv/.installed
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)

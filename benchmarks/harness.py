@@ -17,7 +17,7 @@ DEVICE = choose_device("auto")
 
 def preset(*overrides: str) -> RunConfig:
     with initialize_config_dir(str(CONF), version_base="1.3"):
-        values = resolved(compose("train", ["corpus=letters", "task.curriculum_steps=0", *overrides]))
+        values = resolved(compose("train", [*overrides]))
     return parse_settings(RunConfig, {key: value for key, value in values.items() if key not in ("out", "resume")})
 
 

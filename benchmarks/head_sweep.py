@@ -32,7 +32,7 @@ class Cut:
 
 class Contest:
     def __init__(self, shape: str, inputs: int) -> None:
-        config = preset(f"experiment={shape}", "task.evaluation_blocks=100")
+        config = preset(f"experiment={shape}", "corpus=letters", "task.evaluation_blocks=100")
         data = CountingData(load_corpus(config.corpus), config.task, "thinking")
         task = CountingTask(data.record(), config.task, "thinking")
         # Inputs of one length, so that the peers need no padding.

@@ -70,9 +70,8 @@ def matmul_flops(config: RunConfig, batch: Batch, phase: str) -> float:
 
 def compare(shape: str) -> None:
     small_batch = ["train.batch_size=8"] if shape == "paper" and DEVICE.type == "cpu" else []
-    config = preset(
-        f"experiment={shape}", "model.qk_norm=false", "optim.muon_lr=null", "train.lm_steps=1", *small_batch
-    )
+    comparable = ["corpus=letters", "model.qk_norm=false", "optim.muon_lr=null", "train.lm_steps=1"]
+    config = preset(f"experiment={shape}", *comparable, *small_batch)
     hardware = choose_hardware(config.train, fixed_shapes=True)
     data = CountingData(load_corpus(config.corpus), config.task, "thinking", DEVICE)
     model = Decoder(config.model, len(data.vocabulary), data.vocabulary.counts)

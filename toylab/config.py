@@ -3,11 +3,9 @@
 from dataclasses import field
 from typing import Literal
 
-from pydantic import NonNegativeInt
-
 from toylab.errors import UserError
 from toylab.model.decoder import ModelSettings
-from toylab.settings import settings
+from toylab.settings import Seed, settings
 from toylab.tasks.counting.corpus import CorpusSettings
 from toylab.tasks.counting.settings import CountingSettings, Mode
 from toylab.training.optimizers import OptimSettings
@@ -36,7 +34,7 @@ class WandbSettings:
 class RunConfig:
     mode: Mode = "thinking"
     experiment: str = "paper"
-    seed: NonNegativeInt = 1234
+    seed: Seed = 1234
     init_from: str | None = None
     task: CountingSettings = field(default_factory=CountingSettings)
     corpus: CorpusSettings = field(default_factory=CorpusSettings)

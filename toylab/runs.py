@@ -64,6 +64,9 @@ class RunFolder:
     def exists(self) -> bool:
         return (self.path / "config.yaml").is_file()
 
+    def has_results(self) -> bool:
+        return bool(self.steps()) or self._metrics.exists() or (self.path / "summary.json").exists()
+
     @contextmanager
     def held(self) -> Iterator[None]:
         """Keep other processes from training here. The system drops the lock when its holder dies."""
@@ -169,15 +172,19 @@ class RunFolder:
         write_atomically(self.path / name, json.dumps(contents, indent=2) + "\n")
 
 
-def find_runs(path: Path) -> list[RunFolder]:
-    """The run at `path`, or all runs below it."""
+def runs_below(path: Path) -> list[RunFolder]:
     found = []
     for directory, subdirectories, files in os.walk(path, followlinks=True):
         if "config.yaml" in files and ("run.json" in files or "checkpoints" in subdirectories):
             found.append(RunFolder(Path(directory)))
             subdirectories.clear()
         subdirectories.sort()
-    if not found:
+    return found
+
+
+def find_runs(path: Path) -> list[RunFolder]:
+    """The run at `path`, or all runs below it: at least one."""
+    if not (found := runs_below(path)):
         raise UserError(f"There is no run in {path}. Give a folder that training wrote, or one that holds several.")
     return found
 

@@ -1,13 +1,15 @@
 """Settings are frozen dataclasses that check their own fields. Each lives beside the code that reads it."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast, dataclass_transform
+from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 
 import pydantic
 
 from toylab.errors import UserError
 
 T = TypeVar("T")
+Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+Seed = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
 
 
 @dataclass_transform(frozen_default=True)

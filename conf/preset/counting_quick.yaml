@@ -7,10 +7,11 @@ defaults:
 task:
   window: 96
   evaluation_blocks: 100
-  curriculum_steps: 3000
+  curriculum: 0.43
 
 train:
-  steps: 4000
+  steps: 7000
+  loss_weights: {marker: 4}
   lm_steps: 0
   batch_size: 16
   checkpoints: 10

@@ -9,4 +9,4 @@ trace: paper
 seed: 21234
 selection_blocks: 20
 evaluation_blocks: 10
-curriculum_steps: 0
+curriculum: 0

@@ -1,4 +1,6 @@
+import contextlib
 import errno
+import io
 import os
 import shutil
 import signal
@@ -9,28 +11,22 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
-from hydra import compose, initialize_config_dir
 from support import BRIEF, finish, last_checkpoint, letters, metric_rows, read_json, start, train
 
+from benchmarks.harness import preset as composed
 from toylab import load_run
-from toylab.cli.shell import CONF, resolved
+from toylab.cli.shell import CONF
 from toylab.config import RunConfig
 from toylab.runs import RunFolder, TensorFile
-from toylab.settings import parse_settings
 
 LONGER = [*BRIEF, "train.steps=80", "train.checkpoints=8", "train.log_every=3"]
 
 
-def composed(*overrides):
-    with initialize_config_dir(str(CONF), version_base="1.3"):
-        values = resolved(compose("train", list(overrides)))
-    return parse_settings(RunConfig, {key: value for key, value in values.items() if key not in ("out", "resume")})
-
-
 def refusal(*arguments):
-    with pytest.raises(SystemExit) as exit:
+    with pytest.raises(SystemExit) as exit, contextlib.redirect_stderr(io.StringIO()) as printed:
         train(*arguments)
     assert isinstance(exit.value.code, str) and "\n" not in exit.value.code
+    assert "-m" in arguments or "Error executing" not in printed.getvalue()
     return exit.value.code
 
 
@@ -60,9 +56,10 @@ def test_the_paper_preset_is_table_10():
     assert (config.seed, config.corpus.name) == (1234, "shakespeare")
     task, train, optim = config.task, config.train, config.optim
     assert (task.window, task.set_size, task.counts, task.pool_size, task.seed) == (256, 3, range(1, 11), 100, 21_234)
-    assert (task.selection_blocks, task.evaluation_blocks, task.permute, task.curriculum_steps) == (20, 10, True, 0)
+    assert (task.selection_blocks, task.evaluation_blocks, task.permute, task.curriculum) == (20, 10, True, 0)
     assert (train.steps, train.lm_steps, train.batch_size, train.accumulation) == (10_000, 1_500, 128, 1)
     assert train.loss_weights == {"count": 8, "marker": 8, "structure": 16}
+    assert (config.model.heads, config.model.rope_base, config.model.max_positions) == (8, 10_000, 384)
     assert (optim.lr, optim.warmup_steps, optim.beta1, optim.beta2, optim.eps) == (3e-4, 500, 0.9, 0.999, 1e-8)
     assert (optim.weight_decay, optim.clip, optim.muon_lr, config.model.qk_norm) == (0.01, 1, None, False)
 
@@ -104,6 +101,7 @@ def test_evaluating_more_often_changes_no_weight(reference, tmp_path):
 def test_the_modes_start_from_the_same_weights(reference, tmp_path):
     train(*BRIEF, "mode=nonthinking", "train.steps=1", f"out={tmp_path}")
     assert RunFolder(tmp_path).checkpoint(0).read_bytes() == RunFolder(reference).checkpoint(0).read_bytes()
+    assert "loss/count" in metric_rows(tmp_path)[-1] and "loss/marker" not in metric_rows(tmp_path)[-1]
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
@@ -158,7 +156,23 @@ def test_a_full_disk_at_any_write_loses_nothing(tmp_path, corpus, monkeypatch):
 def test_too_little_space_is_refused_before_training(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100_000))
     assert "disk is too full" in refusal(*BRIEF, f"out={tmp_path}")
-    assert not RunFolder(tmp_path).steps()
+    assert not RunFolder(tmp_path).exists()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1_500_000))
+    assert "first to fail was thinking-seed1" in refusal("-m", *BRIEF, "seed=1,2,3", f"out={tmp_path}")
+    train(*BRIEF, f"out={tmp_path / 'alone'}")
+
+
+def test_somebody_elses_files_are_not_overwritten_and_a_numeric_name_stays(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "2024_01").mkdir()
+    (tmp_path / "2024_01/summary.json").write_text("mine")
+    assert "2024_01 has checkpoints or metrics" in refusal(*BRIEF, "out=2024_01")
+    assert (tmp_path / "2024_01/summary.json").read_text() == "mine"
+
+
+def test_a_last_step_that_diverges_is_no_success(tmp_path):
+    assert "not finite" in refusal(*BRIEF, "optim.lr=1e30", "train.steps=1", f"out={tmp_path}")
+    assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
 
 
 def test_a_finished_run_is_left_alone_and_another_configuration_is_refused(reference):

@@ -21,6 +21,7 @@ from toylab.tasks.counting.corpus import (
 from toylab.tasks.counting.data import CountingData
 from toylab.tasks.counting.sampler import WindowSampler, maximum_entropy
 from toylab.tasks.counting.settings import CountingSettings
+from toylab.tasks.counting.vocabulary import END_THINK, SEP
 
 SEEDS = st.integers(0, 2**32)
 
@@ -37,16 +38,16 @@ def rows_of(data, batch):
 @given(
     seed=SEEDS,
     step=st.integers(1, 50),
-    changes=st.sampled_from([{}, {"set_size": 1, "pool_size": 5}, {"min_count": 3}, {"curriculum_steps": 40}]),
+    changes=st.sampled_from([{}, {"set_size": 1, "pool_size": 5}, {"min_count": 3}, {"curriculum": 0.5}]),
 )
 def test_counts_and_traces_equal_brute_force(seed, step, changes):
     data = small_data(**changes)
-    for query, window, output in rows_of(data, data.batch(seed, step, 8)):
+    for query, window, output in rows_of(data, data.batch(seed, step, 8, progress=0.3)):
         found = [character for character in window if character in query]
         items = [token for character in found for token in ("<Sep>", character)]
         assert output == ["<Think>", *items, "</Think>", "<Ans>", f"<{len(found)}>", "<EOS>"]
         assert len(found) in data.task.counts
-        assert len(window) == data.task.window_at(step)
+        assert len(window) == data.task.window_at(0.3)
 
 
 @given(seed=SEEDS, step=st.integers(1, 10_000))
@@ -180,6 +181,17 @@ def test_jitter_puts_a_position_only_classifier_at_chance(trace, expected):
         for split in ("selection", "evaluation")
     )
     assert DecisionTreeClassifier().fit(*fit).score(*test) == pytest.approx(expected, abs=0.03)
+
+
+def test_the_end_of_a_jittered_trace_is_the_cue_that_the_docs_say():
+    from sklearn.tree import DecisionTreeClassifier
+
+    data = small_data(trace="jittered", window=64, max_count=10)
+    fit, test = (
+        ((tokens == END_THINK).nonzero()[:, 1:], (tokens == SEP).sum(dim=1) - 1)
+        for tokens in (data.batch(0, step, 5_000).tokens for step in (1, 2))
+    )
+    assert DecisionTreeClassifier().fit(*fit).score(*test) == pytest.approx(0.47, abs=0.02)
 
 
 def test_forced_fillers_are_outside_the_loss():

@@ -118,12 +118,17 @@ def test_nothing_in_a_step_reads_a_tensor_back_or_has_a_shape_that_depends_on_da
                 called.add("masked_select")
             return function(*arguments, **options or {})
 
-    data = small_data(trace="jittered", curriculum_steps=9)
+    class RecordMethods(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            called.add(function.__name__)
+            return function(*arguments, **options or {})
+
+    data = small_data(trace="jittered", curriculum=0.5)
     step = stepper(data, random_model(data.vocabulary), optim=OptimSettings(muon_lr=0.01))
-    with Record():
+    with Record(), RecordMethods():
         for number in (1, 2):
-            step(number, data.batch(0, number, 4))
-    assert "_fused_adamw_" in called
+            step(number, data.batch(0, number, 4, progress=0.2))
+    assert {"_fused_adamw_", "backward"} <= called and not called & {"tolist", "cpu", "numpy"}
     assert not called & {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "masked_select", "_unique2", "equal"}
 
 

@@ -5,12 +5,13 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from toylab.cli.shell import one_line_errors, overrides, resolved, run_hydra
+from toylab.cli.shell import one_line_errors, overrides, quote_numeric_paths, resolved, run_hydra
 from toylab.errors import UserError
 
 
 def main() -> None:
     with one_line_errors():
+        quote_numeric_paths()
         run_hydra("analyze", _job)
 
 

@@ -1,7 +1,9 @@
 """One training job: builds the data and the model, opens the run folder, and reports as training goes."""
 
+import os
 import secrets
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,12 +13,12 @@ import torch
 from toylab.cli.progress import Bar
 from toylab.cli.provenance import git_commit, versions
 from toylab.cli.request import check_same_run
-from toylab.cli.sweep import StopRequest
+from toylab.cli.sweep import StopRequest, Sweep
 from toylab.cli.tracking import Tracker
 from toylab.config import RunConfig
 from toylab.errors import UserError
 from toylab.model.decoder import Decoder
-from toylab.runs import RunFolder
+from toylab.runs import RunFolder, runs_below
 from toylab.settings import plain
 from toylab.studies.dynamics import live_metrics
 from toylab.studies.registry import DYNAMICS
@@ -26,7 +28,7 @@ from toylab.subject.toy import ToyBackend
 from toylab.tasks.counting.corpus import SHAKESPEARE_SHA256, load_corpus, text_hash
 from toylab.tasks.counting.data import CountingData
 from toylab.tasks.counting.task import CountingTask
-from toylab.training.checkpoints import load_weights
+from toylab.training.checkpoints import check_disk_space, load_weights
 from toylab.training.hardware import choose_hardware, cpu_threads, keep_freed_memory
 from toylab.training.loop import Metrics, Trainer
 from toylab.training.step import Stepper
@@ -36,7 +38,7 @@ class Job:
     """Also the training loop's `Callbacks`. All that can be refused is refused before the folder is touched."""
 
     def __init__(
-        self, config: RunConfig, folder: RunFolder, sweep: str | None, threads: int | None, stop: StopRequest
+        self, config: RunConfig, folder: RunFolder, sweep: Sweep | None, threads: int | None, stop: StopRequest
     ) -> None:
         self.config, self.folder, self.sweep, self.stop = config, folder, sweep, stop
         self.studies = DYNAMICS.select(["behavior", *config.train.track])
@@ -45,24 +47,24 @@ class Job:
         # Gradients differ in their last bits between thread counts, so a resumed run keeps its own.
         earlier = min(folder.info()["threads"], joblib.cpu_count()) if folder.exists() else None
         self.threads = config.train.threads or threads or earlier or torch.get_num_threads()
-        self.hardware = choose_hardware(config.train, fixed_shapes=config.task.curriculum_steps == 0)
+        self.hardware = choose_hardware(config.train, fixed_shapes=config.task.curriculum == 0)
 
         text = load_corpus(config.corpus)
         self.corpus_hash = text_hash(text)
         self.data = CountingData(text, config.task, config.mode, self.hardware.device)
         self._check_fit()
-        if config.corpus.name == "shakespeare" and self.corpus_hash != SHAKESPEARE_SHA256:
-            print(
-                f"Note: {config.corpus.path} is not Tiny Shakespeare, so this run is on another text.",
-                file=sys.stderr,
-            )
+        for surprise in self._surprises():
+            print(f"Note: {surprise}", file=sys.stderr)
         self.record = folder.task() if folder.exists() else self.data.record()
+        if self.record["target_sets"] != self.data.target_sets():
+            raise UserError(f"These libraries draw other target sets than {folder.path} began with. See its run.json.")
         self.task = CountingTask(self.record, config.task, config.mode)
 
         vocabulary = self.data.vocabulary
         self.model = Decoder(config.model, len(vocabulary), vocabulary.counts, config.seed).to(self.hardware.device)
         if config.init_from and not folder.steps():
             load_weights(self.model, vocabulary.tokens, Path(config.init_from))
+        check_disk_space(self.model, self._checkpoints_to_come(), folder.path)
         self.tracker = Tracker(config, folder)
         self.bar = Bar(folder.path.resolve().name, config.train.steps, shared=threads is not None)
         self._latest: Metrics = {}
@@ -78,6 +80,24 @@ class Job:
             raise UserError(f"train.loss_weights needs exactly the keys {', '.join(self.data.components)}. Give those.")
         if self.folder.exists() and self.folder.info()["corpus_sha256"] != self.corpus_hash:
             raise UserError(f"The corpus is not the text that {self.folder.path} began on. Give that as corpus.path.")
+
+    def _surprises(self) -> Iterator[str]:
+        corpus, train = self.config.corpus, self.config.train
+        if corpus.name == "shakespeare" and self.corpus_hash != SHAKESPEARE_SHA256:
+            yield f"{corpus.path} is not Tiny Shakespeare, so this run is on another text."
+        if train.lm_steps >= train.steps:
+            yield f"train.lm_steps={train.lm_steps} covers the whole run, so the task's own loss is never trained."
+        if self.config.optim.warmup_steps >= train.steps:
+            yield f"optim.warmup_steps={self.config.optim.warmup_steps} covers the whole run."
+        if train.device == "auto" and os.environ.get("CUDA_VISIBLE_DEVICES") == "" and torch.version.cuda:
+            yield "any GPU is hidden from this job. With submitit, add hydra.launcher.gpus_per_node=1."
+
+    def _checkpoints_to_come(self) -> int:
+        """This run's, and if it has any, those of its sweep's runs that have not begun."""
+        steps, done = self.config.train.checkpoint_steps(), max(self.folder.steps(), default=-1)
+        waiting = self.sweep.jobs - len({*runs_below(self.sweep.folder), self.folder}) if self.sweep else 0
+        own = sum(step > done for step in steps)
+        return own and own + max(waiting, 0) * len(steps)
 
     def run(self) -> bool:
         """Train to the end and return True, or save and return False once asked to stop."""
@@ -107,12 +127,12 @@ class Job:
             check_same_run(self.config, self.folder)
             self.folder.write_config(plain(self.config))
             return
-        if self.folder.steps():
-            raise UserError(f"{self.folder.path} has checkpoints but no configuration. Choose another out.")
+        if self.folder.has_results():
+            raise UserError(f"{self.folder.path} has checkpoints or metrics but no configuration. Choose another out.")
         info = {
             "status": "running",
             "id": secrets.token_hex(6),
-            "sweep": self.sweep,
+            "sweep": self.sweep.group() if self.sweep else None,
             "versions": versions(),
             "git_commit": git_commit(),
             "corpus_sha256": self.corpus_hash,
@@ -122,7 +142,9 @@ class Job:
     def _train(self, trainer: Trainer) -> dict[str, float | None] | None:
         summary = None
         try:
-            self.folder.update_info(status="running", **self.hardware.describe())
+            code = {"versions": versions(), "git_commit": git_commit()}
+            changed = {"resumed_with": code} if not code.items() <= self.folder.info().items() else {}
+            self.folder.update_info(status="running", **self.hardware.describe(), **changed)
             with self.bar.shown():
                 if trainer.run():
                     summary = trainer.summary()

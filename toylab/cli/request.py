@@ -14,6 +14,8 @@ from toylab.settings import flatten, parse_settings, plain
 
 def read_request(values: dict[str, Any], arguments: Sequence[str], sweep: Sweep | None) -> tuple[RunConfig, RunFolder]:
     out, resume = values.pop("out"), values.pop("resume")
+    if out is None and resume is None:
+        raise UserError("out=null names no folder. Give one, or leave out out.")
     if resume is not None:
         if out is not None and Path(str(out)).resolve() != Path(str(resume)).resolve():
             raise UserError("resume continues a run in its own folder. Leave out out.")

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -21,6 +21,7 @@ from toylab.errors import UserError, unknown_name
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configuration inside the package, and a checkout beside it.
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
+PATH_KEYS = r"out|resume|run|export|init_from|corpus\.path"
 
 
 def overrides(arguments: Sequence[str]) -> list[Override]:
@@ -28,13 +29,29 @@ def overrides(arguments: Sequence[str]) -> list[Override]:
     return OverridesParser.create().parse_overrides([a for a in arguments if "=" in a and not a.startswith("-")])
 
 
+def text_of(override: Override) -> str:
+    value = override.value()
+    return value.text if isinstance(value, QuotedString) else str(value)
+
+
 def resolved(config: DictConfig) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
 
 
+def quote_numeric_paths() -> None:
+    """Hydra would read out=2024_01 as the number 202401."""
+    sys.argv[1:] = [re.sub(rf"^({PATH_KEYS})=([\d_.eE+-]+)$", r"\1='\2'", argument) for argument in sys.argv[1:]]
+
+
 def run_hydra(config_name: str, job: Callable[[DictConfig], None]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the wording to us.
+    if not is_sweep():  # Hydra prints a line of its own for any error that leaves a job.
+        job = one_line_errors()(job)
     hydra.main(str(CONF), config_name, version_base="1.3")(job)()
+
+
+def is_sweep() -> bool:
+    return bool({"-m", "--multirun"} & set(sys.argv))
 
 
 @contextmanager
@@ -62,7 +79,9 @@ def explain(error: Exception) -> str | None:
     if isinstance(error, OSError) and error.filename:
         return f"Cannot use {error.filename}: {error.strerror}. Choose another path."
     if type(error).__name__ == "OutOfMemoryError":
-        return "The GPU ran out of memory. Start again with a higher train.accumulation."
+        return "The GPU ran out of memory. Start again in another folder, with a higher train.accumulation."
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error)):
+        return "There is too little memory for this. Choose a smaller model, batch or length."
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         return _unknown_choice(error.missing_cfg_file, error.options or [])
     if isinstance(error, HydraException | OmegaConfBaseException):

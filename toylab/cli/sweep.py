@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import signal
 import time
 from collections.abc import Iterator, Mapping
@@ -13,10 +14,12 @@ from typing import Any
 import filelock
 import joblib
 
+from toylab.files import write_atomically
+
 
 @dataclass(frozen=True)
 class Sweep:
-    """`keys` are those that take several values, and `jobs` is how many runs that makes."""
+    """`name` is that of one launch. `keys` take several values, and `jobs` is how many runs that makes."""
 
     name: str
     folder: Path
@@ -27,6 +30,13 @@ class Sweep:
         """Named like `thinking-seed1-window_64`, with nothing in it that Hydra could not parse as a path."""
         extras = [f"{key.rpartition('.')[2]}_{values[key]}" for key in self.keys if key not in ("mode", "seed")]
         return self.folder / re.sub(r"[^\w.-]+", "_", "-".join([f"{mode}-seed{seed}", *extras]))
+
+    def group(self) -> str:
+        """The name that its runs share in wandb, over however many launches."""
+        with filelock.FileLock(self.folder / ".group.lock"):
+            if not (file := self.folder / ".group").exists():
+                write_atomically(file, f"{self.folder.resolve().name}-{secrets.token_hex(3)}")
+            return file.read_text(encoding="utf-8")
 
     @property
     def stop_file(self) -> Path:

@@ -13,32 +13,38 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Glob, Override
 from omegaconf import DictConfig
 
-from toylab.cli.shell import explain, one_line_errors, overrides, resolved, run_hydra
+from toylab.cli.shell import (
+    explain,
+    is_sweep,
+    one_line_errors,
+    overrides,
+    quote_numeric_paths,
+    resolved,
+    run_hydra,
+    text_of,
+)
 from toylab.cli.sweep import StopRequest, Sweep
 from toylab.errors import UserError
 
 
 def main() -> None:
     with one_line_errors():
+        quote_numeric_paths()
         given = overrides(sys.argv[1:])
         values = {override.key_or_group: override for override in given}
-        several = bool({"-m", "--multirun"} & set(sys.argv))
         # The random part keeps apart two launches in one second.
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         if "out" not in values and "resume" not in values:
             sys.argv.insert(_first_override(), f"out=runs/{name}")
-        if not several:
+        if not is_sweep():
             run_hydra("train", partial(_job, None))
             return
         if "resume" in values or ("out" in values and values["out"].is_sweep_override()):
             raise UserError("A sweep takes one out and no resume. To resume it, repeat its command with that out.")
-        out = Path(str(values["out"].value()) if "out" in values else f"runs/{name}")
+        out = Path(text_of(values["out"]) if "out" in values else f"runs/{name}")
         swept = [override for override in given if override.is_sweep_override()]
         keys = tuple(override.key_or_group for override in swept)
-        _sweep(
-            Sweep(f"{out.name}-{name}" if "out" in values else name, out, keys, math.prod(map(_size, swept))),
-            given,
-        )
+        _sweep(Sweep(name, out, keys, math.prod(map(_size, swept))), given)
 
 
 def _first_override() -> int:
@@ -82,7 +88,7 @@ def _job(sweep: Sweep | None, composed: DictConfig) -> None:
             workers = hydra.launcher.get("n_jobs", -1)
             threads = stack.enter_context(sweep.share_of_cores(workers if workers > 0 else os.cpu_count() or 1))
         try:
-            finished = not stop and Job(config, folder, sweep.name if sweep else None, threads, stop).run()
+            finished = not stop and Job(config, folder, sweep, threads, stop).run()
         except Exception as error:
             if sweep is None or (message := explain(error)) is None:
                 raise

@@ -27,8 +27,8 @@ class TrainingData(Protocol):
     def components(self) -> tuple[str, ...]:
         """The names of the components of the task's loss."""
 
-    def batch(self, seed: int, step: int, size: int) -> Batch:
-        """The batch of a one-based step: a pure function of its arguments."""
+    def batch(self, seed: int, step: int, size: int, progress: float = 1.0) -> Batch:
+        """The batch of a one-based step, `progress` of the way through training: a pure function of its arguments."""
 
     def monitored(self) -> dict[str, Batch]:
         """Fixed batches, by name, on which to follow the full-sequence loss."""

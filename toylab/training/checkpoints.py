@@ -1,5 +1,6 @@
 """A decoder's weights as a file, with what is needed to tell that they belong to another decoder."""
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from toylab.runs import TensorFile
 
 
 def weights_file(model: Decoder, vocabulary: Sequence[str]) -> TensorFile:
-    # Weights of one shape also fit a model with other heads or other tokens, and mean nothing there.
-    return TensorFile(dict(model.state_dict()), {"heads": model.shape.heads, "vocabulary": list(vocabulary)})
+    # Weights of one shape also fit a model with other heads, angles or tokens, and mean nothing there.
+    notes = {"heads": model.shape.heads, "rope_base": model.shape.rope_base, "vocabulary": list(vocabulary)}
+    return TensorFile(dict(model.state_dict()), notes)
 
 
 def load_weights(model: Decoder, vocabulary: Sequence[str], path: Path) -> None:
@@ -24,3 +26,15 @@ def load_weights(model: Decoder, vocabulary: Sequence[str], path: Path) -> None:
             "Use the model, corpus and task settings of the run that wrote it."
         )
     model.load_state_dict(stored.tensors)
+
+
+def check_disk_space(model: Decoder, checkpoints: int, folder: Path) -> None:
+    """Refuse at once if so many more checkpoints would not fit in a folder, which need not exist yet."""
+    optimizer_copies = 4  # Two moments, for the last step and the one being written.
+    needed = (checkpoints + optimizer_copies) * sum(parameter.nbytes for parameter in model.parameters())
+    free = shutil.disk_usage(next(path for path in (folder, *folder.resolve().parents) if path.exists())).free
+    if checkpoints and free < needed:
+        raise UserError(
+            f"The disk is too full: the checkpoints still to come need {needed / 1e6:,.0f} MB, and {folder} has "
+            f"{free / 1e6:,.0f} MB. Free some space, or give a new run fewer train.checkpoints."
+        )

@@ -23,6 +23,7 @@ class Hardware:
     device: torch.device
     bf16: bool = False
     compile: bool = False
+    fixed_shapes: bool = True
     rank: int = 0
     processes: int = 1
 
@@ -82,6 +83,7 @@ def choose_hardware(train: TrainSettings, fixed_shapes: bool) -> Hardware:
         device,
         bf16=native_bf16 if train.precision == "auto" else train.precision == "bf16",
         compile=repaid if train.compile == "auto" else bool(train.compile),
+        fixed_shapes=fixed_shapes,
         rank=dist.get_rank() if processes > 1 else 0,
         processes=processes,
     )

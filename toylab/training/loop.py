@@ -1,7 +1,6 @@
 """The training loop. The run folder is its only state, so it can be killed at any moment and called again."""
 
 import math
-import shutil
 import statistics
 import time
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from torch import Tensor
 from toylab.errors import UserError
 from toylab.model.decoder import Decoder
 from toylab.runs import RunFolder, TensorFile
-from toylab.tasks.batch import TrainingData
+from toylab.tasks.batch import FIRST_COMPONENT, Batch, TrainingData
 from toylab.training.checkpoints import load_weights, weights_file
 from toylab.training.objective import full_sequence_objective, weighted_losses
 from toylab.training.step import Stepper
@@ -73,7 +72,6 @@ class Trainer:
         """Train from the folder's last checkpoint. Returns False if it stopped early, on request."""
         done = self._restore()
         if self.hardware.leads:
-            self._check_disk_space(done)
             self.folder.drop_metrics_after(done)
         self.callbacks.begin(max(done, 0))
         began, interval = time.perf_counter() - self.clock.train_seconds, Interval()
@@ -84,7 +82,7 @@ class Trainer:
             stopping = self._stopping(logged=bool(row))
             if self.hardware.leads:
                 if step in self._evaluations:
-                    row |= self._evaluate(final=step == self.train.steps)
+                    row |= self._evaluate(step)
                 if row:
                     self.folder.append_metrics(row)
                 self.clock.train_seconds = time.perf_counter() - began
@@ -107,11 +105,13 @@ class Trainer:
 
     def _step(self, step: int, interval: Interval) -> Metrics:
         """Take a step. Only one that is logged waits for the device, and returns a row."""
-        batch = self.data.batch(self.seed, step, self.train.batch_size)
         began = time.perf_counter()
+        batch = self.data.batch(self.seed, step, self.train.batch_size, step / self.train.steps)
+        if self.hardware.device.type == "cpu":  # A GPU is still on the last step while this one is sampled.
+            began = time.perf_counter()
         losses, norm = self.stepper(step, batch)
         logged = step % self.train.log_every == 0 or step in self._evaluations
-        row = self._row(step, losses, norm) if logged else {}
+        row = self._row(step, batch, losses, norm) if logged else {}
         seconds = time.perf_counter() - began
         self.clock.step_seconds += seconds
         interval.steps += 1
@@ -122,11 +122,15 @@ class Trainer:
             row["tokens_per_second"] = interval.tokens / interval.seconds
         return row
 
-    def _row(self, step: int, losses: Tensor, norm: Tensor) -> Metrics:
+    def _row(self, step: int, batch: Batch, losses: Tensor, norm: Tensor) -> Metrics:
         loss, *components = self.hardware.total(losses).tolist()
         if not math.isfinite(loss + norm.item()):
             raise _diverged(step)
-        named = {f"loss/{name}": value for name, value in zip(self.data.components, components, strict=True)}
+        named = {
+            f"loss/{name}": value
+            for role, (name, value) in enumerate(zip(self.data.components, components, strict=True), FIRST_COMPONENT)
+            if (batch.roles == role).any()
+        }
         return {
             "step": step,
             "loss": loss,
@@ -144,15 +148,16 @@ class Trainer:
         return bool(self.hardware.total(torch.tensor(int(self.callbacks.should_stop()), device=self.hardware.device)))
 
     @torch.no_grad()
-    def _evaluate(self, final: bool) -> Metrics:
-        row = self.callbacks.evaluate(self.model, final)
+    def _evaluate(self, step: int) -> Metrics:
+        losses = {}
         for name, batch in self._monitored.items():
             objective = full_sequence_objective(batch, 0)
             tokens, weights = (rows.to(self.hardware.device) for rows in (batch.tokens, objective.weights))
-            row[f"teacher_forced/{name}_loss"] = weighted_losses(
-                self.model, tokens, weights, objective.first_target
-            ).item()
-        return row
+            loss = weighted_losses(self.model, tokens, weights, objective.first_target).item()
+            if not math.isfinite(loss):
+                raise _diverged(step)
+            losses[f"teacher_forced/{name}_loss"] = loss
+        return self.callbacks.evaluate(self.model, final=step == self.train.steps) | losses
 
     def _save(self, step: int) -> None:
         if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
@@ -172,17 +177,6 @@ class Trainer:
             self.stepper.optimizers.load_state(state.tensors)
             self.clock = Clock(**state.notes)
         return step
-
-    def _check_disk_space(self, done: int) -> None:
-        remaining = sum(step > done for step in self._checkpoints)
-        optimizer_copies = 4  # Two moments, for the last step and the one being written.
-        needed = (remaining + optimizer_copies) * sum(parameter.nbytes for parameter in self.model.parameters())
-        free = shutil.disk_usage(self.folder.path).free
-        if remaining and free < needed:
-            raise UserError(
-                f"The disk is too full: this run's checkpoints need {needed / 1e6:,.0f} MB, and {self.folder.path} "
-                f"has {free / 1e6:,.0f} MB. Free some space, or start again with fewer train.checkpoints."
-            )
 
 
 def _diverged(step: int) -> UserError:

@@ -1,6 +1,6 @@
 """One optimizer step. Nothing in it waits for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -29,10 +29,14 @@ class Stepper:
         self.optimizers = Optimizers(model, optim, train.steps)
         self._weights = [train.loss_weights[name] for name in components]
         self._module: nn.Module = DistributedDataParallel(model) if hardware.processes > 1 else model
-        # A CUDA graph reuses its gradient buffers, so it cannot accumulate into them.
-        self._graphs = hardware.compile and hardware.device.type == "cuda" and train.accumulation == 1
-        mode = "reduce-overhead" if self._graphs else "default"
-        self._losses = torch.compile(weighted_losses, mode=mode) if hardware.compile else weighted_losses
+        # A CUDA graph reuses its gradient buffers, so nothing may accumulate into them.
+        alone = train.accumulation == hardware.processes == 1
+        self._graphs = hardware.compile and hardware.device.type == "cuda" and alone
+        self._losses: Callable[..., Tensor] = weighted_losses
+        if hardware.compile:
+            torch.compiler.reset()  # A sweep's earlier jobs would use up the limit on recompiling.
+            mode = "reduce-overhead" if self._graphs else "default"
+            self._losses = torch.compile(weighted_losses, mode=mode, dynamic=not hardware.fixed_shapes)
 
     def __call__(self, step: int, batch: Batch) -> tuple[Float[Tensor, " term"], Float[Tensor, ""]]:
         """Learn from a batch. Returns this process's share of the loss and its components, and the gradient's norm."""

@@ -44,11 +44,11 @@ class CountingData:
                 "uniformly. Narrow the range of counts or use a longer corpus."
             )
 
-    def batch(self, seed: int, step: int, size: int) -> Batch:
+    def batch(self, seed: int, step: int, size: int, progress: float = 1.0) -> Batch:
         generator = _generator(self.device, TRAINING, seed, step)
         counts = torch.randint(len(self.task.counts), (size,), generator=generator, device=self.device)
         _, inputs = self._draw("train", counts, generator)
-        return self.layout.render(_shorten(inputs, self.task.window_at(step), generator))
+        return self.layout.render(_shorten(inputs, self.task.window_at(progress), generator))
 
     def monitored(self) -> dict[str, Batch]:
         batches = {}
@@ -59,12 +59,15 @@ class CountingData:
             batches[region] = self.layout.render(inputs)
         return batches
 
+    def target_sets(self) -> list[str]:
+        return [self._text(members) for members in self.pool]
+
     def record(self) -> dict[str, Any]:
         """All that analysis needs, as plain data: `CountingTask` reads it back without the corpus."""
         rows, edge = self._held_out(), self.task.selection_blocks * len(self.task.counts)
         return {
             "vocabulary": self.vocabulary.tokens,
-            "target_sets": [self._text(members) for members in self.pool],
+            "target_sets": self.target_sets(),
             "selection": rows[:edge],
             "evaluation": rows[edge:],
         }

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import NonNegativeInt, PositiveInt
 
 from toylab.errors import UserError
-from toylab.settings import settings
+from toylab.settings import Share, settings
 
 Mode = Literal["thinking", "nonthinking"]
 Trace = Literal["paper", "numbered", "filler", "jittered"]
@@ -24,7 +24,7 @@ class CountingSettings:
     seed: NonNegativeInt = 21_234
     selection_blocks: PositiveInt = 20
     evaluation_blocks: PositiveInt = 10
-    curriculum_steps: NonNegativeInt = 0
+    curriculum: Share = 0.0
 
     def __post_init__(self) -> None:
         if self.min_count > self.max_count:
@@ -39,9 +39,9 @@ class CountingSettings:
     def counts(self) -> range:
         return range(self.min_count, self.max_count + 1)
 
-    def window_at(self, step: int) -> int:
+    def window_at(self, progress: float) -> int:
         """The curriculum: training windows grow linearly, from half as long again as the largest count."""
         shortest = min(self.window, self.max_count * 3 // 2)
-        if step >= self.curriculum_steps:
+        if progress >= self.curriculum:
             return self.window
-        return shortest + (self.window - shortest) * step // self.curriculum_steps
+        return shortest + int((self.window - shortest) * progress / self.curriculum)
