@@ -1,34 +1,68 @@
 defaults:
   - _self_
   - study: all
+  - task: needles
+  - mode: nonthinking
+  - hf: null
   - no_hydra_files
 
-run: null
-step: null
-group_by: null
 out: null
-export: null
 device: auto
 
 study:
   blocks: 30
   controls: 10
+  heads: null
+  layers: null
   windows: null
   over: [behavior, heads, geometry]
   dynamics_blocks: 10
 
+# For your own runs.
+run: null
+step: null
+group_by: null
+export: null
+
+# For a pretrained model.
+trace: own
+hf:
+  name: null
+  revision: null
+  dtype: auto
+  device_map: null
+  quantize: null
+  yarn: null
+  max_positions: null
+  memory_mb: 4096
+  chat: true
+  reference_tokenizer: null
+  thinking: {name: null, system: null, off_system: null, prompted: false, temperature: 0, top_k: null, top_p: 1}
+  url: null
+  concurrency: 8
+  retries: 5
+  timeout: 600
+
 hydra:
   help:
     template: |
-      Run studies on a run, or on a folder of runs, and write tables and one report.
+      Run studies on your runs or on a pretrained model, and write tables and one report.
 
-        toylab-analyze run=runs/sweep                     every study
+        toylab-analyze run=runs/sweep                     a run, or a folder of runs
         toylab-analyze run=runs/sweep study=heads step=400
         toylab-analyze run=runs/sweep 'group_by=[task.window]' out=by-window
         toylab-analyze run=runs/sweep/thinking-seed1 export=exported
+        toylab-analyze hf=qwen3-8b task=needles 'mode=[nonthinking,thinking]' study=behavior
 
       In a checkout, `python analyze.py` is the same command.
-      Studies: all, learning, behavior, heads, geometry, ablation, sources, transplant, dynamics.
+
+      == Choices ==
+      hf: codellama-13b, gemma2-2b, gemma4-12b, gemma4-26b-a4b, gemma4-31b, gemma4-e4b, glm4-9b, gpt2, ministral3-8b,
+          nemotron-9b, nemotron3-4b, qwen3-4b, qwen3-8b, qwen3-14b, qwen3-32b, smollm2
+      mode: nonthinking, thinking, bullet, or a list of them
+      task: needles; counting, for an export
+      study: all, learning, behavior, laws, heads, geometry, ablation, sources, transplant, restoration, steering,
+             removal, serial, transfer, dynamics
 
       == Settings, as key=value or group.key=value ==
       $CONFIG

@@ -47,6 +47,10 @@ hydra:
       In a checkout, `python train.py` is the same command.
 
       == Choices ==
-      $APP_CONFIG_GROUPS
+      mode: thinking, nonthinking
+      experiment, model, optim: quick, paper, smoke
+      task: counting
+      corpus: letters, shakespeare
+
       == Settings, as key=value or group.key=value ==
       $CONFIG

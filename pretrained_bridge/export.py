@@ -3,6 +3,8 @@
 The paper's decoder is GPT-NeoX with a sequential residual; with QK-norm it is Persimmon.
 """
 
+import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -11,11 +13,17 @@ from einops import rearrange
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
+from toylab.config import RunConfig
 from toylab.errors import UserError
 from toylab.model.decoder import Block, Decoder
 from toylab.runs import RunFolder
+from toylab.settings import parse_settings, plain
+from toylab.tasks.counting.task import CountingTask
 from toylab.tasks.counting.vocabulary import BOS, EOS, PAD, Vocabulary
 from toylab.trained import Run
+
+RECORD = "toylab.json"
+"""The run's settings and held-out inputs, so that the export can be studied as the run is."""
 
 
 def export_run(run: Run, folder: str | Path) -> None:
@@ -24,6 +32,29 @@ def export_run(run: Run, folder: str | Path) -> None:
     Path(folder).mkdir(parents=True, exist_ok=True)
     stock_model(run.model).save_pretrained(folder)
     stock_tokenizer(run.task.vocabulary, run.config.model.max_positions).save_pretrained(folder)
+    config = {key: value for key, value in plain(run.config).items() if key in ("mode", "seed", "task", "model")}
+    (Path(folder) / RECORD).write_text(json.dumps({"config": config, "task": run.folder.task()}), encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Export:
+    config: RunConfig
+    task: CountingTask
+
+    def untrained(self) -> transformers.PreTrainedModel:
+        vocabulary = self.task.vocabulary
+        return stock_model(Decoder(self.config.model, len(vocabulary), vocabulary.counts, self.config.seed))
+
+
+def read_export(folder: Path) -> Export:
+    try:
+        record = json.loads((folder / RECORD).read_bytes())
+        config = parse_settings(RunConfig, record["config"])
+        return Export(config, CountingTask(record["task"], config.task, config.mode))
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UserError(
+            f"task=counting needs a folder that export wrote, and {folder} is none. Use task=needles."
+        ) from None
 
 
 @torch.no_grad()

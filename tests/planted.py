@@ -4,12 +4,15 @@ The targets are always a, b and c. Each feature has its own coordinate of the re
 constant coordinates make LayerNorm almost linear.
 """
 
+import functools
 import math
 
 import numpy as np
 import torch
 
 from toylab.model.decoder import Decoder, ModelSettings
+from toylab.studies.registry import STUDIES
+from toylab.studies.results import Results, RunLabel, as_estimate, matching
 from toylab.studies.study import Context, StudySettings
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
@@ -98,11 +101,12 @@ class Circuit:
         return Context(Subject(ToyBackend(self.model)), planted_task(mode), StudySettings(), untrained=untrained)
 
 
-def broad_counter():
+@functools.cache
+def broad_counter(backup=False):
     """Non-thinking. L2H2 attends evenly to the needles and to <BOS>, and the answer is read off <BOS>'s share.
 
     L1H1 marks the passage, L1H2 is a linear counter that the answer does not use, and L2H4 adds a constant
-    without which <Ans> is repeated.
+    without which <Ans> is repeated. The `backup`, L3H1, turns to the needles once L2H2 is silent.
     """
     circuit = Circuit()
     circuit.head(1, 1, [({"one": 1}, {"<BOS>": 20, "<Sep>": 40})], [({"<Sep>": 1}, {"in passage": 1})])
@@ -110,6 +114,8 @@ def broad_counter():
     circuit.relu(1, {"a": 1, "b": 1, "c": 1, "in passage": 1, "one": -1}, {"needle": 1})
     circuit.head(2, 2, [({"one": 1}, {"needle": 20, "<BOS>": 20})], [({"<BOS>": 1}, {"share": 1})])
     circuit.head(2, 4, [({"one": 1}, {"<BOS>": 20})], [({"one": 1}, {"ready": 1})])
+    if backup:
+        circuit.head(3, 1, [({"one": 1}, {"<BOS>": 10}), ({"one": 1, "share": -12}, {"needle": 30})], [])
     for count in TASK.counts:
         share = 1 / (count + 1)  # The nearest share wins: -(s - share)^2, without the s^2 that all have in common.
         nearness = {"share": 2 * share, "one": -(share**2) - 18, "ready": 10, "<Ans>": 10}
@@ -118,11 +124,27 @@ def broad_counter():
     return circuit.context("nonthinking")
 
 
-def targeted_counter():
+@functools.cache
+def last_needle_counter():
+    """Non-thinking. Layer 1 writes the running index, and L2H1 copies that of the last needle to the answer."""
+    circuit = Circuit()
+    circuit.counter(1, 1, "abc", "index", offset=-3)
+    circuit.relu(1, dict.fromkeys("abc", 1), {"needle": 20})
+    for layer, head, letter in ((1, 2, "x"), (1, 3, "y"), (1, 4, "a"), (2, 2, "b")):  # Variation that nothing reads.
+        circuit.counter(layer, head, letter, f"number of {letter}")
+    circuit.head(2, 1, [({"one": 1}, {"index": 8, "needle": 2})], [({"index": 1}, {"total": 1})])
+    for count in TASK.counts:
+        circuit.relu(3, {"total": 2 * count, "one": -(count**2) - 70, "<Ans>": 100}, {f"say <{count}>": 30})
+    return circuit.context("nonthinking")
+
+
+@functools.cache
+def targeted_counter(needs_successor=False):
     """Thinking. L3H3 attends from the k-th query to the k-th needle.
 
     Layer 1 counts needles and separators. L2H2 looks one token back, and tells each query which needle is next.
-    The answer is the number of separators, so it reads the trace and not the prompt.
+    The answer is the number of separators, so it reads the trace and not the prompt. With
+    `needs_successor`, the trace ends at any item to which L2H2 does not bring its separator.
     """
     circuit = Circuit()
     circuit.counter(1, 1, "abc", "index", offset=-3)
@@ -132,7 +154,9 @@ def targeted_counter():
     circuit.relu(1, {"index": 1, "items": -2, "one": -30.5, **dict.fromkeys(between_items, 30)}, {"say <Sep>": 100})
     circuit.relu(1, dict.fromkeys(between_items, 1), {"say </Think>": 20})
     circuit.relu(1, {"</Think>": 1}, {"say <Ans>": 50})
-    circuit.previous_token(2, 2, [({"items": 1}, {"done": 1})])
+    circuit.previous_token(2, 2, [({"items": 1}, {"done": 1}), ({"<Sep>": 1}, {"follows": 1})])
+    if needs_successor:
+        circuit.relu(2, {**dict.fromkeys("abc", 1), "in trace": 1, "one": -1.5, "follows": -1}, {"say </Think>": 2000})
     matches = [({"one": 1}, {"<BOS>": 15, "in trace": -60})]
     for k in TASK.counts:
         circuit.equals(1, "index", k, {f"needle {k}": 1}, only="abc")
@@ -142,3 +166,24 @@ def targeted_counter():
         matches.append(({f"wants {k}": 1}, {f"needle {k}": 30}))
     circuit.head(3, 3, matches, [({letter: 1}, {f"say {letter}": 50}) for letter in "abc"])
     return circuit.context("thinking")
+
+
+class Found:
+    def __init__(self, model, study, **options):
+        context = model(**options)
+        self.tables, self.estimates = STUDIES[study].run(context)
+        label = RunLabel("run", context.task.layout.mode, 0)
+        self.results = Results(
+            [label], self.estimates.assign(run="run"), lambda name: self.tables[name].assign(run="run")
+        )
+
+    def rows(self, measure, **keys):
+        rows = matching(self.estimates, {"measure": measure, **keys})
+        assert len(rows)
+        return rows
+
+    def value(self, measure, **keys):
+        return as_estimate(self.rows(measure, **keys)).value
+
+
+found = functools.cache(Found)

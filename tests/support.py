@@ -1,6 +1,8 @@
 """Small models, data and commands that many tests need."""
 
+import contextlib
 import functools
+import io
 import json
 import os
 import subprocess
@@ -8,6 +10,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 from toylab.cli import analyze as analyze_command
@@ -60,6 +63,15 @@ def train(*arguments):
 
 def analyze(*arguments):
     _call(analyze_command, arguments)
+
+
+def refusal_of(command, *arguments):
+    """The one line with which a command fails."""
+    with pytest.raises(SystemExit) as exit, contextlib.redirect_stderr(io.StringIO()) as printed:
+        command(*arguments)
+    assert isinstance(exit.value.code, str) and "\n" not in exit.value.code
+    assert "-m" in arguments or "Error executing" not in printed.getvalue()
+    return exit.value.code
 
 
 def start(*arguments, program=("train.py",), **options):

@@ -18,13 +18,13 @@ def settings(cls: type[T]) -> type[T]:
     return cast(type[T], pydantic.dataclasses.dataclass(cls, frozen=True, config=config))
 
 
-def parse_settings(cls: type[T], values: Mapping[str, Any]) -> T:
+def parse_settings(cls: type[T], values: Mapping[str, Any], *parents: str) -> T:
     """Build nested settings from plain data, naming a bad value by its key on the command line."""
     try:
         return pydantic.TypeAdapter(cls).validate_python(values)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
-        key = ".".join(str(part) for part in problem["loc"])
+        key = ".".join(str(part) for part in (*parents, *problem["loc"]) if not isinstance(part, int))
         if problem["type"] == "unexpected_keyword_argument":
             raise UserError(f"There is no setting {key}. Remove it; --help lists the settings.") from None
         raise UserError(f"{key}={problem['input']} is not valid: {problem['msg'].lower()}.") from None

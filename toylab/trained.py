@@ -41,7 +41,10 @@ class Run:
 
     @cached_property
     def task(self) -> CountingTask:
-        return CountingTask(self.folder.task(), self.config.task, self.config.mode)
+        try:
+            return CountingTask(self.folder.task(), self.config.task, self.config.mode)
+        except (KeyError, ValueError, TypeError):
+            raise UserError(f"The task of {self.folder.path} is damaged. Restore it from a copy of the run.") from None
 
     @cached_property
     def subject(self) -> Subject:

@@ -2,4 +2,6 @@ defaults:
   - quick
   - _self_
 
+lr: 0.007
+muon_lr: 0.01
 warmup_steps: 10

@@ -1,6 +1,5 @@
-import contextlib
 import errno
-import io
+import functools
 import os
 import shutil
 import signal
@@ -11,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
-from support import BRIEF, finish, last_checkpoint, letters, metric_rows, read_json, start, train
+from support import BRIEF, finish, last_checkpoint, letters, metric_rows, read_json, refusal_of, start, train
 
 from benchmarks.harness import preset as composed
 from toylab import load_run
@@ -22,12 +21,7 @@ from toylab.runs import RunFolder, TensorFile
 LONGER = [*BRIEF, "train.steps=80", "train.checkpoints=8", "train.log_every=3"]
 
 
-def refusal(*arguments):
-    with pytest.raises(SystemExit) as exit, contextlib.redirect_stderr(io.StringIO()) as printed:
-        train(*arguments)
-    assert isinstance(exit.value.code, str) and "\n" not in exit.value.code
-    assert "-m" in arguments or "Error executing" not in printed.getvalue()
-    return exit.value.code
+refusal = functools.partial(refusal_of, train)
 
 
 def wait_for(path, process):

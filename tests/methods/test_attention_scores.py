@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from support import random_model, small_data, task_of
 
-from toylab.methods import attention
 from toylab.methods.attention import Broad, Paired, attention_rows, score_heads
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
@@ -17,13 +16,12 @@ def test_broad_score_rewards_mass_and_coverage(masses, expected):
     assert Broad("", "")(np.array([[masses]], dtype=float)) == pytest.approx([expected])
 
 
-def test_spans_of_several_tokens_in_parts(monkeypatch):
+def test_spans_of_several_tokens():
     task = task_of(small_data())
     subject = Subject(ToyBackend(random_model(task.vocabulary)))
     spans = {"target": [range(2, 5), range(9, 11)], "query": [range(14, 17), range(20, 22)]}
     examples = [Example(example.tokens, 12, spans, {}, 0) for example in task.examples("selection")[:5]]
-    rows = attention_rows(subject, examples, [[16, 21]] * 5)
-    monkeypatch.setattr(attention, "ROW_BUDGET", 2_000)
+    rows = attention_rows(subject, examples, [[16, 21]] * 5, subject.heads)
     scores = score_heads(subject, examples, {"paired": Paired("query", "target"), "none": Paired("query", "absent")})
     expected = (rows[:, 0, :, 2:5].sum(-1) + rows[:, 1, :, 9:11].sum(-1)) / 2
     np.testing.assert_allclose(scores["paired"].values, expected, atol=1e-5)

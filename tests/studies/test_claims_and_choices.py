@@ -42,10 +42,28 @@ def test_a_verdict_needs_the_whole_interval(low, high, above, below):
 
 
 def test_modes_are_compared_seed_by_seed():
-    thinking, nonthinking = [0.9, 0.5, 0.7], [0.8, 0.42, 0.58]
+    thinking, nonthinking = [0.9, 0.5, 0.7], [0.8, 0.425, 0.575]
     (row,) = judge([GAP], results(thinking=thinking, nonthinking=nonthinking))
     assert (row["low"], row["high"]) == pytest.approx(stats.ttest_rel(thinking, nonthinking).confidence_interval())
     assert row["verdict"] == "holds"
+
+
+def test_seeds_that_agree_are_not_certain_and_one_seed_of_three_decides_nothing():
+    assert results(thinking=[0.5] * 3).pooled[["low", "high"]].to_numpy()[0] == pytest.approx([0.47, 0.54])
+    (row,) = judge([GAP], results(thinking=[0.5] * 3, nonthinking=[0.5] * 3))
+    assert (row["low"], row["high"]) == pytest.approx((-0.05, 0.05))
+    (row,) = judge([Claim("", "", Quantity("thinking", "m"), above=0)], results(thinking=[0.4, NAN, NAN]))
+    assert row["verdict"] == "undecided" and "measured in 1 of 3" in row["remark"]
+
+
+def test_a_score_that_never_rises_has_no_onset():
+    rows = [
+        {"study": "heads", "measure": "top_score", "score": score, "step": step, "value": value}
+        for score, values in (("T_h", [0, 0.1, 0.8]), ("U_h", [0.01] * 3))
+        for step, value in enumerate(values)
+    ]
+    estimates = pd.DataFrame(STUDIES["dynamics"].estimate({"dynamics.csv": pd.DataFrame(rows)}))
+    assert matching(estimates, {"measure": "lag"})["value"].isna().tolist() == [True]
 
 
 def test_single_runs_are_compared_by_their_own_intervals_and_a_missing_mode_is_named():

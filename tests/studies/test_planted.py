@@ -1,37 +1,20 @@
 """Each study finds what was planted, and nothing in its controls."""
 
-import functools
-
 import numpy as np
 import pytest
-from planted import TASK, broad_counter, targeted_counter
+import torch
+from planted import TASK, broad_counter, found, targeted_counter
 
+from toylab.studies.claims import judge
 from toylab.studies.registry import STUDIES
-from toylab.studies.results import Results, RunLabel, as_estimate, matching
-
-MODELS = {"nonthinking": functools.cache(broad_counter), "thinking": functools.cache(targeted_counter)}
-
-
-class Found:
-    def __init__(self, mode, study):
-        self.tables, self.estimates = STUDIES[study].run(MODELS[mode]())
-        self.results = Results([RunLabel("run", mode, 0)], self.estimates.assign(run="run"), self.tables.get)
-
-    def rows(self, measure, **keys):
-        rows = matching(self.estimates, {"measure": measure, **keys})
-        assert len(rows)
-        return rows
-
-    def value(self, measure, **keys):
-        return as_estimate(self.rows(measure, **keys)).value
+from toylab.studies.results import matching
+from toylab.studies.transplant import counter
+from toylab.subject import Read
 
 
-found = functools.cache(Found)
-
-
-@pytest.mark.parametrize("mode", MODELS)
-def test_planted_models_count_at_every_window(mode):
-    behavior = found(mode, "behavior")
+@pytest.mark.parametrize("model", [broad_counter, targeted_counter])
+def test_planted_models_count_at_every_window(model):
+    behavior = found(model, "behavior")
     assert behavior.value("accuracy") == 1
     assert (behavior.rows("error")["value"] == 0).all()
     assert list(behavior.rows("accuracy_by_window")["window"]) == [7, 10, 14, 21, 28]
@@ -39,7 +22,7 @@ def test_planted_models_count_at_every_window(mode):
 
 
 def test_broad_score_is_the_planted_mass_and_a_blank_head_is_at_chance():
-    heads, counts = found("nonthinking", "heads"), np.array(TASK.counts)
+    heads, counts = found(broad_counter, "heads"), np.array(TASK.counts)
     assert heads.rows("top_score", score="B_h")["detail"].item() == "L2H2"
     assert heads.value("top_score", score="B_h") == pytest.approx(np.mean(counts / (counts + 1)), abs=5e-3)
     visible = 6 + TASK.window + 1
@@ -50,13 +33,13 @@ def test_broad_score_is_the_planted_mass_and_a_blank_head_is_at_chance():
 
 @pytest.mark.parametrize(("score", "head"), [("T_h", "L3H3"), ("U_h", "L2H2")])
 def test_trace_scores_find_their_head_and_no_other(score, head):
-    scores = found("thinking", "heads").rows("score", score=score).set_index("head")["value"]
+    scores = found(targeted_counter, "heads").rows("score", score=score).set_index("head")["value"]
     assert scores[head] > 0.99
     assert scores.drop(head).max() < 0.05
 
 
 def test_probes_read_the_linear_counter_and_beat_their_baselines():
-    geometry = found("nonthinking", "geometry")
+    geometry = found(broad_counter, "geometry")
     for target in ("running index", "final count"):
         assert geometry.value("by_layer", target=target, probe="ridge", layer=1, readout="probe") > 0.98
         assert geometry.value("by_layer", target=target, probe="logistic", layer=1, readout="probe") > 0.9
@@ -71,7 +54,7 @@ def test_probes_read_the_linear_counter_and_beat_their_baselines():
 
 
 def test_a_perfect_probe_is_confounded_when_position_gives_the_label():
-    geometry = found("thinking", "geometry")
+    geometry = found(targeted_counter, "geometry")
     verdicts = matching(
         STUDIES["geometry"].derive(geometry.results)["geometry_probes.csv"], {"layer": "chosen", "probe": "ncc"}
     )
@@ -81,7 +64,7 @@ def test_a_perfect_probe_is_confounded_when_position_gives_the_label():
 
 
 def test_ablating_the_broad_head_gives_wrong_answers_and_its_controls_do_not():
-    ablation = found("nonthinking", "ablation")
+    ablation = found(broad_counter, "ablation")
     for method in ("zero", "mean"):
         keys = {"method": method, "k": 1}
         assert ablation.value("accuracy", role="selected", **keys) == pytest.approx(0.2)
@@ -91,7 +74,7 @@ def test_ablating_the_broad_head_gives_wrong_answers_and_its_controls_do_not():
 
 
 def test_the_format_head_is_told_apart_and_kept_out_of_the_controls():
-    ablation = found("nonthinking", "ablation")
+    ablation = found(broad_counter, "ablation")
     rescued = ablation.rows("restored_by_constant")
     assert rescued[["head", "detail", "value"]].to_numpy().tolist() == [["L2H4", "format only", 1]]
     assert ablation.value("invalid_when_zeroed") == 1
@@ -99,7 +82,7 @@ def test_the_format_head_is_told_apart_and_kept_out_of_the_controls():
 
 
 def test_ablating_the_targeted_head_and_the_successor_head():
-    ablation = found("thinking", "ablation")
+    ablation = found(targeted_counter, "ablation")
     assert ablation.value("accuracy", method="zero", k=1, role="selected") == 0
     assert ablation.value("accuracy", method="zero", k=1, role="control") == 1
     assert set(ablation.tables["ablation.csv"]["count"]) == {2, 3, 4, 5}
@@ -109,13 +92,45 @@ def test_ablating_the_targeted_head_and_the_successor_head():
 
 
 def test_nothing_repairs_the_planted_head():
-    ablation = found("nonthinking", "ablation")
+    ablation = found(broad_counter, "ablation")
     assert ablation.value("repair", k=1, part="lost") > 0.7
     assert ablation.value("repair", k=1, part="regained") == pytest.approx(0, abs=1e-6)
 
 
+def test_a_backup_head_is_seen_to_take_over():
+    assert found(broad_counter, "ablation", backup=True).value("repair", k=1, part="regained") > 0.95
+
+
+def test_a_successor_head_that_the_trace_needs_is_found():
+    ablation = found(targeted_counter, "ablation", needs_successor=True)
+    assert ablation.rows("successor", outcome="correct")["value"].tolist() == pytest.approx([1, 0.2, 1])
+
+
+def test_a_claim_says_when_its_controls_share_its_heads():
+    rows = judge(STUDIES["ablation"].claims[:1], found(broad_counter, "ablation").results)
+    assert "controls share up to" in next(rows)["remark"]
+
+
+def test_the_random_push_is_as_large_as_the_transplant():
+    context = targeted_counter()
+    pairs = counter.make_pairs(context, "evaluation", [0.6])
+    asked = [pair.target.through(pair.positions[-1]) for pair in pairs]
+    labels, conditions = zip(*counter.interventions(context, pairs, asked, 1), strict=True)
+    read = {"x": Read("resid_post", [pair.positions for pair in pairs], 1)}
+    states = dict(
+        zip(
+            [label["condition"] for label in labels],
+            context.subject.run_each(asked, read, conditions)["x"],
+            strict=True,
+        )
+    )
+    moved, pushed = ((states[name] - states["clean"]).norm(dim=2) for name in ("transplant", "orthogonal"))
+    assert moved.min() > 0.5
+    torch.testing.assert_close(moved, pushed, atol=1e-3, rtol=1e-3)
+
+
 def test_sources_are_the_planted_ones():
-    sources = found("thinking", "sources")
+    sources = found(targeted_counter, "sources")
 
     def accuracy(assay, source, role="blocked"):
         return sources.value("accuracy", assay=assay, source=source, role=role)
@@ -128,14 +143,18 @@ def test_sources_are_the_planted_ones():
         sources.tables["sources.csv"], {"assay": "next needle", "source": "whole trace", "role": "blocked"}
     )
     assert halfway.groupby("count")["tokens_blocked"].max().to_dict() == {1: 0, 2: 0, 3: 0, 4: 2, 5: 2}
+    sizes = sources.tables["sources.csv"].pivot(
+        index=["assay", "source", "input"], columns="role", values="tokens_blocked"
+    )
+    assert (sizes["control"].dropna() == sizes["blocked"].dropna().clip(upper=9)).mean() > 0.95
     assert halfway.loc[halfway["count"] <= 3, "correct"].all()
     # With no needle in sight, the broad counter always says 1.
-    assert found("nonthinking", "sources").value("effect", source="prompt needles") == pytest.approx(0.8)
+    assert found(broad_counter, "sources").value("effect", source="prompt needles") == pytest.approx(0.8)
 
 
 @pytest.mark.parametrize("pairs", ["all pairs", "same character"])
 def test_a_counter_transplant_moves_the_trace_and_its_controls_do_not(pairs):
-    transplant = found("thinking", "transplant")
+    transplant = found(targeted_counter, "transplant")
     follows = transplant.rows("follows_source", pairs=pairs, horizon=1).set_index("condition")
     assert follows.loc["transplant", ["value", "detail"]].tolist() == [1, "L1"]
     assert follows.loc[["self", "clean"], "value"].tolist() == [0, 0]
@@ -144,7 +163,7 @@ def test_a_counter_transplant_moves_the_trace_and_its_controls_do_not(pairs):
 
 
 def test_an_answer_transplant_works_from_the_planted_layer_on():
-    transplant = found("nonthinking", "transplant")
+    transplant = found(broad_counter, "transplant")
 
     def by_layer(donor, scope):
         return transplant.rows("agreement", donor=donor, scope=scope)["value"].tolist()
@@ -152,5 +171,7 @@ def test_an_answer_transplant_works_from_the_planted_layer_on():
     assert by_layer("adjacent count", "state") == by_layer("adjacent count", "cumulative") == [0, 1, 1]
     assert by_layer("adjacent count", "attention only") == [0, 1, 0]
     assert by_layer("same count", "state") == by_layer("adjacent count", "clean") == [0, 0, 0]
-    assert transplant.rows("late_effect")[["value", "n"]].to_numpy().tolist() == [[1, 100]]
+    assert transplant.rows("late_effect")[["value", "n"]].to_numpy().tolist() == [[1, 160]]
+    controls = matching(transplant.tables["transplant_answer.csv"], {"donor": "same count"})
+    assert (controls["donor_block"] != controls["block"]).all()
     assert len(matching(transplant.tables["transplant_answer.csv"], {"donor": "none"})) == 20 * 8

@@ -4,13 +4,12 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import NonNegativeInt
 
+from toylab.cli.conduct import conduct
 from toylab.cli.progress import Bar
 from toylab.cli.provenance import source_hash, versions
 from toylab.config import CIRCUMSTANCES
@@ -18,12 +17,12 @@ from toylab.errors import UserError, unknown_name
 from toylab.runs import RunFolder, analysis_folder, find_runs
 from toylab.settings import flatten, plain, settings
 from toylab.studies.analysis import Analysis, Case
-from toylab.studies.registry import DYNAMICS, STUDIES, studies_named
+from toylab.studies.registry import DYNAMICS, OF_A_RUN, studies_named
 from toylab.studies.results import RunLabel
 from toylab.studies.store import Store
 from toylab.studies.study import Context, StudySettings
 from toylab.trained import load_run
-from toylab.training.hardware import choose_device, cpu_threads, keep_freed_memory
+from toylab.training.hardware import choose_device, keep_freed_memory
 
 
 @settings
@@ -48,7 +47,7 @@ class Found:
 
 
 def analyze(config: AnalyzeConfig) -> Path:
-    studies = studies_named(config.study.name)
+    studies = studies_named(config.study.name, OF_A_RUN)
     DYNAMICS.select(config.study.over)
     choose_device(config.device)
     root, warnings = Path(config.run), list[str]()
@@ -56,16 +55,9 @@ def analyze(config: AnalyzeConfig) -> Path:
     keys = _compared_keys(runs, config.group_by, warnings)
     cases = sorted((_case(run, keys, config) for run in runs), key=lambda case: case.label.mode != "thinking")
     store = Store(Path(config.out) if config.out else analysis_folder(root))
-    store.folder.mkdir(parents=True, exist_ok=True)
-    analysis = Analysis(cases, store, _fingerprint(runs, config.study))
-
     keep_freed_memory()
-    to_do = [study for study in studies if not analysis.is_done(study)]
-    with cpu_threads(torch.get_num_threads()):
-        with Bar("analysis", len(to_do) * len(cases)).shown() as bar:
-            for study in to_do:
-                analysis.measure(study, partial(bar.advance, study.name))
-        return analysis.report(f"toylab: {root.resolve().name}", list(STUDIES.values()), warnings)
+    analysis = Analysis(cases, store, _fingerprint(runs, config.study))
+    return conduct(analysis, studies, f"toylab: {root.resolve().name}", Bar("analysis"), warnings)
 
 
 def export(config: AnalyzeConfig, folder: Path) -> None:
@@ -74,10 +66,8 @@ def export(config: AnalyzeConfig, folder: Path) -> None:
         raise UserError(
             f"export takes one run, and {config.run} holds {len(found)}. Name one, such as {found[0].path}."
         )
-    try:
-        from pretrained_bridge import export_run
-    except ModuleNotFoundError as error:
-        raise UserError(f"export needs {error.name}, which is not installed. Run: pip install transformers") from None
+    from pretrained_bridge import export_run
+
     run = load_run(found[0].path, config.step, "cpu")
     if run.skipped:
         raise UserError(f"{run.skipped[0]} The last that can be read is step={run.step}.")

@@ -66,7 +66,7 @@ class Job:
             load_weights(self.model, vocabulary.tokens, Path(config.init_from))
         check_disk_space(self.model, self._checkpoints_to_come(), folder.path)
         self.tracker = Tracker(config, folder)
-        self.bar = Bar(folder.path.resolve().name, config.train.steps, shared=threads is not None)
+        self.bar = Bar(folder.path.resolve().name, shared=threads is not None)
         self._latest: Metrics = {}
 
     def _check_fit(self) -> None:
@@ -170,7 +170,7 @@ class Job:
         return accuracy | live_metrics(tracked, context(few))
 
     def begin(self, step: int) -> None:
-        self.bar.start_at(step)
+        self.bar.start_at(step, self.config.train.steps)
         if self.hardware.leads:
             self.tracker.start()
 

@@ -12,7 +12,7 @@ SECONDS_BETWEEN_LINES = 30
 
 
 class Bar:
-    def __init__(self, title: str, total: int, shared: bool = False) -> None:
+    def __init__(self, title: str, shared: bool = False) -> None:
         """`shared` says that other processes write to the same terminal, where bars would overwrite each other."""
         console = Console(stderr=True)
         self._title, self._lines = title, shared or not console.is_terminal
@@ -27,7 +27,8 @@ class Bar:
             disable=self._lines,
             refresh_per_second=2,
         )
-        self._task = self._progress.add_task(title, total=total, status="")
+        self._task = self._progress.add_task(title, total=None, status="")
+        self._status = ""
 
     @contextmanager
     def shown(self) -> Iterator["Bar"]:
@@ -37,11 +38,22 @@ class Bar:
             with self._progress:
                 yield self
 
-    def start_at(self, done: int) -> None:
-        self._progress.reset(self._task, completed=done, status="")
+    def start_at(self, done: int, total: int) -> None:
+        self._progress.reset(self._task, completed=done, total=total, status="")
 
     def advance(self, status: str) -> None:
-        self._progress.update(self._task, advance=1, status=status)
+        self._progress.advance(self._task)
+        self.say(status)
+
+    def say(self, status: str) -> None:
+        self._status = status
+        self._show(status)
+
+    def within_step(self, done: int, due: int) -> None:
+        self._show(f"{self._status}, pass {done} of {due} in this part")
+
+    def _show(self, status: str) -> None:
+        self._progress.update(self._task, status=status)
         if self._lines and time.monotonic() - self._printed > SECONDS_BETWEEN_LINES:
             self._printed, task = time.monotonic(), self._progress.tasks[0]
             left = "" if task.time_remaining is None else f", {timedelta(seconds=task.time_remaining)} left"

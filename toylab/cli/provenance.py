@@ -3,6 +3,7 @@
 import hashlib
 import platform
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 
@@ -28,5 +29,6 @@ def git_commit() -> str | None:
     return None
 
 
-def source_hash() -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(PACKAGE.rglob("*.py")))).hexdigest()
+def source_hash(packages: Sequence[str] = ("toylab", "pretrained_bridge")) -> str:
+    files = sorted(path for package in packages for path in (PACKAGE.parent / package).rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

@@ -21,7 +21,8 @@ from toylab.errors import UserError, unknown_name
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configuration inside the package, and a checkout beside it.
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
-PATH_KEYS = r"out|resume|run|export|init_from|corpus\.path"
+PATH_KEYS = r"out|resume|run|export|init_from|corpus\.path|hf\.name|hf\.revision|task\.haystack"
+PRETRAINED_EXTRA = ("transformers", "accelerate", "httpx", "psutil", "tenacity")
 
 
 def overrides(arguments: Sequence[str]) -> list[Override]:
@@ -78,8 +79,13 @@ def explain(error: Exception) -> str | None:
         return f"The disk is full ({error.strerror}). Free some space and repeat the command; checkpoints are kept."
     if isinstance(error, OSError) and error.filename:
         return f"Cannot use {error.filename}: {error.strerror}. Choose another path."
+    if isinstance(error, ModuleNotFoundError) and (library := str(error.name).partition(".")[0]) in PRETRAINED_EXTRA:
+        return f"This needs {library}, which is not installed. Run: pip install {' '.join(PRETRAINED_EXTRA)}"
     if type(error).__name__ == "OutOfMemoryError":
-        return "The GPU ran out of memory. Start again in another folder, with a higher train.accumulation."
+        return (
+            "The GPU ran out of memory. Train in another folder with a higher train.accumulation, "
+            "or analyse with a lower hf.memory_mb or with hf.device_map=auto."
+        )
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error)):
         return "There is too little memory for this. Choose a smaller model, batch or length."
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
@@ -96,4 +102,6 @@ def explain(error: Exception) -> str | None:
 
 def _unknown_choice(path: str, options: Sequence[str]) -> str:
     group, _, name = path.rpartition("/")
+    if group == "preset":
+        return f"task={name.partition('_')[0]} is for pretrained models, and cannot be trained on. Use it with analyze."
     return str(unknown_name(group, name, options))

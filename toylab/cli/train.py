@@ -32,6 +32,8 @@ def main() -> None:
         quote_numeric_paths()
         given = overrides(sys.argv[1:])
         values = {override.key_or_group: override for override in given}
+        if "mode" in values and isinstance(values["mode"].value(), list):
+            raise UserError("A run has one mode. To train both, write -m mode=thinking,nonthinking.")
         # The random part keeps apart two launches in one second.
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         if "out" not in values and "resume" not in values:

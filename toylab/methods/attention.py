@@ -9,11 +9,9 @@ import torch
 from jaxtyping import Float
 from scipy.special import entr
 
-from toylab.subject import Condition, Read, Subject
+from toylab.subject import Condition, Head, Read, Subject
+from toylab.subject.interventions import by_layer
 from toylab.tasks.example import Example
-
-ROW_BUDGET = 2**24
-"""How many attention weights may be held at once."""
 
 Masses = Float[np.ndarray, "query head span"]
 
@@ -56,41 +54,43 @@ class Paired:
 
 @dataclass(frozen=True)
 class Scores:
-    """`chance` is the score of a head that attends evenly to all it can see. NaN marks missing spans."""
+    """`chance` is the score of a head that attends evenly to all tokens so far. NaN marks missing spans."""
 
     values: Float[np.ndarray, "example head"]
     chance: Float[np.ndarray, " example"]
 
 
 def attention_rows(
-    subject: Subject, examples: Sequence[Example], queries: Sequence[Sequence[int]], edits: Condition = ()
+    subject: Subject, examples: Sequence[Example], queries: Sequence[Sequence[int]], heads: Sequence[Head]
 ) -> Float[np.ndarray, "example query head position"]:
-    """The attention of every head, in the order of `subject.heads`."""
-    reads = {str(layer): Read("attention", queries, layer) for layer in subject.layers}
-    return torch.cat(list(subject.run(examples, reads, edits).values()), dim=2).numpy()
+    reads = {str(layer): Read("attention", queries, layer) for layer in by_layer(heads)}
+    layers = subject.run(examples, reads)
+    return torch.stack([layers[str(layer)][:, :, head - 1] for layer, head in heads], dim=2).numpy()
 
 
 def score_heads(
     subject: Subject, examples: Sequence[Example], scores: Mapping[str, HeadScore], edits: Condition = ()
 ) -> dict[str, Scores]:
-    """Each score of each head on each example. Any `edits` must name spans, as examples run in parts."""
-    queries = [sorted({end for score in scores.values() for end in example.ends(score.query)}) for example in examples]
-    weights = max(len(ends) * len(example.tokens) for ends, example in zip(queries, examples, strict=True))
-    part = max(1, ROW_BUDGET // (len(subject.heads) * max(weights, 1)))
-    # The last column is the even head.
-    results = {name: np.full((len(examples), len(subject.heads) + 1), np.nan) for name in scores}
-    for first in range(0, len(examples), part):
-        chosen = slice(first, first + part)
-        for index, rows in enumerate(attention_rows(subject, examples[chosen], queries[chosen], edits), first):
-            example, ends = examples[index], np.array(queries[index], dtype=int)
-            even = (np.arange(rows.shape[2]) <= ends[:, None]) / (ends[:, None] + 1)
-            rows = np.concatenate([rows[: len(ends)], even[:, None]], axis=1)
-            for name, score in scores.items():
-                asked, targets = (
-                    rows[np.searchsorted(ends, example.ends(score.query))],
-                    example.spans.get(score.target),
-                )
-                if len(asked) and targets:
-                    masses = np.stack([asked[:, :, span.start : span.stop].sum(axis=2) for span in targets], axis=2)
-                    results[name][index] = score(masses)
-    return {name: Scores(values[:, :-1], values[:, -1]) for name, values in results.items()}
+    """Each score of each head on each example, from one pass that keeps only the mass on each target."""
+    queries = {name: [example.ends(score.query) for example in examples] for name, score in scores.items()}
+    reads = {
+        f"{name} {layer}": Read("attention", queries[name], layer, onto=score.target)
+        for name, score in scores.items()
+        for layer in subject.layers
+    }
+    readings, results = subject.run(examples, reads, edits), {}
+    for name, score in scores.items():
+        masses = torch.cat([readings[f"{name} {layer}"] for layer in subject.layers], dim=2).numpy()
+        values, chance = np.full((len(examples), len(subject.heads)), np.nan), np.full(len(examples), np.nan)
+        for index, (example, ends) in enumerate(zip(examples, queries[name], strict=True)):
+            if ends and (targets := example.spans.get(score.target)):
+                values[index] = score(masses[index, : len(ends), :, : len(targets)].astype(float))
+                (chance[index],) = score(_even_masses(ends, targets))
+        results[name] = Scores(values, chance)
+    return results
+
+
+def _even_masses(queries: Sequence[int], targets: Sequence[range]) -> Masses:
+    seen = np.array(queries)[:, None, None] + 1
+    starts, stops = np.array([(span.start, span.stop) for span in targets]).T
+    return (np.minimum(stops, seen) - np.minimum(starts, seen)) / seen

@@ -45,6 +45,12 @@ def control_positions(candidates: Sequence[int], size: int, seed: Sequence[int])
     return sorted(np.random.default_rng(seed).permutation(candidates)[:size].tolist())
 
 
+def matched_runs(candidates: Sequence[int], sizes: Sequence[int], seed: Sequence[int]) -> list[int]:
+    """Separate runs of neighbouring candidates, one of each size, at random places and in order."""
+    gaps = np.sort(np.random.default_rng(seed).integers(len(candidates) - sum(sizes), size=len(sizes), endpoint=True))
+    return [candidates[index] for index in np.arange(sum(sizes)) + np.repeat(gaps, sizes)]
+
+
 def class_mean_directions(
     states: Float[Tensor, "state width"], labels: Tensor, count: int = 3
 ) -> Float[Tensor, "direction width"]:

@@ -1,4 +1,4 @@
-"""How hidden states are laid out: their principal components, and the noise between adjacent labels."""
+"""How hidden states are laid out: their principal components, the noise between adjacent labels, and CKA."""
 
 import math
 from itertools import pairwise
@@ -50,6 +50,29 @@ def relative_noise(fit: States, held_out: States) -> dict[int, Estimate]:
         draws = values[1:] if resampled else np.empty(0)
         noise[int(pair[0])] = percentile_estimate(values[0], draws, len(held_pair.labels))
     return noise
+
+
+def centroid_cka(first: States, second: States) -> Estimate:
+    """Linear CKA between the class means of two sets of states, whose groups are resampled independently.
+
+    It is `NO_DATA` with fewer than three labels in common: any two points are laid out alike.
+    """
+    labels = np.intersect1d(first.labels, second.labels)
+    if len(labels) < 3:
+        return NO_DATA
+    grams = []
+    with np.errstate(divide="ignore", invalid="ignore"):
+        for states, start in ((first, 0), (second, NOISE_DRAWS)):
+            weights = _row_weights(states.groups, slice(start, start + NOISE_DRAWS))[:, None]
+            shares = weights * (states.labels == labels[:, None])
+            shares /= shares.sum(axis=2, keepdims=True)
+            shares -= shares.mean(axis=1, keepdims=True)
+            centred = states.features - states.features.mean(axis=0, dtype=float)
+            gram = shares @ (centred @ centred.T) @ shares.transpose(0, 2, 1)
+            grams.append(gram / np.linalg.norm(gram, axis=(1, 2), keepdims=True))
+    values = (grams[0] * grams[1]).sum(axis=(1, 2))
+    resampled = all(len(np.unique(states.groups)) > 1 for states in (first, second))
+    return percentile_estimate(values[0], values[1:] if resampled else np.empty(0), len(second.labels))
 
 
 def _row_weights(groups: np.ndarray, draws: slice) -> Float[np.ndarray, "samples n"]:

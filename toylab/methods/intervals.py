@@ -6,7 +6,7 @@ An estimate that cannot be made is `NO_DATA`, and an interval that cannot be mad
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -52,6 +52,18 @@ def student_t(values: ArrayLike) -> Estimate:
     mean = float(values.mean())
     margin = float(stats.t.isf(TAIL, n - 1) * values.std(ddof=1) / math.sqrt(n)) if n > 1 else math.nan
     return Estimate(mean, mean - margin, mean + margin, n)
+
+
+def across_runs(runs: Sequence[Estimate]) -> Estimate:
+    """Student's t over runs that share their inputs, never narrower than their mean interval within a run.
+
+    More runs say nothing about other inputs, and runs that agree, as at 0% and 100%, would give t no width at all.
+    """
+    estimate = student_t([run.value for run in runs])
+    low, high = np.mean([(run.low, run.high) for run in runs], axis=0) if runs else (math.nan, math.nan)
+    if estimate.n > 1 and not math.isnan(low):
+        estimate = replace(estimate, low=min(estimate.low, float(low)), high=max(estimate.high, float(high)))
+    return replace(estimate, n=sum(run.n for run in runs))
 
 
 def difference(a: Estimate, b: Estimate) -> Estimate:

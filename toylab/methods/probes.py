@@ -62,7 +62,7 @@ class Projection:
     total_variance: float
 
     @classmethod
-    def fit(cls, features: Float[np.ndarray, "n d"], components: int) -> "Projection":
+    def fit(cls, features: Float[np.ndarray, "n d"], components: int, standardise: bool = True) -> "Projection":
         """Find at most `components` axes, each signed so that its largest loading is positive."""
         n, d = features.shape
         mean = features.mean(axis=0, dtype=float)
@@ -72,12 +72,12 @@ class Projection:
         varies = spread > rounding
         if not varies.any():
             return cls(mean, np.empty((d, 0)), np.empty(0), 0.0)
-        scale = np.divide(1, spread, out=np.zeros(d), where=varies)
+        scale = np.divide(1, spread if standardise else 1, out=np.zeros(d), where=varies)
         squares, axes = _principal_axes(centred * scale, components)
         real = squares / n > (rounding * scale) ** 2 @ axes**2
         axes = axes[:, real]
         axes *= np.sign(axes[np.abs(axes).argmax(axis=0), np.arange(real.sum())])
-        return cls(mean, scale[:, None] * axes, squares[real] / (n - 1), varies.sum() * n / (n - 1))
+        return cls(mean, scale[:, None] * axes, squares[real] / (n - 1), ((spread * scale) ** 2).sum() * n / (n - 1))
 
     def coordinates(self, features: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n k"]:
         return (features - self.mean) @ self.axes
@@ -100,6 +100,19 @@ def predict(
     known, unknown = projection.whitened(fit.features), projection.whitened(features)
     labels = np.asarray(fit.labels, dtype=float)
     return {probe: _read_out(probe, known, labels, unknown) for probe in probes}
+
+
+def ridge_direction(fit: States) -> Float[np.ndarray, " d"]:
+    """The unit direction in which the ridge probe's prediction grows fastest; zero if the states do not vary.
+
+    As in Appendix D.2, the features are not standardised first: the direction would go to those that vary least.
+    """
+    projection = Projection.fit(fit.features, COMPONENTS, standardise=False)
+    if not len(projection.variances):
+        return np.zeros(fit.features.shape[1])
+    weights = Ridge(alpha=1).fit(projection.whitened(fit.features), fit.labels).coef_
+    direction = projection.axes @ (weights / np.sqrt(projection.variances))
+    return direction / (np.linalg.norm(direction) or 1)
 
 
 def position_baseline(

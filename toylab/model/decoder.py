@@ -52,10 +52,10 @@ class Tap:
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
         """Causal attention, in which the queries belong to the last of the keys' tokens."""
         queries, keys = q.shape[1], k.shape[1]
-        if queries == keys:
-            return attention(q, k, v, None)
-        # is_causal would align the queries with the first tokens.
-        return attention(q, k, v, q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries))
+        # is_causal would align fewer queries with the first tokens.
+        mask = None if queries == keys else q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2)
 
 
 class KVCache(Tap):
@@ -73,7 +73,7 @@ class KVCache(Tap):
         buffer = self._buffers.get(layer, new[:, :, :, :0])
         # Spare slots save a copy for each token, but autograd needs earlier contents left untouched.
         if end > buffer.shape[3] or torch.is_grad_enabled():
-            spare = new.new_empty(*new.shape[:3], end - start + end // 4, new.shape[4])
+            spare = new.new_empty(*new.shape[:3], end - start + min(end // 4, 512), new.shape[4])
             buffer = torch.cat([buffer[:, :, :, :start], spare], dim=3)
         buffer[:, :, :, start:end] = new
         self._buffers[layer], self._lengths[layer] = buffer, end
@@ -86,12 +86,6 @@ class KVCache(Tap):
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
         return super().attend(layer, q, *self.extend(layer, k, v))
-
-
-def attention(q: Heads, k: Heads, v: Heads, visible: Tensor | None) -> Heads:
-    """Each query attends to the keys that are `visible` to it; by default, those up to its own."""
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None).transpose(1, 2)
 
 
 def rotary_angles(positions: Int[Tensor, "#batch token"], shape: ModelSettings) -> Tensor:

@@ -1,13 +1,14 @@
 """Runs studies over many models, and makes one report of all that has been measured."""
 
+import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
 
-from toylab.errors import NotMeasurable, UserError
+from toylab.errors import NotMeasurable
 from toylab.report import Block, Note, Section, Table, write_report
 from toylab.studies import charts
 from toylab.studies.claims import judge
@@ -16,9 +17,9 @@ from toylab.studies.store import Store, estimates_file
 from toylab.studies.study import Context, Row, Study, stack
 
 INTERVALS = (
-    "Intervals are 95%. A group of several runs has Student's t across them; a single run has Wilson's interval "
-    "or a bootstrap over its blocks. Heads and layers are chosen on the selection split, and every figure is "
-    "measured on the evaluation split."
+    "Intervals are 95%. A single run has Wilson's interval or a bootstrap over its blocks. A group of runs has "
+    "Student's t across them, or their mean interval where that is wider. Heads and layers are chosen on the "
+    "selection split, and measured on the evaluation split."
 )
 
 
@@ -29,15 +30,21 @@ class Case:
     label: RunLabel
     open: Callable[[], Context]
     facts: Mapping[str, str]
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """What every row of its tables must say."""
 
 
 @dataclass(frozen=True)
 class Analysis:
-    """`fingerprint` stands for all that the tables depend on: a study stored under it is not run again."""
+    """`fingerprint` stands for all that the tables depend on: a study stored under it is not run again.
+
+    The claims are about small models trained on the counting task, so other analyses are not `judged`.
+    """
 
     cases: Sequence[Case]
     store: Store
     fingerprint: str
+    judged: bool = True
 
     def is_done(self, study: Study) -> bool:
         return self.store.has(study.name, self.fingerprint)
@@ -46,19 +53,33 @@ class Analysis:
         parts: dict[str, list[pd.DataFrame]] = defaultdict(list)
         notes: dict[str, list[str]] = defaultdict(list)
         for case in self.cases:
-            context, run = case.open(), case.label.name
+            run = case.label.name
+            context = replace(case.open(), publish=self._publisher(study, case))
             try:
                 tables, estimates = study.run(context)
-            except (NotMeasurable, UserError) as reason:
+            except NotMeasurable as reason:
                 context.notes.append(f"Not measured. {reason}")
             else:
                 for name, table in (tables | {estimates_file(study.name): estimates}).items():
                     if len(table):
-                        parts[name].append(table.assign(run=run)[["run", *table]])
+                        parts[name].append(table.assign(run=run, **case.columns)[["run", *case.columns, *table]])
             for note in dict.fromkeys(context.notes):
                 notes[note].append(run)
+            del context  # Before the next model is loaded.
             after_each()
         self.store.save(study.name, self.fingerprint, {name: stack(frames) for name, frames in parts.items()}, notes)
+        shutil.rmtree(self.store.in_progress, ignore_errors=True)
+
+    def _publisher(self, study: Study, case: Case) -> Callable[[pd.DataFrame], None]:
+        """A study that is started again gives all its rows again, the finished ones at once."""
+        path = self.store.in_progress / f"{study.name}-{Path(case.label.name).name}.jsonl"
+        path.unlink(missing_ok=True)
+
+        def publish(rows: pd.DataFrame) -> None:
+            path.parent.mkdir(exist_ok=True)
+            rows.assign(**case.columns).to_json(path, orient="records", lines=True, mode="a")
+
+        return publish
 
     def report(self, title: str, studies: Sequence[Study], warnings: Sequence[str] = ()) -> Path:
         """Pool the finished studies, write their summaries and the claims, and make the page."""
@@ -69,7 +90,7 @@ class Analysis:
             if results := self.store.results(study.name, [case.label for case in self.cases]):
                 self.store.write({f"{study.name}_summary.csv": results.pooled, **study.derive(results)})
                 blocks += study.show(results)
-            claims += judge(study.claims, results or self._no_results())
+            claims += judge(study.claims if self.judged else (), results or self._no_results())
             sections.append(Section(study.name, study.title, blocks))
         if stale := [study.name for study in studies if self.store.has_any(study.name) and not self.is_done(study)]:
             earlier = f"This folder's files for {', '.join(stale)} come from other checkpoints, settings or code."

@@ -51,8 +51,8 @@ def lines(axes: Axes, rows: pd.DataFrame, x: str, series: str = "group", share: 
     _finish(axes, share)
 
 
-def bars(axes: Axes, rows: pd.DataFrame, x: str, series: str = "group") -> None:
-    """Shares as bars with whiskers, side by side for each value of `series`."""
+def bars(axes: Axes, rows: pd.DataFrame, x: str, series: str = "group", share: bool = True) -> None:
+    """Bars with whiskers, side by side for each value of `series`."""
     if _is_empty(axes, rows):
         return
     categories, groups = list(rows[x].unique()), rows.groupby(series, sort=False)
@@ -63,6 +63,17 @@ def bars(axes: Axes, rows: pd.DataFrame, x: str, series: str = "group") -> None:
         axes.bar(at, value, width, color=_colour(name, index), label=literal(name))
         axes.vlines(at, low, high, color="black", lw=1)
     axes.set_xticks(range(len(categories)), [literal(category).replace(" ", "\n", 1) for category in categories])
+    _finish(axes, share)
+
+
+def points_and_curves(axes: Axes, rows: pd.DataFrame, x: str, series: str) -> None:
+    """`observed` shares as points and `predicted` ones as a line, for each value of `series`."""
+    if _is_empty(axes, rows.assign(value=rows.get("observed"))):
+        return
+    for index, (name, line) in enumerate(rows.sort_values(x).groupby(series)):
+        axes.plot(line[x], line["observed"], "o", ms=3, color=_colour(name, index))
+        axes.plot(line[x], line["predicted"], color=_colour(name, index), label=literal(name))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     _finish(axes, share=True)
 
 

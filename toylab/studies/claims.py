@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from toylab.methods.intervals import Estimate, difference, student_t
+from toylab.methods.intervals import Estimate, across_runs, difference
 from toylab.studies.results import Results, RunLabel, as_estimate
 
 
@@ -23,9 +23,9 @@ class Quantity:
     def pooled(self, results: Results, variant: str) -> pd.DataFrame:
         return results.select(self.measure, group=self.group(variant), **self.keys)
 
-    def by_seed(self, results: Results, variant: str) -> pd.Series:
-        rows = results.per_run(self.measure, group=self.group(variant), **self.keys)
-        return rows.groupby("seed")["value"].mean().dropna()
+    def by_seed(self, results: Results, variant: str) -> dict[int, Estimate]:
+        rows = results.per_run(self.measure, group=self.group(variant), **self.keys).dropna(subset="value")
+        return {seed: as_estimate(run) for seed, run in rows.groupby("seed") if len(run) == 1}
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,9 @@ class Claim:
         if self.minus is None:
             return first
         # For one seed the modes share their initial weights and their examples, so seeds pair them.
-        paired = self.quantity.by_seed(results, variant) - self.minus.by_seed(results, variant)
-        if len(paired) > 1 and paired.notna().all():
-            return student_t(paired)
+        ours, theirs = (quantity.by_seed(results, variant) for quantity in (self.quantity, self.minus))
+        if len(ours) > 1 and ours.keys() == theirs.keys():
+            return across_runs([difference(ours[seed], theirs[seed]) for seed in ours])
         return difference(first, as_estimate(self.minus.pooled(results, variant)))
 
     def verdict(self, estimate: Estimate) -> str:
@@ -66,9 +66,16 @@ class Claim:
             return f"needs a {absent[0]} run"
         if math.isnan(estimate.value):
             return "; ".join(self.quantity.pooled(results, variant)["detail"].dropna()) or "could not be measured"
+        remarks = []
+        for quantity in quantities:
+            found = quantity.pooled(results, variant)["runs"].item()
+            if found < (runs := sum(run.group == quantity.group(variant) for run in results.runs)):
+                remarks.append(f"measured in {found} of {runs} {quantity.mode} runs")
         if math.isnan(estimate.low):
-            return "needs more seeds or more blocks for an interval"
-        return self.caveat(results, self.quantity.group(variant)) if self.caveat else ""
+            remarks.append("needs more seeds or more blocks for an interval")
+        if self.caveat:
+            remarks.append(self.caveat(results, self.quantity.group(variant)))
+        return "; ".join(dict.fromkeys(filter(None, remarks)))
 
 
 def judge(claims: Sequence[Claim], results: Results) -> Iterator[dict[str, Any]]:

@@ -39,6 +39,10 @@ def live_metrics(studies: Sequence[Study], context: Context) -> dict[str, float]
     return metrics
 
 
+def _no_baselines(results: Results, group: str) -> str:
+    return "NCC has no baselines here: see whether position alone gives the label, under Count representations"
+
+
 class Dynamics(Study):
     name = "dynamics"
     title = "Learning dynamics"
@@ -54,12 +58,14 @@ class Dynamics(Study):
             "at step 400, NCC 100% and accuracy 12%",
             Quantity("thinking", "lag", of="accuracy after NCC"),
             above=0,
+            caveat=_no_baselines,
         ),
         Claim(
             "Running-index decoding falls late in training",
             "0.42 (73.7% to 31.4%)",
             Quantity("thinking", "fall_from_peak"),
             above=0,
+            caveat=_no_baselines,
         ),
     )
 
@@ -102,7 +108,7 @@ class Dynamics(Study):
         accuracy = matching(rows, {"study": "behavior", "measure": "accuracy"})
         if len(accuracy) and len(ncc["final count"]):
             yield _lag("accuracy after NCC", _first_step(accuracy, 0.5), _first_step(ncc["final count"], 0.5))
-        earlier = _at_final_layer(rows, "cross_validated", "running index").iloc[:-1].dropna(subset="value")
+        earlier = _at_final_layer(rows, "cross_validated", "running index").iloc[1:-1].dropna(subset="value")
         if len(earlier):
             peak, curve = earlier.loc[earlier["value"].idxmax(), "step"], ncc["running index"]
             fall = difference(as_estimate(curve[curve["step"] == peak]), as_estimate(curve.iloc[-1:]))
@@ -138,13 +144,15 @@ def _at_final_layer(rows: pd.DataFrame, measure: str, target: str) -> pd.DataFra
 
 
 def _first_step(curve: pd.DataFrame, level: float) -> float:
-    return curve.loc[curve["value"] >= level, "step"].min()
+    """NaN if the level is never reached, or if it is met from the start, when nothing has been learnt."""
+    step = curve.loc[curve["value"] >= level, "step"].min()
+    return step if step > curve["step"].min() else math.nan
 
 
 def _lag(of: str, later: float, earlier: float) -> Row:
     """A number of steps. One run gives no interval for it."""
     if math.isnan(later - earlier):
-        return measured("lag", NO_DATA, of=of, detail="a curve never reaches its level")
+        return measured("lag", NO_DATA, of=of, detail="a curve starts at its level, or never reaches it")
     return measured("lag", Estimate(float(later - earlier), math.nan, math.nan, 1), of=of)
 
 
@@ -155,7 +163,7 @@ def _every_head(results: Results) -> Chart:
         for score, axes in zip(SCORES, row, strict=True):
             if len(rows := results.per_run("score", run=run.name, score=score)):
                 cells = rows.astype({"step": int}).pivot_table("value", "head", "step", sort=False)
-                charts.heatmap(axes, cells, top=None if score == "B_h" else 1)
+                charts.heatmap(axes, cells, top=results.per_run("score", score=score)["value"].max())
                 charts.label(axes, f"{score}, {run.name}", "checkpoint (step)")
             else:
                 axes.set_axis_off()
@@ -163,7 +171,7 @@ def _every_head(results: Results) -> Chart:
         "dynamics_heads",
         "Every head during training (the paper's Figures 41A to 41D)",
         "Each row follows one head of a group's first run through the checkpoints: a row that darkens "
-        "is a head taking up that role.",
+        "is a head taking up that role. Checkpoints are drawn equally wide, and each score has one scale.",
         "dynamics_by_run.csv",
         figure,
     )

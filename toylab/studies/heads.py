@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from toylab.methods.attention import Broad, HeadScore, Paired, attention_rows, score_heads
-from toylab.methods.intervals import bootstrap_mean
+from toylab.methods.intervals import NO_DATA, bootstrap_mean
 from toylab.report import Attention, AttentionExample, Block, Chart, Table
 from toylab.studies import charts
 from toylab.studies.claims import Claim, Quantity
@@ -19,10 +19,11 @@ from toylab.tasks.example import Example
 
 SCORES: dict[str, HeadScore] = {
     "B_h": Broad("answer_query", "needle"),
-    "T_h": Paired("item_query", "needle"),
+    "T_h": Paired("item_query", "item_source"),
     "U_h": Paired("item", "item_query"),
 }
 VIEWED_EXAMPLES = 3
+VIEWED_WEIGHTS = 1_000_000
 
 
 def head_scores(subject: Subject, examples: Sequence[Example], edits: Condition = ()) -> pd.DataFrame:
@@ -114,23 +115,30 @@ class Heads(Study):
             "heads_selection.csv": head_scores(context.subject, context.examples("selection")),
         }
         if not context.brief:
-            tables["heads_attention.jsonl"] = self._viewed(context)
+            tables["heads_attention.jsonl"] = self._viewed(context, tables["heads_selection.csv"])
         return tables
 
-    def _viewed(self, context: Context) -> pd.DataFrame:
-        """Attention on a few inputs of the first block, from its smallest count to its largest."""
+    def _viewed(self, context: Context, scores: pd.DataFrame) -> pd.DataFrame:
+        """Attention on a few inputs of the first block, from its smallest count to its largest.
+
+        If all heads would make the page too large, the best of each score take turns.
+        """
         examples = context.examples("evaluation")
         block = [example for example in examples if example.group == examples[0].group]
         viewed = [block[index] for index in np.unique(np.linspace(0, len(block) - 1, VIEWED_EXAMPLES).astype(int))]
         queries = [sorted({end for score in SCORES.values() for end in e.ends(score.query)}) for e in viewed]
-        weights = attention_rows(context.subject, viewed, queries).astype(float).round(4)
+        room = VIEWED_WEIGHTS // sum(len(ends) * len(e.tokens) for ends, e in zip(queries, viewed, strict=True))
+        rankings = [rank_heads(scores, score) for score in scores["score"].unique()]
+        in_turn = list(dict.fromkeys(head for rank in zip(*rankings, strict=True) for head in rank))
+        heads = sorted(in_turn[: max(room, len(rankings))])
+        weights = attention_rows(context.subject, viewed, queries, heads).astype(float).round(4)
         return pd.DataFrame(
             {
                 "label": f"{len(example.spans['needle'])} needles",
                 "tokens": context.task.spell(example.tokens),
                 "queries": asked,
                 "marked": example.positions("needle"),
-                "heads": [str(head) for head in context.subject.heads],
+                "heads": [str(head) for head in heads],
                 "weights": rows[: len(asked), :, : len(example.tokens)].tolist(),
             }
             for example, asked, rows in zip(viewed, queries, weights, strict=True)
@@ -149,8 +157,10 @@ class Heads(Study):
             top = ranking[0]
             yield measured("top_score", bootstrap_mean(wide[top], blocks), score=score, detail=str(top))
             yield measured("chance", bootstrap_mean(chance, blocks), score=score)
-            yield measured("over_twice_chance", bootstrap_mean(wide[top] - 2 * chance, blocks), score=score)
-            if (half := max(ranking).layer // 2) > 0:
+            yield measured("over_twice_chance", excess := bootstrap_mean(wide[top] - 2 * chance, blocks), score=score)
+            if not excess.value > 0:
+                yield measured("shallow_minus_deep", NO_DATA, score=score, detail="no head has twice the chance score")
+            elif (half := max(ranking).layer // 2) > 0:
                 shallow, deep = (next(h for h in ranking if (h.layer <= half) == early) for early in (True, False))
                 gap = bootstrap_mean(wide[shallow] - wide[deep], blocks)
                 yield measured("shallow_minus_deep", gap, score=score, detail=f"{shallow} - {deep}")
@@ -184,7 +194,8 @@ class Heads(Study):
         )
         viewed = results.table("heads_attention.jsonl")
         for run in runs:
-            rows = matching(viewed, {"run": run.name})
+            if (rows := matching(viewed, {"run": run.name})).empty:
+                continue
             examples = [
                 AttentionExample(row.label, row.tokens, row.queries, np.array(row.weights, dtype=float), row.marked)
                 for row in rows.itertuples()

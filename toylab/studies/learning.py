@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from toylab.errors import NotMeasurable
+from toylab.errors import NotMeasurable, UserError
 from toylab.methods.intervals import Estimate, wilson
 from toylab.report import Block, Chart
 from toylab.studies import charts
@@ -25,7 +25,10 @@ class Learning(Study):
     title = "Learning curves"
 
     def measure(self, context: Context) -> Tables:
-        rows = pd.DataFrame(context.history())
+        try:
+            rows = pd.DataFrame(context.history())
+        except UserError as error:
+            raise NotMeasurable(str(error)) from None
         if "accuracy" not in rows:
             raise NotMeasurable("There is no record of this model's training.")
         return {"learning.csv": rows.dropna(subset="accuracy").filter(["step", "evaluated", *SHARES, *LOSSES])}

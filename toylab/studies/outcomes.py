@@ -11,15 +11,8 @@ from toylab.methods.intervals import NO_DATA, paired_change, proportion, wilson
 from toylab.studies.study import Context, Row, identify, measured
 from toylab.subject import Condition
 from toylab.tasks.example import Example
-from toylab.tasks.task import Decoding
 
 AT_CHANCE = "the clean run is no better than chance"
-
-
-def own_outputs(context: Context, examples: Sequence[Example]) -> list[Example]:
-    """The examples with what the model generates in place of their gold outputs."""
-    outputs = context.generator.generate([example.prompt() for example in examples], context.task.decoding)
-    return [context.task.with_output(example, output) for example, output in zip(examples, outputs, strict=True)]
 
 
 def through_answer_query(examples: Sequence[Example]) -> list[Example]:
@@ -35,38 +28,49 @@ def last_tokens(examples: Sequence[Example]) -> list[list[int]]:
 
 def answers(context: Context, asked: Sequence[Example], conditions: Sequence[Condition]) -> list[pd.DataFrame]:
     """For each condition, the answer to examples that end at the answer query."""
-    length = max(len(example.positions("answer")) for example in context.task.examples("selection"))
-    decoding, who, frames = replace(context.task.decoding, max_tokens=length), identify(asked), []
-    for outputs in context.subject.generate_each(asked, decoding, conditions):
-        scores = [context.task.score(e, e.output + output) for e, output in zip(asked, outputs, strict=True)]
-        given = pd.array([score.answer for score in scores], dtype="Int64")
-        frames.append(who.assign(prediction=given, valid=~given.isna(), correct=[score.correct for score in scores]))
+    task, who, frames = context.haystack, identify(asked), []
+    for outputs in context.subject.generate_each(
+        asked, replace(task.decoding, max_tokens=task.budgets.answer), conditions
+    ):
+        given = pd.Series(map(task.following_answer, asked, outputs), dtype="Int64")
+        correct = (given == who["count"]).fillna(False).astype(bool)
+        frames.append(who.assign(prediction=given, valid=given.notna(), correct=correct))
     return frames
 
 
-def next_needles(context: Context, asked: Sequence[Example], conditions: Sequence[Condition]) -> list[pd.DataFrame]:
-    """For each condition, the token after examples that end at an item's query. `due` and `prediction` are ids."""
-    gold = {
-        example.labels["input"]: example
-        for split in ("selection", "evaluation")
-        for example in context.task.examples(split)
-    }
-    due = []
-    for example in asked:
-        answer = gold[example.labels["input"]]
-        due.append(answer.tokens[answer.spans["item_content"][len(example.spans["item_query"]) - 1].start])
-    who, frames, is_content = identify(asked), [], context.haystack.is_content
-    for outputs in context.subject.generate_each(asked, Decoding(max_tokens=1), conditions):
-        tokens = pd.Series([token for (token,) in outputs])
-        frames.append(who.assign(due=due, prediction=tokens, valid=tokens.map(is_content), correct=tokens == due))
+def next_needles(
+    context: Context, asked: Sequence[Example], conditions: Sequence[Condition], to_the_end: bool = False
+) -> list[pd.DataFrame]:
+    """For each condition, the needle named after examples that end at an item's query.
+
+    `to_the_end` adds `final_correct`, if the task has a budget for that.
+    """
+    task, frames = context.haystack, []
+    ending = task.budgets.ending if to_the_end else None
+    who = identify(asked).assign(due=[task.names(e, "needle")[len(e.spans["item_query"]) - 1] for e in asked])
+    decoding = replace(task.decoding, max_tokens=ending or task.budgets.next_item, force=None)
+    for outputs in context.subject.generate_each(asked, decoding, conditions):
+        named = [next(iter(items), None) for items in map(task.following_items, asked, outputs)]
+        rows = who.assign(prediction=pd.array(named, dtype="string"), valid=[name is not None for name in named])
+        rows["correct"] = (rows["prediction"] == rows["due"]).fillna(False).astype(bool)
+        if ending:
+            rows["final_correct"] = [
+                task.score(e, e.output + out).correct for e, out in zip(asked, outputs, strict=True)
+            ]
+        # Users' text stays out of the cells of a CSV.
+        frames.append(
+            rows.assign(due=rows["due"].map(repr), prediction=rows["prediction"].map(repr, na_action="ignore"))
+        )
     return frames
 
 
 def rates(rows: pd.DataFrame, **keys: Any) -> Iterator[Row]:
     """The shares of correct, wrong and invalid outputs. An input's several controls count as one trial."""
-    outcomes = rows.assign(accuracy=rows["correct"], wrong=rows["valid"] & ~rows["correct"], invalid=~rows["valid"])
-    shares = outcomes.groupby(["block", "input"])[["accuracy", "wrong", "invalid"]].mean().reset_index()
-    for measure in ("accuracy", "wrong", "invalid"):
+    outcomes = {"accuracy": rows["correct"], "wrong": rows["valid"] & ~rows["correct"], "invalid": ~rows["valid"]}
+    if "final_correct" in rows:
+        outcomes["final_accuracy"] = rows["final_correct"]
+    shares = pd.DataFrame(outcomes).groupby([rows["block"], rows["input"]]).mean().reset_index()
+    for measure in outcomes:
         yield measured(measure, proportion(shares[measure], shares["block"]), **keys)
 
 
@@ -82,13 +86,12 @@ def effect(
     minus: pd.DataFrame,
     informative: bool,
     outcome: str = "correct",
+    trial: Sequence[str] = ("block", "input"),
     **keys: Any,
 ) -> Row:
-    """The mean outcome in `rows` less that in `minus`, paired by input."""
+    """The mean outcome in `rows` less that in `minus`, paired by the columns that name a trial."""
     if not informative or rows.empty or minus.empty:
         return measured(measure, NO_DATA, detail="there is no control" if informative else AT_CHANCE, **keys)
-    first, second = (
-        side[outcome].astype(float).groupby([side["block"], side["input"]]).mean() for side in (rows, minus)
-    )
+    first, second = (side[outcome].astype(float).groupby([side[key] for key in trial]).mean() for side in (rows, minus))
     change = first - second
     return measured(measure, paired_change(change, change.index.get_level_values("block")), **keys)

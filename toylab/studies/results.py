@@ -1,5 +1,6 @@
 """One study's estimates over many runs, pooled across seeds."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -7,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from toylab.methods.intervals import NO_DATA, Estimate, student_t
+from toylab.methods.intervals import NO_DATA, Estimate, across_runs
 
 Tables = dict[str, pd.DataFrame]
 ESTIMATE = ["value", "low", "high", "n"]
@@ -86,10 +87,11 @@ def as_estimate(rows: pd.DataFrame) -> Estimate:
 
 
 def _pool(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    found = [run for run in runs if run["value"] is not None]
-    if len(found) == 1:
-        estimate = {key: float("nan") if found[0][key] is None else found[0][key] for key in ESTIMATE}
-    else:
-        estimate = asdict(student_t([run["value"] for run in found])) | {"n": sum(run["n"] for run in found)}
+    found = [
+        Estimate(*(math.nan if run[key] is None else run[key] for key in ESTIMATE))
+        for run in runs
+        if run["value"] is not None
+    ]
+    estimate = asdict(found[0] if len(found) == len(runs) == 1 else across_runs(found))
     details = dict.fromkeys(str(run["detail"]) for run in runs if run.get("detail"))
     return estimate | {"runs": len(found), "detail": "; ".join(details) or None}

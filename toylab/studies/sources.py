@@ -13,6 +13,7 @@ from toylab.studies.results import Results, Tables
 from toylab.studies.study import Context, Row, Study, stack
 from toylab.subject import Condition
 from toylab.tasks.example import Example
+from toylab.tasks.haystack import background
 
 ASSAYS = ("next needle", "answer")
 
@@ -23,7 +24,9 @@ def _latest_item(example: Example) -> list[int]:
 
 def _trace(example: Example) -> list[int]:
     """The finished trace; in one that is cut short, all up to the end of its last whole item."""
-    return example.positions("trace") or list(range(example.prompt_length, max(example.ends("item"), default=0) + 1))
+    return example.outside("trace", "answer_query") or list(
+        range(example.prompt_length, max(example.ends("item"), default=0) + 1)
+    )
 
 
 SOURCES: dict[str, Callable[[Example], list[int]]] = {
@@ -66,10 +69,11 @@ class Sources(Study):
     def measure(self, context: Context) -> Tables:
         examples, frames = context.examples("evaluation"), []
         if context.has("item_content"):
-            halfway = [e.through(e.ends("item_query")[max(1, e.labels["count"] // 2) - 1]) for e in examples]
+            middles = [max(1, min(len(e.spans["needle"]), len(e.spans["item"])) // 2) for e in examples]
+            halfway = [e.through(e.ends("item_query")[k - 1]) for e, k in zip(examples, middles, strict=True)]
             frames.append(self._block(context, halfway, outcomes.next_needles).assign(assay="next needle"))
         with context.attempt("What the answer reads"):
-            asked = outcomes.through_answer_query(outcomes.own_outputs(context, examples))
+            asked = outcomes.through_answer_query(context.own_examples("evaluation"))
             frames.append(self._block(context, asked, outcomes.answers).assign(assay="answer"))
             if len(asked) < len(examples):
                 context.notes.append(
@@ -88,9 +92,7 @@ class Sources(Study):
         for index, source in enumerate(SOURCES if context.has("item") else ["prompt needles"]):
             blocked = [SOURCES[source](example) for example in asked]
             control = [
-                control_positions(
-                    example.outside("passage", "needle"), len(positions), [index, example.labels["input"]]
-                )
+                control_positions(background(example), len(positions), [index, example.labels["input"]])
                 for example, positions in zip(asked, blocked, strict=True)
             ]
             plans += [(source, "blocked", blocked), (source, "control", control)]
@@ -123,9 +125,9 @@ class Sources(Study):
         yield Chart(
             "sources",
             "Blocking a source (the paper's Figures 39 and 40B)",
-            "A source's states are zeroed in every layer, and its control is as many background characters. A "
+            "A source's states are zeroed in every layer, and its control is as many background tokens. A "
             "blocked bar below its control means that the source is read. The next needle is asked halfway "
-            "through a teacher-forced trace, and the answer after the model's own trace.",
+            "through the trace, and the answer after it.",
             "sources_summary.csv",
             figure,
         )

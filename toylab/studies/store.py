@@ -1,6 +1,7 @@
 """An analysis folder. Each study's tables are written as soon as it ends, and are kept while their inputs stand."""
 
 import json
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,8 +35,16 @@ class Store:
         for name in self._record(study).get("tables", []):
             (self.folder / Path(name).name).unlink(missing_ok=True)
         self.write(tables)
-        record = {"fingerprint": fingerprint, "tables": list(tables), "notes": notes}
+        record = {"fingerprint": fingerprint, "tables": {name: self._checksum(name) for name in tables}, "notes": notes}
         write_atomically(self.folder / f".{study}.json", json.dumps(record))
+
+    @property
+    def in_progress(self) -> Path:
+        return self.folder / "in_progress"
+
+    @property
+    def journal(self) -> Path:
+        return self.folder / "journal.sqlite"
 
     def has_any(self, study: str) -> bool:
         return bool(self._record(study))
@@ -43,7 +52,7 @@ class Store:
     def has(self, study: str, fingerprint: str) -> bool:
         record = self._record(study)
         return record.get("fingerprint") == fingerprint and all(
-            (self.folder / name).exists() for name in record["tables"]
+            self._checksum(name) == checksum for name, checksum in record["tables"].items()
         )
 
     def notes(self, study: str) -> dict[str, list[str]]:
@@ -54,8 +63,14 @@ class Store:
         return Results(runs, estimates, self.read) if len(estimates) else None
 
     def _record(self, study: str) -> dict:
-        path = self.folder / f".{study}.json"
-        return json.loads(path.read_bytes()) if path.exists() else {}
+        try:
+            return json.loads((self.folder / f".{study}.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+
+    def _checksum(self, name: str) -> int | None:
+        path = self.folder / name
+        return zlib.crc32(path.read_bytes()) if path.exists() else None
 
 
 def estimates_file(study: str) -> str:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import pandas as pd
 from pydantic import PositiveInt
@@ -17,9 +17,12 @@ from toylab.studies.claims import Claim
 from toylab.studies.results import Results, Tables
 from toylab.subject import Generator, Subject
 from toylab.tasks.example import Example
-from toylab.tasks.task import HaystackTask, Split, Task
+from toylab.tasks.haystack import HaystackTask
+from toylab.tasks.task import Split, Task
 
 Row = dict[str, Any]
+FEW_HEADS = 64
+"""Up to this many, a model's heads are tried one by one."""
 
 
 @settings
@@ -27,6 +30,8 @@ class StudySettings:
     name: str = "all"
     blocks: PositiveInt = 30
     controls: PositiveInt = 10
+    heads: PositiveInt | None = None
+    layers: tuple[PositiveInt, ...] | None = None
     windows: tuple[PositiveInt, ...] | None = None
     over: tuple[str, ...] = ("behavior", "heads", "geometry")
     dynamics_blocks: PositiveInt = 10
@@ -37,6 +42,8 @@ class Context:
     """One model and one task, with whatever else is known about the model.
 
     With `brief`, a study leaves out its baselines and its side experiments: it is being run at many steps.
+    With a `trace`, every study of a mechanism sees that one: the model's own or the gold. Without, each has the
+    one that Appendix G gives it. `publish` takes rows that users may want to see before the study ends.
     """
 
     generator: Generator
@@ -46,12 +53,14 @@ class Context:
     untrained: Callable[[], Subject] | None = None
     checkpoints: Mapping[int, Callable[[], Subject]] = field(default_factory=dict)
     history: Callable[[], Sequence[Row]] = list
+    trace: Literal["own", "gold"] | None = None
+    publish: Callable[[pd.DataFrame], None] = lambda rows: None
     notes: list[str] = field(default_factory=list)
 
     @property
     def subject(self) -> Subject:
         if not isinstance(self.generator, Subject):
-            raise NotMeasurable("This model only generates, and the study needs its activations.")
+            raise NotMeasurable(f"The study needs activations. {self.generator.limit}")
         return self.generator
 
     @property
@@ -63,10 +72,45 @@ class Context:
     def examples(self, split: Split) -> list[Example]:
         """All of the selection split, or the first `settings.blocks` groups of the evaluation split."""
         examples = list(self.task.examples(split))
-        if split == "selection":
+        if split == "evaluation":
+            groups = set(list(dict.fromkeys(example.group for example in examples))[: self.settings.blocks])
+            examples = [example for example in examples if example.group in groups]
+        if self.trace != "own" or not self.has("item"):
             return examples
-        groups = set(list(dict.fromkeys(example.group for example in examples))[: self.settings.blocks])
-        return [example for example in examples if example.group in groups]
+        parsed = [own for own in self._generated(examples) if own.spans["item"] and own.spans["answer_query"]]
+        if not parsed:
+            raise NotMeasurable(f"None of the model's {split} traces has an item and an answer. Try trace=gold.")
+        if left_out := len(examples) - len(parsed):
+            self.notes.append(
+                f"{left_out} of {len(examples)} {split} traces lack an item or an answer, and are left out."
+            )
+        return parsed
+
+    def own_examples(self, split: Split) -> list[Example]:
+        """`examples` with what the model generates in place of their outputs, unless a `trace` is set."""
+        return self.examples(split) if self.trace else self._generated(self.examples(split))
+
+    def _generated(self, examples: Sequence[Example]) -> list[Example]:
+        outputs = self.generator.generate([example.prompt() for example in examples], self.task.decoding)
+        return list(map(self.task.with_output, examples, outputs))
+
+    def swept_layers(self, among: Sequence[int] | None = None) -> list[int]:
+        layers = self.subject.layers if among is None else among
+        if not (swept := [layer for layer in layers if layer in (self.settings.layers or layers)]):
+            raise NotMeasurable("No layer can be tried: the model has too few, or study.layers names none of them.")
+        return swept
+
+    def note_reach(self, layers: Sequence[int]) -> None:
+        """A sweep of edits that later tokens must read drops to zero where the model stops writing keys."""
+        if (cliff := self.subject.reaching_layers.stop) < max(layers):
+            self.notes.append(
+                f"From L{cliff} on, layers share earlier keys and values, so no edit reaches a later token."
+            )
+
+    def most_heads(self, few: int, many: int) -> int:
+        """The size of a bank of top heads: `few` in a small model, and up to `many` in a large one."""
+        heads = len(self.subject.heads)
+        return self.settings.heads or (few if heads <= FEW_HEADS else min(many, heads // 8))
 
     def has(self, span: str) -> bool:
         return any(example.spans.get(span) for example in self.task.examples("selection"))
@@ -85,6 +129,8 @@ class Study(ABC):
     title: ClassVar[str]
     spans: ClassVar[tuple[str, ...]] = ()
     """The spans that a task's examples must have."""
+    counts_needles: ClassVar[bool] = False
+    """Whether it needs the answer to be the number of needles."""
     teacher_forced: ClassVar[bool] = False
     claims: ClassVar[tuple[Claim, ...]] = ()
 
@@ -106,8 +152,12 @@ class Study(ABC):
 
     def run(self, context: Context) -> tuple[Tables, pd.DataFrame]:
         """The tables and the estimates. Raises `NotMeasurable` if the study does not fit."""
+        if self.spans:
+            context.subject  # noqa: B018  A model that only generates says so, before any example is made.
         if missing := [span for span in self.spans if not context.has(span)]:
             raise NotMeasurable(f"The task has no span named {' or '.join(missing)}.")
+        if self.counts_needles and not context.haystack.counts_needles:
+            raise NotMeasurable("It needs a question whose answer is the number of needles.")
         tables = {name: table for name, table in self.measure(context).items() if len(table)}
         return tables, pd.DataFrame(self.estimate(tables))
 

@@ -1,7 +1,7 @@
 """The model interface: read and edit activations at named sites, on any back end."""
 
 from toylab.subject.backend import Backend, Generator
-from toylab.subject.interventions import Add, Condition, Edit, Head, Onward, Read, Replace, zero_heads
+from toylab.subject.interventions import Add, Condition, Edit, Head, Onward, Read, Remove, Replace, zero_heads
 from toylab.subject.subject import Subject
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Head",
     "Onward",
     "Read",
+    "Remove",
     "Replace",
     "Subject",
     "zero_heads",

@@ -1,6 +1,6 @@
 """The little that a model must offer. Caching, masking, reading and editing are written once, above it."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from toylab.model.decoder import Tap
+from toylab.subject.attention import AttentionRule
 from toylab.tasks.example import Example
 from toylab.tasks.task import Decoding
 
@@ -17,6 +18,10 @@ class Generator(Protocol):
 
     @property
     def max_positions(self) -> int: ...
+
+    @property
+    def limit(self) -> str:
+        """Why its activations cannot be read."""
 
     def generate(self, examples: Sequence[Example], decoding: Decoding) -> list[tuple[int, ...]]:
         """The tokens that follow each example, up to and including a stop token."""
@@ -28,11 +33,21 @@ class Backend(Protocol):
     width: int
     max_positions: int
     device: torch.device
+    rules: Mapping[int, AttentionRule]
+    last_writer: int
+    """The last layer that computes keys and values of its own."""
 
-    def forward(self, tokens: Int[Tensor, "batch token"], positions: Int[Tensor, "batch token"], tap: Tap) -> None:
-        """Run the blocks, calling the tap at every site and for all attention. The tap may raise to end early.
+    def forward(
+        self,
+        tokens: Int[Tensor, "batch token"],
+        positions: Int[Tensor, "#batch token"],
+        tap: Tap,
+        sites: Container[tuple[str, int]],
+    ) -> None:
+        """Run the blocks, calling the tap for all attention, and at least at these sites. It may raise to end early.
 
-        Tokens must meet in `tap.attend` alone: a row may hold several branches of one example side by side.
+        Tokens must meet in `tap.attend` alone: a row may hold several branches of one example side by side. Keys
+        and values may be shared by groups of heads, but in a layer whose `k` or `v` is named, each head has its own.
         """
 
     def unembed(self, states: Float[Tensor, "*token width"]) -> Float[Tensor, "*token vocabulary"]:

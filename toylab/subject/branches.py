@@ -7,23 +7,19 @@ branch. So the prefix's keys and values are never copied.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import torch
 from einops import einsum
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from toylab.model.decoder import Heads, KVCache, Tap, attention
+from toylab.model.decoder import Heads, KVCache, Tap
+from toylab.subject.attention import NEVER, SHARED, Sight, attend, attention_weights
 from toylab.subject.backend import Backend
 from toylab.subject.interventions import Edit, Onward, Read
-from toylab.subject.plan import ABSENT, Plan
-
-SHARED = -1
-"""The branch of the prefix's slots."""
-NEVER = torch.iinfo(torch.int32).max
-"""The position of a slot that nothing may attend to."""
+from toylab.subject.plan import ABSENT, Plan, site_of
 
 
 class _Finished(Exception):
@@ -33,20 +29,21 @@ class _Finished(Exception):
 class Prefix(KVCache):
     """The clean keys and values of some examples, as far as any condition leaves them untouched."""
 
-    def __init__(self, backend: Backend, plan: Plan, rows: slice, depth: int) -> None:
+    def __init__(self, backend: Backend, plan: Plan, rows: slice) -> None:
         super().__init__()
-        self.backend, self.plan, self.rows, self.depth = backend, plan, rows, depth
+        self.backend, self.plan, self.rows = backend, plan, rows
         self.length = int(plan.starts[:, rows].max())
-        if self.length and depth:
-            tokens = plan.tokens[rows, : self.length].to(backend.device)
+        if self.length and plan.depth:
+            self._sight = Sight.of_sequence(self.length)
+            tokens, positions = plan.tokens[rows, : self.length], self._sight.query_positions
             with torch.no_grad(), suppress(_Finished):
-                backend.forward(tokens, torch.arange(self.length, device=backend.device)[None], self)
+                backend.forward(tokens.to(backend.device), positions.to(backend.device), self, plan.sites)
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
         self.extend(layer, k, v)
-        if layer == self.depth:
+        if layer == self.plan.depth:
             raise _Finished
-        return attention(q, k, v, None)
+        return attend(q, k, v, self._sight, self.backend.rules[layer])
 
 
 class Branches(Tap):
@@ -62,9 +59,7 @@ class Branches(Tap):
                 self._edits[edit.site, edit.layer].append((branch, edit))
         self._reads: dict[tuple[str, int], dict[str, Read]] = defaultdict(dict)
         for name, read in self.plan.reads.items():
-            self._reads[("resid_post", self.backend.layers) if read.site == "logits" else (read.site, read.layer)][
-                name
-            ] = read
+            self._reads[site_of(read, self.backend)][name] = read
 
         prefix.rewind(prefix.length)
         self._next = self.plan.starts[list(conditions), self.rows].amin(dim=0)
@@ -82,6 +77,14 @@ class Branches(Tap):
     def run_next(self, tokens: Int[Tensor, "row branch"]) -> Float[Tensor, "row branch width"]:
         return self._run(torch.stack([self._last, tokens], dim=2), torch.ones_like(self._next))
 
+    @contextmanager
+    def detour(self) -> Iterator[None]:
+        """Afterwards, forget the tokens that were run inside."""
+        before = self._next, self._last, self._slot_positions, self._slot_branches
+        yield
+        self._next, self._last, self._slot_positions, self._slot_branches = before
+        self.prefix.rewind(len(self._slot_branches))
+
     def _run(self, tokens: Int[Tensor, "row branch 1+token"], lengths: Int[Tensor, " row"]) -> Tensor:
         """`tokens` begins with the token before the new ones, which `Onward.after` needs."""
         rows, width, device = torch.arange(len(tokens)), tokens.shape[2] - 1, self.backend.device
@@ -91,21 +94,17 @@ class Branches(Tap):
         self._positions = self._start[:, None] + torch.arange(width)
         self._real = self._positions < self._next[:, None]
 
-        positions, branches = (
-            self._positions.repeat(1, self.count),
-            torch.arange(self.count).repeat_interleave(width),
-        )
-        self._slot_positions = torch.cat(
-            [self._slot_positions, positions.where(self._real.repeat(1, self.count), NEVER)], 1
-        )
-        self._slot_branches = torch.cat([self._slot_branches, branches])
-        related = (self._slot_branches == SHARED) | (self._slot_branches == branches[:, None])
-        self._visible: Bool[Tensor, "row query slot"] = (
-            related & (self._slot_positions[:, None, :] <= positions[:, :, None])
-        ).to(device)
+        causal = self.count == 1 and not len(self._slot_branches)
+        positions = self._positions.repeat(1, self.count)
+        slots = positions.where(self._real.repeat(1, self.count), NEVER)
+        self._slot_positions = torch.cat([self._slot_positions, slots], dim=1)
+        self._slot_branches = torch.cat([self._slot_branches, torch.arange(self.count).repeat_interleave(width)])
+        self._sight = Sight(self._slot_positions, self._slot_branches, positions, causal)
 
+        # Padding and finished rows may run past the end of a table of positions.
+        positions = positions.clamp(max=self.backend.max_positions - 1).to(device)
         with suppress(_Finished):
-            self.backend.forward(tokens[:, :, 1:].flatten(1).to(device), positions.to(device), self)
+            self.backend.forward(tokens[:, :, 1:].flatten(1).to(device), positions, self, self.plan.sites)
         return self._final.unflatten(1, (self.count, width))[rows, :, lengths - 1]
 
     def visit(self, site: str, layer: int, activation: Tensor) -> Tensor:
@@ -118,24 +117,30 @@ class Branches(Tap):
         for name, read in self._reads.get((site, layer), {}).items():
             picked = self._pick(read, activation)
             self._keep(name, self.backend.unembed(picked) if read.site == "logits" else picked)
-        if site in ("embed", "resid_post") and layer == self.prefix.depth:
+        if site in ("embed", "resid_post") and layer == self.plan.depth:
             self._final = activation
             raise _Finished
         return activation
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
-        k, v = self.prefix.extend(layer, k, v)
+        if self.prefix.length or self.plan.new_tokens:
+            k, v = self.prefix.extend(layer, k, v)
+        rule = self.backend.rules[layer]
         for name, read in self._reads.get(("attention", layer), {}).items():
-            self._keep(name, self._attention_rows(self._pick(read, q), k, self._pick(read, self._visible)))
-        return attention(q, k, v, self._visible[:, None])
+            visible = self._sight.visible(self._columns(read), rule.window)
+            self._keep(name, self._by_position(attention_weights(self._pick(read, q), k, visible, rule), read))
+        return attend(q, k, v, self._sight, rule)
 
-    def _attention_rows(self, q: Heads, k: Heads, visible: Tensor) -> Float[Tensor, "row query head position"]:
-        """Only the rows asked for are formed, and their slots are put back in the order of positions."""
-        logits = einsum(q.float(), k.float(), "row query head dim, row slot head dim -> row query head slot")
-        weights = (logits / math.sqrt(q.shape[-1])).masked_fill(~visible[:, :, None], -math.inf).softmax(dim=-1)
+    def _by_position(self, weights: Float[Tensor, "row query head slot"], read: Read) -> Tensor:
+        """Attention with its slots put back in the order of positions, or summed within each span."""
         length = self.plan.tokens.shape[1]
-        positions = self._slot_positions.clamp(max=length - 1).to(q.device)[:, None, None].expand_as(weights)
-        return weights.new_zeros(*weights.shape[:3], length).scatter_add(3, positions, weights)
+        positions = self._slot_positions.clamp(max=length - 1).to(weights.device)
+        if read.onto is None:
+            index = positions[:, None, None].expand_as(weights)
+            return weights.new_zeros(*weights.shape[:3], length).scatter_add(3, index, weights)
+        start, stop = self.plan.bounds(read.onto)[:, self.rows, None].to(weights.device)
+        inside = (start <= positions[:, :, None]) & (positions[:, :, None] < stop)
+        return einsum(weights, inside.float(), "row query head slot, row slot span -> row query head span")
 
     def _locate(self, edit: Edit, branch: int) -> tuple[Tensor, Tensor, Tensor]:
         """The rows and columns of the new tokens that an edit names, and their indices in its table."""
@@ -149,11 +154,14 @@ class Branches(Tap):
         row, slot = ((columns >= 0) & (columns < self._lengths[:, None])).nonzero(as_tuple=True)
         return row, columns[row, slot], slot
 
-    def _pick(self, read: Read, values: Tensor) -> Tensor:
-        """From `[row, branch x token, ...]`, the read's tokens: `[row, branch x position, ...]`."""
+    def _columns(self, read: Read) -> Int[Tensor, "row column"]:
+        """Where a read's tokens are among the new ones, branch by branch."""
         columns = (self.plan.table(read.where)[self.rows] - self._start[:, None]).clamp(min=0)
         offsets = torch.arange(self.count) * self._positions.shape[1]
-        return values[torch.arange(len(columns))[:, None], (offsets[:, None] + columns[:, None]).flatten(1)]
+        return (offsets[:, None] + columns[:, None]).flatten(1)
+
+    def _pick(self, read: Read, values: Tensor) -> Tensor:
+        return values[torch.arange(len(values))[:, None], self._columns(read)]
 
     def _keep(self, name: str, picked: Tensor) -> None:
         reading = picked.float().cpu().unflatten(1, (self.count, -1)).transpose(0, 1)

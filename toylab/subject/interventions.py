@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Int
+import torch.nn.functional as F
+from jaxtyping import Float, Int
 from torch import Tensor
 
 HEAD_SITES = ("q", "k", "v", "z")
@@ -41,12 +42,14 @@ class Onward:
 class Read:
     """Asks for `[example, position, ...]`, with NaN where an example has fewer positions than another.
 
-    `attention` gives `[head, key position]` for each position. `logits` takes no layer.
+    `attention` gives `[head, key position]` for each position, or with `onto`, `[head, span]`: the sum
+    within each span of that name. `logits` takes no layer.
     """
 
     site: str
     where: Positions
     layer: int = 0
+    onto: str | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +89,29 @@ class Replace(Edit):
 class Add(Edit):
     def combine(self, old: Tensor, value: Tensor) -> Tensor:
         return old + value
+
+
+@dataclass(frozen=True, eq=False)
+class Remove(Edit):
+    """Takes out the part of `activation - value` that lies in a subspace: h - U U^T (h - mean).
+
+    `basis` has orthonormal rows over the flattened activation. With `instead`, the part in that other subspace is
+    taken out, rescaled to the same norm: a control.
+    """
+
+    basis: Float[Tensor, "direction feature"]
+    instead: Float[Tensor, "direction feature"] | None = None
+
+    def combine(self, old: Tensor, value: Tensor) -> Tensor:
+        centred = (old - value).flatten(1).float()
+
+        def part(basis: Tensor) -> Tensor:
+            return centred @ basis.to(centred).T @ basis.to(centred)
+
+        removed = part(self.basis)
+        if self.instead is not None:
+            removed = F.normalize(part(self.instead), dim=1) * removed.norm(dim=1, keepdim=True)
+        return old - removed.view_as(old).to(old)
 
 
 Condition = Sequence[Edit]

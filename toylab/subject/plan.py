@@ -1,6 +1,8 @@
 """Checks a request against the model and the examples, and turns its places into tables of positions."""
 
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
 
 import torch
 from jaxtyping import Int
@@ -27,24 +29,44 @@ def padded(rows: Sequence[Sequence[int]], fill: int) -> Int[Tensor, "row column"
     return torch.tensor([[*row, *[fill] * (width - len(row))] for row in rows])
 
 
+def unpadded(rows: Int[Tensor, "row column"]) -> list[tuple[int, ...]]:
+    return [tuple(token for token in row if token != ABSENT) for row in rows.tolist()]
+
+
+def site_of(request: Read | Edit, backend: Backend) -> tuple[str, int]:
+    return ("resid_post", backend.layers) if request.site == "logits" else (request.site, request.layer)
+
+
 class Plan:
+    """`new_tokens` is about how many tokens will follow the examples; none if they are only read."""
+
     def __init__(
         self,
         backend: Backend,
         examples: Sequence[Example],
         conditions: Sequence[Condition],
         reads: Mapping[str, Read],
+        new_tokens: int = 0,
     ) -> None:
         if not examples or not conditions:
             raise ValueError("A run needs at least one example and one condition.")
-        self.examples, self.conditions, self.reads = examples, conditions, reads
+        self.examples, self.conditions, self.reads, self.new_tokens = examples, conditions, reads, new_tokens
         self.tokens = padded([example.tokens for example in examples], 0)
         self.lengths = torch.tensor([len(example.tokens) for example in examples])
+        if self.lengths.max() > backend.max_positions:
+            raise ValueError(f"An example has {self.lengths.max()} tokens, and the model {backend.max_positions}.")
         self._tables: dict[str | int, Tensor] = {}
+        self._bounds: dict[str, Tensor] = {}
         requests: list[Read | Edit] = [*reads.values(), *self.edits()]
         for request in requests:
             _check(request, backend)
+        self.depth = max((site_of(read, backend)[1] for read in reads.values()), default=backend.layers)
+        """The last layer that must run."""
+        last = ("resid_post" if self.depth else "embed", self.depth)
+        self.sites = {last, *(site_of(request, backend) for request in requests)}
         read_from = self._first([read.where for read in reads.values()], self.lengths - 1)
+        if not new_tokens and not any(conditions):
+            read_from = torch.zeros_like(read_from)  # Nothing shares a prefix, so one pass with no cache does.
         self.starts = torch.stack([self._first([edit.where for edit in edits], read_from) for edits in conditions])
         """For each condition and example, the first position that must be recomputed."""
 
@@ -58,6 +80,36 @@ class Plan:
         if key not in self._tables:
             self._tables[key] = padded(self._positions(place), ABSENT)
         return self._tables[key]
+
+    def bounds(self, name: str) -> Int[Tensor, "2 example span"]:
+        """Where each span of this name starts and stops; padded with empty spans."""
+        if name not in self._bounds:
+            spans = [example.spans.get(name, ()) for example in self.examples]
+            ends = [padded([[getattr(span, end) for span in row] for row in spans], 0) for end in ("start", "stop")]
+            self._bounds[name] = torch.stack(ends)
+        return self._bounds[name]
+
+    def digest(self) -> str:
+        """A hash of all that the results depend on."""
+        digest = hashlib.sha256()
+
+        def add(value: object) -> None:
+            if isinstance(value, Tensor):
+                add((value.shape, value.dtype))
+                digest.update(value.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            else:
+                digest.update(repr(value).encode())
+
+        for value in (self.tokens, self.lengths, list(self.reads), [len(edits) for edits in self.conditions]):
+            add(value)
+        requests: list[Read | Edit] = [*self.reads.values(), *self.edits()]
+        for request in requests:
+            add((type(request).__name__, isinstance(request.where, Onward) and ["after", request.where.after]))
+            add(self.table(request.where))
+            add(isinstance(request, Read) and request.onto is not None and self.bounds(request.onto))
+            for field in fields(request):
+                add(field.name == "where" or getattr(request, field.name))
+        return digest.hexdigest()
 
     def _positions(self, place: Positions) -> Sequence[Sequence[int]]:
         if isinstance(place, str):
@@ -89,6 +141,8 @@ def _check(request: Read | Edit, backend: Backend) -> None:
         raise ValueError(f"The site '{request.site}' has the layers {layers[0]} to {layers[-1]}, not {request.layer}.")
     if isinstance(request, Read) and isinstance(request.where, Onward):
         raise ValueError("A read needs a span's name or positions, not a rule.")
+    if isinstance(request, Read) and request.onto is not None and request.site != "attention":
+        raise ValueError("Only attention can be summed onto spans.")
     if isinstance(request, Edit) and request.heads is not None:
         if request.site not in HEAD_SITES:
             raise ValueError(f"The site '{request.site}' has no heads. Choose from: {', '.join(HEAD_SITES)}.")

@@ -1,16 +1,20 @@
 """Runs and continues examples under conditions, within a memory budget."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
-import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from toylab.subject.backend import Backend
 from toylab.subject.branches import Branches, Prefix
 from toylab.subject.interventions import Condition, Head, Read
-from toylab.subject.plan import Plan
+from toylab.subject.journal import Journal, Tensors
+from toylab.subject.plan import ABSENT, Plan, padded, unpadded
+from toylab.subject.sampling import choose_tokens
 from toylab.tasks.example import Example
 from toylab.tasks.task import Decoding
 
@@ -18,13 +22,20 @@ BRANCH_TOKENS = 256
 """Branches of one row attend over each other's masked slots, so only this many tokens of them share a pass."""
 USUAL_OUTPUT = 16
 
+Continuations = Sequence[Sequence[Sequence[int]]]
+"""For each example, equally many sequences of tokens that could follow it."""
+
 
 class Subject:
     """A model under study. `memory_mb` bounds a pass's working memory, down to one example at a time."""
 
-    def __init__(self, backend: Backend, memory_mb: float | None = None) -> None:
-        self.backend = backend
+    limit = ""
+
+    def __init__(self, backend: Backend, memory_mb: float | None = None, journal: Journal | None = None) -> None:
+        self.backend, self._journal = backend, journal
         self.layers = range(1, backend.layers + 1)
+        self.reaching_layers = range(1, backend.last_writer)
+        """The layers after which a state can still reach other tokens."""
         self.heads = [Head(layer, head) for layer in self.layers for head in range(1, backend.heads + 1)]
         self.max_positions = backend.max_positions
         memory_mb = memory_mb or (256 if backend.device.type == "cpu" else 4096)
@@ -39,20 +50,41 @@ class Subject:
         self, examples: Sequence[Example], reads: Mapping[str, Read], conditions: Sequence[Condition]
     ) -> dict[str, Tensor]:
         """`run` under each condition, as `[condition, example, position, ...]`."""
-        plan = Plan(self.backend, examples, conditions, reads)
-        depth = max(self.backend.layers if read.site == "logits" else read.layer for read in reads.values())
-        results: dict[str, Tensor] = {}
-        with torch.set_grad_enabled(any(torch.as_tensor(edit.value).requires_grad for edit in plan.edits())):
-            for chosen, branches in self._passes(plan, depth, new_tokens=0):
-                branches.run_examples()
-                for name, reading in branches.readings.items():
-                    if name not in results:
-                        results[name] = reading.new_empty(len(conditions), len(examples), *reading.shape[2:])
-                    results[name][chosen, branches.rows] = reading
-        return results
+
+        def read(branches: Branches) -> Tensors:
+            branches.run_examples()
+            return branches.readings
+
+        return self._gather(Plan(self.backend, examples, conditions, reads), "read", read)
+
+    def score_each(
+        self, examples: Sequence[Example], continuations: Continuations, conditions: Sequence[Condition]
+    ) -> Float[Tensor, "condition example continuation"]:
+        """The log-probability of each whole continuation."""
+        table = padded([tokens for options in continuations for tokens in options], ABSENT)
+        table = table.unflatten(0, (len(examples), -1))
+
+        def score(branches: Branches) -> Tensors:
+            def log_probabilities(states: Tensor, tokens: Tensor) -> Tensor:
+                every = self.backend.unembed(states).float().log_softmax(dim=2)
+                index = tokens[:, None].expand(-1, branches.count, -1).to(every.device)
+                return every.gather(2, index.clamp(min=0)).where(index != ABSENT, 0).cpu()
+
+            options = table[branches.rows]
+            totals = list(log_probabilities(branches.run_examples(), options[:, :, 0]).unbind(2))
+            for index, option in enumerate(options.unbind(1)):
+                with branches.detour():
+                    for given, due in itertools.pairwise(option.unbind(1)):
+                        if (due != ABSENT).any():
+                            states = branches.run_next(given.clamp(min=0)[:, None].expand(-1, branches.count))
+                            totals[index] = totals[index] + log_probabilities(states, due[:, None])[:, :, 0]
+            return {"score": torch.stack(totals, dim=2).transpose(0, 1)}
+
+        plan = Plan(self.backend, examples, conditions, {}, new_tokens=table.shape[2])
+        return self._gather(plan, f"score {table.tolist()}", score)["score"]
 
     def generate(self, examples: Sequence[Example], decoding: Decoding, edits: Condition = ()) -> list[tuple[int, ...]]:
-        """The tokens that follow each example, up to and including a stop token."""
+        """The tokens that follow each example, up to and including a stop token, or until the context is full."""
         return self.generate_each(examples, decoding, [edits])[0]
 
     @torch.no_grad()
@@ -60,57 +92,81 @@ class Subject:
         self, examples: Sequence[Example], decoding: Decoding, conditions: Sequence[Condition]
     ) -> list[list[tuple[int, ...]]]:
         """`generate` under each condition, as `[condition][example]`."""
-        plan = Plan(self.backend, examples, conditions, {})
+        plan = Plan(self.backend, examples, conditions, {}, new_tokens=min(decoding.max_tokens, USUAL_OUTPUT))
         results: list[list[tuple[int, ...]]] = [[] for _ in conditions]
-        for chosen, branches in self._passes(plan, self.backend.layers, min(decoding.max_tokens, USUAL_OUTPUT)):
-            for outputs in self._continue(branches, decoding):
-                for condition, output in zip(chosen, outputs, strict=True):
-                    results[condition].append(tuple(output))
+        purpose = f"generate {replace(decoding, force=None)} {decoding.force is None}"
+        for chosen, _, result in self._passes(plan, purpose, functools.partial(self._continue, decoding)):
+            for outputs in result["tokens"]:
+                for condition, output in zip(chosen, unpadded(outputs), strict=True):
+                    results[condition].append(output)
         return results
 
-    def _continue(self, branches: Branches, decoding: Decoding) -> list[list[list[int]]]:
-        examples = branches.plan.examples[branches.rows]
+    def _continue(self, decoding: Decoding, branches: Branches) -> Tensors:
+        examples, numbers = branches.plan.examples[branches.rows], range(len(branches.plan.examples))[branches.rows]
+        budgets = [min(decoding.max_tokens, self.max_positions + 1 - len(example.tokens)) for example in examples]
         outputs: list[list[list[int]]] = [[[] for _ in range(branches.count)] for _ in examples]
         unfinished = [(row, branch) for row in range(len(examples)) for branch in range(branches.count)]
         states = branches.run_examples()
-        for step in range(1, decoding.max_tokens + 1):
-            chosen = _choose(self.backend.unembed(states), decoding, branches.rows.start, step).tolist()
+        for step in itertools.count(1):
+            chosen = choose_tokens(self.backend.unembed(states), decoding.sampling, numbers, step).tolist()
             for row, branch in unfinished:
                 forced = decoding.force(examples[row], outputs[row][branch]) if decoding.force else None
                 if forced is not None:
                     chosen[row][branch] = forced
                 outputs[row][branch].append(chosen[row][branch])
-            unfinished = [(row, branch) for row, branch in unfinished if chosen[row][branch] not in decoding.stop]
-            if not unfinished or step == decoding.max_tokens:
+            unfinished = [(r, b) for r, b in unfinished if chosen[r][b] not in decoding.stop and step < budgets[r]]
+            if not unfinished:
                 break
             states = branches.run_next(torch.tensor(chosen))
-        return outputs
+        return {
+            "tokens": padded([output for row in outputs for output in row], ABSENT).unflatten(0, (len(outputs), -1))
+        }
 
-    def _passes(self, plan: Plan, depth: int, new_tokens: int) -> Iterator[tuple[list[int], Branches]]:
-        """Cut the examples into batches, and the conditions into groups that recompute about as much."""
-        widths = ((plan.lengths - plan.starts).amax(dim=1) + new_tokens).tolist()
-        groups: list[list[int]] = [[]]
-        for condition in sorted(range(len(widths)), key=widths.__getitem__):
-            group, width = groups[-1], widths[condition]
-            if group and ((len(group) + 1) * width > BRANCH_TOKENS or width > 2 * widths[group[0]]):
-                groups.append([])
-            groups[-1].append(condition)
-        row_tokens = int(plan.starts.max()) + max(len(group) * widths[group[-1]] for group in groups)
-        batch = max(1, self._token_budget // row_tokens)
-        for first in range(0, len(plan.examples), batch):
-            prefix = Prefix(self.backend, plan, slice(first, first + batch), depth)
-            for group in groups:
-                yield group, Branches(prefix, group)
+    def _gather(self, plan: Plan, purpose: str, work: Callable[[Branches], Tensors]) -> Tensors:
+        """The results of all passes, each `[branch, row, ...]`, as `[condition, example, ...]`."""
+        results: Tensors = {}
+        with torch.set_grad_enabled(any(torch.as_tensor(edit.value).requires_grad for edit in plan.edits())):
+            for chosen, rows, result in self._passes(plan, purpose, work):
+                for name, values in result.items():
+                    if name not in results:
+                        results[name] = values.new_empty(len(plan.conditions), len(plan.examples), *values.shape[2:])
+                    results[name][chosen, rows] = values
+        return results
+
+    def _passes(
+        self, plan: Plan, purpose: str, work: Callable[[Branches], Tensors]
+    ) -> Iterator[tuple[list[int], slice, Tensors]]:
+        """Do some work for each batch of examples and each group of conditions, unless the journal has its result."""
+        groups, row_tokens = _groups(plan)
+        size = max(1, self._token_budget // row_tokens)
+        batches = [slice(first, first + size) for first in range(0, len(plan.examples), size)]
+        journal = None if torch.is_grad_enabled() else self._journal
+        request = f"{purpose} {plan.digest()}" if journal else ""
+
+        @functools.lru_cache(maxsize=1)
+        def prefix(first: int) -> Prefix:
+            return Prefix(self.backend, plan, slice(first, first + size))
+
+        def compute(rows: slice, group: list[int]) -> Tensors:
+            return work(Branches(prefix(rows.start), group))
+
+        for done, (rows, group) in enumerate(itertools.product(batches, groups), start=1):
+            if group is groups[0]:
+                prefix.cache_clear()  # Before the next is made, or two would be held at once.
+            if journal is None:
+                yield group, rows, compute(rows, group)
+            else:
+                yield group, rows, journal.recall(f"{request} {rows} {group}", functools.partial(compute, rows, group))
+                journal.on_progress(done, len(batches) * len(groups))
 
 
-def _choose(
-    logits: Float[Tensor, "row branch vocabulary"], decoding: Decoding, first_example: int, step: int
-) -> Int[Tensor, "row branch"]:
-    """Gumbel-max sampling. The noise depends on the example and the step, not on the batch or the condition."""
-    if decoding.temperature:
-        rows = range(first_example, first_example + len(logits))
-        noise = np.stack(
-            [np.random.default_rng([decoding.seed, row, step]).gumbel(size=logits.shape[2]) for row in rows]
-        )
-        logits = logits.float().cpu() / decoding.temperature + torch.from_numpy(noise)[:, None]
-    return logits.argmax(dim=2)
+def _groups(plan: Plan) -> tuple[list[list[int]], int]:
+    """Groups of conditions that recompute about as much, and the most tokens that a row then holds."""
+    widths = ((plan.lengths - plan.starts).amax(dim=1) + plan.new_tokens).tolist()
+    groups: list[list[int]] = [[]]
+    for condition in sorted(range(len(widths)), key=widths.__getitem__):
+        group, width = groups[-1], widths[condition]
+        if group and ((len(group) + 1) * width > BRANCH_TOKENS or width > 2 * widths[group[0]]):
+            groups.append([])
+        groups[-1].append(condition)
+    return groups, int(plan.starts.max()) + max(len(group) * widths[group[-1]] for group in groups)

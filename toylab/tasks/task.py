@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol
 
 from toylab.tasks.example import Example
 
@@ -10,8 +10,21 @@ Split = Literal["selection", "evaluation"]
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """Greedy over the whole vocabulary, unless there is a temperature."""
+
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int = 0
+
+
+GREEDY = Sampling()
+
+
+@dataclass(frozen=True)
 class Decoding:
-    """How to continue a prompt: greedily over the whole vocabulary, unless a temperature is given.
+    """How to continue a prompt.
 
     `force` is a harness. Given an example and the tokens generated after it, it returns the token that
     must come next, or None to let the model choose.
@@ -20,8 +33,7 @@ class Decoding:
     max_tokens: int
     stop: frozenset[int] = frozenset()
     force: Callable[[Example, Sequence[int]], int | None] | None = None
-    temperature: float = 0.0
-    seed: int = 0
+    sampling: Sampling = GREEDY
 
 
 @dataclass(frozen=True)
@@ -47,21 +59,3 @@ class Task(Protocol):
     def score(self, example: Example, output: Sequence[int]) -> Score: ...
 
     def spell(self, tokens: Sequence[int]) -> list[str]: ...
-
-
-@runtime_checkable
-class HaystackTask(Task, Protocol):
-    """A task that hides needles in a passage and asks how many there are.
-
-    Its examples have the label `count`, and the spans `passage`, `needle`, `answer_query` and `answer`. A
-    trace adds `trace` and, for each needle, `item`, `item_query` and `item_content`.
-    """
-
-    def is_content(self, token: int) -> bool:
-        """Whether a token could name a needle, and is not part of the output's format."""
-
-    def with_length(self, example: Example, length: int) -> Example:
-        """The same needles in a passage of another length, with background dropped or repeated at random."""
-
-    def shifted(self, example: Example, by: int) -> Example:
-        """The example with all that follows the passage moved, by changing the end of its background."""

@@ -7,12 +7,24 @@ import pandas as pd
 from toylab.methods.intervals import bootstrap_mean, proportion
 from toylab.report import Block, Chart, Note, Table
 from toylab.studies import charts, outcomes
-from toylab.studies.ablation.assays import HeadAblations
+from toylab.studies.ablation.assays import BREAKS_FORMAT, HeadAblations
 from toylab.studies.claims import Claim, Quantity
 from toylab.studies.results import Results, Tables, matching
 from toylab.studies.study import Context, Row, Study, measured, stack
 
 METHODS = ("zero", "mean")
+
+
+def _bank_caveat(results: Results, group: str) -> str:
+    """What makes the top four against their controls a weaker test than it sounds."""
+    rows = matching(results.table("ablation.csv"), {"method": "zero", "k": 4})
+    rows = rows[rows["run"].isin([run.name for run in results.runs if run.group == group])]
+    selected, remarks = rows[rows["role"] == "selected"], []
+    if shared := rows.loc[rows["role"] == "control", "selected"].max():
+        remarks.append(f"controls share up to {shared:.0f} of the 4 heads")
+    if selected["format_only"].max() or selected["valid"].mean() < 1 - BREAKS_FORMAT:
+        remarks.append(f"the format breaks too: {1 - selected['valid'].mean():.0%} of outputs are invalid")
+    return "; ".join(remarks)
 
 
 class Ablation(Study):
@@ -25,12 +37,14 @@ class Ablation(Study):
             "0.08 (7% against 15%)",
             Quantity("nonthinking", "effect", assay="answer", method="zero", k=4),
             above=0,
+            caveat=_bank_caveat,
         ),
         Claim(
             "Targeted heads matter to the next needle",
             "0.08 (85% against 93%)",
             Quantity("thinking", "effect", assay="next needle", method="zero", k=4),
             above=0,
+            caveat=_bank_caveat,
         ),
         Claim(
             "The successor-like head matters to the count",
@@ -84,7 +98,7 @@ class Ablation(Study):
             yield Chart(
                 "ablation_successor",
                 "The successor-like head (the paper's Appendix G.4)",
-                "Free-running outputs with the head of highest U_h zeroed at each generated item, against each "
+                "Free-running outputs with the head of highest U_h zeroed in each generated item, against each "
                 "other head of its layer. If it does work of its own, its bars are the lowest.",
                 "ablation_summary.csv",
                 figure,
@@ -100,6 +114,10 @@ def _bank_estimates(rows: pd.DataFrame) -> Iterator[Row]:
         for role, part in (("selected", selected), ("control", control), ("clean", clean)):
             if len(part):
                 yield from outcomes.rates(part, **keys, role=role)
+            if len(part) and assay == "answer" and role != "clean":
+                before = part["input"].map(clean.set_index("input")["prediction"])
+                change = ((part["prediction"] - before).abs() / part["count"]).astype(float)
+                yield measured("count_change", bootstrap_mean(change, part["block"]), **keys, role=role)
         yield outcomes.effect("effect", control, selected, informative, **keys)
 
 

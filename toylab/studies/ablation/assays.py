@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import pandas as pd
 
@@ -12,9 +13,11 @@ from toylab.methods.patching import hold_heads, mean_activations
 from toylab.studies import outcomes
 from toylab.studies.behavior import score_outputs
 from toylab.studies.heads import SCORES, head_scores, rank_heads
-from toylab.studies.study import Context, stack
+from toylab.studies.study import FEW_HEADS, Context, Row, stack
 from toylab.subject import Condition, Head, Onward, zero_heads
+from toylab.subject.interventions import Positions
 from toylab.tasks.example import Example
+from toylab.tasks.haystack import background
 from toylab.tasks.task import Split
 
 BREAKS_FORMAT = 0.5
@@ -25,33 +28,34 @@ RESCUED = 0.9
 
 @dataclass(frozen=True)
 class Assay:
-    """What is asked, the score that ranks heads for it, and the most heads that are removed."""
+    """What is asked, the score that ranks heads for it, and the most heads removed from a small and a large model."""
 
     name: str
     score: str
-    most_heads: int
-    prefixes: Callable[[Context, Sequence[Example]], list[Example]]
-    ask: Callable[[Context, Sequence[Example], Sequence[Condition]], list[pd.DataFrame]]
+    most_heads: tuple[int, int]
+    prefixes: Callable[[Sequence[Example]], list[Example]]
+    ask: Callable[..., list[pd.DataFrame]]
+    where: Callable[[Sequence[Example]], Positions | Onward]
 
 
-def _through_last_retrieval(context: Context, examples: Sequence[Example]) -> list[Example]:
-    """The model's own trace up to its N-th query, for counts of two or more, whatever it then answers."""
+def _through_last_retrieval(examples: Sequence[Example]) -> list[Example]:
+    """A trace up to the query for its last needle, if there are two or more, whatever it then answers."""
     asked = [
         own.through(own.ends("item_query")[count - 1])
-        for own in outcomes.own_outputs(context, examples)
-        if 2 <= (count := own.labels["count"]) <= len(own.spans["item_query"])
+        for own in examples
+        if 2 <= (count := len(own.spans["needle"])) <= len(own.spans["item_query"])
     ]
     if not asked:
         raise NotMeasurable("The model never writes as many items as there are needles.")
     return asked
 
 
-def _through_own_answer_query(context: Context, examples: Sequence[Example]) -> list[Example]:
-    return outcomes.through_answer_query(outcomes.own_outputs(context, examples))
+def _from_the_query_on(asked: Sequence[Example]) -> Onward:
+    return Onward(outcomes.last_tokens(asked))
 
 
-ANSWER = Assay("answer", "B_h", 4, _through_own_answer_query, outcomes.answers)
-NEXT_NEEDLE = Assay("next needle", "T_h", 8, _through_last_retrieval, outcomes.next_needles)
+ANSWER = Assay("answer", "B_h", (4, 32), outcomes.through_answer_query, outcomes.answers, outcomes.last_tokens)
+NEXT_NEEDLE = Assay("next needle", "T_h", (8, 128), _through_last_retrieval, outcomes.next_needles, _from_the_query_on)
 
 
 def _names(heads: Sequence[Head]) -> str:
@@ -65,38 +69,42 @@ class HeadAblations:
         self.assay = NEXT_NEEDLE if context.has("item_content") else ANSWER
         self.query = SCORES[self.assay.score].query
         self.scores = head_scores(self.subject, self.selection)
-        self.top = rank_heads(self.scores, self.assay.score)[: self.assay.most_heads]
+        self.top = rank_heads(self.scores, self.assay.score)[: context.most_heads(*self.assay.most_heads)]
+        self.small = len(self.subject.heads) <= FEW_HEADS
+        self.doubling = sorted({len(self.top), *(2**n for n in range(len(self.top).bit_length()))})
 
     def banks(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The top K heads against their controls, and each head alone as a test of the format."""
         splits: tuple[Split, ...] = ("selection", "evaluation")
-        asked = {split: self.assay.prefixes(self.context, self.context.examples(split)) for split in splits}
+        asked = {split: self.assay.prefixes(self.context.own_examples(split)) for split in splits}
         alone = {split: self._each_head(examples) for split, examples in asked.items()}
         kinds = _kinds(alone["selection"])
-        format_only = [head for head in self.subject.heads if kinds[str(head)] == "format only"]
+        format_only = [head for head in self.subject.heads if kinds.get(str(head)) == "format only"]
         return self._top_heads(asked["evaluation"], format_only), alone["evaluation"].assign(
             kind=lambda rows: rows["head"].map(kinds)
         )
 
     def _top_heads(self, asked: Sequence[Example], spared: Sequence[Head]) -> pd.DataFrame:
-        where = Onward(outcomes.last_tokens(asked))
+        where = self.assay.where(asked)
         means = mean_activations(self.subject, self.selection, "z", self.query)
-        labels, conditions = [{"method": "clean", "k": 0, "role": "clean", "heads": ""}], [[]]  # type: ignore[var-annotated]
-        for k in range(1, len(self.top) + 1):
+        labels: list[Row] = [{"method": "clean", "k": 0, "role": "clean", "heads": ""}]
+        conditions: list[Condition] = [[]]
+        for k in range(1, len(self.top) + 1) if self.small else self.doubling:
             controls = control_heads(self.top[:k], self.subject.heads, spared, self.context.settings.controls)
             for role, heads in [("selected", self.top[:k]), *(("control", heads) for heads in controls)]:
-                labels += [
-                    {"method": method, "k": k, "role": role, "heads": _names(heads)} for method in ("zero", "mean")
-                ]
+                shared, breaking = (len(set(heads) & set(others)) for others in (self.top[:k], spared))
+                label = {"k": k, "role": role, "heads": _names(heads), "selected": shared, "format_only": breaking}
+                labels += [{"method": method, **label} for method in ("zero", "mean")]
                 conditions += [zero_heads(heads, where), hold_heads(heads, where, means)]
-        frames = self.assay.ask(self.context, asked, conditions)
+        ask = partial(self.assay.ask, to_the_end=True) if self.assay is NEXT_NEEDLE else self.assay.ask
+        frames = ask(self.context, asked, conditions)
         return stack(
             [frame.assign(assay=self.assay.name, **label) for frame, label in zip(frames, labels, strict=True)]
         )
 
     def _each_head(self, asked: Sequence[Example]) -> pd.DataFrame:
         """Each head zeroed, and then rescued: with one value vector at every position, that vector is its output."""
-        where, heads = Onward(outcomes.last_tokens(asked)), self.subject.heads
+        where, heads = self.assay.where(asked), self.subject.heads if self.small else sorted(self.top)
         constants = mean_activations(self.subject, self.selection, "v", _commonest_background(self.selection))
         conditions = [
             edits for head in heads for edits in (zero_heads([head], where), hold_heads([head], where, constants))
@@ -125,7 +133,7 @@ class HeadAblations:
             )
 
         clean, frames = scores(()), []
-        for k in (k for k in (1, 2, 4, 8) if k <= len(self.top)):
+        for k in self.doubling:
             removed = self.top[:k]
             if later := [
                 head for head in self.subject.heads if head.layer > min(removed).layer and head not in removed
@@ -142,12 +150,16 @@ class HeadAblations:
         return stack(frames)
 
     def successor(self) -> Iterator[pd.DataFrame]:
-        """The head with the highest U_h, and each other head of its layer, zeroed wherever a token follows a query."""
+        """The head with the highest U_h, and each other head of its layer, zeroed at the end of each generated item.
+
+        No rule finds the end of an item of several tokens while it is being written, so there it is every token.
+        """
         task, examples = self.context.task, self.context.examples("evaluation")
         top = rank_heads(self.scores, "U_h")[0]
         controls = control_heads([top], self.subject.heads, most=self.context.settings.controls)
         prompts = [example.prompt() for example in examples]
-        where = Onward(outcomes.last_tokens(prompts), after=examples[0].tokens[examples[0].ends("item_query")[0]])
+        query, end = (examples[0].ends(span)[0] for span in ("item_query", "item"))
+        where = Onward(outcomes.last_tokens(prompts), after=examples[0].tokens[query] if end == query + 1 else None)
         banks = [("clean", []), ("selected", [top]), *(("control", heads) for heads in controls)]
         generated = self.subject.generate_each(prompts, task.decoding, [zero_heads(heads, where) for _, heads in banks])
         for (role, heads), outputs in zip(banks, generated, strict=True):
@@ -167,14 +179,11 @@ def _kinds(alone: pd.DataFrame) -> dict[str, str]:
 
 def _commonest_background(examples: Sequence[Example]) -> list[list[int]]:
     """Where the commonest token that is no needle stands in each passage."""
-    background = [example.outside("passage", "needle") for example in examples]
-    tokens = Counter(
-        example.tokens[p] for example, positions in zip(examples, background, strict=True) for p in positions
-    )
+    spare = [background(example) for example in examples]
+    tokens = Counter(example.tokens[p] for example, positions in zip(examples, spare, strict=True) for p in positions)
     if not tokens:
         raise NotMeasurable("The passages hold nothing but needles.")
     ((token, _),) = tokens.most_common(1)
     return [
-        [p for p in positions if example.tokens[p] == token]
-        for example, positions in zip(examples, background, strict=True)
+        [p for p in positions if example.tokens[p] == token] for example, positions in zip(examples, spare, strict=True)
     ]

@@ -32,7 +32,9 @@ class Sample:
     layers: dict[int, States]
 
 
-def collect(subject: Subject, examples: Sequence[Example], counted: str) -> dict[str, Sample]:
+def collect(
+    subject: Subject, examples: Sequence[Example], counted: str, layers: Sequence[int] | None = None
+) -> dict[str, Sample]:
     """States at the end of each `counted` span, labelled by its index, and at the answer query, by the count."""
     positions = [example.ends(counted) + example.ends("answer_query") for example in examples]
     sizes = [len(ends) for ends in positions]
@@ -41,14 +43,16 @@ def collect(subject: Subject, examples: Sequence[Example], counted: str) -> dict
     slot = np.concatenate([np.arange(size) for size in sizes])
     final = slot == np.repeat(sizes, sizes) - 1
     tokens["label"] = np.where(final, tokens["count"], slot + 1)
+    # A trace that repeats itself runs to indices that no correct one has.
+    running = ~final & (slot < tokens["count"].max())
     present = np.arange(max(sizes)) < np.array(sizes)[:, None]
-    layers = {
+    by_layer = {
         layer: States(values.numpy()[present], tokens["label"].to_numpy(), tokens["block"].to_numpy())
-        for layer, values in read_layers(subject, examples, "resid_post", positions).items()
+        for layer, values in read_layers(subject, examples, "resid_post", positions, layers).items()
     }
     return {
-        target: Sample(tokens[rows], {layer: states[rows] for layer, states in layers.items()})
-        for target, rows in (("running index", ~final), ("final count", final))
+        target: Sample(tokens[rows], {layer: states[rows] for layer, states in by_layer.items()})
+        for target, rows in (("running index", running), ("final count", final))
     }
 
 
@@ -60,6 +64,7 @@ class Geometry(Study):
     name = "geometry"
     title = "Count representations"
     spans = ("needle", "answer_query")
+    counts_needles = True
     teacher_forced = True
     claims = (
         Claim(

@@ -87,7 +87,7 @@ def _decoding(results: Results) -> Chart:
 
 def _components(results: Results) -> Chart:
     runs, points, selection = (
-        results.first_runs(),
+        [run for run in results.first_runs() if len(results.per_run("by_layer", run=run.name))],
         results.table("geometry_pca.csv"),
         results.table("geometry_selection.csv"),
     )

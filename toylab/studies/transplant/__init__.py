@@ -17,13 +17,14 @@ PAIRS = ("all pairs", "same character")
 
 
 def _over(control: str) -> Quantity:
-    return Quantity("thinking", "counter_effect", pairs="all pairs", horizon=1, condition=control)
+    return Quantity("thinking", "counter_effect", pairs="all pairs", horizon=1, condition=control, scope="item")
 
 
 class Transplant(Study):
     name = "transplant"
     title = "State transplants"
     spans = ("needle", "answer_query")
+    counts_needles = True
     claims = (
         Claim("A counter state steers the trace", "0.383 [0.100, 0.660]", _over("self"), above=0),
         Claim("It does so beyond a random push", "0.160 [0.042, 0.290]", _over("orthogonal"), above=0),
@@ -62,8 +63,10 @@ class Transplant(Study):
     def estimate(self, tables: Tables) -> Iterator[Row]:
         if "transplant_counter.csv" in tables:
             rows = tables["transplant_counter.csv"]
-            yield from _counter_estimates(rows, PAIRS[0])
-            yield from _counter_estimates(rows[rows["same_character"]], PAIRS[1])
+            clean = rows.query("condition == 'clean' and horizon == 1")
+            informative = len(clean) > 0 and outcomes.beats_chance(clean.assign(correct=clean["follows_target"]))
+            yield from _counter_estimates(rows, PAIRS[0], informative)
+            yield from _counter_estimates(rows[rows["same_character"]], PAIRS[1], informative)
         if "transplant_answer.csv" in tables:
             yield from _answer_estimates(tables["transplant_answer.csv"])
 
@@ -72,7 +75,7 @@ class Transplant(Study):
             figure, panels = charts.grid(len(groups), len(PAIRS), height=2.5)
             for group, row in zip(groups, panels, strict=True):
                 for pairs, axes in zip(PAIRS, row, strict=True):
-                    rows = results.select("follows_source", group=group, pairs=pairs)
+                    rows = results.select("follows_source", group=group, pairs=pairs, scope="item")
                     charts.lines(axes, rows, "horizon", "condition")
                     layers = ", ".join(rows["detail"].dropna()[:1])
                     charts.label(axes, f"{pairs}: {group} ({layers})", "items generated", "follows the source")
@@ -104,20 +107,21 @@ class Transplant(Study):
             )
 
 
-def _counter_estimates(rows: pd.DataFrame, pairs: str) -> Iterator[Row]:
+def _counter_estimates(rows: pd.DataFrame, pairs: str, informative: bool) -> Iterator[Row]:
     """Replicates are averaged within a pair, pairs within an input, and then inputs."""
-    for horizon, trials in rows.groupby("horizon"):
+    for (scope, horizon), trials in rows.groupby(["scope", "horizon"], sort=False):
         shares = trials.pivot_table("follows_source", ["input", "d", "k"], "condition", sort=False).astype(float)
-        inputs, keys = shares.index.get_level_values("input"), {"pairs": pairs, "horizon": horizon}
+        inputs, keys = shares.index.get_level_values("input"), {"pairs": pairs, "scope": scope, "horizon": horizon}
         layer = f"L{trials['layer'].iloc[0]}"
         for condition in shares:
             share = proportion(shares[condition], inputs, within_groups=True)
             yield measured("follows_source", share, **keys, condition=condition, detail=layer)
-        traces = trials.loc[trials["condition"] == "clean", "follows_target"].any()
-        for control in ("self", "orthogonal"):
+        for control in shares.columns.intersection(["self", "orthogonal"]):
             change = paired_change(shares["transplant"] - shares[control], inputs, within_groups=True)
-            reason = None if traces else "the clean run never continues the trace correctly"
-            yield measured("counter_effect", change if traces else NO_DATA, **keys, condition=control, detail=reason)
+            reason = None if informative else outcomes.AT_CHANCE
+            yield measured(
+                "counter_effect", change if informative else NO_DATA, **keys, condition=control, detail=reason
+            )
 
 
 def _answer_estimates(rows: pd.DataFrame) -> Iterator[Row]:
@@ -127,8 +131,12 @@ def _answer_estimates(rows: pd.DataFrame) -> Iterator[Row]:
         yield measured(
             "agreement", proportion(trials["agrees"], trials["block"]), donor=donor, scope=scope, layer=layer
         )
+        if scope == "state" and len(correct := trials[trials["both_correct"]]):  # Eq. 6
+            yield measured(
+                "source_count_match", proportion(correct["agrees"], correct["block"]), donor=donor, layer=layer
+            )
         if scope == "attention only":
             yield measured("agreement", unpatched, donor=donor, scope="clean", layer=layer)
-    late = rows.query("donor == 'adjacent count' and scope == 'state' and layer == layer.max() - 1")
+    late = rows.query("donor == 'adjacent count' and scope == 'state' and layers_above == 1")
     informative = outcomes.beats_chance(clean.drop_duplicates("input"))
-    yield outcomes.effect("late_effect", late, clean, informative, "agrees")
+    yield outcomes.effect("late_effect", late, clean, informative, "agrees", ("block", "input", "source_count"))

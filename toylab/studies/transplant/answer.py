@@ -7,7 +7,7 @@ import pandas as pd
 from toylab.errors import NotMeasurable
 from toylab.methods.patching import read_layers
 from toylab.studies import outcomes
-from toylab.studies.study import Context
+from toylab.studies.study import Context, Row
 from toylab.subject import Condition, Replace
 
 
@@ -33,24 +33,31 @@ def answer_transplants(context: Context) -> Iterator[pd.DataFrame]:
     donors = {"adjacent count": sources} | ({"same count": controls} if len(groups) > 1 else {})
 
     states, updates = (read_layers(subject, asked, site, "answer_query") for site in ("resid_post", "attn_out"))
-    labels: list[dict[str, str | int]] = [{"donor": "none", "scope": "none", "layer": 0}]
+    labels: list[Row] = [{"donor": "none", "scope": "none", "layer": 0}]
     conditions: list[Condition] = [[]]
     for donor, rows in donors.items():
         patches = [Replace("resid_post", "answer_query", layer, states[layer][rows]) for layer in subject.layers]
-        for layer in subject.layers:
+        for layer in context.swept_layers():
             scopes = {
                 "state": patches[layer - 1 : layer],
                 "cumulative": patches[:layer],
                 "attention only": [Replace("attn_out", "answer_query", layer, updates[layer][rows])],
             }
-            labels += [{"donor": donor, "scope": scope, "layer": layer} for scope in scopes]
+            blocks = {"donor_block": [asked[row].group for row in rows]}
+            labels += [
+                blocks | {"donor": donor, "scope": scope, "layer": layer, "layers_above": subject.layers[-1] - layer}
+                for scope in scopes
+            ]
             conditions += scopes.values()
 
     (clean,) = outcomes.answers(context, asked, [[]])
     source = clean.iloc[sources].reset_index(drop=True)
     frames = outcomes.answers(context, [asked[target] for target in targets], conditions)
+    both_correct = source["correct"] & frames[0]["correct"]
     for frame, label in zip(frames, labels, strict=True):
-        rows = frame.assign(source_count=source["count"], source_prediction=source["prediction"], **label)
+        rows = frame.assign(
+            source_count=source["count"], both_correct=both_correct, source_prediction=source["prediction"], **label
+        )
         # Where the source gives no answer, there is nothing to agree with.
         yield rows[source["valid"]].assign(
             agrees=(rows["prediction"] == rows["source_prediction"]).fillna(False).astype(bool)

@@ -5,7 +5,7 @@ trace goes on from item d.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 import torch
@@ -14,83 +14,75 @@ from torch import Tensor
 from toylab.errors import NotMeasurable
 from toylab.methods.controls import class_mean_directions, orthogonal_noise
 from toylab.methods.patching import read_layers
-from toylab.studies import outcomes
-from toylab.studies.study import Context, identify
-from toylab.subject import Add, Condition, Read, Replace
+from toylab.studies.study import Context, Row, identify
+from toylab.subject import Add, Condition, Replace
 from toylab.tasks.example import Example
+from toylab.tasks.haystack import HaystackTask
+from toylab.tasks.task import Split
 
 HORIZONS = (1, 2, 3, 4)
 RANDOM_CONTROLS = 3
 SELECTION_DEPTHS, EVALUATION_DEPTHS = (0.6,), (0.4, 0.6, 0.8)
 """Source items as shares of the count: the paper's 6, and 4, 6 and 8, of 10."""
+SHORTER_SCOPES = {"last token": 1, "last four tokens": 4}
+"""Tried as well where items are longer than these."""
 
 
 @dataclass(frozen=True)
 class Pair:
-    """`source` is the input with its passage resized, so that its item d stands where `target` has item k."""
+    """`source` is the input with its passage resized, so that its item d ends where `target`'s item k does."""
 
     source: Example
     target: Example
     d: int
     k: int
+    names: Sequence[str]
 
     @property
     def positions(self) -> range:
-        return self.target.spans["item"][self.k - 1]
+        """The longest run that ends both items, and lies inside both."""
+        return self.target.spans["item"][self.k - 1][-len(self.target.spans["item"][self.d - 1]) :]
 
-    def continuation(self, item: int) -> list[tuple[int, ...]]:
-        return _contents(self.target)[item:]
-
-
-def _contents(example: Example) -> list[tuple[int, ...]]:
-    return [example.tokens[span.start : span.stop] for span in example.spans["item_content"]]
+    def content(self, item: int) -> tuple[int, ...]:
+        span = self.target.spans["item_content"][item - 1]
+        return self.target.tokens[span.start : span.stop]
 
 
-def make_pairs(context: Context, examples: Sequence[Example], depths: Sequence[float]) -> list[Pair]:
-    count = max(example.labels["count"] for example in examples)
-    sources = sorted({round(depth * count) for depth in depths})
+def make_pairs(context: Context, split: Split, depths: Sequence[float]) -> list[Pair]:
+    """From the traces of the largest count that list every needle once, in order, with no written index."""
+    task, examples = context.haystack, context.examples(split)
+    count = max(example.labels["count"] for example in task.examples(split))
+    moves = [(d, k) for d in sorted({round(depth * count) for depth in depths}) for k in (d - 1, d + 1)]
+    if not (moves := [move for move in moves if min(move) >= 1 and max(move) < count]):
+        raise NotMeasurable("It needs a count of at least three.")
     pairs = [
-        Pair(context.haystack.shifted(e, e.spans["item"][k - 1].start - e.spans["item"][d - 1].start), e, d, k)
+        Pair(task.shifted(e, e.ends("item")[k - 1] - e.ends("item")[d - 1]), e, d, k, names)
         for e in examples
-        if e.labels["count"] == count
-        for d in sources
-        for k in (d - 1, d + 1)
-        if min(d, k) >= 1 and max(d, k) < count
+        if e.labels["count"] == count and not e.spans.get("numbered_item")
+        if (names := task.names(e, "item")) == task.names(e, "needle")
+        for d, k in moves
     ]
     if not pairs:
-        raise NotMeasurable("It needs a count of at least three.")
+        raise NotMeasurable(
+            f"No {split} trace lists all {count} needles without numbers. Try mode=bullet or trace=gold."
+        )
     return pairs
-
-
-def _states(
-    context: Context, pairs: Sequence[Pair], examples: Sequence[Example], layers: Sequence[int]
-) -> dict[int, Tensor]:
-    return read_layers(context.subject, examples, "resid_post", [pair.positions for pair in pairs], layers)
 
 
 def logit_shifts(context: Context) -> pd.DataFrame:
     """On the selection split, how far a transplant in each layer moves the next item's logits towards the source's."""
-    layers = list(context.subject.layers[:-1])  # After the last block, no later token can read a state.
-    if not layers:
-        raise NotMeasurable("It needs a model with at least two layers.")
-    pairs = make_pairs(context, context.examples("selection"), SELECTION_DEPTHS)
-    pairs = [pair for pair in pairs if pair.continuation(pair.d)[0][0] != pair.continuation(pair.k)[0][0]]
+    layers = context.swept_layers(context.subject.reaching_layers)
+    pairs = [
+        pair for pair in make_pairs(context, "selection", SELECTION_DEPTHS) if pair.names[pair.d] != pair.names[pair.k]
+    ]
     if not pairs:
         raise NotMeasurable("In no selection input would the two continuations differ.")
     asked = [pair.target.through(pair.target.ends("item_query")[pair.k]) for pair in pairs]
-    where, states = (
-        [pair.positions for pair in pairs],
-        _states(context, pairs, [pair.source for pair in pairs], layers),
-    )
+    where = [pair.positions for pair in pairs]
+    states = read_layers(context.subject, [pair.source for pair in pairs], "resid_post", where, layers)
     conditions = [[], *([Replace("resid_post", where, layer, states[layer])] for layer in layers)]
-    logits = context.subject.run_each(asked, {"logits": Read("logits", outcomes.last_tokens(asked))}, conditions)[
-        "logits"
-    ][:, :, 0]
-    rows = torch.arange(len(pairs))
-    lead = (
-        logits[:, rows, [p.continuation(p.d)[0][0] for p in pairs]]
-        - logits[:, rows, [p.continuation(p.k)[0][0] for p in pairs]]
-    )
+    options = [[pair.content(pair.d + 1), pair.content(pair.k + 1)] for pair in pairs]
+    lead = -context.subject.score_each(asked, options, conditions).diff(dim=2)[:, :, 0]
     who = _identify(pairs)
     return pd.concat(
         who.assign(layer=layer, shift=shift.numpy()) for layer, shift in zip(layers, lead[1:] - lead[0], strict=True)
@@ -113,66 +105,66 @@ def choose_layer(shifts: pd.DataFrame) -> tuple[int, bool]:
 
 def continuations(context: Context, layer: int) -> Iterator[pd.DataFrame]:
     """For each condition and horizon, whether generation follows the source, on the pairs where that would show."""
-    pairs = make_pairs(context, context.examples("evaluation"), EVALUATION_DEPTHS)
+    task, pairs = context.haystack, make_pairs(context, "evaluation", EVALUATION_DEPTHS)
     asked = [pair.target.through(pair.positions[-1]) for pair in pairs]
-    conditions, who = _conditions(context, pairs, asked, layer), _identify(pairs)
-    generated = context.subject.generate_each(asked, context.task.decoding, [edits for _, _, edits in conditions])
-    for (name, replicate, _), outputs in zip(conditions, generated, strict=True):
-        listed = [
-            _listed(context, prefix, output)[pair.k :]
-            for pair, prefix, output in zip(pairs, asked, outputs, strict=True)
-        ]
+    labels, conditions = zip(*interventions(context, pairs, asked, layer), strict=True)
+    decoding, who = replace(task.decoding, max_tokens=task.budgets.continuation), _identify(pairs)
+    for label, outputs in zip(labels, context.subject.generate_each(asked, decoding, conditions), strict=True):
+        listed = [_listed(task, prefix, output) for prefix, output in zip(asked, outputs, strict=True)]
         for horizon in HORIZONS:
-            ahead = [(pair.continuation(pair.d)[:horizon], pair.continuation(pair.k)[:horizon]) for pair in pairs]
+            ahead = [(pair.names[pair.d :][:horizon], pair.names[pair.k :][:horizon]) for pair in pairs]
             eligible = [len(source) == len(target) == horizon and source != target for source, target in ahead]
             follows = [[items[:horizon] == one for one in both] for items, both in zip(listed, ahead, strict=True)]
             rows = who.join(pd.DataFrame(follows, columns=["follows_source", "follows_target"]))
-            yield rows[eligible].assign(layer=layer, condition=name, replicate=replicate, horizon=horizon)
+            yield rows[eligible].assign(layer=layer, **label, horizon=horizon)
 
 
-def _listed(context: Context, prefix: Example, generated: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """The items of a whole output; none if it is malformed, which fails at every horizon."""
-    output = prefix.output + generated
-    malformed = context.task.score(prefix, output).errors.get("malformed")
-    return [] if malformed else _contents(context.task.with_output(prefix, output))
+def _listed(task: HaystackTask, prefix: Example, generated: tuple[int, ...]) -> list[str]:
+    """The items that follow; none if the output is malformed, which fails at every horizon."""
+    malformed = task.score(prefix, prefix.output + generated).errors.get("malformed")
+    return [] if malformed else task.following_items(prefix, generated)
 
 
-def _conditions(
+def interventions(
     context: Context, pairs: Sequence[Pair], asked: Sequence[Example], layer: int
-) -> list[tuple[str, int, Condition]]:
-    where = [pair.positions for pair in pairs]
-    source, own = (_states(context, pairs, examples, [layer])[layer] for examples in ([p.source for p in pairs], asked))
-    directions, generator = (
-        _progress_directions(context, layer, source.shape[1]),
-        torch.Generator().manual_seed(0),
+) -> Iterator[tuple[Row, Condition]]:
+    def label(condition: str, scope: str = "item", replicate: int = 1) -> Row:
+        return {"scope": scope, "condition": condition, "replicate": replicate}
+
+    # Last token first, so that slot i of every pair is equally far from its item's end.
+    where = [pair.positions[::-1] for pair in pairs]
+    source, own = (
+        read_layers(context.subject, examples, "resid_post", where, [layer])[layer]
+        for examples in ([pair.source for pair in pairs], asked)
     )
-    conditions: list[tuple[str, int, Condition]] = [
-        ("transplant", 1, [Replace("resid_post", where, layer, source)]),
-        ("self", 1, [Replace("resid_post", where, layer, own)]),
-        ("clean", 1, []),
-    ]
+    scopes = {"item": source.shape[1]} | (SHORTER_SCOPES if source.shape[1] > max(SHORTER_SCOPES.values()) else {})
+    for scope, size in scopes.items():
+        tail = [positions[:size] for positions in where]
+        yield label("transplant", scope), [Replace("resid_post", tail, layer, source)]
+        yield label("self", scope), [Replace("resid_post", tail, layer, own)]
+    yield label("clean"), []
+    directions, generator = _progress_directions(context, layer, source.shape[1]), torch.Generator().manual_seed(0)
     for replicate in range(1, RANDOM_CONTROLS + 1):
-        noise = [
-            orthogonal_noise(change, basis, generator)
-            for change, basis in zip((source - own).unbind(1), directions, strict=True)
-        ]
-        conditions.append(("orthogonal", replicate, [Add("resid_post", where, layer, torch.stack(noise, dim=1))]))
-    return conditions
+        changes = zip((source - own).unbind(1), directions, strict=True)
+        noise = torch.stack([orthogonal_noise(change, basis, generator) for change, basis in changes], dim=1)
+        yield label("orthogonal", replicate=replicate), [Add("resid_post", where, layer, noise)]
 
 
-def _progress_directions(context: Context, layer: int, item_length: int) -> list[Tensor]:
-    """For each token of an item, the three directions in which its mean state moves most with the running index."""
-    examples, directions = context.examples("selection"), []
-    for token in range(item_length):
-        positions = [[item[min(token, len(item) - 1)] for item in example.spans["item"]] for example in examples]
-        states = read_layers(context.subject, examples, "resid_post", positions, [layer])[layer]
-        present = ~states[:, :, 0].isnan()
-        directions.append(class_mean_directions(states[present], present.nonzero()[:, 1]))
-    return directions
+def _progress_directions(context: Context, layer: int, length: int) -> list[Tensor]:
+    """For each of an item's tokens, last first, the directions in which its mean state moves most with the index."""
+    examples = context.examples("selection")
+    positions = [
+        [max(item[0], item[-1] - back) for item in e.spans["item"] for back in range(length)] for e in examples
+    ]
+    states = read_layers(context.subject, examples, "resid_post", positions, [layer])[layer].unflatten(1, (-1, length))
+    present = ~states[:, :, 0, 0].isnan()
+    return [class_mean_directions(token, present.nonzero()[:, 1]) for token in states[present].unbind(1)]
 
 
 def _identify(pairs: Sequence[Pair]) -> pd.DataFrame:
-    same = [_contents(pair.target)[pair.d - 1] == _contents(pair.target)[pair.k - 1] for pair in pairs]
     return identify([pair.target for pair in pairs]).assign(
-        d=[p.d for p in pairs], k=[p.k for p in pairs], same_character=same
+        d=[pair.d for pair in pairs],
+        k=[pair.k for pair in pairs],
+        same_character=[pair.names[pair.d - 1] == pair.names[pair.k - 1] for pair in pairs],
+        due=[repr(pair.names[pair.k]) for pair in pairs],
     )

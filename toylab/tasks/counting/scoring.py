@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from toylab.tasks.counting.layout import Layout
 from toylab.tasks.counting.vocabulary import ANS, END_THINK, EOS, SEP, THINK
+from toylab.tasks.haystack import trace_errors
 from toylab.tasks.task import Score
 
 # An output is parsed as a string with one letter for each token: c is a character, n a count, f the filler.
@@ -38,9 +39,7 @@ def find_spans(layout: Layout, output: Sequence[int], start: int) -> dict[str, l
 def score_output(layout: Layout, needles: Sequence[int], output: Sequence[int]) -> Score:
     """Score an output, with its supplied first token. The answer is the token after the first `<Ans>`.
 
-    Items are matched to needles in order. A needle left over was missed; an item left over repeats a
-    needle's character, or is invented. An answer is miscounted if it is not the number of items listed,
-    or, with no trace, not the number of needles.
+    An answer is miscounted if it is not the number of items listed, or, with no trace, not the number of needles.
     """
     spans, text = find_spans(layout, output, 0), _letters(layout, output)
     counts = layout.vocabulary.counts
@@ -59,11 +58,7 @@ def score_output(layout: Layout, needles: Sequence[int], output: Sequence[int]) 
     trace = re.match(rf"\[{TRACES[layout.task.trace]}", text)
     indices = [output[item.start] for item in spans["item"]]
     well_numbered = layout.task.trace != "numbered" or indices == list(counts[: len(indices)])
-    matched, invented = _common_length(due, listed), sum(item not in due for item in listed)
-    errors = {
-        "missed": matched < len(due),
-        "repeated": matched + invented < len(listed),
-        "invented": invented > 0,
+    errors = trace_errors(due, listed) | {
         "miscounted": answer is not None and answer != len(listed),
         "malformed": trace is None or text[trace.end() :] != "ane" or not well_numbered,
     }
@@ -76,13 +71,3 @@ def _letters(layout: Layout, output: Sequence[int]) -> str:
     return "".join(
         LETTERS.get(token) or next((letter for letter, ids in kinds.items() if token in ids), "?") for token in output
     )
-
-
-def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """The length of the longest common subsequence. difflib's matches are not always the longest."""
-    best = [0] * (len(b) + 1)
-    for x in a:
-        previous = best.copy()
-        for j, y in enumerate(b):
-            best[j + 1] = previous[j] + 1 if x == y else max(previous[j + 1], best[j])
-    return best[-1]

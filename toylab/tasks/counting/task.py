@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import takewhile
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,13 +14,16 @@ from toylab.tasks.counting.scoring import find_spans, score_output
 from toylab.tasks.counting.settings import CountingSettings, Mode
 from toylab.tasks.counting.vocabulary import END_THINK, EOS, SEP, Vocabulary
 from toylab.tasks.example import Example
+from toylab.tasks.haystack import Budgets, background
 from toylab.tasks.task import Decoding, Score, Split
 
 SPLITS: tuple[Split, ...] = ("selection", "evaluation")
 
 
 class CountingTask:
-    """A `HaystackTask`. Prompts end with the output's first token, which the paper supplies."""
+    """A `HaystackTask` and a `ResizableTask`. Prompts end with the output's first token, which the paper supplies."""
+
+    counts_needles = True
 
     def __init__(self, record: Mapping[str, Any], task: CountingSettings, mode: Mode) -> None:
         self.vocabulary = Vocabulary(record["vocabulary"])
@@ -29,6 +33,7 @@ class CountingTask:
             stop=frozenset({EOS}),
             force=self._force_filler if mode == "thinking" and task.trace == "jittered" else None,
         )
+        self.budgets = Budgets(answer=1, next_item=1, continuation=self.decoding.max_tokens)
         rows = [row for split in SPLITS for row in record[split]]
         self._gaps = [row["gaps"] for row in rows]
         queries, windows = (
@@ -47,7 +52,7 @@ class CountingTask:
 
     def with_output(self, example: Example, output: Sequence[int]) -> Example:
         tokens, start = example.tokens[: example.prompt_length] + tuple(output), example.prompt_length - 1
-        in_prompt = {name: example.spans[name] for name in ("passage", "needle")}
+        in_prompt = {name: example.spans[name] for name in ("passage", "needle", "item_source")}
         return replace(example, tokens=tokens, spans=in_prompt | find_spans(self.layout, tokens[start:], start))
 
     def score(self, example: Example, output: Sequence[int]) -> Score:
@@ -57,28 +62,39 @@ class CountingTask:
     def spell(self, tokens: Sequence[int]) -> list[str]:
         return self.vocabulary.spell(tokens)
 
-    def is_content(self, token: int) -> bool:
-        return token in self.vocabulary.characters
+    def names(self, example: Example, span: Literal["needle", "item"]) -> list[str]:
+        return self.spell([example.tokens[end] for end in example.ends(span)])
+
+    def following_items(self, prefix: Example, generated: Sequence[int]) -> list[str]:
+        """Up to the first item that is no character."""
+        whole = self.with_output(prefix, prefix.output + tuple(generated))
+        contents = [whole.tokens[end] for end in whole.ends("item") if end >= len(prefix.tokens)]
+        return self.spell(list(takewhile(self.vocabulary.characters.__contains__, contents)))
+
+    def following_answer(self, prefix: Example, generated: Sequence[int]) -> int | None:
+        counts = self.vocabulary.counts
+        return counts.index(generated[0]) + 1 if generated[0] in counts else None
+
+    def answer_tokens(self, count: int) -> tuple[int, ...]:
+        return (self.vocabulary.counts[count - 1],)
 
     def with_length(self, example: Example, length: int) -> Example:
         rng = np.random.default_rng([example.labels["input"], length])
-        passage, background = (
-            example.positions("passage"),
-            _background(example, len(example.spans["passage"][0]) - length),
-        )
+        passage = example.positions("passage")
+        spare = _spare(example, len(passage) - length)
         if length <= len(passage):
-            dropped = set(rng.choice(background, len(passage) - length, replace=False))
+            dropped = set(rng.choice(spare, len(passage) - length, replace=False))
             return self._with_passage(example, [position for position in passage if position not in dropped])
-        positions = rng.choice(background, length)
+        positions = rng.choice(spare, length)
         positions[np.sort(rng.choice(length, len(passage), replace=False))] = passage
         return self._with_passage(example, positions.tolist())
 
     def shifted(self, example: Example, by: int) -> Example:
         """Appendix G.3's alignment: drop the last background characters, or repeat the very last."""
-        passage, background = example.positions("passage"), _background(example, -by)
+        passage, spare = example.positions("passage"), _spare(example, -by)
         if by < 0:
-            return self._with_passage(example, [position for position in passage if position not in background[by:]])
-        return self._with_passage(example, sorted(passage + background[-1:] * by))
+            return self._with_passage(example, [position for position in passage if position not in spare[by:]])
+        return self._with_passage(example, sorted(passage + spare[-1:] * by))
 
     def _with_passage(self, example: Example, positions: Sequence[int]) -> Example:
         (passage,) = example.spans["passage"]
@@ -90,9 +106,9 @@ class CountingTask:
         passage = range(self.layout.window_start, self.layout.window_start + window)
         targets = tokens[2 : passage.start - 1]
         needles = [range(position, position + 1) for position in passage if tokens[position] in targets]
-        spans = {"passage": [passage], "needle": needles} | find_spans(
-            self.layout, tokens[passage.stop :], passage.stop
-        )
+        # A character may be several needles, so the k-th item's source is taken to be the k-th needle.
+        spans = {"passage": [passage], "needle": needles, "item_source": needles}
+        spans |= find_spans(self.layout, tokens[passage.stop :], passage.stop)
         return Example(tuple(tokens), passage.stop + 1, spans, {"count": len(needles), "input": index}, block)
 
     def _force_filler(self, example: Example, generated: Sequence[int]) -> int | None:
@@ -106,8 +122,7 @@ class CountingTask:
         return filler if items < len(gaps) and 0 <= since_item < gaps[items] else None
 
 
-def _background(example: Example, to_drop: int) -> list[int]:
-    background = example.outside("passage", "needle")
-    if len(background) < max(to_drop, 1):
+def _spare(example: Example, to_drop: int) -> list[int]:
+    if len(positions := background(example)) < max(to_drop, 1):
         raise NotMeasurable("The passage has too few characters beside its needles to change its length.")
-    return background
+    return positions

@@ -1,0 +1,2 @@
+name: codellama/CodeLlama-13b-hf
+chat: false

@@ -1,0 +1,2 @@
+name: google/gemma-2-2b
+chat: false

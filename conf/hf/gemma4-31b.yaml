@@ -1,0 +1,6 @@
+name: google/gemma-4-31B-it
+reference_tokenizer: Qwen/Qwen3-8B
+thinking:
+  temperature: 1.0
+  top_p: 0.95
+  top_k: 64

@@ -1,0 +1,2 @@
+name: openai-community/gpt2
+chat: false

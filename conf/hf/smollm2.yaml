@@ -1,0 +1,3 @@
+name: HuggingFaceTB/SmolLM2-135M-Instruct
+thinking:
+  prompted: true

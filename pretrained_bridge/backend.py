@@ -1,0 +1,147 @@
+"""The back end over a stock transformers decoder: hooks for the sites, and the tap in place of its attention."""
+
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from toylab.model.decoder import Tap
+from toylab.subject.attention import AttentionRule
+
+IMPLEMENTATION = "toylab"
+# Each is the first of these names that a family has. Some normalise an output before it joins the stream.
+BLOCKS = ("layers", "h")
+FINAL_NORM = ("norm", "ln_f", "final_layer_norm", "final_layernorm")
+ATTENTION = ("post_self_attn_layernorm", "self_attn", "attn", "attention")
+MLP = ("post_feedforward_layernorm", "post_mlp_layernorm", "mlp")
+
+
+class Unsupported(Exception):
+    """Why a model's activations cannot be read faithfully."""
+
+
+def _attention(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: None,
+    *,
+    toylab_attend: Callable[..., Tensor],
+    **options: Any,
+) -> tuple[Tensor, None]:
+    return toylab_attend(module, *(x.transpose(1, 2) for x in (q, k, v)), options), None
+
+
+# No mask function goes with it, so transformers builds no mask: padding and windows are the subject's business.
+transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
+
+
+@contextmanager
+def attention_implementation(config: transformers.PreTrainedConfig, name: str) -> Iterator[None]:
+    before, config._attn_implementation = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
+
+
+class TransformersBackend:
+    """Hooks last for one pass. Building one proves nothing about an unknown family: `self_check` does."""
+
+    def __init__(self, model: transformers.PreTrainedModel, max_positions: int) -> None:
+        self.model, self.max_positions = model, max_positions
+        self.decoder = model.get_decoder()
+        self.config = config = self.decoder.config
+        self.blocks = list(_part(self.decoder, BLOCKS).children())
+        self.layers, self.heads, self.width = len(self.blocks), config.num_attention_heads, config.hidden_size
+        self.device = model.device if model.device.type != "meta" else torch.device("cpu")
+        self._layer_of = {module: layer for layer, block in enumerate(self.blocks, 1) for module in block.modules()}
+        shared = {layer for module, layer in self._layer_of.items() if getattr(module, "is_kv_shared_layer", False)}
+        self.last_writer = min(shared, default=self.layers + 1) - 1
+        self.rules: Mapping[int, AttentionRule] = self._find_rules()
+        self._final_norm = _part(self.decoder, FINAL_NORM)
+
+    @torch.no_grad()
+    def _find_rules(self) -> dict[int, AttentionRule]:
+        """From what each layer hands to its attention function, in a pass over two tokens."""
+        rules = {}
+
+        def note(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> Tensor:
+            if options.get("s_aux") is not None or q.shape[2] != self.heads or k.shape != v.shape:
+                raise Unsupported("its attention has sinks, or heads that differ in number or size")
+            scale = options.get("scaling") or q.shape[-1] ** -0.5
+            rules[self._layer_of[module]] = AttentionRule(scale, options.get("sliding_window"), options.get("softcap"))
+            return q
+
+        positions = torch.arange(2, device=self.device)[None]
+        self._run(positions, positions, note)
+        if len(rules) < self.layers:
+            raise Unsupported(f"only {len(rules)} of its {self.layers} layers have attention that can be replaced")
+        return rules
+
+    def forward(self, tokens: Tensor, positions: Tensor, tap: Tap, sites: Container[tuple[str, int]]) -> None:
+        with ExitStack() as hooks:
+            if ("embed", 0) in sites:
+                hooks.enter_context(
+                    self.blocks[0].register_forward_pre_hook(lambda _, x: (tap.visit("embed", 0, x[0]), *x[1:]))
+                )
+            for layer, block in enumerate(self.blocks, start=1):
+                for handle in _hook_block(block, layer, tap, sites):
+                    hooks.enter_context(handle)
+            self._run(tokens, positions, partial(self._attend, tap, sites))
+
+    def _run(self, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> None:
+        with attention_implementation(self.config, IMPLEMENTATION):
+            self.decoder(input_ids=tokens, position_ids=positions, use_cache=False, toylab_attend=attend)
+
+    def _attend(
+        self, tap: Tap, sites: Container[tuple[str, int]], module: nn.Module, q: Tensor, k: Tensor, v: Tensor, _: object
+    ) -> Tensor:
+        layer = self._layer_of[module]
+        if ("k", layer) in sites or ("v", layer) in sites:
+            k, v = (x.repeat_interleave(self.heads // x.shape[2], dim=2) for x in (k, v))
+            k, v = tap.visit("k", layer, k), tap.visit("v", layer, v)
+        return tap.visit("z", layer, tap.attend(layer, tap.visit("q", layer, q), k, v))
+
+    def unembed(self, states: Tensor) -> Tensor:
+        logits = self.model.get_output_embeddings()(self._final_norm(states)).float()
+        cap = getattr(self.config, "final_logit_softcapping", None)
+        return logits if cap is None else cap * (logits / cap).tanh()
+
+
+def _hook_block(block: nn.Module, layer: int, tap: Tap, sites: Container[tuple[str, int]]) -> Iterator[Any]:
+    def visiting(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Any:
+        return module.register_forward_hook(
+            lambda _, __, out: (change(out[0]), *out[1:]) if isinstance(out, tuple) else change(out)
+        )
+
+    if ("attn_out", layer) in sites or ("resid_mid", layer) in sites:
+        normalised = hasattr(block, "post_feedforward_layernorm")
+        attention = _part(block, ("post_attention_layernorm",) if normalised else ATTENTION)
+        yield visiting(attention, partial(tap.visit, "attn_out", layer))
+        if ("resid_mid", layer) in sites:
+            # No module returns this sum, so an edit reaches it through what attention adds.
+            stream: list[Tensor] = []
+            yield block.register_forward_pre_hook(lambda _, inputs: stream.append(inputs[0]))
+
+            def through_sum(update: Tensor) -> Tensor:
+                total = stream.pop().to(update) + update
+                return update + (tap.visit("resid_mid", layer, total) - total)
+
+            yield visiting(attention, through_sum)
+    if ("mlp_out", layer) in sites:
+        yield visiting(_part(block, MLP), partial(tap.visit, "mlp_out", layer))
+    if ("resid_post", layer) in sites:
+        yield visiting(block, partial(tap.visit, "resid_post", layer))
+
+
+def _part(module: nn.Module, names: tuple[str, ...]) -> nn.Module:
+    for name in names:
+        if isinstance(part := getattr(module, name, None), nn.Module):
+            return part
+    raise Unsupported(f"its {type(module).__name__} has no part named {' or '.join(names)}")

@@ -1,0 +1,162 @@
+"""A checkpoint on the Hub or in a folder. All that can be known without its weights comes first."""
+
+import importlib.util
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers
+
+from pretrained_bridge.settings import HfSettings
+from toylab.errors import UserError
+
+UNLIMITED = 2**30
+BITS = {"int8": 8, "nf4": 4}
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """A refused download surfaces as a connection error, with the real status among its causes."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        statuses, cause = set(), error
+        while cause is not None:
+            statuses.add(getattr(getattr(cause, "response", None), "status_code", None))
+            cause = cause.__cause__ or cause.__context__  # type: ignore[assignment]
+        if statuses & {401, 403}:
+            reason = "it is gated, private or misspelt. Check the name, accept its licence, and run `hf auth login`"
+        elif 404 in statuses:
+            reason = "the Hub has no such model or revision. Check hf.name and hf.revision"
+        else:
+            first = re.split(r"(?<=\.)\s", str(error).strip())[0].rstrip(".")
+            reason = f"{first}. Give a Hub id, or a folder that save_pretrained wrote"
+        raise UserError(f"Cannot load {name}: {reason}.") from None
+
+
+def load_tokenizer(name: str, revision: str | None = None) -> transformers.PreTrainedTokenizerFast:
+    with _explained(f"the tokenizer of {name}"):
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    if not tokenizer.is_fast or not tokenizer("a b 1", add_special_tokens=False)["input_ids"]:
+        raise UserError(f"{name} has no tokenizer that reports characters. Use a copy with a tokenizer.json.")
+    return tokenizer
+
+
+class Checkpoint:
+    """Code in a checkpoint's folder is never run, and weights are read from safetensors alone."""
+
+    def __init__(self, hf: HfSettings, mode: str, device: torch.device) -> None:
+        self._hf, self._device = hf, device
+        self.name, self._revision = hf.checkpoint(mode)
+        with _explained(self.name):
+            self.config = transformers.AutoConfig.from_pretrained(
+                self.name, revision=self._revision, trust_remote_code=False
+            )
+        text = self.config.get_text_config()
+        self.max_positions = hf.max_positions or getattr(text, "max_position_embeddings", None) or UNLIMITED
+        if self.max_positions > getattr(text, "n_positions", UNLIMITED):
+            raise UserError(f"{self.name} has a table of {text.n_positions} positions. Leave out hf.max_positions.")
+        if hf.yarn:
+            if "rope_theta" not in (getattr(text, "rope_parameters", None) or {}):
+                raise UserError(f"{self.name} has no single set of rotary angles to stretch. Leave out hf.yarn.")
+            yarn = {"rope_type": "yarn", "factor": hf.yarn, "original_max_position_embeddings": self.max_positions}
+            text.rope_parameters = text.rope_parameters | yarn
+            text.max_position_embeddings = self.max_positions = int(hf.yarn * self.max_positions)
+        # bfloat16 can be 40 times slower than float32 on a CPU.
+        automatic = "bfloat16" if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "float32"
+        self.dtype: torch.dtype = getattr(torch, automatic if hf.dtype == "auto" else hf.dtype)
+        if hf.quantize and not importlib.util.find_spec("bitsandbytes"):
+            raise UserError("hf.quantize needs bitsandbytes, which is not installed. Run: pip install bitsandbytes")
+
+    @cached_property
+    def tokenizer(self) -> transformers.PreTrainedTokenizerFast:
+        return load_tokenizer(self.name, self._revision)
+
+    def stop_tokens(self) -> list[int]:
+        source: Any = self.config.get_text_config()
+        with suppress(OSError):
+            source = transformers.GenerationConfig.from_pretrained(self.name, revision=self._revision)
+        tokens = getattr(source, "eos_token_id", None)
+        return [tokens] if isinstance(tokens, int) else list(tokens or ())
+
+    def version(self) -> str:
+        """The Hub's commit, or the sizes and times of a folder's files."""
+        folder = Path(self.name)
+        if not folder.is_dir():
+            return Path(
+                str(transformers.utils.cached_file(self.name, "config.json", revision=self._revision))
+            ).parent.name
+        files = [path for path in sorted(folder.iterdir()) if path.is_file()]
+        return str([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files])
+
+    @property
+    def _family(self) -> Any:
+        if type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return transformers.AutoModelForCausalLM
+        if type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+        raise UserError(f"{self.name} is a {self.config.model_type} model, and not a decoder. Choose a language model.")
+
+    def memory_shortfall(self, tokens: int) -> str | None:
+        """Says so if the weights and one input's keys and values cannot fit. A pass needs a little more."""
+        with torch.device("meta"):
+            parameters = self._family.from_config(self.config).num_parameters()
+        weights = parameters * BITS.get(self._hf.quantize or "", 8 * self.dtype.itemsize) / 8
+        text = self.config.get_text_config().to_dict()
+        heads = text.get("num_attention_heads") or 1
+        kv_width = (text.get("num_key_value_heads") or heads) * (
+            text.get("head_dim") or text.get("hidden_size", 0) // heads
+        )
+        needed = weights + 2 * tokens * text.get("num_hidden_layers", 0) * kv_width * self.dtype.itemsize
+        host, gpus = (
+            psutil.virtual_memory().available,
+            [torch.cuda.mem_get_info(n)[0] for n in range(torch.cuda.device_count())],
+        )
+        free = (
+            host + sum(gpus)
+            if self._hf.device_map
+            else gpus[self._device.index]
+            if self._device.type == "cuda"
+            else host
+        )
+        if needed <= free:
+            return None
+        return f"{self.name} needs at least {needed / 1e9:.1f} GB for this, and {free / 1e9:.1f} GB are free."
+
+    def load(self) -> transformers.PreTrainedModel:
+        options = {}
+        if self._hf.quantize:
+            options["quantization_config"] = transformers.BitsAndBytesConfig(
+                load_in_8bit=self._hf.quantize == "int8",
+                load_in_4bit=self._hf.quantize == "nf4",
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_compute_dtype=self.dtype,
+            )
+        with _explained(self.name):
+            model, loading = self._family.from_pretrained(
+                self.name,
+                revision=self._revision,
+                config=self.config,
+                dtype=self.dtype,
+                device_map=self._hf.device_map or self._device,
+                trust_remote_code=False,
+                use_safetensors=True,
+                output_loading_info=True,
+                **options,
+            )
+        if loading["missing_keys"]:
+            raise UserError(
+                f"{self.name} has no weights for {min(loading['missing_keys'])}, which would be random. "
+                "Use a whole checkpoint of a language model."
+            )
+        return model.requires_grad_(False)
+
+    def untrained(self) -> transformers.PreTrainedModel:
+        with torch.random.fork_rng(), self._device:
+            torch.manual_seed(0)
+            return self._family.from_config(self.config, dtype=self.dtype).eval().requires_grad_(False)

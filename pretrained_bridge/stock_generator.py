@@ -1,0 +1,51 @@
+"""Generation by transformers' own loop, for a model whose insides cannot be read."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import transformers
+from torch import Tensor
+
+from toylab.subject.journal import Journal, Tensors
+from toylab.subject.sampling import choose_tokens
+from toylab.tasks.example import Example
+from toylab.tasks.task import Decoding
+
+
+class StockGenerator:
+    """A `Generator`. It takes one example at a time, since padding would leak into a recurrent state."""
+
+    def __init__(self, model: transformers.PreTrainedModel, max_positions: int, journal: Journal, limit: str) -> None:
+        self._model, self.max_positions, self._journal, self.limit = model, max_positions, journal, limit
+        # The checkpoint's own defaults, such as a repetition penalty, would override ours.
+        model.generation_config = transformers.GenerationConfig()
+
+    def generate(self, examples: Sequence[Example], decoding: Decoding) -> list[tuple[int, ...]]:
+        outputs = []
+        for number, example in enumerate(examples):
+            request, compute = (
+                f"{decoding} {number} {example.tokens}",
+                partial(self._continue, example, decoding, number),
+            )
+            outputs.append(tuple(self._journal.recall(request, compute)["tokens"].tolist()))
+            self._journal.on_progress(len(outputs), len(examples))
+        return outputs
+
+    def _continue(self, example: Example, decoding: Decoding, number: int) -> Tensors:
+        start = len(example.tokens)
+
+        def choose(tokens: Tensor, logits: Tensor) -> Tensor:
+            chosen = choose_tokens(logits[None], decoding.sampling, [number], tokens.shape[1] - start + 1)
+            return torch.zeros_like(logits).scatter(1, chosen.to(logits.device), 1)
+
+        prompt = torch.tensor([example.tokens], device=self._model.device)
+        generated = self._model.generate(  # type: ignore[operator]
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=min(decoding.max_tokens, self.max_positions + 1 - start),
+            eos_token_id=sorted(decoding.stop) or None,
+            pad_token_id=0,
+            logits_processor=[choose],
+        )
+        return {"tokens": generated[0, start:].cpu()}

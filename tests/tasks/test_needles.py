@@ -1,0 +1,231 @@
+import re
+from functools import partial
+
+import pytest
+from families import TEMPLATE, tiny_tokenizer
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pretrained_bridge.codec import TokenizerCodec, encode
+from pretrained_bridge.server import CharacterCodec
+from pretrained_bridge.settings import HfSettings, ThinkingSettings
+from toylab.errors import UserError
+from toylab.tasks.needles.haystack import Haystack
+from toylab.tasks.needles.parsing import COUNT, ItemFinder, find_answer
+from toylab.tasks.needles.passage import PassageBuilder
+from toylab.tasks.needles.records import NAMES, Record, draw_records
+from toylab.tasks.needles.settings import NeedlesSettings
+from toylab.tasks.needles.task import NeedlesTask
+from toylab.tasks.text import continuation
+
+TOKENIZERS = {kind: tiny_tokenizer(kind) for kind in ("bytes", "spaces")}
+BUILDER = PassageBuilder(Haystack(None), partial(encode, TOKENIZERS["bytes"]))
+RECORD = re.compile(r"In the 2024 (\w+) score audit, (\w+) received a score of (\d+)\.")
+
+
+def codec_of(mode, kind="bytes", **hf):
+    return TokenizerCodec(TOKENIZERS[kind], HfSettings("tiny", **hf), mode)
+
+
+def task_of(mode="bullet", codec=None, **changes):
+    settings = NeedlesSettings(**{"lengths": (300,), "counts": (1, 3, 4), "seeds": 3} | changes)
+    return NeedlesTask(settings, mode, codec or codec_of(mode), BUILDER)
+
+
+def texts(task, example, name):
+    pieces = task.spell(example.tokens)
+    return ["".join(pieces[span.start : span.stop]).strip() for span in example.spans[name]]
+
+
+def test_names_are_distinct_words():
+    names = [name for domain in NAMES.values() for name in domain]
+    assert len(set(names)) == len(names) and len(NAMES["city"]) == 100 and min(map(len, NAMES.values())) > 51
+
+
+@given(seed=st.integers(0, 9999), length=st.integers(250, 600), active=st.integers(1, 4), labelled=st.booleans())
+def test_a_passage_has_exactly_its_length_and_its_records(seed, length, active, labelled):
+    records = draw_records(seed, "city", 4)
+    passage = BUILDER.build(seed, length, records, active, labelled)
+    assert len(TOKENIZERS["bytes"].encode(passage.text)) == length
+    found = list(RECORD.finditer(passage.text))
+    assert [match[0] for match in found] == [str(record) for record in records[:active]]
+    assert [range(*match.span()) for match in found] == passage.needles
+    assert passage.text.count("[Note]") == 4 * labelled
+    if not labelled and active == 4:
+        assert all(0.05 <= match.start() / len(passage.text) <= 0.95 for match in found)
+
+
+def test_passages_are_shared_by_modes_and_models_and_nested_over_lengths():
+    def passages(task):
+        return [texts(task, example, "passage")[0] for cell in task.cells() for example in cell]
+
+    first = passages(task_of(lengths=(300, 400)))
+    for mode, codec in (("thinking", codec_of("thinking", "spaces")), ("nonthinking", CharacterCodec())):
+        assert passages(task_of(mode, codec, lengths=(300, 400))) == first
+    short, long = (" ".join(RECORD.sub("", first[index]).split()) for index in (0, 9))
+    assert long.startswith(short[:-2]) and len(long) > len(short)
+
+
+@pytest.mark.parametrize("kind", TOKENIZERS)
+@pytest.mark.parametrize("mode", ["nonthinking", "thinking", "bullet"])
+def test_ids_are_the_templates_and_spans_decode_to_their_text(mode, kind):
+    tokenizer, task = TOKENIZERS[kind], task_of(mode, codec_of(mode, kind), counts=(1, 12), lengths=(700,))
+    for example in next(task.cells()):
+        message = re.search(r"user\n(.*)<\|end\|>", tokenizer.decode(example.prompt().tokens), re.DOTALL)[1]
+        messages = [{"role": "user", "content": message}]
+        own = tokenizer.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=mode == "thinking")
+        assert list(example.prompt().tokens) == own["input_ids"] and example.tokens.count(tokenizer.bos_token_id) == 1
+    for example in task.examples("evaluation"):
+        records = draw_records(example.group, "city", example.labels["count"])
+        assert texts(task, example, "needle") == [str(record) for record in records]
+        assert texts(task, example, "answer") == [str(len(records))]
+        (query,) = example.ends("answer_query")
+        assert tokenizer.decode(example.tokens[: query + 1]).rstrip().endswith("Total:")
+        assert task.following_answer(example.through(query), example.tokens[query + 1 :]) == len(records)
+        assert task.score(example, example.output).correct
+        assert example.tokens[-1] == tokenizer.convert_tokens_to_ids("<|end|>")
+        if mode == "nonthinking":
+            assert example.output == task.answer_tokens(len(records)) and query == example.prompt_length - 1
+        else:
+            assert texts(task, example, "item") == [f"- {record.name}: {record.score}" for record in records]
+            assert texts(task, example, "item_content") == task.names(example, "item") == [r.name for r in records]
+            assert example.spans["item_source"] == example.spans["needle"]
+            assert task.score(example, example.output).exact_trace
+
+
+def test_1_10_and_12_are_distinct_answers():
+    task = task_of("nonthinking")
+    one, *longer = (task.answer_tokens(count) for count in (1, 10, 12))
+    assert all(tokens[: len(one)] != one for tokens in longer) and longer[0] != longer[1]
+
+
+def test_pieces_join_up_across_split_characters():
+    codec, text = codec_of("bullet"), "naïve 東京 🙂 Paris"
+    assert "".join(codec.pieces(codec.encode(text).tokens)) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("Total: 12", 12),
+        ("**Total:** 7.", 7),
+        ("total:3\nNo, wait. TOTAL: 4", 4),
+        ("<think>Total: 9</think>Total: 2", 2),
+        ("<think>Total: 9</think>I cannot say.", None),
+        ("<think>Total: 9", None),
+        ("Subtotal: 5", None),
+        ("Total: 3.5", None),
+        ("Total: 1,000", None),
+        ("Total: <integer>", None),
+        ("There are 3 records.", None),
+    ],
+)
+def test_the_total_in_free_text(text, answer):
+    match = find_answer(text, "Total:", COUNT)
+    assert (match and int(match["answer"])) == answer
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("1. Paris - 92\n2. Oslo - 61\n3. Paris again", "Paris Oslo Paris"),
+        ("1. Oslo\nAgain:\n1. **Paris**\nhmm\n2) oslo", "Paris Oslo"),
+        ("1. Paris 92\nSo:\n- Paris: 92\n\n- Oslo: 61", "Paris Oslo"),
+        ("1. Oslo 61\nSo:\n- Paris: 92\n- Oslo: 61", "Oslo"),
+        ("FOUND: Oslo: 61\r\nFOUND: Quito: 1\r\n", "Oslo Quito"),
+        ("Is Oslo one?" + " Hm." * 30 + " Paris got 92, then Oslo got 61; Paris had 92.", "Paris Oslo"),
+        ("Parisian cafés are nice, 92 of them.", ""),
+    ],
+)
+def test_the_items_in_free_text(text, names):
+    items = ItemFinder(NAMES["city"]).items(text, [Record("city", "Paris", 92), Record("city", "Oslo", 61)])
+    assert [item.name for item in items] == names.split()
+    assert [text[item.mention.start : item.mention.stop].title() for item in items] == names.split()
+
+
+def test_unparsable_and_truncated_outputs_are_not_wrong_answers():
+    task, codec = task_of(), codec_of("bullet")
+    example = task.examples("evaluation")[1]
+    first, second, _ = task.names(example, "needle")
+    other = next(name for name in NAMES["city"] if name not in task.names(example, "needle"))
+
+    def errors(text, end=codec.end_of_turn):
+        score = task.score(example, continuation(codec, "\n", text) + end)
+        return score.correct, {kind for kind, made in score.errors.items() if made}
+
+    assert errors("Total: 3") == (True, {"missed"})
+    assert errors("Total: 3", end=()) == (False, {"truncated", "missed"})
+    assert errors("Three.") == (False, {"unparsable", "missed"})
+    assert errors(f"- {first}\n- {first}\n- {other}\nTotal: 4") == (False, {"wrong", "missed", "repeated", "invented"})
+    own = task.with_output(example, continuation(codec, "\n", f"1. {second}\n2. {other}\n3. {first}\nTotal: 3"))
+    assert own.spans["item_source"] == example.spans["needle"][1::-1] and len(own.spans["numbered_item"]) == 2
+
+
+def test_the_kth_record_needs_its_name_and_its_score():
+    task, codec = task_of("nonthinking", question="kth"), codec_of("nonthinking")
+    example = list(task.cells())[1][0]
+    records = RECORD.findall(texts(task, example, "passage")[0])
+    assert len(records) == 4 and "record number 3?" in "".join(task.spell(example.tokens))
+    replies = [f"Needle:{records[name][1]} | {records[score][2]}" for name, score in ((2, 2), (1, 1), (2, 1))]
+    assert [task.score(example, codec.encode(reply).tokens + codec.end_of_turn).answer for reply in replies] == [
+        3,
+        2,
+        0,
+    ]
+
+
+def test_both_categories_are_asked_of_one_passage():
+    task, asked = task_of(question="category", counts=(1, 3)), {}
+    for example in task.examples("selection"):
+        (passage,) = texts(task, example, "passage")
+        kind = re.search(r"How many (\w+)-score", "".join(task.spell(example.tokens)))[1]
+        assert [domain for domain, _, _ in RECORD.findall(passage)].count(kind) == example.labels["count"]
+        asked.setdefault(passage, []).append(kind)
+    assert [sorted(kinds) for kinds in asked.values()] == [["city", "flower"]] * 4
+
+
+def test_variants_change_only_their_words():
+    task = task_of()
+    said = {
+        name: "".join(t.spell(t.examples("evaluation")[2].tokens)) for name, t in {"": task, **task.variants()}.items()
+    }
+    assert list(said) == ["", "flower", "animal", "no cue"]
+    assert "city" not in said["flower"] and "An animal-score" in said["animal"]
+    assert (
+        said[""].endswith(said["no cue"][said["no cue"].index("<passage>") :]) and "Count every" not in said["no cue"]
+    )
+    assert [r[2] for r in RECORD.findall(said["flower"])] == [r[2] for r in RECORD.findall(said[""])]
+
+
+@pytest.mark.parametrize("by", [-7, 5])
+def test_a_shift_moves_the_trace_and_changes_no_needle(by):
+    task = task_of(found=True)
+    example = task.examples("evaluation")[2]
+    moved = task.shifted(example, by)
+    assert moved.output == example.output and moved.ends("item") == [end + by for end in example.ends("item")]
+    assert all(texts(task, moved, name) == texts(task, example, name) for name in ("needle", "item", "answer"))
+    assert texts(task, moved, "item")[0].startswith("FOUND: ")
+
+
+def test_a_template_without_the_switch_does_not_pass_for_thinking():
+    tokenizer = tiny_tokenizer(template=TEMPLATE.replace("enable_thinking is false", "false"))
+    with pytest.raises(UserError, match="no enable_thinking"):
+        TokenizerCodec(tokenizer, HfSettings("tiny"), "thinking")
+    hf = HfSettings("tiny", thinking=ThinkingSettings(system="/think", off_system="/no_think"))
+    assert "system\n/think" in TokenizerCodec(tokenizer, hf, "thinking").frame("?")[0]
+    assert "system\n/no_think" in TokenizerCodec(tokenizer, hf, "bullet").frame("?")[0]
+
+
+def test_a_haystack_as_people_save_it_is_the_same_text(tmp_path):
+    for folder, names, save in (
+        ("clean", ("a.txt", "b.txt"), str),
+        ("saved", ("Z.TXT", "b.md"), lambda t: "\ufeff" + t.replace("\n", " \r\n\r\n")),
+    ):
+        (tmp_path / folder).mkdir()
+        for name, text in zip(names, ("One café.\nTwo.\n", "Three.\n"), strict=True):
+            (tmp_path / folder / name).write_bytes(save(text).encode())
+    (tmp_path / "saved/._Z.txt").write_bytes(b"\xff\x00")
+    assert Haystack(str(tmp_path / "saved")).text(1, 99) == Haystack(str(tmp_path / "clean")).text(1, 99)
+    (tmp_path / "saved/old.txt").write_text("café", encoding="cp1252")
+    with pytest.raises(UserError, match=r"old\.txt is not UTF-8"):
+        Haystack(str(tmp_path / "saved"))

@@ -1,0 +1,1 @@
+"""Appendix D's causal tests of counting with no trace: where the count forms, is retrieved, and is consolidated."""

@@ -1,0 +1,1 @@
+"""Records hidden in a long passage: the counting task for pretrained models."""
