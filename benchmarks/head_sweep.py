@@ -16,7 +16,7 @@ from pretrained_bridge.export import stock_model
 from toylab.model.decoder import Decoder
 from toylab.subject import Read, Replace, Subject
 from toylab.subject.toy import ToyBackend
-from toylab.tasks.counting.corpus import load_corpus
+from toylab.tasks.counting.corpus import CorpusSettings, load_corpus
 from toylab.tasks.counting.data import CountingData
 from toylab.tasks.counting.task import CountingTask
 
@@ -33,7 +33,7 @@ class Cut:
 class Contest:
     def __init__(self, shape: str, inputs: int) -> None:
         config = preset(f"experiment={shape}", "corpus=letters", "task.evaluation_blocks=100")
-        data = CountingData(load_corpus(config.corpus), config.task, "thinking")
+        data = CountingData(load_corpus(CorpusSettings("letters")), config.task, "thinking")
         task = CountingTask(data.record(), config.task, "thinking")
         # Inputs of one length, so that the peers need no padding.
         longest = [e for e in task.examples("evaluation") if e.labels["count"] == config.task.max_count][:inputs]

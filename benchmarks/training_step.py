@@ -16,7 +16,7 @@ from pretrained_bridge.export import stock_model
 from toylab.config import RunConfig
 from toylab.model.decoder import Decoder
 from toylab.tasks.batch import Batch
-from toylab.tasks.counting.corpus import load_corpus
+from toylab.tasks.counting.corpus import CorpusSettings, load_corpus
 from toylab.tasks.counting.data import CountingData
 from toylab.training.hardware import Hardware, choose_hardware
 from toylab.training.objective import full_sequence_objective, task_objective, weighted_losses
@@ -73,7 +73,7 @@ def compare(shape: str) -> None:
     comparable = ["corpus=letters", "model.qk_norm=false", "optim.muon_lr=null", "train.lm_steps=1"]
     config = preset(f"experiment={shape}", *comparable, *small_batch)
     hardware = choose_hardware(config.train, fixed_shapes=True)
-    data = CountingData(load_corpus(config.corpus), config.task, "thinking", DEVICE)
+    data = CountingData(load_corpus(CorpusSettings("letters")), config.task, "thinking", DEVICE)
     model = Decoder(config.model, len(data.vocabulary), data.vocabulary.counts)
     steps: dict[str, Callable[[int, Batch], object]] = {
         "eager": peer_step(model, config, hardware, compiled=False),

@@ -15,8 +15,10 @@ study:
   heads: null
   layers: null
   windows: null
-  over: [behavior, heads, geometry]
+  over: null
   dynamics_blocks: 10
+  path_score: relative
+  sparsity: 0.05
 
 # For your own runs.
 run: null

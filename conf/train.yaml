@@ -15,7 +15,7 @@ init_from: null
 train:
   steps: 10000
   lm_steps: 1500
-  loss_weights: {count: 8, marker: 8, structure: 16}
+  loss_weights: {}
   batch_size: 128
   accumulation: 1
   checkpoints: 100

@@ -80,7 +80,7 @@ class Checkpoint:
     def stop_tokens(self) -> list[int]:
         source: Any = self.config.get_text_config()
         with suppress(OSError):
-            source = transformers.GenerationConfig.from_pretrained(self.name, revision=self._revision)
+            source = transformers.GenerationConfig.from_pretrained(self.name, revision=self._revision or "main")
         tokens = getattr(source, "eos_token_id", None)
         return [tokens] if isinstance(tokens, int) else list(tokens or ())
 

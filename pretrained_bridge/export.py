@@ -4,6 +4,7 @@ The paper's decoder is GPT-NeoX with a sequential residual; with QK-norm it is P
 """
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,8 +19,8 @@ from toylab.errors import UserError
 from toylab.model.decoder import Block, Decoder
 from toylab.runs import RunFolder
 from toylab.settings import parse_settings, plain
-from toylab.tasks.counting.task import CountingTask
-from toylab.tasks.counting.vocabulary import BOS, EOS, PAD, Vocabulary
+from toylab.tasks.task import ToyTask
+from toylab.tasks.vocabulary import BOS, EOS, PAD, Vocabulary
 from toylab.trained import Run
 
 RECORD = "toylab.json"
@@ -39,22 +40,28 @@ def export_run(run: Run, folder: str | Path) -> None:
 @dataclass(frozen=True)
 class Export:
     config: RunConfig
-    task: CountingTask
+    task: ToyTask
 
     def untrained(self) -> transformers.PreTrainedModel:
-        vocabulary = self.task.vocabulary
-        return stock_model(Decoder(self.config.model, len(vocabulary), vocabulary.counts, self.config.seed))
+        return stock_model(self.config.untrained(self.task.vocabulary))
 
 
-def read_export(folder: Path) -> Export:
+def is_export(folder: Path) -> bool:
+    return (folder / RECORD).is_file()
+
+
+def read_export(folder: Path, task: str) -> Export:
     try:
         record = json.loads((folder / RECORD).read_bytes())
         config = parse_settings(RunConfig, record["config"])
-        return Export(config, CountingTask(record["task"], config.task, config.mode))
+        export = Export(config, config.kind.task(record["task"], config.task, config.mode))
     except (OSError, ValueError, KeyError, TypeError):
         raise UserError(
-            f"task=counting needs a folder that export wrote, and {folder} is none. Use task=needles."
+            f"task={task} needs a folder that export wrote, and {folder} is none. Use task=needles or task=boxes."
         ) from None
+    if config.task.name != task:
+        raise UserError(f"{folder} was trained on another task than {task}. Use task={config.task.name}.")
+    return export
 
 
 @torch.no_grad()
@@ -122,12 +129,15 @@ def _half_split(rows: Tensor, heads: int) -> Tensor:
 
 
 def stock_tokenizer(vocabulary: Vocabulary, max_positions: int) -> transformers.PreTrainedTokenizerFast:
-    """Each tag and each character is one token, and nothing is added: write `<BOS>` in the text."""
+    """Each tag, word or character is one token, and nothing is added: write `<BOS>` in the text."""
     tokens = vocabulary.tokens
     tokenizer = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}))
-    tags = "|".join(token for token in tokens if len(token) > 1)
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(rf"{tags}|[\s\S]"), "isolated")
-    tokenizer.decoder = decoders.Fuse()
+    words = "|".join(re.escape(token) for token in sorted(tokens, key=len, reverse=True) if len(token) > 1)
+    if vocabulary.spaced:
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(rf"{words}|\S"), "removed", invert=True)
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(rf"{words}|[\s\S]"), "isolated")
+        tokenizer.decoder = decoders.Fuse()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         bos_token=tokens[BOS],

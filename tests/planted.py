@@ -9,19 +9,19 @@ import math
 
 import numpy as np
 import torch
+from support import STUDIES
 
 from toylab.model.decoder import Decoder, ModelSettings
-from toylab.studies.registry import STUDIES
 from toylab.studies.results import Results, RunLabel, as_estimate, matching
 from toylab.studies.study import Context, StudySettings
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
 from toylab.tasks.counting.settings import CountingSettings
 from toylab.tasks.counting.task import CountingTask
-from toylab.tasks.counting.vocabulary import Vocabulary
+from toylab.tasks.counting.vocabulary import CountingVocabulary
 
 TASK = CountingSettings(window=14, max_count=5)
-VOCABULARY = Vocabulary.build("abcxyz", TASK)
+VOCABULARY = CountingVocabulary.build("abcxyz", TASK)
 SHAPE = ModelSettings(layers=3, heads=4, width=96, mlp_ratio=1, rope_base=1e30)
 ANCHOR, SINK = 300.0, 1000.0
 STILL = 8  # From here on, a head's coordinates turn too slowly to matter.

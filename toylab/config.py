@@ -1,13 +1,19 @@
 """Everything that defines a run, as `config.yaml` holds it."""
 
+from collections.abc import Mapping
 from dataclasses import field
-from typing import Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
 
 from toylab.errors import UserError
-from toylab.model.decoder import ModelSettings
-from toylab.settings import Seed, settings
+from toylab.model.decoder import Decoder, ModelSettings
+from toylab.settings import Seed, parse_settings, settings
 from toylab.tasks.counting.corpus import CorpusSettings
-from toylab.tasks.counting.settings import CountingSettings, Mode
+from toylab.tasks.counting.settings import CountingSettings
+from toylab.tasks.registry import TaskKind, task_kind
+from toylab.tasks.task import Mode
+from toylab.tasks.vocabulary import Vocabulary
 from toylab.training.optimizers import OptimSettings
 from toylab.training.settings import TrainSettings
 
@@ -30,19 +36,32 @@ class WandbSettings:
     entity: str | None = None
 
 
+def _task_settings(values: object) -> object:
+    if not isinstance(values, Mapping):
+        return values
+    return parse_settings(task_kind(str(values.get("name"))).settings, values, "task")
+
+
 @settings
 class RunConfig:
     mode: Mode = "thinking"
     experiment: str = "paper"
     seed: Seed = 1234
     init_from: str | None = None
-    task: CountingSettings = field(default_factory=CountingSettings)
-    corpus: CorpusSettings = field(default_factory=CorpusSettings)
+    task: Annotated[Any, BeforeValidator(_task_settings)] = field(default_factory=CountingSettings)
+    corpus: CorpusSettings | None = None
     model: ModelSettings = field(default_factory=ModelSettings)
     optim: OptimSettings = field(default_factory=OptimSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
     wandb: WandbSettings = field(default_factory=WandbSettings)
 
     def __post_init__(self) -> None:
-        if self.mode == "nonthinking" and self.task.trace != "paper":
+        if isinstance(self.task, CountingSettings) and self.mode == "nonthinking" and self.task.trace != "paper":
             raise UserError(f"task.trace={self.task.trace} cannot apply without a trace. Use mode=thinking.")
+
+    @property
+    def kind(self) -> TaskKind:
+        return task_kind(self.task.name)
+
+    def untrained(self, vocabulary: Vocabulary) -> Decoder:
+        return Decoder(self.model, len(vocabulary), vocabulary.untied, self.seed)

@@ -12,7 +12,7 @@ from toylab.settings import parse_settings
 from toylab.studies.study import Context, StudySettings
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
-from toylab.tasks.counting.task import CountingTask
+from toylab.tasks.task import ToyTask
 from toylab.training.checkpoints import load_weights
 from toylab.training.hardware import choose_device
 
@@ -40,9 +40,9 @@ class Run:
         raise UserError(self.skipped[0])
 
     @cached_property
-    def task(self) -> CountingTask:
+    def task(self) -> ToyTask:
         try:
-            return CountingTask(self.folder.task(), self.config.task, self.config.mode)
+            return self.config.kind.task(self.folder.task(), self.config.task, self.config.mode)
         except (KeyError, ValueError, TypeError):
             raise UserError(f"The task of {self.folder.path} is damaged. Restore it from a copy of the run.") from None
 
@@ -66,8 +66,7 @@ class Run:
 
     def _untrained(self) -> Decoder:
         """Drawn again from the seed, because step 0 is not untrained after `init_from`."""
-        model = Decoder(self.config.model, len(self._vocabulary), self._vocabulary.counts, self.config.seed)
-        return model.to(self._device).requires_grad_(False)
+        return self.config.untrained(self._vocabulary).to(self._device).requires_grad_(False)
 
     def _load(self, step: int) -> Decoder:
         model = self._untrained()

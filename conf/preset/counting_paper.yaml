@@ -3,3 +3,6 @@ defaults:
   - /corpus: shakespeare
   - /model: paper
   - /optim: paper
+
+train:
+  loss_weights: {count: 8, marker: 8, structure: 16}

@@ -11,7 +11,7 @@ task:
 
 train:
   steps: 7000
-  loss_weights: {marker: 4}
+  loss_weights: {count: 8, marker: 4, structure: 16}
   lm_steps: 0
   batch_size: 16
   checkpoints: 10

@@ -13,6 +13,7 @@ task:
 train:
   steps: 60
   lm_steps: 10
+  loss_weights: {count: 8, marker: 8, structure: 16}
   batch_size: 16
   checkpoints: 6
   evaluations: 3

@@ -7,11 +7,11 @@ import pytest
 import yaml
 from report.browser import rendered_dom
 from scipy import stats
-from support import BRIEF, ROOT, analyze, read_json, train
+from support import BRIEF, ROOT, STUDIES, analyze, read_json, train
 
 from toylab.runs import RunFolder
 from toylab.studies.heads import Heads
-from toylab.studies.registry import STUDIES
+from toylab.studies.registry import SUITES
 
 SMALL = [*BRIEF, "task.window=10", "task.max_count=4", "task.set_size=1", "task.pool_size=3", "model.heads=2"]
 SMALL += ["task.selection_blocks=5", "task.evaluation_blocks=6", "train.steps=120", "train.checkpoints=2"]
@@ -45,7 +45,7 @@ def refusal(*arguments):
 
 def test_a_sweep_gives_one_report_with_every_study(analysis):
     page = (analysis / "report.html").read_text()
-    for name in STUDIES:
+    for name in (study.name for study in SUITES["counting"].named("all", of_a_run=True)):
         assert f'id="{name}"' in page
         assert pd.read_csv(analysis / f"{name}_by_run.csv")["run"].nunique() == 6
     links = set(re.findall(r'href="([^"#]+\.(?:csv|pdf))"', page))

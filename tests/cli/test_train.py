@@ -17,6 +17,7 @@ from toylab import load_run
 from toylab.cli.shell import CONF
 from toylab.config import RunConfig
 from toylab.runs import RunFolder, TensorFile
+from toylab.tasks.counting.corpus import CorpusSettings
 
 LONGER = [*BRIEF, "train.steps=80", "train.checkpoints=8", "train.log_every=3"]
 
@@ -46,7 +47,7 @@ def corpus(tmp_path):
 
 def test_the_paper_preset_is_table_10():
     config = composed("experiment=paper")
-    assert config == RunConfig()
+    assert config == RunConfig(corpus=CorpusSettings())
     assert (config.seed, config.corpus.name) == (1234, "shakespeare")
     task, train, optim = config.task, config.train, config.optim
     assert (task.window, task.set_size, task.counts, task.pool_size, task.seed) == (256, 3, range(1, 11), 100, 21_234)

@@ -3,10 +3,10 @@ import math
 import pandas as pd
 import pytest
 from scipy import stats
+from support import STUDIES
 
 from toylab.methods.intervals import Estimate, paired_change
 from toylab.studies.claims import Claim, Quantity, judge
-from toylab.studies.registry import STUDIES
 from toylab.studies.results import Results, RunLabel, matching
 from toylab.studies.transplant.counter import choose_layer
 

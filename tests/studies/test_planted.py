@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from planted import TASK, broad_counter, found, targeted_counter
+from support import STUDIES
 
 from toylab.studies.claims import judge
-from toylab.studies.registry import STUDIES
 from toylab.studies.results import matching
 from toylab.studies.transplant import counter
 from toylab.subject import Read

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 from planted import broad_counter, found, last_needle_counter, targeted_counter
+from support import STUDIES
 
 from toylab.errors import NotMeasurable
 from toylab.studies.pathway import common
-from toylab.studies.registry import STUDIES
 from toylab.studies.results import matching
 
 

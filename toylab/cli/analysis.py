@@ -17,7 +17,7 @@ from toylab.errors import UserError, unknown_name
 from toylab.runs import RunFolder, analysis_folder, find_runs
 from toylab.settings import flatten, plain, settings
 from toylab.studies.analysis import Analysis, Case
-from toylab.studies.registry import DYNAMICS, OF_A_RUN, studies_named
+from toylab.studies.registry import suite_of
 from toylab.studies.results import RunLabel
 from toylab.studies.store import Store
 from toylab.studies.study import Context, StudySettings
@@ -47,17 +47,20 @@ class Found:
 
 
 def analyze(config: AnalyzeConfig) -> Path:
-    studies = studies_named(config.study.name, OF_A_RUN)
-    DYNAMICS.select(config.study.over)
     choose_device(config.device)
     root, warnings = Path(config.run), list[str]()
     runs = _readable_runs(root, config, warnings)
+    if len(tasks := sorted({run.settings["task.name"] for run in runs})) > 1:
+        raise UserError(f"{root} holds runs of {' and '.join(tasks)}. Give a folder with the runs of one task.")
+    suite = suite_of(tasks[0])
+    studies = suite.named(config.study.name, of_a_run=True)
+    suite.dynamics.select(config.study.over or ())
     keys = _compared_keys(runs, config.group_by, warnings)
     cases = sorted((_case(run, keys, config) for run in runs), key=lambda case: case.label.mode != "thinking")
     store = Store(Path(config.out) if config.out else analysis_folder(root))
     keep_freed_memory()
-    analysis = Analysis(cases, store, _fingerprint(runs, config.study))
-    return conduct(analysis, studies, f"toylab: {root.resolve().name}", Bar("analysis"), warnings)
+    analysis = Analysis(cases, store, _fingerprint(runs, config.study), suite.paper)
+    return conduct(analysis, suite, studies, f"toylab: {root.resolve().name}", Bar("analysis"), warnings)
 
 
 def export(config: AnalyzeConfig, folder: Path) -> None:
@@ -135,11 +138,15 @@ def _case(run: Found, keys: Sequence[str], config: AnalyzeConfig) -> Case:
 
     facts = {
         "step": f"{run.step} of {values['train.steps']}",
-        "corpus": f"{values['corpus.name']} ({values['corpus.sha256']})",
-        "window": str(values["task.window"]),
+        "task": values["task.name"],
         "model": f"{values['model.layers']} layers, {values['model.heads']} heads, width {values['model.width']}",
         "trained on": f"{info.get('device')} ({info.get('device_name')}), {info.get('precision')}",
     }
+    if "corpus.name" in values:
+        facts |= {
+            "corpus": f"{values['corpus.name']} ({values['corpus.sha256']})",
+            "window": str(values["task.window"]),
+        }
     return Case(RunLabel(run.name, values["mode"], values["seed"], variant), open_context, facts)
 
 

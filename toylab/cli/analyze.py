@@ -71,13 +71,16 @@ def _of_pretrained(values: dict[str, Any], typed: Sequence[str]) -> None:
         _refuse(typed, OF_SERVERS, "There is no hf.url")
     else:
         _refuse(typed, OF_WEIGHTS, "The server loads the model")
-    if values["task"]["name"] == "counting":
-        _refuse(
-            [key for key in typed if key != "task"], ("task", "mode", "trace"), "An export has its own inputs and mode"
-        )
+    from pretrained_bridge.export import is_export
     from toylab.cli.pretrained import PretrainedConfig, analyze_pretrained
     from toylab.settings import parse_settings
 
+    if is_export(Path(str(values["hf"]["name"]))):
+        _refuse(
+            [key for key in typed if key != "task"], ("task", "mode", "trace"), "An export has its own inputs and mode"
+        )
+    elif values["task"]["name"] == "boxes":
+        _refuse(typed, ("hf.chat", "hf.reference_tokenizer"), "The boxes task is plain text")
     task = values.pop("task")
     print(f"The report is {analyze_pretrained(parse_settings(PretrainedConfig, values), task)}")
 

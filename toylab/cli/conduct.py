@@ -8,12 +8,14 @@ import torch
 
 from toylab.cli.progress import Bar
 from toylab.studies.analysis import Analysis
-from toylab.studies.registry import STUDIES
+from toylab.studies.registry import Suite
 from toylab.studies.study import Study
 from toylab.training.hardware import cpu_threads
 
 
-def conduct(analysis: Analysis, studies: Sequence[Study], title: str, bar: Bar, warnings: Sequence[str] = ()) -> Path:
+def conduct(
+    analysis: Analysis, suite: Suite, studies: Sequence[Study], title: str, bar: Bar, warnings: Sequence[str] = ()
+) -> Path:
     analysis.store.folder.mkdir(parents=True, exist_ok=True)
     to_do = [study for study in studies if not analysis.is_done(study)]
     bar.start_at(0, len(to_do) * len(analysis.cases))
@@ -22,4 +24,4 @@ def conduct(analysis: Analysis, studies: Sequence[Study], title: str, bar: Bar, 
             for study in to_do:
                 bar.say(study.name)
                 analysis.measure(study, partial(bar.advance, study.name))
-        return analysis.report(title, list(STUDIES.values()), warnings)
+        return analysis.report(title, list(suite.studies.values()), warnings)

@@ -21,15 +21,13 @@ from toylab.model.decoder import Decoder
 from toylab.runs import RunFolder, runs_below
 from toylab.settings import plain
 from toylab.studies.dynamics import live_metrics
-from toylab.studies.registry import DYNAMICS
+from toylab.studies.registry import suite_of
 from toylab.studies.study import Context, StudySettings
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
 from toylab.tasks.counting.corpus import SHAKESPEARE_SHA256, load_corpus, text_hash
-from toylab.tasks.counting.data import CountingData
-from toylab.tasks.counting.task import CountingTask
 from toylab.training.checkpoints import check_disk_space, load_weights
-from toylab.training.hardware import choose_hardware, cpu_threads, keep_freed_memory
+from toylab.training.hardware import choose_device, choose_hardware, cpu_threads, keep_freed_memory
 from toylab.training.loop import Metrics, Trainer
 from toylab.training.step import Stepper
 
@@ -41,27 +39,28 @@ class Job:
         self, config: RunConfig, folder: RunFolder, sweep: Sweep | None, threads: int | None, stop: StopRequest
     ) -> None:
         self.config, self.folder, self.sweep, self.stop = config, folder, sweep, stop
-        self.studies = DYNAMICS.select(["behavior", *config.train.track])
+        self.studies = suite_of(config.task.name).dynamics.select(["behavior", *config.train.track])
         if folder.exists():
             check_same_run(config, folder)
         # Gradients differ in their last bits between thread counts, so a resumed run keeps its own.
         earlier = min(folder.info()["threads"], joblib.cpu_count()) if folder.exists() else None
         self.threads = config.train.threads or threads or earlier or torch.get_num_threads()
-        self.hardware = choose_hardware(config.train, fixed_shapes=config.task.curriculum == 0)
 
-        text = load_corpus(config.corpus)
-        self.corpus_hash = text_hash(text)
-        self.data = CountingData(text, config.task, config.mode, self.hardware.device)
+        text = load_corpus(config.corpus) if config.corpus else ""
+        self.corpus_hash = text_hash(text) if config.corpus else None
+        self.data = config.kind.data(text, config.task, config.mode, choose_device(config.train.device))
+        self.hardware = choose_hardware(config.train, self.data.fixed_shapes)
         self._check_fit()
         for surprise in self._surprises():
             print(f"Note: {surprise}", file=sys.stderr)
         self.record = folder.task() if folder.exists() else self.data.record()
-        if self.record["target_sets"] != self.data.target_sets():
-            raise UserError(f"These libraries draw other target sets than {folder.path} began with. See its run.json.")
-        self.task = CountingTask(self.record, config.task, config.mode)
+        for name, value in self.data.fixtures().items():
+            if self.record.get(name) != value:
+                raise UserError(f"This code makes another {name} than {folder.path} began with. See its run.json.")
+        self.task = config.kind.task(self.record, config.task, config.mode)
 
         vocabulary = self.data.vocabulary
-        self.model = Decoder(config.model, len(vocabulary), vocabulary.counts, config.seed).to(self.hardware.device)
+        self.model = config.untrained(vocabulary).to(self.hardware.device)
         if config.init_from and not folder.steps():
             load_weights(self.model, vocabulary.tokens, Path(config.init_from))
         check_disk_space(self.model, self._checkpoints_to_come(), folder.path)
@@ -70,11 +69,11 @@ class Job:
         self._latest: Metrics = {}
 
     def _check_fit(self) -> None:
-        config, needed = self.config, self.data.layout.longest_sequence
+        config, needed = self.config, self.data.longest_sequence
         if needed > config.model.max_positions:
             raise UserError(
                 f"A sequence can have {needed} tokens, and the model has {config.model.max_positions} positions. "
-                "Raise model.max_positions or lower task.window."
+                "Raise model.max_positions or shorten the task's inputs."
             )
         if set(config.train.loss_weights) != set(self.data.components):
             raise UserError(f"train.loss_weights needs exactly the keys {', '.join(self.data.components)}. Give those.")
@@ -83,7 +82,7 @@ class Job:
 
     def _surprises(self) -> Iterator[str]:
         corpus, train = self.config.corpus, self.config.train
-        if corpus.name == "shakespeare" and self.corpus_hash != SHAKESPEARE_SHA256:
+        if corpus and corpus.name == "shakespeare" and self.corpus_hash != SHAKESPEARE_SHA256:
             yield f"{corpus.path} is not Tiny Shakespeare, so this run is on another text."
         if train.lm_steps >= train.steps:
             yield f"train.lm_steps={train.lm_steps} covers the whole run, so the task's own loss is never trained."
@@ -104,7 +103,7 @@ class Job:
         config = self.config
         keep_freed_memory()
         stepper = Stepper(self.model, self.data.components, config.train, config.optim, self.hardware)
-        trainer = Trainer(stepper, self.data, self.data.vocabulary.tokens, config.seed, self.folder, self)
+        trainer = Trainer(stepper, self.data, config.seed, self.folder, self)
         with cpu_threads(self.threads), self.stop.listening():
             if not self.hardware.leads:
                 return trainer.run()
@@ -115,8 +114,9 @@ class Job:
         if summary is None:
             print(f"Stopped and saved at step {self.folder.steps()[-1]}. Go on with resume={self.folder.path}")
             return False
+        data = f"corpus {config.corpus.name}" if config.corpus else f"task {config.task.name}"
         print(
-            f"{config.mode}, seed {config.seed}, corpus {config.corpus.name}: {summary['accuracy']:.1%} free-running "
+            f"{config.mode}, seed {config.seed}, {data}: {summary['accuracy']:.1%} free-running "
             f"accuracy after {config.train.steps:,} steps in {summary['train_seconds']:.0f} s. "
             f"The run is in {self.folder.path}"
         )
@@ -166,7 +166,7 @@ class Job:
 
         behavior, *tracked = self.studies
         few = self.config.train.eval_blocks
-        accuracy = live_metrics([behavior], context(self.config.task.evaluation_blocks if final else few))
+        accuracy = live_metrics([behavior], context(sys.maxsize if final else few))
         return accuracy | live_metrics(tracked, context(few))
 
     def begin(self, step: int) -> None:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from pretrained_bridge.export import read_export
+from pretrained_bridge.export import is_export, read_export
 from pretrained_bridge.models import LocalModel, Model, RemoteModel
 from pretrained_bridge.settings import HfSettings
 from toylab.cli.conduct import conduct
@@ -19,17 +19,20 @@ from toylab.cli.provenance import source_hash, versions
 from toylab.errors import UserError
 from toylab.settings import parse_settings, plain, settings
 from toylab.studies.analysis import Analysis, Case
-from toylab.studies.registry import APPENDIX_G, OF_NEEDLES, STUDIES, studies_named
+from toylab.studies.registry import suite_of
 from toylab.studies.results import RunLabel
 from toylab.studies.store import Store
 from toylab.studies.study import Context, StudySettings
 from toylab.subject import Generator
 from toylab.subject.journal import Journal
+from toylab.tasks.boxes.files import text_task
+from toylab.tasks.boxes.settings import BoxesSettings
+from toylab.tasks.boxes.task import Reader
 from toylab.tasks.needles.haystack import Haystack
 from toylab.tasks.needles.passage import PassageBuilder
 from toylab.tasks.needles.settings import NeedlesMode, NeedlesSettings
 from toylab.tasks.needles.task import NeedlesTask
-from toylab.tasks.task import GREEDY, Sampling
+from toylab.tasks.task import GREEDY, SPLITS, Sampling
 from toylab.training.hardware import choose_device
 
 RUNS_A_MODEL = ("toylab/subject", "toylab/model", "pretrained_bridge")
@@ -75,12 +78,16 @@ def analyze_pretrained(config: PretrainedConfig, task: Mapping[str, Any]) -> Pat
     name = re.sub(r"[^\w.-]+", "_", Path(hf.name).resolve().name)
     store, bar = Store(Path(config.out or f"runs/{name}-{task['name']}")), Bar("analysis")
     loader = Loader(store, bar.within_step)
-    usual = APPENDIX_G if task["name"] == "counting" else OF_NEEDLES
-    studies = studies_named(config.study.name, (STUDIES["behavior"], STUDIES["laws"]) if hf.url else usual)
+    suite = suite_of(task["name"])
+    studies = suite.named(config.study.name, of_a_run=False)
+    if hf.url and config.study.name == "all":
+        studies = [study for study in studies if not study.spans]
     device = choose_device(config.device)
     models: list[Model] = [RemoteModel(hf, mode) if hf.url else LocalModel(hf, mode, device) for mode in modes]
-    if task["name"] == "counting":
-        cases = [_exported_case(models[0], config, loader)]
+    if task["name"] not in ("needles", "boxes") or is_export(Path(hf.name)):
+        cases = [_exported_case(models[0], task["name"], config, loader)]
+    elif task["name"] == "boxes":
+        cases = [_boxes_case(parse_settings(BoxesSettings, task, "task"), config, loader)]
     else:
         needles = parse_settings(NeedlesSettings, task, "task")
         builder = PassageBuilder(Haystack(needles.haystack), models[0].reference())
@@ -93,8 +100,8 @@ def analyze_pretrained(config: PretrainedConfig, task: Mapping[str, Any]) -> Pat
     inputs = [plain(replace(config, hf=same_results, out=None, study=replace(config.study, name="all"))), dict(task)]
     code = [[model.identity() for model in models], [case.facts for case in cases], versions(), source_hash()]
     fingerprint = hashlib.sha256(json.dumps(inputs + code).encode()).hexdigest()
-    analysis = Analysis(cases, store, fingerprint, judged=task["name"] == "counting")
-    return conduct(analysis, studies, f"toylab: {name}", bar)
+    analysis = Analysis(cases, store, fingerprint, suite.paper)
+    return conduct(analysis, suite, studies, f"toylab: {name}", bar)
 
 
 def _needles_case(
@@ -129,11 +136,25 @@ def _needles_case(
     return Case(RunLabel(mode, mode, 0, "trace=gold" if gold else ""), open_context, facts, columns)
 
 
-def _exported_case(model: Model, config: PretrainedConfig, loader: Loader) -> Case:
+def _boxes_case(boxes: BoxesSettings, config: PretrainedConfig, loader: Loader) -> Case:
+    if config.hf.url or config.mode != ("nonthinking",):
+        raise UserError("A pretrained model continues the boxes task as plain text. Leave out hf.url and mode.")
+    model = LocalModel(replace(config.hf, chat=False), "nonthinking", choose_device(config.device))
+    task = text_task(boxes, Reader(model.codec, model.codec.frame("")[0], model.codec.stop))
+    examples = [example for split in SPLITS for example in task.examples(split)]
+    model.check_room(max(example.prompt_length for example in examples) + task.decoding.max_tokens)
+    digest = hashlib.sha256(repr([example.tokens for example in examples]).encode()).hexdigest()[:8]
+    source = Path(boxes.path).name if boxes.path else "generated"
+    facts = model.facts() | {"stories": f"{len(examples):,}, {source} ({digest})", "prompt": boxes.prompt}
+    label = RunLabel("nonthinking", "nonthinking", 0)
+    return Case(label, lambda: Context(loader.generator(model), task, config.study), facts)
+
+
+def _exported_case(model: Model, task: str, config: PretrainedConfig, loader: Loader) -> Case:
     """One of our own runs, read as any other model is."""
     if not isinstance(model, LocalModel):
-        raise UserError("task=counting needs a model's own tokens, which a server does not take. Leave out hf.url.")
-    export = read_export(Path(model.name))
+        raise UserError(f"task={task} needs a model's own tokens, which a server does not take. Leave out hf.url.")
+    export = read_export(Path(model.name), task)
 
     def open_context() -> Context:
         generator = loader.generator(model)

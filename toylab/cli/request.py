@@ -22,8 +22,8 @@ def read_request(values: dict[str, Any], arguments: Sequence[str], sweep: Sweep 
         folder = RunFolder(Path(str(resume)))
         return _resumed(folder, flatten(values), [override.key_or_group for override in overrides(arguments)]), folder
     # Absolute paths, so that the run can be resumed from any folder.
-    for holder, key in ((values["corpus"], "path"), (values, "init_from")):
-        if holder[key] is not None:
+    for holder, key in ((values.get("corpus", {}), "path"), (values, "init_from")):
+        if holder.get(key) is not None:
             holder[key] = str(Path(str(holder[key])).expanduser().resolve())
     config = parse_settings(RunConfig, values)
     if sweep is None:
@@ -44,7 +44,8 @@ def _resumed(folder: RunFolder, composed: Mapping[str, Any], typed: Sequence[str
             *parents, leaf = key.split(".")
             holder = values
             for parent in parents:
-                holder = holder.setdefault(parent, {})
+                holder[parent] = holder.get(parent) or {}
+                holder = holder[parent]
             holder[leaf] = str(Path(str(value)).resolve()) if key in ("corpus.path", "init_from") and value else value
     return parse_settings(RunConfig, values)
 

@@ -21,7 +21,7 @@ from toylab.errors import UserError, unknown_name
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configuration inside the package, and a checkout beside it.
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
-PATH_KEYS = r"out|resume|run|export|init_from|corpus\.path|hf\.name|hf\.revision|task\.haystack"
+PATH_KEYS = r"out|resume|run|export|init_from|corpus\.path|hf\.name|hf\.revision|task\.haystack|task\.path|code"
 PRETRAINED_EXTRA = ("transformers", "accelerate", "httpx", "psutil", "tenacity")
 
 
@@ -103,5 +103,8 @@ def explain(error: Exception) -> str | None:
 def _unknown_choice(path: str, options: Sequence[str]) -> str:
     group, _, name = path.rpartition("/")
     if group == "preset":
-        return f"task={name.partition('_')[0]} is for pretrained models, and cannot be trained on. Use it with analyze."
+        task, _, experiment = name.rpartition("_")
+        if presets := [option.rpartition("_")[2] for option in options if option.rpartition("_")[0] == task]:
+            return f"task={task} has no experiment={experiment}. Choose from: {', '.join(presets)}."
+        return f"task={task} is for pretrained models, and cannot be trained on. Use it with analyze."
     return str(unknown_name(group, name, options))

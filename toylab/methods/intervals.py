@@ -100,6 +100,18 @@ def proportion(successes: ArrayLike, groups: ArrayLike, *, within_groups: bool =
     return _at_least_wilson(bootstrap_mean(successes, groups, within_groups=within_groups), weights)
 
 
+def pooled_share(successes: ArrayLike, trials: ArrayLike, groups: ArrayLike) -> Estimate:
+    """`proportion`, for rows that each count several trials."""
+    return _at_least_wilson(estimate := pooled_ratio(successes, trials, groups), np.ones(estimate.n))
+
+
+def pooled_ratio(amounts: ArrayLike, trials: ArrayLike, groups: ArrayLike) -> Estimate:
+    """`bootstrap_mean`, for rows that each hold the sum of several trials."""
+    amounts, trials, groups = _complete_rows(amounts, trials, _numbered(groups))
+    some = trials > 0
+    return replace(_bootstrap(np.divide, [amounts[some], trials[some]], groups[some]), n=int(trials.sum()))
+
+
 def paired_change(changes: ArrayLike, groups: ArrayLike, *, within_groups: bool = False) -> Estimate:
     """`bootstrap_mean` of paired differences between successes, never narrower than seeing no change allows.
 

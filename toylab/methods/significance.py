@@ -23,3 +23,8 @@ def holm(p_values: ArrayLike) -> np.ndarray:
     order, adjusted = np.argsort(p), np.empty(len(p))
     adjusted[order] = np.minimum(1, np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1)))
     return adjusted
+
+
+def same_distribution(first: ArrayLike, second: ArrayLike) -> float:
+    """The two-sided p-value of Mann and Whitney's test."""
+    return float(stats.mannwhitneyu(first, second).pvalue) if np.size(first) and np.size(second) else math.nan

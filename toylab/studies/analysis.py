@@ -38,13 +38,13 @@ class Case:
 class Analysis:
     """`fingerprint` stands for all that the tables depend on: a study stored under it is not run again.
 
-    The claims are about small models trained on the counting task, so other analyses are not `judged`.
+    The studies' claims are judged only if they are about this task: they are those of `paper`.
     """
 
     cases: Sequence[Case]
     store: Store
     fingerprint: str
-    judged: bool = True
+    paper: str | None = None
 
     def is_done(self, study: Study) -> bool:
         return self.store.has(study.name, self.fingerprint)
@@ -90,7 +90,7 @@ class Analysis:
             if results := self.store.results(study.name, [case.label for case in self.cases]):
                 self.store.write({f"{study.name}_summary.csv": results.pooled, **study.derive(results)})
                 blocks += study.show(results)
-            claims += judge(study.claims if self.judged else (), results or self._no_results())
+            claims += judge(study.claims if self.paper else (), results or self._no_results())
             sections.append(Section(study.name, study.title, blocks))
         if stale := [study.name for study in studies if self.store.has_any(study.name) and not self.is_done(study)]:
             earlier = f"This folder's files for {', '.join(stale)} come from other checkpoints, settings or code."
@@ -104,7 +104,7 @@ class Analysis:
         overview = [Section("runs", "Runs", opening)]
         if claims:
             self.store.write({"claims.csv": pd.DataFrame(claims)})
-            overview.append(Section("claims", "Claims", list(_claim_tables(pd.DataFrame(claims)))))
+            overview.append(Section("claims", "Claims", list(_claim_tables(pd.DataFrame(claims), self.paper))))
         return write_report(self.store.folder, title, overview + sections)
 
     def _no_results(self) -> Results:
@@ -119,13 +119,13 @@ class Analysis:
             )
 
 
-def _claim_tables(claims: pd.DataFrame) -> Iterator[Table]:
+def _claim_tables(claims: pd.DataFrame, paper: str | None) -> Iterator[Table]:
     for variant, rows in claims.groupby("variant", sort=False):
         shown = charts.readable(rows, ["claim", "paper", "rule"]).rename(columns={"estimate [95% interval]": "here"})
         yield Table(
-            f"The findings of Appendix G{f' ({variant})' if variant else ''}",
+            f"The paper's findings{f' ({variant})' if variant else ''}",
             shown.assign(verdict=rows["verdict"].to_numpy(), remark=rows["remark"].to_numpy()),
             "claims.csv",
-            "Each finding of “Targeted Retrieval, Compact Representations” is one quantity. It holds if its whole "
+            f"Each finding of {paper} is one quantity. It holds if its whole "
             "interval meets the rule, does not hold if none of the interval does, and is undecided otherwise.",
         )

@@ -26,7 +26,7 @@ TEXT = ["gold", "output"]
 def score_outputs(task: Task, examples: Sequence[Example], outputs: Sequence[Sequence[int]]) -> pd.DataFrame:
     scores = [task.score(example, output) for example, output in zip(examples, outputs, strict=True)]
     rows = identify(examples).assign(
-        answer=pd.array([score.answer for score in scores], dtype="Int64"),
+        answer=pd.Series([score.answer for score in scores], dtype=object).convert_dtypes(),
         valid=[score.answer is not None for score in scores],
         correct=[score.correct for score in scores],
         exact_trace=pd.array([score.exact_trace for score in scores], dtype="boolean"),
@@ -43,7 +43,7 @@ def _generate(generator: Generator, task: Task, examples: Sequence[Example]) -> 
     return generator.generate([example.prompt() for example in examples], task.decoding)
 
 
-def _with_text(task: Task, examples: Sequence[Example], outputs: Sequence[Sequence[int]]) -> pd.DataFrame:
+def scored_with_text(task: Task, examples: Sequence[Example], outputs: Sequence[Sequence[int]]) -> pd.DataFrame:
     return score_outputs(task, examples, outputs).assign(
         gold=["".join(task.spell(example.output)) for example in examples],
         output=["".join(task.spell(output)) for output in outputs],
@@ -57,7 +57,9 @@ def grid_outputs(context: Context, grid: GridTask) -> pd.DataFrame:
         gold = context.trace == "gold"
         asked = through_answer_query(examples) if gold else [example.prompt() for example in examples]
         generated = context.generator.generate(asked, grid.grid_decoding)
-        rows = _with_text(context.task, examples, [e.output + out for e, out in zip(asked, generated, strict=True)])
+        rows = scored_with_text(
+            context.task, examples, [e.output + out for e, out in zip(asked, generated, strict=True)]
+        )
         frames.append(rows.assign(exact_trace=pd.NA).drop(columns=TRACE_ERRORS, errors="ignore") if gold else rows)
         context.publish(frames[-1])
     return stack(frames)
@@ -83,7 +85,7 @@ class Behavior(Study):
             rows = grid_outputs(context, task)
         else:
             examples = context.examples("evaluation") if context.brief else task.examples("evaluation")
-            rows = _with_text(task, examples, _generate(context.generator, task, examples))
+            rows = scored_with_text(task, examples, _generate(context.generator, task, examples))
         tables = {"behavior.csv": rows.drop(columns=TEXT), "behavior_outputs.jsonl": rows}
         if isinstance(task, ResizableTask) and not context.brief:
             tables["behavior_windows.csv"] = stack(list(self._other_lengths(context, task)))

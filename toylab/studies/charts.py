@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 # Okabe and Ito's palette. The modes keep the paper's colours.
 PALETTE = ("#0072b2", "#e69f00", "#cc79a7", "#56b4e9", "#000000", "#d55e00", "#009e73", "#999999")
 FIXED_COLOURS = {"thinking": "#d55e00", "nonthinking": "#009e73", "clean": "#777777", "chance": "#777777"}
+REFERENCES = ("clean", "chance", "majority", "bag of tokens")
 SHARE = (-0.03, 1.03)
 
 
@@ -41,7 +42,7 @@ def lines(axes: Axes, rows: pd.DataFrame, x: str, series: str = "group", share: 
     for index, (name, line) in enumerate(rows.groupby(series, sort=False)):
         line, colour = line.sort_values(x), _colour(name, index)
         at, value, low, high = line[[x, "value", "low", "high"]].to_numpy(float).T
-        style = "--" if index >= len(PALETTE) or name in ("clean", "chance") else "-"
+        style = "--" if index >= len(PALETTE) or name in REFERENCES else "-"
         axes.plot(at, value, style, marker="o" if len(at) <= 25 else "", ms=3, color=colour, label=literal(name))
         if len(at) > 1:
             axes.fill_between(at, low, high, color=colour, alpha=0.15, lw=0)

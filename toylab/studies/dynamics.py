@@ -16,6 +16,7 @@ from toylab.studies.results import ESTIMATE, Results, Tables, as_estimate, match
 from toylab.studies.study import Context, Row, Study, measured, stack
 
 TARGETS = ("running index", "final count")
+MOST_CURVES = 6
 
 
 def snapshot(studies: Sequence[Study], context: Context) -> Iterator[tuple[Study, pd.DataFrame]]:
@@ -46,6 +47,38 @@ def _no_baselines(results: Results, group: str) -> str:
 class Dynamics(Study):
     name = "dynamics"
     title = "Learning dynamics"
+
+    def __init__(self, studies: Mapping[str, Study], usual: Sequence[str]) -> None:
+        self._studies, self._usual = studies, usual
+
+    def select(self, names: Sequence[str]) -> list[Study]:
+        """Studies that can be run at each step, by name."""
+        for name in names:
+            if name not in self._studies:
+                raise unknown_name("study to follow over training", name, self._studies)
+        return [self._studies[name] for name in dict.fromkeys(names)]
+
+    def measure(self, context: Context) -> Tables:
+        if len(context.checkpoints) < 2:
+            raise NotMeasurable("It needs at least two checkpoints.")
+        studies, frames = self.select(context.settings.over or self._usual), []
+        settings = replace(context.settings, blocks=context.settings.dynamics_blocks)
+        for step, load in context.checkpoints.items():
+            with context.attempt(f"Step {step}"):
+                at_step = replace(context, generator=load(), settings=settings)
+                frames += [rows.assign(study=study.name, step=step) for study, rows in snapshot(studies, at_step)]
+        return {"dynamics.csv": stack(frames)}
+
+    def estimate(self, tables: Tables) -> Iterator[Row]:
+        yield from tables.get("dynamics.csv", pd.DataFrame()).to_dict("records")
+
+    def show(self, results: Results) -> Iterator[Block]:
+        return _other_studies(results, drawn=())
+
+
+class CountingDynamics(Dynamics):
+    """With the curves and the claims of Appendix G."""
+
     claims = (
         Claim(
             "Successor-like attention comes before targeted retrieval",
@@ -69,32 +102,11 @@ class Dynamics(Study):
         ),
     )
 
-    def __init__(self, studies: Mapping[str, Study]) -> None:
-        self._studies = studies
-
-    def select(self, names: Sequence[str]) -> list[Study]:
-        """Studies that can be run at each step, by name."""
-        for name in names:
-            if name not in self._studies:
-                raise unknown_name("study to follow over training", name, self._studies)
-        return [self._studies[name] for name in dict.fromkeys(names)]
-
-    def measure(self, context: Context) -> Tables:
-        if len(context.checkpoints) < 2:
-            raise NotMeasurable("It needs at least two checkpoints.")
-        studies, frames = self.select(context.settings.over), []
-        settings = replace(context.settings, blocks=context.settings.dynamics_blocks)
-        for step, load in context.checkpoints.items():
-            with context.attempt(f"Step {step}"):
-                at_step = replace(context, generator=load(), settings=settings)
-                frames += [rows.assign(study=study.name, step=step) for study, rows in snapshot(studies, at_step)]
-        return {"dynamics.csv": stack(frames)}
-
     def estimate(self, tables: Tables) -> Iterator[Row]:
+        yield from super().estimate(tables)
         if "dynamics.csv" not in tables:
             return
         rows = tables["dynamics.csv"]
-        yield from rows.to_dict("records")
         ncc = {target: _at_final_layer(rows, "by_layer", target) for target in TARGETS}
         for target, curve in ncc.items():
             for row in curve.itertuples():
@@ -126,12 +138,33 @@ class Dynamics(Study):
             "dynamics",
             "Scores and decoding during training (the paper's Figures 41E and 41F)",
             "All but accuracy are teacher-forced. The top head is chosen anew at each step; NCC stays at the layer "
-            "chosen for the last checkpoint. Other studies named in study.over are in the table.",
+            "chosen for the last checkpoint.",
             "dynamics_summary.csv",
             figure,
         )
         if len(results.per_run("score")):
             yield _every_head(results)
+        yield from _other_studies(results, drawn=("behavior", "heads", "geometry"))
+
+
+def _other_studies(results: Results, drawn: Sequence[str]) -> Iterator[Chart]:
+    """The first few figures of each study, in the order in which it gives them."""
+    for study, rows in results.pooled.groupby("study", sort=False):
+        if study in drawn:
+            continue
+        keys = rows.drop(columns=["group", "study", "step", "runs", "detail", *ESTIMATE])
+        names = [
+            ", ".join(f"{v:g}" if isinstance(v, float) else v for v in row if pd.notna(v)) for row in keys.to_numpy()
+        ]
+        curves = list(rows.groupby(pd.Series(names, index=rows.index), sort=False))[:MOST_CURVES]
+        figure, panels = charts.grid(math.ceil(len(curves) / 3), min(len(curves), 3), height=2.3)
+        for axes in panels.flat[len(curves) :]:
+            axes.set_axis_off()
+        for (name, curve), axes in zip(curves, panels.flat, strict=False):
+            charts.lines(axes, curve, "step", share=curve["value"].dropna().between(0, 1).all())
+            charts.label(axes, name, "step")
+        reading = f"Up to {MOST_CURVES} of the study's figures at each checkpoint. The table has them all."
+        yield Chart(f"dynamics_{study}", f"During training: {study}", reading, "dynamics_summary.csv", figure)
 
 
 def _at_final_layer(rows: pd.DataFrame, measure: str, target: str) -> pd.DataFrame:
@@ -168,7 +201,7 @@ def _every_head(results: Results) -> Chart:
             else:
                 axes.set_axis_off()
     return Chart(
-        "dynamics_heads",
+        "dynamics_every_head",
         "Every head during training (the paper's Figures 41A to 41D)",
         "Each row follows one head of a group's first run through the checkpoints: a row that darkens "
         "is a head taking up that role. Checkpoints are drawn equally wide, and each score has one scale.",

@@ -22,10 +22,6 @@ def through_answer_query(examples: Sequence[Example]) -> list[Example]:
     return asked
 
 
-def last_tokens(examples: Sequence[Example]) -> list[list[int]]:
-    return [[len(example.tokens) - 1] for example in examples]
-
-
 def answers(context: Context, asked: Sequence[Example], conditions: Sequence[Condition]) -> list[pd.DataFrame]:
     """For each condition, the answer to examples that end at the answer query."""
     task, who, frames = context.haystack, identify(asked), []

@@ -86,9 +86,13 @@ def as_estimate(rows: pd.DataFrame) -> Estimate:
     return Estimate(value, low, high, int(n))
 
 
+def _number(value: float | None) -> float:
+    return math.nan if value is None else value
+
+
 def _pool(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     found = [
-        Estimate(*(math.nan if run[key] is None else run[key] for key in ESTIMATE))
+        Estimate(run["value"], _number(run["low"]), _number(run["high"]), run["n"])
         for run in runs
         if run["value"] is not None
     ]

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, Literal
 
 import pandas as pd
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from toylab.errors import NotMeasurable
 from toylab.methods.intervals import Estimate
@@ -33,8 +33,10 @@ class StudySettings:
     heads: PositiveInt | None = None
     layers: tuple[PositiveInt, ...] | None = None
     windows: tuple[PositiveInt, ...] | None = None
-    over: tuple[str, ...] = ("behavior", "heads", "geometry")
+    over: tuple[str, ...] | None = None
     dynamics_blocks: PositiveInt = 10
+    path_score: Literal["relative", "difference"] = "relative"
+    sparsity: PositiveFloat = 0.05
 
 
 @dataclass(frozen=True)

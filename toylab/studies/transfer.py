@@ -45,11 +45,12 @@ class Transfer(Study):
             for target, layer in chosen.items():
                 known, sample, keys = fit[target], samples[target], {"target": target, "layer": layer, "variant": name}
                 states = sample.layers[layer]
-                for probe, predicted in probes.predict(CLASSIFIERS, known.layers[layer], states.features).items():
+                by_probe = probes.predict(CLASSIFIERS, known.layers[layer], states.features)
+                for probe in CLASSIFIERS:
                     labelled = (known.tokens["position"], known.tokens["label"])
                     by_position = probes.position_baseline(probe, *labelled, sample.tokens["position"])
                     predictions.append(
-                        sample.tokens.assign(**keys, probe=probe, prediction=predicted, position_only=by_position)
+                        sample.tokens.assign(**keys, probe=probe, prediction=by_probe[probe], position_only=by_position)
                     )
                 similarities.append(keys | asdict(centroid_cka(known.layers[layer], states)))
         return {"transfer.csv": stack(predictions), "transfer_cka.csv": pd.DataFrame(similarities)}

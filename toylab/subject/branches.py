@@ -39,6 +39,11 @@ class Prefix(KVCache):
             with torch.no_grad(), suppress(_Finished):
                 backend.forward(tokens.to(backend.device), positions.to(backend.device), self, plan.sites)
 
+    def restart(self) -> None:
+        """Forget earlier branches, and their gradients."""
+        self.rewind(self.length)
+        self._buffers = {layer: buffer.detach() for layer, buffer in self._buffers.items()}
+
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
         self.extend(layer, k, v)
         if layer == self.plan.depth:
@@ -48,6 +53,9 @@ class Prefix(KVCache):
 
 class Branches(Tap):
     """Some conditions, continuing a prefix. The bookkeeping stays on the CPU."""
+
+    _last: Int[Tensor, "row branch"]
+    _final: Float[Tensor, "row token width"]
 
     def __init__(self, prefix: Prefix, conditions: Sequence[int]) -> None:
         self.prefix, self.plan, self.rows, self.backend = prefix, prefix.plan, prefix.rows, prefix.backend
@@ -61,7 +69,7 @@ class Branches(Tap):
         for name, read in self.plan.reads.items():
             self._reads[site_of(read, self.backend)][name] = read
 
-        prefix.rewind(prefix.length)
+        prefix.restart()
         self._next = self.plan.starts[list(conditions), self.rows].amin(dim=0)
         slots = torch.arange(prefix.length)
         self._slot_positions = slots.where(slots < self._next[:, None], NEVER)

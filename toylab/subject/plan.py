@@ -92,11 +92,14 @@ class Plan:
     def digest(self) -> str:
         """A hash of all that the results depend on."""
         digest = hashlib.sha256()
+        hashed: dict[int, tuple[Tensor, bytes]] = {}  # Many edits may share a value.
 
         def add(value: object) -> None:
             if isinstance(value, Tensor):
-                add((value.shape, value.dtype))
-                digest.update(value.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+                if id(value) not in hashed:
+                    data = value.cpu().contiguous().flatten().view(torch.uint8).numpy().data
+                    hashed[id(value)] = value, hashlib.sha256(data).digest()
+                add((value.shape, value.dtype, hashed[id(value)][1]))
             else:
                 digest.update(repr(value).encode())
 

@@ -50,12 +50,23 @@ class Subject:
         self, examples: Sequence[Example], reads: Mapping[str, Read], conditions: Sequence[Condition]
     ) -> dict[str, Tensor]:
         """`run` under each condition, as `[condition, example, position, ...]`."""
+        return self._gather(Plan(self.backend, examples, conditions, reads), "read", _read)
 
-        def read(branches: Branches) -> Tensors:
-            branches.run_examples()
-            return branches.readings
+    def repeatable(
+        self, examples: Sequence[Example], reads: Mapping[str, Read], conditions: Sequence[Condition]
+    ) -> list[tuple[list[int], slice, Callable[[], Tensors]]]:
+        """`run_each` in parts that keep their prefixes, for edits whose values are being optimised in place.
 
-        return self._gather(Plan(self.backend, examples, conditions, reads), "read", read)
+        Each part has its conditions, its examples, and a function that runs it.
+        """
+        plan = Plan(self.backend, examples, conditions, reads)
+        groups, batches = self._parts(plan)
+        prefixes = [Prefix(self.backend, plan, rows) for rows in batches]
+
+        def run(prefix: Prefix, group: list[int]) -> Tensors:
+            return _read(Branches(prefix, group))
+
+        return [(group, p.rows, functools.partial(run, p, group)) for p in prefixes for group in groups]
 
     def score_each(
         self, examples: Sequence[Example], continuations: Continuations, conditions: Sequence[Condition]
@@ -133,22 +144,25 @@ class Subject:
                     results[name][chosen, rows] = values
         return results
 
+    def _parts(self, plan: Plan) -> tuple[list[list[int]], list[slice]]:
+        groups, row_tokens = _groups(plan)
+        size = max(1, self._token_budget // row_tokens)
+        return groups, [slice(first, first + size) for first in range(0, len(plan.examples), size)]
+
     def _passes(
         self, plan: Plan, purpose: str, work: Callable[[Branches], Tensors]
     ) -> Iterator[tuple[list[int], slice, Tensors]]:
         """Do some work for each batch of examples and each group of conditions, unless the journal has its result."""
-        groups, row_tokens = _groups(plan)
-        size = max(1, self._token_budget // row_tokens)
-        batches = [slice(first, first + size) for first in range(0, len(plan.examples), size)]
+        groups, batches = self._parts(plan)
         journal = None if torch.is_grad_enabled() else self._journal
         request = f"{purpose} {plan.digest()}" if journal else ""
 
         @functools.lru_cache(maxsize=1)
-        def prefix(first: int) -> Prefix:
-            return Prefix(self.backend, plan, slice(first, first + size))
+        def prefix(start: int, stop: int) -> Prefix:
+            return Prefix(self.backend, plan, slice(start, stop))
 
         def compute(rows: slice, group: list[int]) -> Tensors:
-            return work(Branches(prefix(rows.start), group))
+            return work(Branches(prefix(rows.start, rows.stop), group))
 
         for done, (rows, group) in enumerate(itertools.product(batches, groups), start=1):
             if group is groups[0]:
@@ -158,6 +172,11 @@ class Subject:
             else:
                 yield group, rows, journal.recall(f"{request} {rows} {group}", functools.partial(compute, rows, group))
                 journal.on_progress(done, len(batches) * len(groups))
+
+
+def _read(branches: Branches) -> Tensors:
+    branches.run_examples()
+    return branches.readings
 
 
 def _groups(plan: Plan) -> tuple[list[list[int]], int]:

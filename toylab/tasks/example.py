@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Example:
         """The last position of each span of this name."""
         return [span[-1] for span in self.spans.get(name, ())]
 
-    def through(self, position: int) -> "Example":
+    def through(self, position: int) -> Self:
         """The example up to and including a position, with the spans that are complete by then."""
         spans = {name: [span for span in spans if span[-1] <= position] for name, spans in self.spans.items()}
         return replace(self, tokens=self.tokens[: position + 1], spans=spans)
@@ -56,5 +57,8 @@ class Example:
             spans={name: [moved(span) for span in spans] for name, spans in self.spans.items()},
         )
 
-    def prompt(self) -> "Example":
+    def prompt(self) -> Self:
         return self.through(self.prompt_length - 1)
+
+
+AnyExample = TypeVar("AnyExample", bound=Example)

@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from toylab.tasks.example import Example
+from toylab.tasks.vocabulary import Vocabulary
 
+Mode = Literal["thinking", "nonthinking"]
 Split = Literal["selection", "evaluation"]
+SPLITS: tuple[Split, ...] = ("selection", "evaluation")
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Score:
     """The verdict on one output. `answer` is None if there is none, and `exact_trace` if no trace is due."""
 
     correct: bool
-    answer: int | None
+    answer: int | str | None
     exact_trace: bool | None = None
     errors: Mapping[str, bool] = field(default_factory=dict)
 
@@ -59,3 +62,10 @@ class Task(Protocol):
     def score(self, example: Example, output: Sequence[int]) -> Score: ...
 
     def spell(self, tokens: Sequence[int]) -> list[str]: ...
+
+
+class ToyTask(Task, Protocol):
+    """The task of a model that was trained here."""
+
+    @property
+    def vocabulary(self) -> Vocabulary: ...

@@ -30,7 +30,15 @@ class Encoded:
         return range(offset + first, offset + stop)
 
 
-class Codec(Protocol):
+class Speller(Protocol):
+    def encode(self, text: str) -> Encoded:
+        """Adds no token."""
+
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """The text that each token adds."""
+
+
+class Codec(Speller, Protocol):
     """One model's way of writing: its tokenizer, and its chat template in one mode."""
 
     @property
@@ -47,14 +55,8 @@ class Codec(Protocol):
     def frame(self, message: str) -> tuple[str, str]:
         """The text before and after a user's message, up to where the model speaks."""
 
-    def encode(self, text: str) -> Encoded:
-        """Adds no token."""
 
-    def pieces(self, tokens: Sequence[int]) -> list[str]:
-        """The text that each token adds."""
-
-
-def continuation(codec: Codec, before: str, text: str) -> tuple[int, ...]:
+def continuation(codec: Speller, before: str, text: str) -> tuple[int, ...]:
     """Tokens for text that follows other text. Encoded alone, it might get a space in front."""
     context, whole = codec.encode(before).tokens, codec.encode(before + text).tokens
     return whole[len(context) :] if whole[: len(context)] == context else codec.encode(text).tokens

@@ -3,7 +3,6 @@
 import math
 import statistics
 import time
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Protocol
 
@@ -56,12 +55,11 @@ class Trainer:
         self,
         stepper: Stepper,
         data: TrainingData,
-        vocabulary: Sequence[str],
         seed: int,
         folder: RunFolder,
         callbacks: Callbacks,
     ) -> None:
-        self.stepper, self.data, self.vocabulary, self.seed = stepper, data, vocabulary, seed
+        self.stepper, self.data, self.vocabulary, self.seed = stepper, data, data.vocabulary.tokens, seed
         self.folder, self.callbacks = folder, callbacks
         self.model, self.train, self.hardware = stepper.model, stepper.train, stepper.hardware
         self.clock = Clock()

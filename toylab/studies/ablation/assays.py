@@ -10,6 +10,7 @@ import pandas as pd
 from toylab.errors import NotMeasurable
 from toylab.methods.controls import control_heads
 from toylab.methods.patching import hold_heads, mean_activations
+from toylab.methods.readout import last_tokens
 from toylab.studies import outcomes
 from toylab.studies.behavior import score_outputs
 from toylab.studies.heads import SCORES, head_scores, rank_heads
@@ -51,10 +52,10 @@ def _through_last_retrieval(examples: Sequence[Example]) -> list[Example]:
 
 
 def _from_the_query_on(asked: Sequence[Example]) -> Onward:
-    return Onward(outcomes.last_tokens(asked))
+    return Onward(last_tokens(asked))
 
 
-ANSWER = Assay("answer", "B_h", (4, 32), outcomes.through_answer_query, outcomes.answers, outcomes.last_tokens)
+ANSWER = Assay("answer", "B_h", (4, 32), outcomes.through_answer_query, outcomes.answers, last_tokens)
 NEXT_NEEDLE = Assay("next needle", "T_h", (8, 128), _through_last_retrieval, outcomes.next_needles, _from_the_query_on)
 
 
@@ -159,7 +160,7 @@ class HeadAblations:
         controls = control_heads([top], self.subject.heads, most=self.context.settings.controls)
         prompts = [example.prompt() for example in examples]
         query, end = (examples[0].ends(span)[0] for span in ("item_query", "item"))
-        where = Onward(outcomes.last_tokens(prompts), after=examples[0].tokens[query] if end == query + 1 else None)
+        where = Onward(last_tokens(prompts), after=examples[0].tokens[query] if end == query + 1 else None)
         banks = [("clean", []), ("selected", [top]), *(("control", heads) for heads in controls)]
         generated = self.subject.generate_each(prompts, task.decoding, [zero_heads(heads, where) for _, heads in banks])
         for (role, heads), outputs in zip(banks, generated, strict=True):

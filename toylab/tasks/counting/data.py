@@ -14,8 +14,9 @@ from toylab.tasks.counting.corpus import split_regions
 from toylab.tasks.counting.layout import COMPONENTS, LONGEST_GAP, Inputs, Layout
 from toylab.tasks.counting.pool import choose_pool
 from toylab.tasks.counting.sampler import Draw, WindowSampler
-from toylab.tasks.counting.settings import CountingSettings, Mode
-from toylab.tasks.counting.vocabulary import Vocabulary
+from toylab.tasks.counting.settings import CountingSettings
+from toylab.tasks.counting.vocabulary import CountingVocabulary
+from toylab.tasks.task import Mode
 
 CPU = torch.device("cpu")
 MONITORED_BLOCKS = 10
@@ -29,8 +30,9 @@ class CountingData:
     def __init__(self, text: str, task: CountingSettings, mode: Mode, device: torch.device = CPU) -> None:
         self.task, self.device = task, device
         self.regions = split_regions(len(text), task.window)
-        self.vocabulary = Vocabulary.build(text, task)
+        self.vocabulary = CountingVocabulary.build(text, task)
         self.layout = Layout(task, mode, self.vocabulary)
+        self.longest_sequence, self.fixed_shapes = self.layout.longest_sequence, task.curriculum == 0
         ids = np.array(self.vocabulary.encode(text), dtype=np.int32)
         self.pool = choose_pool(ids[self.regions["train"]], task)
         # Held-out inputs are drawn on the CPU, so that they are the same on every machine.
@@ -59,18 +61,13 @@ class CountingData:
             batches[region] = self.layout.render(inputs)
         return batches
 
-    def target_sets(self) -> list[str]:
-        return [self._text(members) for members in self.pool]
+    def fixtures(self) -> dict[str, Any]:
+        return {"vocabulary": list(self.vocabulary.tokens), "target_sets": [self._text(each) for each in self.pool]}
 
     def record(self) -> dict[str, Any]:
-        """All that analysis needs, as plain data: `CountingTask` reads it back without the corpus."""
+        """`CountingTask` reads it back without the corpus."""
         rows, edge = self._held_out(), self.task.selection_blocks * len(self.task.counts)
-        return {
-            "vocabulary": self.vocabulary.tokens,
-            "target_sets": self.target_sets(),
-            "selection": rows[:edge],
-            "evaluation": rows[edge:],
-        }
+        return self.fixtures() | {"selection": rows[:edge], "evaluation": rows[edge:]}
 
     def _held_out(self) -> list[dict[str, Any]]:
         """Blocks of one input for each count from the test region. No two share a source or an input."""

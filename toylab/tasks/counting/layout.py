@@ -18,8 +18,10 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from toylab.tasks.batch import FIRST_COMPONENT, PROMPT, UNSUPERVISED, Batch
-from toylab.tasks.counting.settings import CountingSettings, Mode
-from toylab.tasks.counting.vocabulary import ANS, BOS, COUNT_CHAR, END_THINK, EOS, PAD, SEP, THINK, Vocabulary
+from toylab.tasks.counting.settings import CountingSettings
+from toylab.tasks.counting.vocabulary import ANS, COUNT_CHAR, END_THINK, SEP, THINK, CountingVocabulary
+from toylab.tasks.task import Mode
+from toylab.tasks.vocabulary import BOS, EOS, PAD
 
 COMPONENTS = ("count", "marker", "structure")
 COUNT, MARKER, STRUCTURE = range(FIRST_COMPONENT, FIRST_COMPONENT + len(COMPONENTS))
@@ -45,7 +47,7 @@ class Inputs:
 class Layout:
     task: CountingSettings
     mode: Mode
-    vocabulary: Vocabulary
+    vocabulary: CountingVocabulary
 
     @property
     def window_start(self) -> int:

@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 
 from toylab.tasks.counting.layout import Layout
-from toylab.tasks.counting.vocabulary import ANS, END_THINK, EOS, SEP, THINK
+from toylab.tasks.counting.vocabulary import ANS, END_THINK, SEP, THINK
 from toylab.tasks.haystack import trace_errors
 from toylab.tasks.task import Score
+from toylab.tasks.vocabulary import EOS
 
 # An output is parsed as a string with one letter for each token: c is a character, n a count, f the filler.
 LETTERS = {THINK: "[", END_THINK: "]", SEP: "s", ANS: "a", EOS: "e"}

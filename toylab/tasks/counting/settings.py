@@ -7,7 +7,6 @@ from pydantic import NonNegativeInt, PositiveInt
 from toylab.errors import UserError
 from toylab.settings import Share, settings
 
-Mode = Literal["thinking", "nonthinking"]
 Trace = Literal["paper", "numbered", "filler", "jittered"]
 
 

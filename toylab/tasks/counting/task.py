@@ -11,13 +11,12 @@ import torch
 from toylab.errors import NotMeasurable
 from toylab.tasks.counting.layout import Inputs, Layout
 from toylab.tasks.counting.scoring import find_spans, score_output
-from toylab.tasks.counting.settings import CountingSettings, Mode
-from toylab.tasks.counting.vocabulary import END_THINK, EOS, SEP, Vocabulary
+from toylab.tasks.counting.settings import CountingSettings
+from toylab.tasks.counting.vocabulary import END_THINK, SEP, CountingVocabulary
 from toylab.tasks.example import Example
 from toylab.tasks.haystack import Budgets, background
-from toylab.tasks.task import Decoding, Score, Split
-
-SPLITS: tuple[Split, ...] = ("selection", "evaluation")
+from toylab.tasks.task import SPLITS, Decoding, Mode, Score, Split
+from toylab.tasks.vocabulary import EOS
 
 
 class CountingTask:
@@ -26,7 +25,7 @@ class CountingTask:
     counts_needles = True
 
     def __init__(self, record: Mapping[str, Any], task: CountingSettings, mode: Mode) -> None:
-        self.vocabulary = Vocabulary(record["vocabulary"])
+        self.vocabulary = CountingVocabulary(record["vocabulary"])
         self.layout = Layout(task, mode, self.vocabulary)
         self.decoding = Decoding(
             max_tokens=max(64, self.layout.longest_output + 32),

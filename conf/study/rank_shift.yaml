@@ -1,0 +1,1 @@
+name: rank_shift

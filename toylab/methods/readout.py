@@ -1,0 +1,49 @@
+"""What a model makes of given candidates for its next token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from toylab.subject import Condition, Read, Subject
+from toylab.tasks.example import Example
+
+LOGIT_ROWS = 512
+"""A row is as long as the vocabulary, so only so many are held."""
+
+
+@dataclass(frozen=True)
+class Readout:
+    """A rank counts from 1 over the whole vocabulary, and a tie is a loss."""
+
+    logit: Float[Tensor, "condition example candidate"]
+    log_probability: Float[Tensor, "condition example candidate"]
+    rank: Int[Tensor, "condition example candidate"]
+
+
+def last_tokens(examples: Sequence[Example]) -> list[list[int]]:
+    return [[len(example.tokens) - 1] for example in examples]
+
+
+def read_out(
+    subject: Subject,
+    examples: Sequence[Example],
+    candidates: Int[Tensor, "example candidate"],
+    conditions: Sequence[Condition] = ((),),
+) -> Readout:
+    # Edits are for all examples together, so it is conditions that take turns; without edits, examples do.
+    rows, columns = (len(examples), max(1, LOGIT_ROWS // len(examples))) if any(conditions) else (LOGIT_ROWS, 1)
+    results = torch.empty(3, len(conditions), *candidates.shape)
+    for row in range(0, len(examples), rows):
+        some = examples[row : row + rows]
+        reads = {"logits": Read("logits", last_tokens(some))}
+        for column in range(0, len(conditions), columns):
+            logits = subject.run_each(some, reads, conditions[column : column + columns])["logits"][:, :, 0]
+            own = logits.gather(2, candidates[row : row + rows].expand(len(logits), -1, -1))
+            ranks = torch.stack([(~(logits < each[:, :, None])).sum(dim=2) for each in own.unbind(2)], dim=2)
+            results[:, column : column + columns, row : row + rows] = torch.stack(
+                [own, own - logits.logsumexp(dim=2, keepdim=True), ranks]
+            )
+    return Readout(results[0], results[1], results[2].long())

@@ -1,0 +1,58 @@
+"""States of many examples in many layers, read in one pass and kept on disk until a layer is wanted."""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from toylab.methods.patching import read_layers
+from toylab.subject import Subject
+from toylab.tasks.example import Example
+
+NUMBERS_AT_ONCE = 2**26
+
+
+class StoredStates(Mapping[int, Tensor]):
+    """The stream after each layer, with a row for each example and each of its positions."""
+
+    def __init__(
+        self, subject: Subject, examples: Sequence[Example], positions: Sequence[Sequence[int]], layers: Sequence[int]
+    ) -> None:
+        self._folder, self._layers = tempfile.TemporaryDirectory(prefix="toylab-"), layers
+        self._width, self._device = subject.backend.width, subject.backend.device
+        size = max(1, NUMBERS_AT_ONCE // (len(layers) * self._width * max(1, *map(len, positions))))
+        for first in range(0, len(examples), size):
+            where = positions[first : first + size]
+            for layer, states in read_layers(
+                subject, examples[first : first + size], "resid_post", where, layers
+            ).items():
+                present = torch.arange(states.shape[1]) < torch.tensor(list(map(len, where)))[:, None]
+                with self._file(layer).open("ab") as file:
+                    file.write(states[present].numpy().tobytes())
+
+    def _file(self, layer: int) -> Path:
+        return Path(self._folder.name) / str(layer)
+
+    def __getitem__(self, layer: int) -> Float[Tensor, "row width"]:
+        return torch.from_numpy(np.fromfile(self._file(layer), np.float32)).view(-1, self._width).to(self._device)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._layers)
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+
+def bags_of_tokens(
+    examples: Sequence[Example], positions: Sequence[Sequence[int]], vocabulary: Sequence[int]
+) -> Float[Tensor, "row feature"]:
+    """For the same rows, what is known with no model: how often each token has occurred, and which one this is."""
+    known, rows = torch.tensor(vocabulary), []
+    for example, where in zip(examples, positions, strict=True):
+        hits = (torch.tensor(example.tokens)[:, None] == known).float()
+        rows.append(torch.cat([hits.cumsum(dim=0), hits], dim=1)[list(where)])
+    return torch.cat(rows)

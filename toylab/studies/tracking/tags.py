@@ -1,0 +1,89 @@
+"""Ternary probes: for each box and object, whether a phrase says that it exists there, is removed, or neither."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from toylab.methods.probe_bank import ProbeBank
+from toylab.studies.study import Context
+from toylab.studies.tracking.common import boxes_of, stories_of
+from toylab.studies.tracking.probing import Sample, Target
+from toylab.tasks.boxes.task import BoxesTask, BoxExample
+from toylab.tasks.boxes.world import ABSENT, Phrase
+
+Token = Literal["object", "box_id"]
+TOKENS: tuple[Token, ...] = ("object", "box_id")
+Pair = tuple[int, str]
+
+
+def _mentions(example: BoxExample, token: Token) -> Iterator[tuple[int, Phrase, list[Pair]]]:
+    """For each token of a kind: its phrase's index, the phrase, and the pairs that it is a part of."""
+    story = example.story
+    for index, named in story.object_mentions() if token == "object" else story.box_mentions():
+        phrase = story.phrases[index]
+        yield index, phrase, [pair for pair in phrase.tags() if named in pair]
+
+
+def tag_sample(task: BoxesTask, examples: Sequence[BoxExample], token: Token, cumulative: bool = False) -> Sample:
+    """With `cumulative`, Appendix H.13's target too: the last tag of every pair so far."""
+    column = {name: index for index, name in enumerate(task.nouns)}
+    keys, local, so_far = list[dict[str, object]](), list[tuple[int, ...]](), list[tuple[int, ...]]()
+    for example in examples:
+        tags: dict[Pair, int] = {}
+        for index, phrase, pairs in _mentions(example, token):
+            own = {pair: phrase.tags()[pair] for pair in pairs}
+            tags |= own
+            local += [(len(keys), box, column[name], tag) for (box, name), tag in own.items()]
+            so_far += [(len(keys), box, column[name], tag) for (box, name), tag in tags.items() if cumulative]
+            keys.append({"block": example.group, "kind": phrase.kind, "phrase": index + 1})
+
+    def table(entries: Sequence[tuple[int, ...]]) -> Tensor:
+        labels = torch.full((len(keys), task.boxes, len(column)), ABSENT, dtype=torch.int8)
+        *cell, tag = torch.tensor(entries, dtype=torch.long).view(-1, 4).T
+        labels[tuple(cell)] = tag.to(torch.int8)
+        return labels
+
+    labels = table(local)
+    pair = labels != ABSENT
+    masks = {"pair": pair, "box": pair.any(dim=2, keepdim=True), "object": pair.any(dim=1, keepdim=True)}
+    flat = {name: mask.expand_as(pair).flatten(1) for name, mask in masks.items()}
+    targets: dict[str, Target] = {token: Target(labels.flatten(1), 3, flat)}
+    if cumulative:
+        labels = table(so_far).flatten(1)
+        targets["cumulative"] = Target(labels, 3, {"every_pair": labels != ABSENT} | flat)
+    prompts = [example.prompt() for example in examples]
+    return Sample(prompts, [example.ends(token) for example in examples], pd.DataFrame(keys), targets)
+
+
+@dataclass(frozen=True)
+class TagProbes:
+    """One layer's probes at one kind of token, and the mean state there."""
+
+    task: BoxesTask
+    bank: ProbeBank
+    mean: Float[Tensor, " width"]
+
+    def directions(self, pairs: Sequence[Pair], tag: int) -> Float[Tensor, "pair width"]:
+        """NaN for a pair whose probe never saw that tag."""
+        probes = [box * len(self.task.nouns) + self.task.nouns.index(name) for box, name in pairs]
+        return self.bank.weights[tag, probes].where(self.bank.seen[tag, probes, None], torch.nan).cpu()
+
+
+def fit_tags(context: Context, token: Token, layers: Sequence[int]) -> Iterator[tuple[int, TagProbes]]:
+    task = boxes_of(context)
+    sample = tag_sample(task, stories_of(context, "selection"), token)
+    rows = sample.fitted()
+    for layer, states in sample.states(context, layers).items():
+        bank = ProbeBank.fit(states[rows], sample.targets[token].labels[rows], 3)
+        yield layer, TagProbes(task, bank, states[rows].mean(dim=0).cpu())
+
+
+def tagged_token(example: BoxExample, token: Token, pair: Pair, tag: int) -> int:
+    """The position of the last token of a kind whose phrase gives a pair this tag."""
+    mentions = zip(example.ends(token), _mentions(example, token), strict=True)
+    return max(end for end, (_, phrase, pairs) in mentions if pair in pairs and phrase.tags()[pair] == tag)

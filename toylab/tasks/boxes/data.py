@@ -1,0 +1,110 @@
+"""Training batches of the boxes task, and the held-out stories that a run stores."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+import torch
+
+from toylab.errors import UserError
+from toylab.tasks.batch import FIRST_COMPONENT, PROMPT, Batch
+from toylab.tasks.boxes.designs import draw_trial
+from toylab.tasks.boxes.generator import Use, Worlds
+from toylab.tasks.boxes.replies import answer_text, trace_text
+from toylab.tasks.boxes.settings import BoxesSettings
+from toylab.tasks.boxes.task import BoxesTask, Reader
+from toylab.tasks.boxes.wording import context_of, query_of, tell
+from toylab.tasks.boxes.words import WordCodec, Words
+from toylab.tasks.boxes.world import Contents, Phrase, Story
+from toylab.tasks.task import SPLITS, Mode
+from toylab.tasks.vocabulary import BOS, COMMON_TAGS, EOS
+
+TRACE, ANSWER = FIRST_COMPONENT, FIRST_COMPONENT + 1
+SCENARIO_SHARE = 0.1
+"""Of the training stories, for each of `task.scenarios`."""
+MONITORED = 100
+
+
+class BoxesData:
+    """A row is one story, and then a query for every box in random order.
+
+    Each statement lists its objects in random order, so that none is due before another.
+    """
+
+    components: tuple[str, ...] = ("trace", "answer")
+    fixed_shapes = False
+
+    def __init__(self, task: BoxesSettings, mode: Mode, device: torch.device) -> None:
+        for key, idle in (("path", None), ("prompt", "completion")):
+            if getattr(task, key) != idle:
+                raise UserError(f"task.{key} is for pretrained models, and cannot apply to training. Leave it out.")
+        self.task, self.mode, self.device, self.vocabulary = task, mode, device, Words.build(task)
+        statements = task.boxes + (task.boxes + 2 * task.operations + 4) * (mode == "thinking")
+        phrases = task.boxes + max(task.operations, 2)
+        self.longest_sequence = 1 + (phrases + statements) * (task.max_objects + 4)
+
+    def batch(self, seed: int, step: int, size: int, progress: float = 1.0) -> Batch:
+        """The curriculum begins with ordered descriptions alone, without which binding is learnt far later."""
+        task = (
+            replace(self.task, shuffled=0, operations=0, scenarios=()) if progress < self.task.curriculum else self.task
+        )
+        return self._batch(task, f"training {seed} {step}", size, "training")
+
+    def monitored(self) -> dict[str, Batch]:
+        uses: dict[str, Use] = {"train": "training", "validation": "selection"}
+        return {
+            name: self._batch(self.task, f"monitored {self.task.seed}", MONITORED, use) for name, use in uses.items()
+        }
+
+    def fixtures(self) -> dict[str, Any]:
+        return {"vocabulary": list(self.vocabulary.tokens)}
+
+    def record(self) -> dict[str, Any]:
+        return self.fixtures() | {
+            split: [
+                (world, tell(story))
+                for world, story in self._worlds(self.task, f"{self.task.seed} {split}").held_out(split)
+            ]
+            for split in SPLITS
+        }
+
+    def _worlds(self, task: BoxesSettings, seed: str) -> Worlds:
+        return Worlds(task, self.vocabulary.nouns, Random(seed))
+
+    def _batch(self, task: BoxesSettings, seed: str, size: int, use: Use) -> Batch:
+        # The orders have a stream of their own, so that both modes get the same stories.
+        worlds, orders = self._worlds(task, seed), Random(f"{seed} orders")
+        rows = []
+        for _ in range(size):
+            story = Story(self._phrases(worlds, use), 0)
+            rows.append(self._row(story, worlds.rng.sample(range(self.task.boxes), self.task.boxes), orders))
+        return Batch.of_rows(rows, self.device)
+
+    def _phrases(self, worlds: Worlds, use: Use) -> tuple[Phrase, ...]:
+        if (index := int(worlds.rng.random() / SCENARIO_SHARE)) < len(worlds.task.scenarios):
+            return draw_trial(worlds.task.scenarios[index], worlds, use).stories["original"].phrases
+        return worlds.world(use, worlds.rng.randint(0, worlds.task.operations))
+
+    def _row(self, story: Story, boxes: Sequence[int], orders: Random) -> list[tuple[Sequence[int], int]]:
+        def shuffled(contents: Contents) -> Contents:
+            return tuple(orders.sample(contents, len(contents))) if len(contents) > 1 else contents
+
+        words = self.vocabulary
+        row: list[tuple[Sequence[int], int]] = [([BOS, *words.of(context_of(story.phrases))], PROMPT)]
+        for box in boxes:
+            history = story.history(box)
+            row.append((words.of(query_of(box)), PROMPT))
+            if self.mode == "thinking":
+                row.append((words.of(trace_text(list(map(shuffled, history)), self.mode)), TRACE))
+            row.append((words.of(answer_text(shuffled(history[-1]))), ANSWER))
+        return row
+
+
+class StoredBoxesTask(BoxesTask):
+    def __init__(self, record: Mapping[str, Any], task: BoxesSettings, mode: Mode) -> None:
+        self.vocabulary = Words(record["vocabulary"])
+        reader = Reader(WordCodec(self.vocabulary), f"{COMMON_TAGS[BOS]} ", frozenset({EOS}))
+        super().__init__(
+            task, mode, reader, self.vocabulary.nouns, {split: record[split] for split in SPLITS}.__getitem__
+        )

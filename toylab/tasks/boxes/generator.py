@@ -1,0 +1,106 @@
+"""Random worlds, as in Appendix A of the paper."""
+
+import math
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Literal, TypeVar
+
+from toylab.errors import UserError
+from toylab.tasks.boxes.settings import BoxesSettings
+from toylab.tasks.boxes.world import Phrase, State, Story, after
+from toylab.tasks.task import SPLITS, Split
+
+Use = Split | Literal["training"]
+T = TypeVar("T")
+SHARES = {"selection": 0.55, "evaluation": 0.45}
+"""Of the worlds. Probes divide the selection split again, into the paper's 45% to fit and 10% to validate."""
+ATTEMPTS = 1000
+
+
+def initial_state(phrases: Sequence[Phrase]) -> str:
+    """What tells one world from another, however its description is ordered."""
+    return repr(sorted((phrase.target, sorted(phrase.objects)) for phrase in phrases if phrase.kind == "description"))
+
+
+def use_of(phrases: Sequence[Phrase]) -> Use:
+    """A world's initial state decides what it is for, so no two splits can have one in common."""
+    tenth = zlib.crc32(initial_state(phrases).encode()) % 10
+    return SPLITS[tenth] if tenth < len(SPLITS) else "training"
+
+
+def draw_for(use: Use, draw: Callable[[], T], phrases_of: Callable[[T], Sequence[Phrase]]) -> T:
+    for _ in range(ATTEMPTS):
+        if use_of(phrases_of(drawn := draw())) == use:
+            return drawn
+    raise UserError("There are too few possible worlds to keep the splits apart. Raise task.objects or task.boxes.")
+
+
+@dataclass(frozen=True)
+class Worlds:
+    task: BoxesSettings
+    nouns: Sequence[str]
+    rng: Random
+
+    def description(self, sizes: Mapping[int, int] | None = None) -> tuple[Phrase, ...]:
+        """Boxes hold a clipped Poisson number of objects, but for those in `sizes`."""
+        boxes = list(range(self.task.boxes))
+        counts = [(sizes or {}).get(box) or self.size(self.task.max_objects) for box in boxes]
+        names = iter(self.rng.sample(self.nouns, sum(counts)))
+        if self.rng.random() < self.task.shuffled:
+            self.rng.shuffle(boxes)
+        return tuple(Phrase("description", tuple(next(names) for _ in range(counts[b])), target=b) for b in boxes)
+
+    def size(self, most: int) -> int:
+        mean, left = self.task.mean_objects, self.rng.random()
+        for size in range(most):
+            left -= math.exp(-mean) * mean**size / math.factorial(size)
+            if left < 0:
+                return max(size, 1)
+        return most
+
+    def unused(self, phrases: Sequence[Phrase]) -> list[str]:
+        mentioned = {name for phrase in phrases for name in phrase.objects}
+        return [name for name in self.nouns if name not in mentioned]
+
+    def world(self, use: Use, operations: int) -> tuple[Phrase, ...]:
+        """It has fewer operations only if no more are legal."""
+        phrases = draw_for(use, self.description, lambda phrases: phrases)
+        state: State = {phrase.boxes[0]: phrase.objects for phrase in phrases}
+        for _ in range(operations):
+            drawn = (self._operation(phrases, state) for _ in range(ATTEMPTS))
+            if (operation := next(filter(None, drawn), None)) is None:
+                break
+            phrases, state = (*phrases, operation), after(state, operation)
+        return phrases
+
+    def _operation(self, phrases: Sequence[Phrase], state: State) -> Phrase | None:
+        """None if the draw is illegal. A PUT brings one object that the story has not named."""
+        rng, most = self.rng, self.task.max_objects
+        kind, (box, other) = rng.choice(self.task.kinds), rng.sample(range(self.task.boxes), 2)
+        held = state[box]
+        if kind == "put":
+            new = self.unused(phrases)
+            return Phrase(kind, (rng.choice(new),), target=box) if new and len(held) < most else None
+        if not held:
+            return None
+        subset = rng.randrange(1, 2 ** len(held))
+        taken = tuple(name for index, name in enumerate(held) if subset >> index & 1)
+        if kind == "remove":
+            return Phrase(kind, taken, source=box)
+        return Phrase(kind, taken, box, other) if len(state[other]) + len(taken) <= most else None
+
+    def held_out(self, split: Split) -> list[tuple[int, Story]]:
+        """Every prefix of each world with every box, or a uniform sample of those; each with its world's number."""
+        task = self.task
+        drawn = (self.world(split, task.operations) for _ in range(round(task.worlds * SHARES[split])))
+        worlds = list({initial_state(world): world for world in drawn}.values())
+        cuts = [
+            (number, length, box)
+            for number, world in enumerate(worlds)
+            for length in range(task.boxes, len(world) + 1)
+            for box in range(task.boxes)
+        ]
+        kept = sorted(self.rng.sample(cuts, min(task.examples or len(cuts), len(cuts))))
+        return [(number, Story(worlds[number][:length], box)) for number, length, box in kept]

@@ -1,0 +1,43 @@
+"""How a model that is trained here reads the stories: one token a word, without the words that say nothing.
+
+text    The pen and the cup are in Box 0, the map is in Box 1. Move the pen in Box 0 to Box 1. Box 1 contains
+tokens  <BOS> pen cup 0 , map 1 . move pen 0 1 . 1 contains
+"""
+
+import re
+from collections.abc import Sequence
+
+from toylab.tasks.boxes.nouns import NOUNS
+from toylab.tasks.boxes.settings import BoxesSettings
+from toylab.tasks.text import Encoded
+from toylab.tasks.vocabulary import COMMON_TAGS, Vocabulary
+
+ANSWER_TAG = "<Ans>"
+KEYWORDS = (ANSWER_TAG, ".", ",", "put", "remove", "move", "contains", "nothing")
+_WORD = re.compile(r"<\w+>|[.,]|\b(?!(?:the|and|is|are|in|into|from|to|box)\b)\w+", re.IGNORECASE)
+
+
+class Words(Vocabulary):
+    def __init__(self, tokens: Sequence[str]) -> None:
+        super().__init__(tokens)
+        self.nouns = [token for token in tokens[len(COMMON_TAGS) + len(KEYWORDS) :] if not token.isdigit()]
+        self._any_case = {token.lower(): index for token, index in self.ids.items()}
+
+    @classmethod
+    def build(cls, task: BoxesSettings) -> "Words":
+        return cls([*COMMON_TAGS, *KEYWORDS, *map(str, range(task.boxes)), *NOUNS[: task.objects]])
+
+    def of(self, text: str) -> list[int]:
+        return [self._any_case[word] for word in _WORD.findall(text.lower())]
+
+
+class WordCodec:
+    def __init__(self, words: Words) -> None:
+        self._words = words
+
+    def encode(self, text: str) -> Encoded:
+        found = list(_WORD.finditer(text))
+        return Encoded(tuple(self._words.of(text)), [word.start() for word in found], [word.end() for word in found])
+
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        return [f" {word}" for word in self._words.spell(tokens)]
