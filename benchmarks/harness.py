@@ -18,7 +18,9 @@ DEVICE = choose_device("auto")
 def preset(*overrides: str) -> RunConfig:
     with initialize_config_dir(str(CONF), version_base="1.3"):
         values = resolved(compose("train", [*overrides]))
-    return parse_settings(RunConfig, {key: value for key, value in values.items() if key not in ("out", "resume")})
+    return parse_settings(
+        RunConfig, {key: value for key, value in values.items() if key not in ("out", "resume", "code")}
+    )
 
 
 def median_seconds(contestants: Mapping[str, Callable[[], object]], rounds: int, warmup: int = 1) -> dict[str, float]:

@@ -8,6 +8,7 @@ defaults:
 
 out: null
 device: auto
+code: null
 
 study:
   blocks: 30

@@ -11,6 +11,7 @@ seed: 1234
 out: null
 resume: null
 init_from: null
+code: null
 
 train:
   steps: 10000

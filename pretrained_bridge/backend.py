@@ -109,7 +109,8 @@ class TransformersBackend:
         return tap.visit("z", layer, tap.attend(layer, tap.visit("q", layer, q), k, v))
 
     def unembed(self, states: Tensor) -> Tensor:
-        logits = self.model.get_output_embeddings()(self._final_norm(states)).float()
+        output = self.model.get_output_embeddings()
+        logits = output(self._final_norm(states.to(self.model.dtype))).float()
         cap = getattr(self.config, "final_logit_softcapping", None)
         return logits if cap is None else cap * (logits / cap).tanh()
 

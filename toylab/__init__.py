@@ -5,15 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from toylab.errors import UserError
+    from toylab.extension import register
     from toylab.studies.behavior import evaluate
     from toylab.studies.heads import head_scores, plot_heads, rank_heads
     from toylab.subject import Add, Head, Onward, Read, Replace, zero_heads
+    from toylab.tasks.custom import CustomTask, Problem
     from toylab.trained import load_run
 
 __all__ = [
     "Add",
+    "CustomTask",
     "Head",
     "Onward",
+    "Problem",
     "Read",
     "Replace",
     "UserError",
@@ -22,9 +26,10 @@ __all__ = [
     "load_run",
     "plot_heads",
     "rank_heads",
+    "register",
     "zero_heads",
 ]
-_HOMES = ("errors", "subject", "studies.behavior", "studies.heads", "trained")
+_HOMES = ("errors", "tasks.custom", "subject", "extension", "studies.behavior", "studies.heads", "trained")
 
 
 def __getattr__(name: str) -> Any:

@@ -5,3 +5,4 @@ defaults:
 layers: 4
 heads: 4
 width: 64
+lookback_heads: 3

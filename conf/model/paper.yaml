@@ -6,3 +6,4 @@ rope_base: 10000
 max_positions: 384
 qk_norm: false
 init_std: 0.02
+lookback_heads: 0

@@ -6,3 +6,4 @@ rope_base: 1000
 max_positions: 1024
 qk_norm: true
 init_std: 0.06
+lookback_heads: 0

@@ -1,5 +1,5 @@
-lr: 0.0035
-muon_lr: 0.005
+lr: 0.005
+muon_lr: 0.007
 beta1: 0.9
 beta2: 0.95
 eps: 1.0e-8

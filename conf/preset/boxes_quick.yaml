@@ -7,13 +7,12 @@ task:
   boxes: 4
   objects: 20
   operations: 3
-  shuffled: 0.5
-  curriculum: 0.2
+  shuffled: 1
   worlds: 2000
   examples: 1500
 
 train:
-  steps: 4000
+  steps: 3000
   lm_steps: 0
   loss_weights: {trace: 1, answer: 1}
   batch_size: 32

@@ -7,7 +7,7 @@ defaults:
 task:
   window: 96
   evaluation_blocks: 100
-  curriculum: 0.43
+  curriculum: 0.15
 
 train:
   steps: 7000

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import NonNegativeInt
 
+from toylab.cli.code import LOADED
 from toylab.cli.conduct import conduct
 from toylab.cli.progress import Bar
 from toylab.cli.provenance import source_hash, versions
@@ -159,5 +160,6 @@ def _fingerprint(runs: Sequence[Found], study: StudySettings) -> str:
         plain(replace(study, name="all")),
         versions(),
         source_hash(),
+        LOADED,
     ]
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()

@@ -1,5 +1,6 @@
 """The analyze command."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from toylab.cli.code import load_code
 from toylab.cli.shell import one_line_errors, overrides, quote_numeric_paths, resolved, run_hydra
 from toylab.errors import UserError
 
@@ -29,11 +31,13 @@ OF_SERVERS = ("hf.concurrency", "hf.retries", "hf.timeout")
 def main() -> None:
     with one_line_errors():
         quote_numeric_paths()
+        load_code(sys.argv[1:])
         run_hydra("analyze", _job)
 
 
 def _job(composed: DictConfig) -> None:
     values = resolved(composed)
+    del values["code"]
     given = {override.key_or_group: override.value() for override in overrides(HydraConfig.get().overrides.task)}
     typed = list(given)
     if isinstance(given.get("mode"), list):  # Hydra merges a list of choices into its last.

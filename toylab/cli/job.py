@@ -10,6 +10,7 @@ from pathlib import Path
 import joblib
 import torch
 
+from toylab.cli.code import LOADED
 from toylab.cli.progress import Bar
 from toylab.cli.provenance import git_commit, versions
 from toylab.cli.request import check_same_run
@@ -136,6 +137,7 @@ class Job:
             "versions": versions(),
             "git_commit": git_commit(),
             "corpus_sha256": self.corpus_hash,
+            "code_sha256": LOADED,
         }
         self.folder.create(plain(self.config), info | self.hardware.describe(), self.record)
 

@@ -13,6 +13,7 @@ from pydantic import Field
 from pretrained_bridge.export import is_export, read_export
 from pretrained_bridge.models import LocalModel, Model, RemoteModel
 from pretrained_bridge.settings import HfSettings
+from toylab.cli.code import LOADED
 from toylab.cli.conduct import conduct
 from toylab.cli.progress import Bar
 from toylab.cli.provenance import source_hash, versions
@@ -81,7 +82,7 @@ def analyze_pretrained(config: PretrainedConfig, task: Mapping[str, Any]) -> Pat
     suite = suite_of(task["name"])
     studies = suite.named(config.study.name, of_a_run=False)
     if hf.url and config.study.name == "all":
-        studies = [study for study in studies if not study.spans]
+        studies = [study for study in studies if study.name in ("behavior", "laws")]
     device = choose_device(config.device)
     models: list[Model] = [RemoteModel(hf, mode) if hf.url else LocalModel(hf, mode, device) for mode in modes]
     if task["name"] not in ("needles", "boxes") or is_export(Path(hf.name)):
@@ -98,7 +99,7 @@ def analyze_pretrained(config: PretrainedConfig, task: Mapping[str, Any]) -> Pat
     # How a server is called changes no result.
     same_results = replace(hf, concurrency=1, retries=0, timeout=1)
     inputs = [plain(replace(config, hf=same_results, out=None, study=replace(config.study, name="all"))), dict(task)]
-    code = [[model.identity() for model in models], [case.facts for case in cases], versions(), source_hash()]
+    code = [[model.identity() for model in models], [case.facts for case in cases], versions(), source_hash(), LOADED]
     fingerprint = hashlib.sha256(json.dumps(inputs + code).encode()).hexdigest()
     analysis = Analysis(cases, store, fingerprint, suite.paper)
     return conduct(analysis, suite, studies, f"toylab: {name}", bar)

@@ -13,6 +13,7 @@ from toylab.settings import flatten, parse_settings, plain
 
 
 def read_request(values: dict[str, Any], arguments: Sequence[str], sweep: Sweep | None) -> tuple[RunConfig, RunFolder]:
+    del values["code"]
     out, resume = values.pop("out"), values.pop("resume")
     if out is None and resume is None:
         raise UserError("out=null names no folder. Give one, or leave out out.")

@@ -13,6 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Glob, Override
 from omegaconf import DictConfig
 
+from toylab.cli.code import load_code
 from toylab.cli.shell import (
     explain,
     is_sweep,
@@ -30,6 +31,7 @@ from toylab.errors import UserError
 def main() -> None:
     with one_line_errors():
         quote_numeric_paths()
+        load_code(sys.argv[1:])
         given = overrides(sys.argv[1:])
         values = {override.key_or_group: override for override in given}
         if "mode" in values and isinstance(values["mode"].value(), list):
@@ -80,6 +82,8 @@ def _job(sweep: Sweep | None, composed: DictConfig) -> None:
     from toylab.cli.request import read_request
 
     hydra = HydraConfig.get()
+    if sweep:  # A launcher may have started this job in a new process.
+        load_code(hydra.overrides.task)
     config, folder = read_request(resolved(composed), hydra.overrides.task, sweep)
     stop = StopRequest(sweep)
     with ExitStack() as stack:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from jaxtyping import Float, Int
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from toylab.errors import UserError
@@ -27,6 +27,7 @@ class ModelSettings:
     max_positions: PositiveInt = 384
     qk_norm: bool = False
     init_std: PositiveFloat = 0.02
+    lookback_heads: NonNegativeInt = 0
 
     def __post_init__(self) -> None:
         if self.width % (2 * self.heads):
@@ -34,6 +35,8 @@ class ModelSettings:
                 f"model.heads={self.heads} does not divide model.width={self.width} into heads of an even "
                 f"size, which rotary positions need. Make model.width a multiple of {2 * self.heads}."
             )
+        if self.lookback_heads > self.heads:
+            raise UserError(f"model.lookback_heads={self.lookback_heads} is above model.heads={self.heads}. Lower it.")
 
     @property
     def head_dim(self) -> int:
@@ -120,6 +123,15 @@ class Block(nn.Module):
         self.mlp_in = nn.Linear(shape.width, shape.mlp_ratio * shape.width)
         self.mlp_out = nn.Linear(shape.mlp_ratio * shape.width, shape.width)
 
+    def look_back(self, head: int, distance: int, shape: ModelSettings) -> None:
+        """Start a head off on the token so far back: its query is its key turned back, in the pairs that turn fast."""
+        angles = rotary_angles(torch.tensor([[1]]), shape)
+        # Alternating signs keep the mean near zero, which QK-norm would take out.
+        amounts = 2.0 * (angles > 0.05) * (-1) ** torch.arange(shape.head_dim // 2)
+        key = torch.stack([amounts, torch.zeros_like(amounts)], dim=-1).flatten(-2)
+        self.key.bias.view(self.heads, -1)[head] = key.flatten()
+        self.query.bias.view(self.heads, -1)[head] = rotate(key, -distance * angles).flatten()
+
     def project(self, x: Stream, keep_from: int = 0) -> tuple[Heads, Heads, Heads]:
         """Queries, keys and values before rotation."""
         x = self.attn_norm(x)
@@ -164,6 +176,10 @@ class Decoder(nn.Module):
                 module.bias.zero_()
             elif isinstance(module, nn.LayerNorm) and name.endswith(("query_norm", "key_norm")):
                 module.weight.fill_(math.sqrt(2))  # Doubles the logits, so a head can be sharp from the start.
+        first = self.blocks[0]
+        assert isinstance(first, Block)
+        for head in range(self.shape.lookback_heads):
+            first.look_back(head, distance=head + 1, shape=self.shape)
         # Drawn last, so that traces with a larger vocabulary start from the same blocks.
         self.embedding.weight.normal_(0, self.shape.init_std, generator=generator)
         self.untied_output.copy_(self.embedding.weight[self.untied])

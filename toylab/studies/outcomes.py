@@ -29,7 +29,7 @@ def answers(context: Context, asked: Sequence[Example], conditions: Sequence[Con
         asked, replace(task.decoding, max_tokens=task.budgets.answer), conditions
     ):
         given = pd.Series(map(task.following_answer, asked, outputs), dtype="Int64")
-        correct = (given == who["count"]).fillna(False).astype(bool)
+        correct = (given == who.get("solution", who["count"])).fillna(False).astype(bool)
         frames.append(who.assign(prediction=given, valid=given.notna(), correct=correct))
     return frames
 
@@ -72,7 +72,7 @@ def rates(rows: pd.DataFrame, **keys: Any) -> Iterator[Row]:
 
 def beats_chance(clean: pd.DataFrame) -> bool:
     """Whether a clean run does better than any constant output. If not, no damage could show."""
-    due = clean["due" if "due" in clean and clean["due"].notna().all() else "count"]
+    due = clean["due"] if "due" in clean and clean["due"].notna().all() else clean.get("solution", clean["count"])
     return wilson(clean["correct"].astype(float)).low > due.value_counts(normalize=True).max()
 
 

@@ -127,8 +127,8 @@ class Context:
 
 
 class Study(ABC):
-    name: ClassVar[str]
-    title: ClassVar[str]
+    name: str
+    title: str
     spans: ClassVar[tuple[str, ...]] = ()
     """The spans that a task's examples must have."""
     counts_needles: ClassVar[bool] = False

@@ -52,6 +52,11 @@ class Subject:
         """`run` under each condition, as `[condition, example, position, ...]`."""
         return self._gather(Plan(self.backend, examples, conditions, reads), "read", _read)
 
+    @torch.no_grad()
+    def unembed(self, states: Float[Tensor, "*token width"]) -> Float[Tensor, "*token vocabulary"]:
+        """The logits that these states would give after the last layer."""
+        return self.backend.unembed(states.to(self.backend.device)).float().cpu()
+
     def repeatable(
         self, examples: Sequence[Example], reads: Mapping[str, Read], conditions: Sequence[Condition]
     ) -> list[tuple[list[int], slice, Callable[[], Tensors]]]:

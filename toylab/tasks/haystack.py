@@ -23,8 +23,8 @@ class Budgets:
 
 @runtime_checkable
 class HaystackTask(Task, Protocol):
-    """Its examples have the label `count`, which is the answer, and the spans `passage`, `needle`, `answer_query`
-    and `answer`. Parts of the passage that only frame a needle are `label`.
+    """Its examples have the label `count`, which is the answer unless there is a `solution`, and the spans
+    `passage`, `needle`, `answer_query` and `answer`. Parts of the passage that only frame a needle are `label`.
 
     A trace adds `trace` and, for each item, `item`, `item_query`, `item_content`, and `item_source`: its needle.
     """

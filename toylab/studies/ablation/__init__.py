@@ -114,7 +114,7 @@ def _bank_estimates(rows: pd.DataFrame) -> Iterator[Row]:
         for role, part in (("selected", selected), ("control", control), ("clean", clean)):
             if len(part):
                 yield from outcomes.rates(part, **keys, role=role)
-            if len(part) and assay == "answer" and role != "clean":
+            if len(part) and assay == "answer" and role != "clean" and "solution" not in part:
                 before = part["input"].map(clean.set_index("input")["prediction"])
                 change = ((part["prediction"] - before).abs() / part["count"]).astype(float)
                 yield measured("count_change", bootstrap_mean(change, part["block"]), **keys, role=role)

@@ -1,7 +1,6 @@
 """Training batches of the boxes task, and the held-out stories that a run stores."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -10,13 +9,14 @@ import torch
 from toylab.errors import UserError
 from toylab.tasks.batch import FIRST_COMPONENT, PROMPT, Batch
 from toylab.tasks.boxes.designs import draw_trial
-from toylab.tasks.boxes.generator import Use, Worlds
+from toylab.tasks.boxes.generator import Worlds
 from toylab.tasks.boxes.replies import answer_text, trace_text
 from toylab.tasks.boxes.settings import BoxesSettings
 from toylab.tasks.boxes.task import BoxesTask, Reader
 from toylab.tasks.boxes.wording import context_of, query_of, tell
 from toylab.tasks.boxes.words import WordCodec, Words
 from toylab.tasks.boxes.world import Contents, Phrase, Story
+from toylab.tasks.splits import Use
 from toylab.tasks.task import SPLITS, Mode
 from toylab.tasks.vocabulary import BOS, COMMON_TAGS, EOS
 
@@ -45,36 +45,27 @@ class BoxesData:
         self.longest_sequence = 1 + (phrases + statements) * (task.max_objects + 4)
 
     def batch(self, seed: int, step: int, size: int, progress: float = 1.0) -> Batch:
-        """The curriculum begins with ordered descriptions alone, without which binding is learnt far later."""
-        task = (
-            replace(self.task, shuffled=0, operations=0, scenarios=()) if progress < self.task.curriculum else self.task
-        )
-        return self._batch(task, f"training {seed} {step}", size, "training")
+        return self._batch(f"training {seed} {step}", size, "training")
 
     def monitored(self) -> dict[str, Batch]:
         uses: dict[str, Use] = {"train": "training", "validation": "selection"}
-        return {
-            name: self._batch(self.task, f"monitored {self.task.seed}", MONITORED, use) for name, use in uses.items()
-        }
+        return {name: self._batch(f"monitored {self.task.seed}", MONITORED, use) for name, use in uses.items()}
 
     def fixtures(self) -> dict[str, Any]:
         return {"vocabulary": list(self.vocabulary.tokens)}
 
     def record(self) -> dict[str, Any]:
         return self.fixtures() | {
-            split: [
-                (world, tell(story))
-                for world, story in self._worlds(self.task, f"{self.task.seed} {split}").held_out(split)
-            ]
+            split: [(world, tell(story)) for world, story in self._worlds(f"{self.task.seed} {split}").held_out(split)]
             for split in SPLITS
         }
 
-    def _worlds(self, task: BoxesSettings, seed: str) -> Worlds:
-        return Worlds(task, self.vocabulary.nouns, Random(seed))
+    def _worlds(self, seed: str) -> Worlds:
+        return Worlds(self.task, self.vocabulary.nouns, Random(seed))
 
-    def _batch(self, task: BoxesSettings, seed: str, size: int, use: Use) -> Batch:
+    def _batch(self, seed: str, size: int, use: Use) -> Batch:
         # The orders have a stream of their own, so that both modes get the same stories.
-        worlds, orders = self._worlds(task, seed), Random(f"{seed} orders")
+        worlds, orders = self._worlds(seed), Random(f"{seed} orders")
         rows = []
         for _ in range(size):
             story = Story(self._phrases(worlds, use), 0)
@@ -82,9 +73,9 @@ class BoxesData:
         return Batch.of_rows(rows, self.device)
 
     def _phrases(self, worlds: Worlds, use: Use) -> tuple[Phrase, ...]:
-        if (index := int(worlds.rng.random() / SCENARIO_SHARE)) < len(worlds.task.scenarios):
-            return draw_trial(worlds.task.scenarios[index], worlds, use).stories["original"].phrases
-        return worlds.world(use, worlds.rng.randint(0, worlds.task.operations))
+        if (index := int(worlds.rng.random() / SCENARIO_SHARE)) < len(self.task.scenarios):
+            return draw_trial(self.task.scenarios[index], worlds, use).stories["original"].phrases
+        return worlds.world(use, worlds.rng.randint(0, self.task.operations))
 
     def _row(self, story: Story, boxes: Sequence[int], orders: Random) -> list[tuple[Sequence[int], int]]:
         def shuffled(contents: Contents) -> Contents:

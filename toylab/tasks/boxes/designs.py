@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from toylab.tasks.boxes.generator import Use, Worlds, draw_for
+from toylab.tasks.boxes.generator import Worlds, initial_state
 from toylab.tasks.boxes.world import Phrase, Story
+from toylab.tasks.splits import Use, draw_for
 
 
 @dataclass(frozen=True)
@@ -128,4 +129,6 @@ DESIGNS: dict[str, Callable[[Worlds], Trial]] = {
 
 def draw_trial(design: str, worlds: Worlds, use: Use) -> Trial:
     """Its first story is of a world for this use."""
-    return draw_for(use, partial(DESIGNS[design], worlds), lambda trial: next(iter(trial.stories.values())).phrases)
+    return draw_for(
+        use, partial(DESIGNS[design], worlds), lambda trial: initial_state(next(iter(trial.stories.values())).phrases)
+    )

@@ -1,40 +1,22 @@
 """Random worlds, as in Appendix A of the paper."""
 
 import math
-import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Literal, TypeVar
 
-from toylab.errors import UserError
 from toylab.tasks.boxes.settings import BoxesSettings
 from toylab.tasks.boxes.world import Phrase, State, Story, after
-from toylab.tasks.task import SPLITS, Split
+from toylab.tasks.splits import ATTEMPTS, Use, draw_for
+from toylab.tasks.task import Split
 
-Use = Split | Literal["training"]
-T = TypeVar("T")
 SHARES = {"selection": 0.55, "evaluation": 0.45}
 """Of the worlds. Probes divide the selection split again, into the paper's 45% to fit and 10% to validate."""
-ATTEMPTS = 1000
 
 
 def initial_state(phrases: Sequence[Phrase]) -> str:
     """What tells one world from another, however its description is ordered."""
     return repr(sorted((phrase.target, sorted(phrase.objects)) for phrase in phrases if phrase.kind == "description"))
-
-
-def use_of(phrases: Sequence[Phrase]) -> Use:
-    """A world's initial state decides what it is for, so no two splits can have one in common."""
-    tenth = zlib.crc32(initial_state(phrases).encode()) % 10
-    return SPLITS[tenth] if tenth < len(SPLITS) else "training"
-
-
-def draw_for(use: Use, draw: Callable[[], T], phrases_of: Callable[[T], Sequence[Phrase]]) -> T:
-    for _ in range(ATTEMPTS):
-        if use_of(phrases_of(drawn := draw())) == use:
-            return drawn
-    raise UserError("There are too few possible worlds to keep the splits apart. Raise task.objects or task.boxes.")
 
 
 @dataclass(frozen=True)
@@ -66,7 +48,7 @@ class Worlds:
 
     def world(self, use: Use, operations: int) -> tuple[Phrase, ...]:
         """It has fewer operations only if no more are legal."""
-        phrases = draw_for(use, self.description, lambda phrases: phrases)
+        phrases = draw_for(use, self.description, initial_state)
         state: State = {phrase.boxes[0]: phrase.objects for phrase in phrases}
         for _ in range(operations):
             drawn = (self._operation(phrases, state) for _ in range(ATTEMPTS))

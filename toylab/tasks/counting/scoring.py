@@ -4,36 +4,20 @@ import re
 from collections.abc import Sequence
 
 from toylab.tasks.counting.layout import Layout
-from toylab.tasks.counting.vocabulary import ANS, END_THINK, SEP, THINK
 from toylab.tasks.haystack import trace_errors
+from toylab.tasks.tagged import LETTERS, tagged_spans
 from toylab.tasks.task import Score
-from toylab.tasks.vocabulary import EOS
 
-# An output is parsed as a string with one letter for each token: c is a character, n a count, f the filler.
-LETTERS = {THINK: "[", END_THINK: "]", SEP: "s", ANS: "a", EOS: "e"}
+# In the letters of an output, c is a character, n a count, and f the filler.
 TRACES = {"paper": "(sc)*]", "numbered": "(nsc)*]", "filler": "(sf)*]", "jittered": "f*(scf*)*]f*"}
 
 
 def find_spans(layout: Layout, output: Sequence[int], start: int) -> dict[str, list[range]]:
     """The spans of an output that begins, with its supplied first token, at position `start`."""
-    text = _letters(layout, output)
-
-    def span(first: int, stop: int) -> range:
-        return range(start + first, start + stop)
-
-    spans: dict[str, list[range]] = {"answer_query": [], "answer": []}
-    if (query := text.find("a")) >= 0:
-        spans["answer_query"] = [span(query, query + 1)]
-        if text[query + 1 : query + 2] == "n":
-            spans["answer"] = [span(query + 1, query + 2)]
-    if layout.mode == "thinking":
-        trace = re.split("[]ae]", text)[0]
-        items = list(re.finditer("n?s[^s]" if layout.task.trace == "numbered" else "s[^s]", trace))
-        spans["trace"] = [span(1, len(trace))] if len(trace) > 1 else []
-        spans["item"] = [span(*item.span()) for item in items]
-        spans["item_query"] = [span(item.end() - 2, item.end() - 1) for item in items]
-        if layout.task.trace != "filler":
-            spans["item_content"] = [span(item.end() - 1, item.end()) for item in items]
+    item = "n?s[^s]" if layout.task.trace == "numbered" else "s[^s]"
+    spans = tagged_spans(_letters(layout, output), start, item if layout.mode == "thinking" else None)
+    if layout.task.trace == "filler":
+        del spans["item_content"]
     return spans
 
 
@@ -70,5 +54,6 @@ def _letters(layout: Layout, output: Sequence[int]) -> str:
     vocabulary = layout.vocabulary
     kinds = {"c": vocabulary.characters, "n": vocabulary.counts, "f": (vocabulary.filler,)}
     return "".join(
-        LETTERS.get(token) or next((letter for letter, ids in kinds.items() if token in ids), "?") for token in output
+        LETTERS.get(vocabulary.tokens[token]) or next((letter for letter, ids in kinds.items() if token in ids), "?")
+        for token in output
     )
