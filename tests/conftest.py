@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -15,3 +16,10 @@ def shakespeare():
     if "TOYLAB_SHAKESPEARE" not in os.environ:
         pytest.skip("TOYLAB_SHAKESPEARE does not name a copy of Tiny Shakespeare")
     return os.environ["TOYLAB_SHAKESPEARE"]
+
+
+@pytest.fixture(scope="session")
+def boxes_sample():
+    if "TOYLAB_BOXES" not in os.environ:
+        pytest.skip("TOYLAB_BOXES does not name a JSONL file from the entity-tracking paper's generator")
+    return Path(os.environ["TOYLAB_BOXES"])

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 import torch
-from support import STUDIES
+from support import STUDIES, TRACKING
 
 from toylab.model.decoder import Decoder, ModelSettings
 from toylab.studies.results import Results, RunLabel, as_estimate, matching
@@ -37,23 +37,24 @@ def planted_task(mode):
 
 
 class Circuit:
-    def __init__(self):
-        self.model = Decoder(SHAPE, len(VOCABULARY), VOCABULARY.counts).requires_grad_(False)
-        self.features, self.neurons = {"zero": 0, "one": 1, "+": 2, "-": 3}, [0] * SHAPE.layers
-        gain = ANCHOR * math.sqrt(2 / SHAPE.width)
+    def __init__(self, shape=SHAPE, vocabulary=VOCABULARY):
+        self.shape = shape
+        self.model = Decoder(self.shape, len(vocabulary), vocabulary.untied).requires_grad_(False)
+        self.features, self.neurons = {"zero": 0, "one": 1, "+": 2, "-": 3}, [0] * self.shape.layers
+        gain = ANCHOR * math.sqrt(2 / self.shape.width)
         for name, parameter in self.model.named_parameters():
             parameter.fill_(gain if name.endswith("norm.weight") and "final" not in name else 0)
-        for index, token in enumerate(VOCABULARY.tokens):
+        for index, token in enumerate(vocabulary.tokens):
             self.model.embedding.weight[index] = self.write({"one": 1, "+": ANCHOR, "-": -ANCHOR, token: 1})
             said = self.write({f"say {token}": 1})
             self.model.final_norm.weight += gain * said
-            if index in VOCABULARY.counts:
-                self.model.untied_output[VOCABULARY.counts.index(index)] = said
+            if index in vocabulary.untied:
+                self.model.untied_output[vocabulary.untied.index(index)] = said
             else:
                 self.model.embedding.weight[index] += said
 
     def write(self, amounts):
-        vector = torch.zeros(SHAPE.width)
+        vector = torch.zeros(self.shape.width)
         for name, amount in amounts.items():
             vector[self.features.setdefault(name, len(self.features))] += amount
         return vector
@@ -64,9 +65,9 @@ class Circuit:
 
     def head(self, layer, head, matches, moves):
         """`matches` are (query, key) pairs that add up to the logit, and `moves` are (from, to) pairs."""
-        block, first = self.model.blocks[layer - 1], (head - 1) * SHAPE.head_dim
+        block, first = self.model.blocks[layer - 1], (head - 1) * self.shape.head_dim
         for row, (query, key) in enumerate(matches, first + STILL):
-            block.query.weight[row], block.key.weight[row] = self.read(query) * SHAPE.head_dim**0.5, self.read(key)
+            block.query.weight[row], block.key.weight[row] = self.read(query) * self.shape.head_dim**0.5, self.read(key)
         for row, (source, target) in enumerate(moves, first):
             block.value.weight[row], block.attn_out.weight[:, row] = self.read(source), self.write(target)
 
@@ -76,11 +77,13 @@ class Circuit:
         moves = [(dict.fromkeys(tokens, 1), {feature: SINK}), ({"one": 1}, {feature: offset})]
         self.head(layer, head, [({"one": 1}, logits)], moves)
 
-    def previous_token(self, layer, head, moves):
+    def previous_token(self, layer, head, moves, back=1):
         """The first rotary pair turns one radian a token, so a query turned back by one matches the token before."""
         self.head(layer, head, [], moves)
-        block, first = self.model.blocks[layer - 1], (head - 1) * SHAPE.head_dim
-        block.query.bias[first : first + 2] = 2000 * SHAPE.head_dim**0.5 * torch.tensor([math.cos(1), -math.sin(1)])
+        block, first = self.model.blocks[layer - 1], (head - 1) * self.shape.head_dim
+        block.query.bias[first : first + 2] = (
+            2000 * self.shape.head_dim**0.5 * torch.tensor([math.cos(back), -math.sin(back)])
+        )
         block.key.bias[first] = 1
 
     def relu(self, layer, source, target):
@@ -171,8 +174,8 @@ def targeted_counter(needs_successor=False):
 class Found:
     def __init__(self, model, study, **options):
         context = model(**options)
-        self.tables, self.estimates = STUDIES[study].run(context)
-        label = RunLabel("run", context.task.layout.mode, 0)
+        self.tables, self.estimates = (TRACKING if "boxes" in model.__name__ else STUDIES)[study].run(context)
+        label = RunLabel("run", getattr(context.task, "layout", context.task).mode, 0)
         self.results = Results(
             [label], self.estimates.assign(run="run"), lambda name: self.tables[name].assign(run="run")
         )

@@ -23,6 +23,7 @@ from toylab.tasks.counting.settings import CountingSettings
 from toylab.tasks.counting.task import CountingTask
 
 STUDIES = SUITES["needles"].studies | SUITES["counting"].studies
+TRACKING = SUITES["boxes"].studies
 ROOT = Path(__file__).parents[1]
 SMALL = {"window": 24, "max_count": 5, "pool_size": 20, "selection_blocks": 4, "evaluation_blocks": 4}
 BRIEF = ["experiment=smoke", "wandb.mode=disabled", "train.track=[]", "train.evaluations=1", "task.pool_size=5"]
@@ -45,7 +46,7 @@ def task_of(data):
 def random_model(vocabulary, seed=0, **shape):
     """Every parameter is random, so that a forgotten bias or gain shows."""
     settings = ModelSettings(**{"layers": 3, "heads": 4, "width": 32, "mlp_ratio": 2, "init_std": 0.2} | shape)
-    model = Decoder(settings, len(vocabulary), vocabulary.counts, seed)
+    model = Decoder(settings, len(vocabulary), vocabulary.untied, seed)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in model.parameters():

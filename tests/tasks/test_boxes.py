@@ -1,0 +1,256 @@
+import collections
+import json
+import math
+import re
+from random import Random
+
+import pytest
+import torch
+from families import tiny_tokenizer
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pretrained_bridge.codec import TokenizerCodec
+from pretrained_bridge.settings import HfSettings
+from toylab.errors import UserError
+from toylab.studies.tracking.tags import tag_sample
+from toylab.tasks.batch import FIRST_COMPONENT
+from toylab.tasks.boxes.data import BoxesData, StoredBoxesTask
+from toylab.tasks.boxes.designs import DESIGNS, SCENARIOS, draw_trial
+from toylab.tasks.boxes.files import read_file, text_task
+from toylab.tasks.boxes.generator import Worlds, initial_state
+from toylab.tasks.boxes.nouns import NOUNS
+from toylab.tasks.boxes.settings import BoxesSettings
+from toylab.tasks.boxes.task import Reader
+from toylab.tasks.boxes.wording import read, tell
+from toylab.tasks.boxes.world import EXISTS, REMOVED, IllegalPhrase, Story, after
+
+SEEDS = st.integers(0, 10**6)
+SMALL = {"boxes": 4, "objects": 20, "operations": 3, "worlds": 60, "examples": 80}
+STORY = (
+    "The pen and the cup are in Box 0, the map is in Box 1. Move the pen in Box 0 to Box 1. Remove the map from Box 1."
+)
+
+
+def worlds(seed, **changes):
+    return Worlds(BoxesSettings(**changes), NOUNS, Random(seed))
+
+
+def data(mode="thinking", **changes):
+    return BoxesData(BoxesSettings(**SMALL | changes), mode, torch.device("cpu"))
+
+
+def toy_task(mode, text=f"{STORY} Box 1 contains"):
+    record = data(mode).fixtures() | {"selection": [], "evaluation": [(0, text)]}
+    return StoredBoxesTask(record, BoxesSettings(**SMALL), mode)
+
+
+def places_by_words(text):
+    """Each object's box, by the last box in the last clause that names it; None once it is removed."""
+    places = {}
+    for clause in re.split("[.,]", text)[:-1]:
+        for name in set(clause.split()) & set(NOUNS):
+            places[name] = None if "Remove" in clause else int(clause.split()[-1])
+    return places
+
+
+def play_strictly(phrases):
+    state = {}
+    for phrase in phrases:
+        state = after(state, phrase)
+    return state
+
+
+@given(SEEDS)
+def test_worlds_are_legal_and_end_as_their_text_says(seed):
+    phrases = worlds(seed).world("training", 12)
+    story = Story(phrases, seed % 7)
+    assert len(phrases) == 19 and play_strictly(phrases) == story.states[-1]
+    assert max(len(held) for state in story.states for held in state.values()) <= 3
+    assert set(story.answer) == {name for name, box in places_by_words(tell(story)).items() if box == story.query}
+    assert read(tell(story)).story == story
+
+
+def test_initial_sizes_are_a_clipped_poisson():
+    draws = worlds(0)
+    sizes = collections.Counter(len(phrase.objects) for _ in range(2000) for phrase in draws.description())
+    assert [sizes[n] / 14_000 for n in (1, 2, 3)] == pytest.approx(
+        [2 / math.e, 0.5 / math.e, 1 - 2.5 / math.e], abs=0.01
+    )
+
+
+def test_every_prefix_meets_every_box_and_no_world_is_in_two_splits():
+    tiny = {"boxes": 2, "objects": 8, "operations": 2, "worlds": 200, "examples": None}
+    selection, evaluation = (worlds(0, **tiny) for _ in range(2))
+    stories = {"selection": selection.held_out("selection"), "evaluation": evaluation.held_out("evaluation")}
+    assert set(collections.Counter(world for world, _ in stories["selection"]).values()) == {3 * 2}
+    starts = [{initial_state(story.phrases) for _, story in each} for each in stories.values()]
+    starts.append({initial_state(selection.world("training", 0)) for _ in range(2000)})
+    assert sum(map(len, starts)) == len(set.union(*starts))
+
+
+@given(SEEDS, st.sampled_from(sorted(DESIGNS)))
+def test_designed_stories_are_legal_but_for_two_scenarios(seed, design):
+    trial = draw_trial(design, worlds(seed), "evaluation")
+    for role, story in trial.stories.items():
+        if design == "shared_label" or (design, role) in (("no_op", "original"), ("reintroduction", "without")):
+            with pytest.raises(IllegalPhrase):
+                play_strictly(story.phrases)
+        else:
+            assert max(map(len, play_strictly(story.phrases).values())) <= 3
+        assert story.answer
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_in_a_scenario_the_removed_object_belongs_in_the_queried_box(scenario):
+    for seed in range(20):
+        trial = draw_trial(scenario, worlds(seed), "evaluation")
+        story, target = trial.stories["original"], trial.objects["target"]
+        (remove,) = (phrase for phrase in story.phrases if phrase.kind == "remove")
+        assert remove.objects == (target,) and remove.source != story.query and target in story.answer
+        assert trial.stories["without"].phrases == tuple(phrase for phrase in story.phrases if phrase != remove)
+
+
+@given(SEEDS)
+def test_order_labels_are_what_the_original_has_in_the_donors_places(seed):
+    trial = draw_trial("reordered_puts", worlds(seed), "evaluation")
+    original, donor = (
+        re.findall(r"[Tt]he (\w+)", tell(trial.stories[role])) for role in ("original", "counterfactual")
+    )
+    assert not set(original) & set(donor)
+    for source, answer in zip(("description", "put"), trial.stories["counterfactual"].answer, strict=True):
+        assert trial.objects[f"content {source}"] == answer
+        assert trial.objects[f"order {source}"] == original[donor.index(answer)]
+        assert trial.objects[f"order {source}"] not in trial.stories["original"].answer
+
+
+def test_a_trace_restates_the_box_after_each_operation_on_it():
+    task = toy_task("thinking")
+    (example,) = task.examples("evaluation")
+    words = task.vocabulary.spell(example.tokens)
+    assert (
+        " ".join(words)
+        == "<BOS> pen cup 0 , map 1 . move pen 0 1 . remove map 1 . 1 contains map , map pen , pen <Ans> pen ."
+    )
+    found = {name: example.ends(name) for name in ("earlier_box_id", "query_box", "step_query", "answer_query")}
+    assert found == {"earlier_box_id": [6, 11, 15], "query_box": [17], "step_query": [18, 20, 23], "answer_query": [25]}
+    assert (example.prompt_length, example.labels["local_operations"], example.labels["local_moves"]) == (19, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("box", "mode", "output", "correct", "answer", "exact"),
+    [
+        (1, "thinking", "map , pen map , pen <Ans> pen .", True, "pen", True),
+        (1, "thinking", "map , pen <Ans> pen .", True, "pen", False),
+        (1, "thinking", "map , pen map , pen .", False, None, True),
+        (1, "nonthinking", "pen cup .", False, "cup pen", None),
+        (1, "nonthinking", "pen . cup", True, "pen", None),
+        (2, "nonthinking", "nothing .", True, "nothing", None),
+        (2, "nonthinking", "put .", False, None, None),
+    ],
+)
+def test_scoring(box, mode, output, correct, answer, exact):
+    task = toy_task(mode, f"{STORY} Box {box} contains")
+    score = task.score(task.examples("evaluation")[0], task.vocabulary.encode(output.split()))
+    assert (score.correct, score.answer, score.exact_trace) == (correct, answer, exact)
+
+
+def test_tags_are_local_to_their_phrase_unless_cumulative():
+    task = toy_task("nonthinking")
+
+    def tags(token, target, row):
+        labels = tag_sample(task, task.examples("evaluation"), token, True).targets[target].labels[row].view(4, 20)
+        return {(box, NOUNS[name]): labels[box, name].item() for box, name in labels.nonzero().tolist()}
+
+    assert tags("box_id", "box_id", 0) == {(0, "pen"): EXISTS, (0, "cup"): EXISTS}
+    assert tags("box_id", "box_id", 2) == {(0, "pen"): REMOVED}
+    assert tags("object", "object", 3) == {(0, "pen"): REMOVED, (1, "pen"): EXISTS}
+    assert tags("box_id", "cumulative", 4) == {
+        (0, "pen"): REMOVED,
+        (0, "cup"): EXISTS,
+        (1, "pen"): EXISTS,
+        (1, "map"): REMOVED,
+    }
+
+
+def test_both_modes_train_on_the_same_stories_with_every_box_answered_rightly():
+    thinking, direct = (data(mode, scenarios=SCENARIOS).batch(1, 5, 64) for mode in ("thinking", "nonthinking"))
+    assert thinking.tokens.equal(data(scenarios=SCENARIOS).batch(1, 5, 64).tokens)
+    assert thinking.tokens.shape[1] <= data().longest_sequence
+    assert thinking.tokens[:, : direct.output_from].equal(direct.tokens[:, : direct.output_from])
+    plain, batch = data("nonthinking"), data("nonthinking").batch(1, 5, 32)
+    for tokens, roles in zip(batch.tokens.tolist(), batch.roles.tolist(), strict=True):
+        text = " ".join(plain.vocabulary.spell(tokens))
+        answers = dict(re.findall(r"(\d) contains (.*?) \.", text))
+        places = places_by_words(re.split(r"\d contains", text)[0].replace("remove", "Remove"))
+        for box in range(4):
+            assert set(answers[str(box)].split()) == ({n for n, at in places.items() if at == box} or {"nothing"})
+        assert sum(role >= FIRST_COMPONENT for role in roles) == sum(len(a.split()) + 1 for a in answers.values())
+
+
+@pytest.mark.parametrize("kind", ["bytes", "pieces"])
+@pytest.mark.parametrize("prompt", ["completion", "instruction", "two_shot", "two_shot_all"])
+def test_spans_name_their_words_under_any_tokenizer_and_prompt(kind, prompt):
+    codec = TokenizerCodec(tiny_tokenizer(kind), HfSettings(name="tiny", chat=False), "nonthinking")
+    task = text_task(BoxesSettings(**SMALL | {"examples": 10}, prompt=prompt), Reader(codec, "<s>"))
+    for example in task.examples("evaluation"):
+        pieces, story = task.spell(example.tokens), example.story
+
+        def words(name, example=example, pieces=pieces):
+            return ["".join(pieces[span.start : span.stop]).strip() for span in example.spans[name]]
+
+        assert words("object") == [name for _, name in story.object_mentions()]
+        assert words("box_id") + words("query_box") == [
+            *(str(box) for _, box in story.box_mentions()),
+            str(story.query),
+        ]
+        text = "".join(pieces[: example.prompt_length])
+        assert text.endswith(f"Box {story.query} contains") and task.score(example, example.output).correct
+        assert text.count("\nStatement: ") == {"completion": 0, "instruction": 1}.get(prompt, 3)
+        assert "".join(task.spell(task.cued(example).tokens)) == f"{text} the"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Box 0 contains pen and cup, Box 1 contains map, Box 2 is empty. Move pen from Box 0 to Box 1. Remove map from Box 1. Box 1 contains pen.",
+        "Box A contains the pen, the cup and a key, Box B contains nothing. Move the pen from Box A into Box B. Box B contains the pen.",
+        f"{STORY} Box 1 contains the pen".upper(),
+    ],
+)
+def test_other_wordings_are_read(text, tmp_path):
+    (tmp_path / "rows.jsonl").write_text(f"\ufeff{json.dumps({'sentence': text})}\r\n\r\n", newline="")
+    (told,) = read_file(tmp_path / "rows.jsonl")
+    assert told.story.answer == ("pen",) and text.startswith(f"{told.context} {told.query}"[:-9])
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("{", "not JSON"),
+        ("[1]", "no text"),
+        (json.dumps({"sentence": f"{STORY} Shake Box 1. Box 1 contains the pen."}), "'Shake Box 1' is no"),
+        (json.dumps({"sentence": f"{STORY} Box 1 contains the cup."}), "leaves the pen"),
+        (json.dumps({"sentence": f"{STORY} Box 1 contains the pen.", "masked_content": "nothing"}), "leaves the pen"),
+        (json.dumps({"sentence": STORY}), "does not end"),
+        (json.dumps({"sentence": "x" * 100_000}), "limit"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_row_is_named_by_its_line(row, cause, tmp_path):
+    good = json.dumps({"sentence_masked": f"{STORY} Box 0 contains", "masked_content": "the cup"})
+    (tmp_path / "rows.jsonl").write_text(f"{good}\n\n{row}\n")
+    with pytest.raises(UserError, match=f"line 3 .*{cause}"):
+        read_file(tmp_path / "rows.jsonl")
+
+
+def test_the_simulator_agrees_with_the_papers_own_generator(boxes_sample):
+    rows = [json.loads(line) for line in boxes_sample.read_text().splitlines()]
+    for row, told in zip(rows, read_file(boxes_sample), strict=True):
+        story = told.story
+        assert set(play_strictly(story.phrases)[story.query]) == set(row["masked_content"].split()) - {
+            "the",
+            "and",
+            "nothing",
+        }
+        assert len(story.history()) - 1 == row["numops"] and tell(story) == row["sentence_masked"]
