@@ -6,6 +6,7 @@ mean_objects: 1
 operations: 12
 kinds: [put, remove, move]
 shuffled: 0
+curriculum: 0
 scenarios: []
 seed: 21234
 worlds: 5000

@@ -176,9 +176,9 @@ class CircuitStudy(Study):
         )
         yield Table(
             "Minimality",
-            charts.readable(results.per_run("minimality"), ["run", "target", "heads", "head"]),
+            charts.readable(results.per_run("minimality"), ["run", "target", "heads", "head", "of"]),
             "circuit_by_run.csv",
-            "The fall in the object's log-probability when one head is taken out of the circuit.",
+            "The fall in top-2 accuracy, and in the object's log-probability, when one head is taken out of the circuit.",
             folded=True,
         )
 
@@ -198,5 +198,6 @@ def _faithfulness(rows: pd.DataFrame, target: str) -> Iterator[Row]:
     for (kept, group), part in rows[~single].groupby(["kept", "heads"]):
         yield measured("group_top_k", proportion(by_trial(part), trials), target=target, kept=kept, heads=group)
     for (group, head), part in rows[single].groupby(["heads", "head"]) if single.any() else ():
-        fall = by_trial(whole["circuit"], "log_probability") - by_trial(part, "log_probability")
-        yield measured("minimality", bootstrap_mean(fall, trials), target=target, heads=group, head=head)
+        for of, interval in (("top_k", paired_change), ("log_probability", bootstrap_mean)):
+            fall = by_trial(whole["circuit"], of) - by_trial(part, of)
+            yield measured("minimality", interval(fall, trials), target=target, heads=group, head=head, of=of)

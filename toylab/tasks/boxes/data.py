@@ -45,7 +45,8 @@ class BoxesData:
         self.longest_sequence = 1 + (phrases + statements) * (task.max_objects + 4)
 
     def batch(self, seed: int, step: int, size: int, progress: float = 1.0) -> Batch:
-        return self._batch(f"training {seed} {step}", size, "training")
+        """The curriculum begins with descriptions alone: among operations, binding is learnt far later."""
+        return self._batch(f"training {seed} {step}", size, "training", operations=progress >= self.task.curriculum)
 
     def monitored(self) -> dict[str, Batch]:
         uses: dict[str, Use] = {"train": "training", "validation": "selection"}
@@ -63,12 +64,12 @@ class BoxesData:
     def _worlds(self, seed: str) -> Worlds:
         return Worlds(self.task, self.vocabulary.nouns, Random(seed))
 
-    def _batch(self, seed: str, size: int, use: Use) -> Batch:
+    def _batch(self, seed: str, size: int, use: Use, operations: bool = True) -> Batch:
         # The orders have a stream of their own, so that both modes get the same stories.
         worlds, orders = self._worlds(seed), Random(f"{seed} orders")
         rows = []
         for _ in range(size):
-            story = Story(self._phrases(worlds, use), 0)
+            story = Story(self._phrases(worlds, use) if operations else worlds.world(use, 0), 0)
             rows.append(self._row(story, worlds.rng.sample(range(self.task.boxes), self.task.boxes), orders))
         return Batch.of_rows(rows, self.device)
 

@@ -21,8 +21,9 @@ _ENDING = re.compile(r"(.*\bbox\s+\w+)\s+(contains\b.*|is\s+empty\W*)", re.IGNOR
 
 
 def text_task(task: BoxesSettings, reader: Reader) -> BoxesTask:
-    if task.scenarios:
-        raise UserError("task.scenarios says what training shows, and cannot apply here. Leave it out.")
+    for key in ("scenarios", "curriculum"):
+        if getattr(task, key):
+            raise UserError(f"task.{key} says what training shows, and cannot apply here. Leave it out.")
     nouns = list(NOUNS[: task.objects])
     if task.path is None:
 

@@ -24,6 +24,7 @@ class BoxesSettings:
     operations: NonNegativeInt = 12
     kinds: Annotated[tuple[Operation, ...], Field(min_length=1)] = ("put", "remove", "move")
     shuffled: Share = 0.0
+    curriculum: Share = 0.0
     scenarios: tuple[Scenario, ...] = ()
     seed: NonNegativeInt = 21_234
     worlds: Annotated[int, Field(ge=10)] = 5000
