@@ -24,6 +24,8 @@ bench: .venv/.installed
 	$(INSTALL) --editable '.[bench]'
 	$(BIN)/python -m benchmarks.training_step
 	$(BIN)/python -m benchmarks.head_sweep
+	$(BIN)/python -m benchmarks.long_context
+	$(BIN)/python -m benchmarks.path_patching
 
 # Stop it at any time, and run it again to go on.
 reproduce: .venv/.installed

@@ -1,6 +1,9 @@
 """What the benchmarks share: presets as the command line composes them, and interleaved timing."""
 
+import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 
@@ -35,6 +38,16 @@ def median_seconds(contestants: Mapping[str, Callable[[], object]], rounds: int,
                 torch.cuda.synchronize()
             seconds[name].append(time.perf_counter() - began)
     return {name: statistics.median(times[warmup:]) for name, times in seconds.items()}
+
+
+def command(*arguments: str) -> str:
+    """The time and the memory that a Python script takes."""
+    began = time.perf_counter()
+    process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    return f"{time.perf_counter() - began:.1f} s, at most {megabytes:.0f} MB"
 
 
 def machine() -> str:

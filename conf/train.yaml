@@ -38,19 +38,22 @@ wandb:
 hydra:
   help:
     template: |
-      Train a small decoder to count, with or without a chain of thought.
+      Train a small decoder to count or to track boxes, with or without a chain of thought.
 
         toylab-train mode=thinking                        the quick preset, on generated text
         toylab-train mode=nonthinking experiment=paper    the paper's run, for a GPU
         toylab-train -m mode=thinking,nonthinking seed=1,2,3 hydra/launcher=joblib out=runs/sweep
+        toylab-train task=boxes mode=nonthinking          entity tracking
+        toylab-train code=hops.py task=hops               a task of your own
         toylab-train resume=runs/sweep/thinking-seed1
 
       In a checkout, `python train.py` is the same command.
 
       == Choices ==
       mode: thinking, nonthinking
-      experiment, model, optim: quick, paper, smoke
-      task: counting
+      task: counting, boxes
+      experiment: quick, smoke; paper, for counting
+      model, optim: quick, paper, smoke, boxes
       corpus: letters, shakespeare
 
       == Settings, as key=value or group.key=value ==

@@ -23,3 +23,15 @@ def boxes_sample():
     if "TOYLAB_BOXES" not in os.environ:
         pytest.skip("TOYLAB_BOXES does not name a JSONL file from the entity-tracking paper's generator")
     return Path(os.environ["TOYLAB_BOXES"])
+
+
+@pytest.fixture
+def forget_registered():
+    from toylab.studies.registry import OWN_STUDIES
+    from toylab.tasks.registry import TASKS
+
+    built_in = dict(TASKS)
+    yield
+    OWN_STUDIES.clear()
+    TASKS.clear()
+    TASKS.update(built_in)

@@ -81,7 +81,10 @@ def test_the_last_step_of_dynamics_is_the_study_itself(analysis):
 
 
 def test_every_claim_is_judged_and_documented(analysis):
-    claims, manual = pd.read_csv(analysis / "claims.csv"), (ROOT / "docs" / "claims.md").read_text()
+    claims, manual = (
+        pd.read_csv(analysis / "claims.csv"),
+        (ROOT / "docs" / "claims.md").read_text().partition("## Boxes")[0],
+    )
     documented = re.findall(r"^\| (.+?) \|.*\| ((?:above|below) [\d.]+) \|$", manual, re.MULTILINE)
     assert sorted(zip(claims["claim"], claims["rule"], strict=True)) == sorted(documented)
     assert claims["value"].notna().sum() > 15

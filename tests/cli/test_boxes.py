@@ -1,10 +1,11 @@
 import json
+import re
 
 import pandas as pd
 import pytest
 import transformers
 from families import saved
-from support import TRACKING, analyze, last_checkpoint, read_json, refusal_of, train
+from support import ROOT, TRACKING, analyze, last_checkpoint, read_json, refusal_of, train
 
 from toylab import load_run
 
@@ -26,7 +27,9 @@ def test_a_model_learns_and_gets_every_study(sweep):
     for study in TRACKING:
         assert "nonthinking-seed1234" in set(pd.read_csv(sweep / "analysis" / f"{study}_by_run.csv")["run"]), study
     claims = pd.read_csv(sweep / "analysis" / "claims.csv")
-    assert len(claims) == sum(len(study.claims) for study in TRACKING.values())
+    manual = (ROOT / "docs" / "claims.md").read_text().partition("## Boxes")[2]
+    documented = re.findall(r"^\| (.+?) \|.*\| ((?:above|below) [\d.]+) \|$", manual, re.MULTILINE)
+    assert list(zip(claims["claim"], claims["rule"], strict=True)) == documented
     assert "Unknown study for this task 'heads'" in refusal_of(analyze, f"run={sweep}", "study=heads")
 
 

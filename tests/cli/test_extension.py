@@ -8,8 +8,6 @@ from families import saved
 from support import ROOT, analyze, finish, metric_rows, refusal_of, start, train
 
 import toylab
-from toylab.studies.registry import OWN_STUDIES
-from toylab.tasks.registry import TASKS
 
 HOPS, LENS = (ROOT / "examples" / name for name in ("hops.py", "logit_lens.py"))
 SMOKE = ["experiment=smoke", "wandb.mode=disabled", "train.evaluations=1"]
@@ -27,13 +25,7 @@ class Mine(toylab.CustomTask):
 """
 
 
-@pytest.fixture(autouse=True)
-def forget_registered():
-    built_in = dict(TASKS)
-    yield
-    OWN_STUDIES.clear()
-    TASKS.clear()
-    TASKS.update(built_in)
+pytestmark = pytest.mark.usefixtures("forget_registered")
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 # Okabe and Ito's palette. The modes keep the paper's colours.
 PALETTE = ("#0072b2", "#e69f00", "#cc79a7", "#56b4e9", "#000000", "#d55e00", "#009e73", "#999999")
 FIXED_COLOURS = {"thinking": "#d55e00", "nonthinking": "#009e73", "clean": "#777777", "chance": "#777777"}
+FIXED_COLOURS |= {"majority": "#777777", "bag of tokens": "#000000"}
 REFERENCES = ("clean", "chance", "majority", "bag of tokens")
 SHARE = (-0.03, 1.03)
 

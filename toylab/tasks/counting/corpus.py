@@ -10,6 +10,7 @@ import pooch
 from toylab.errors import UserError
 from toylab.settings import settings
 
+LARGEST_CORPUS = 200_000_000
 SHAKESPEARE_URL = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/"
     "6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt"
@@ -48,6 +49,8 @@ def load_corpus(corpus: CorpusSettings) -> str:
         return "".join(np.random.RandomState(0).permutation(letters))
     path = Path(corpus.path or _download_shakespeare())
     try:
+        if path.stat().st_size > LARGEST_CORPUS:
+            raise UserError(f"The corpus {path} has over {LARGEST_CORPUS // 10**6} MB, the limit. Use a part of it.")
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise UserError(f"Cannot read the corpus {path}: {error.strerror}. Check corpus.path.") from None

@@ -1,21 +1,23 @@
 """The settings of the counting task. The defaults are the paper's."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from toylab.errors import UserError
 from toylab.settings import Share, settings
 
 Trace = Literal["paper", "numbered", "filler", "jittered"]
+LONGEST_WINDOW = 100_000
+LARGEST_COUNT = 1000
 
 
 @settings
 class CountingSettings:
     name: Literal["counting"] = "counting"
-    window: PositiveInt = 256
+    window: Annotated[int, Field(ge=1, le=LONGEST_WINDOW)] = 256
     min_count: PositiveInt = 1
-    max_count: PositiveInt = 10
+    max_count: Annotated[int, Field(ge=1, le=LARGEST_COUNT)] = 10
     set_size: PositiveInt = 3
     pool_size: PositiveInt = 100
     permute: bool = True
