@@ -27,7 +27,8 @@ def one_by_one(states: Tensor, labels: Tensor, unknown: Tensor) -> Tensor:
 
 
 def compare(name: str, states: Tensor, target: Target, fitted: Tensor) -> None:
-    known, labels, unknown, predicted = states[fitted].cpu(), target.labels[fitted], states[~fitted].cpu(), {}
+    known, labels, unknown = states[fitted].cpu(), target.labels[fitted], states[~fitted].cpu()
+    predicted: dict[str, Tensor] = {}
     contestants = {
         "toylab": lambda: predicted.update(toylab=ProbeBank.fit(known, labels, target.classes).predict(unknown)),
         "scikit-learn": lambda: predicted.update(peer=one_by_one(known, labels, unknown)),
@@ -37,7 +38,8 @@ def compare(name: str, states: Tensor, target: Target, fitted: Tensor) -> None:
     ours, theirs = ((predicted[who] == target.labels[~fitted])[counted].float().mean() for who in ("toylab", "peer"))
     print(
         f"{name}: {labels.shape[1]} probes on {len(known):,} states in {seconds['toylab']:.2f} s, "
-        f"{seconds['scikit-learn'] / seconds['toylab']:.1f} times scikit-learn; accuracy {ours:.3f} against {theirs:.3f}",
+        f"{seconds['scikit-learn'] / seconds['toylab']:.1f} times scikit-learn; "
+        f"accuracy {ours:.3f} against {theirs:.3f}",
         flush=True,
     )
 

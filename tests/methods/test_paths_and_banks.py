@@ -42,7 +42,14 @@ def test_path_patching_equals_the_plain_loop(where, receivers, memory, monkeypat
 
 @pytest.mark.parametrize(
     ("scores", "kept"),
-    [([-0.01, -5, 3, -4.5, -0.02, -0.03, -0.015, -0.005], [2, 4]), ([1e-7, -1e-7, 2], []), ([0, -1, 0], [2])],
+    [
+        ([-0.01, -5, 3, -4.5, -0.02, -0.03, -0.015, -0.005], [2, 4]),
+        ([1e-7, -1e-7, 2], []),
+        ([0, -1, 0], [2]),
+        ([-1, -0.8, -0.79], [1, 2, 3]),
+        ([-1, -0.98, -0.95, *[-0.01] * 9], [1, 2, 3]),
+        ([-1, -0.5, -0.49, -0.48, *[-0.01] * 8], [1, 2, 3, 4]),
+    ],
 )
 def test_heads_are_kept_up_to_the_knee(scores, kept):
     assert up_to_the_knee({Head(1, i): score for i, score in enumerate(scores, 1)}) == [Head(1, i) for i in kept]

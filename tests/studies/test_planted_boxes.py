@@ -10,6 +10,7 @@ from support import TRACKING, random_model
 
 from toylab.errors import NotMeasurable
 from toylab.model.decoder import ModelSettings
+from toylab.studies.claims import judge
 from toylab.studies.study import Context, StudySettings
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
@@ -139,7 +140,18 @@ def test_an_objects_token_has_its_tag_but_not_its_box():
     assert result.value("by_kind", target="object", kind="remove") > 0.7  # Each probe sees about three.
     assert result.value("chosen", target="object", metric="precision", readout="probe") < 0.45  # It knows no box.
     assert result.value("chosen", target="box_id", metric="box", readout="probe") > 0.9
-    assert result.value("chosen", target="box_id", metric="pair", readout="majority") == 0
+    assert result.value("chosen", target="box_id", metric="pair", readout="majority") > 0.85
+
+
+def test_a_weak_models_probes_decide_no_claim():
+    def boxes_untrained():
+        return Context(Subject(ToyBackend(random_model(stored_task().vocabulary, layers=1))), stored_task())
+
+    for model, decided in ((boxes_untrained, False), (boxes_tracker, True)):
+        verdicts = {
+            row["verdict"] for row in judge(TRACKING["state_probes"].claims, found(model, "state_probes").results)
+        }
+        assert (verdicts != {"undecided"}) == decided
 
 
 @pytest.mark.parametrize("study", ["circuit", "subspace", "erase"])

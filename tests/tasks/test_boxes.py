@@ -213,8 +213,10 @@ def test_spans_name_their_words_under_any_tokenizer_and_prompt(kind, prompt):
 @pytest.mark.parametrize(
     "text",
     [
-        "Box 0 contains pen and cup, Box 1 contains map, Box 2 is empty. Move pen from Box 0 to Box 1. Remove map from Box 1. Box 1 contains pen.",
-        "Box A contains the pen, the cup and a key, Box B contains nothing. Move the pen from Box A into Box B. Box B contains the pen.",
+        "Box 0 contains pen and cup, Box 1 contains map, Box 2 is empty. "
+        "Move pen from Box 0 to Box 1. Remove map from Box 1. Box 1 contains pen.",
+        "Box A contains the pen, the cup and a key, Box B contains nothing. "
+        "Move the pen from Box A into Box B. Box B contains the pen.",
         f"{STORY} Box 1 contains the pen".upper(),
     ],
 )

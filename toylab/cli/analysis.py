@@ -160,6 +160,6 @@ def _fingerprint(runs: Sequence[Found], study: StudySettings) -> str:
         plain(replace(study, name="all")),
         versions(),
         source_hash(),
-        LOADED,
+        sorted(LOADED),
     ]
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()

@@ -15,8 +15,8 @@ from hydra.core.config_store import ConfigStore
 from toylab.cli.shell import overrides, text_of
 from toylab.errors import UserError
 
-LOADED: dict[str, str] = {}
-"""The SHA-256 of each file that this process has run, by its name."""
+LOADED: set[str] = set()
+"""The SHA-256 of each file that this process has run."""
 
 
 def load_code(arguments: Sequence[str]) -> None:
@@ -36,7 +36,7 @@ def _run(path: Path) -> None:
     module = importlib.util.module_from_spec(ModuleSpec(loader.name, loader, origin=str(path)))
     module.__file__, sys.modules[loader.name] = str(path), module  # Dataclasses look their module up.
     loader.exec_module(module)
-    LOADED[path.name] = digest
+    LOADED.add(digest)
 
 
 def _offer_choices() -> None:

@@ -137,14 +137,14 @@ class Job:
             "versions": versions(),
             "git_commit": git_commit(),
             "corpus_sha256": self.corpus_hash,
-            "code_sha256": LOADED,
+            "code_sha256": sorted(LOADED),
         }
         self.folder.create(plain(self.config), info | self.hardware.describe(), self.record)
 
     def _train(self, trainer: Trainer) -> dict[str, float | None] | None:
         summary = None
         try:
-            code = {"versions": versions(), "git_commit": git_commit()}
+            code = {"versions": versions(), "git_commit": git_commit(), "code_sha256": sorted(LOADED)}
             changed = {"resumed_with": code} if not code.items() <= self.folder.info().items() else {}
             self.folder.update_info(status="running", **self.hardware.describe(), **changed)
             with self.bar.shown():

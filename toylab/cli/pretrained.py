@@ -99,7 +99,13 @@ def analyze_pretrained(config: PretrainedConfig, task: Mapping[str, Any]) -> Pat
     # How a server is called changes no result.
     same_results = replace(hf, concurrency=1, retries=0, timeout=1)
     inputs = [plain(replace(config, hf=same_results, out=None, study=replace(config.study, name="all"))), dict(task)]
-    code = [[model.identity() for model in models], [case.facts for case in cases], versions(), source_hash(), LOADED]
+    code = [
+        [model.identity() for model in models],
+        [case.facts for case in cases],
+        versions(),
+        source_hash(),
+        sorted(LOADED),
+    ]
     fingerprint = hashlib.sha256(json.dumps(inputs + code).encode()).hexdigest()
     analysis = Analysis(cases, store, fingerprint, suite.paper)
     return conduct(analysis, suite, studies, f"toylab: {name}", bar)
@@ -145,8 +151,7 @@ def _boxes_case(boxes: BoxesSettings, config: PretrainedConfig, loader: Loader) 
     examples = [example for split in SPLITS for example in task.examples(split)]
     model.check_room(max(example.prompt_length for example in examples) + task.decoding.max_tokens)
     digest = hashlib.sha256(repr([example.tokens for example in examples]).encode()).hexdigest()[:8]
-    source = Path(boxes.path).name if boxes.path else "generated"
-    facts = model.facts() | {"stories": f"{len(examples):,}, {source} ({digest})", "prompt": boxes.prompt}
+    facts = model.facts() | {"stories": f"{task.source} ({digest})", "prompt": boxes.prompt}
     label = RunLabel("nonthinking", "nonthinking", 0)
     return Case(label, lambda: Context(loader.generator(model), task, config.study), facts)
 

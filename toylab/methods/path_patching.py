@@ -11,7 +11,6 @@ from typing import Literal
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
-from kneed import KneeLocator
 from torch import Tensor
 
 from toylab.methods.patching import read_layers
@@ -91,12 +90,13 @@ def _outputs(
 
 
 def up_to_the_knee(scores: Mapping[Head, float]) -> list[Head]:
-    """The heads whose scores are negative, most harmful first, until their curve flattens; all if it never does."""
+    """The heads whose scores are negative, most harmful first, up to where their curve is farthest below its chord.
+
+    That is Kneedle's largest knee. kneed gives the first, which cuts a group of equally harmful heads in two.
+    """
     harmful = sorted((head for head, score in scores.items() if score < -ROUNDING), key=scores.__getitem__)
-    curve = np.array([-scores[head] for head in harmful])
-    if len(curve) < 3 or np.ptp(curve) == 0:
-        return harmful
-    return harmful[: KneeLocator(range(len(curve)), curve, curve="convex", direction="decreasing").knee or None]
+    curve = np.array([*(-scores[head] for head in harmful), 0])
+    return harmful[: (np.linspace(curve[0], 0, len(curve)) - curve).argmax() or None]
 
 
 @dataclass(frozen=True, eq=False)

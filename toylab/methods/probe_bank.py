@@ -47,8 +47,9 @@ class ProbeBank:
         return torch.cat(parts).to("cpu", torch.int8)
 
 
-def majority(labels: Int[Tensor, "state probe"], classes: int) -> Int[Tensor, " probe"]:
-    return torch.stack([(labels == klass).sum(dim=0) for klass in range(classes)]).argmax(dim=0)
+def majority(labels: Int[Tensor, "state probe"], counted: Bool[Tensor, "state probe"], classes: int) -> Tensor:
+    """Each probe's commonest class, among the cells that its accuracy will count."""
+    return torch.stack([((labels == klass) & counted).sum(dim=0) for klass in range(classes)]).argmax(dim=0)
 
 
 def _well_conditioned(centred: Tensor) -> tuple[Float[Tensor, "feature axis"], Float[Tensor, " axis"]]:

@@ -16,7 +16,7 @@ LOGIT_ROWS = 512
 
 @dataclass(frozen=True)
 class Readout:
-    """A rank counts from 1 over the whole vocabulary, and a tie is a loss."""
+    """A rank counts from 1 over the whole vocabulary, and a tie is a loss unless it is between candidates."""
 
     logit: Float[Tensor, "condition example candidate"]
     log_probability: Float[Tensor, "condition example candidate"]
@@ -41,8 +41,11 @@ def read_out(
         reads = {"logits": Read("logits", last_tokens(some))}
         for column in range(0, len(conditions), columns):
             logits = subject.run_each(some, reads, conditions[column : column + columns])["logits"][:, :, 0]
-            own = logits.gather(2, candidates[row : row + rows].expand(len(logits), -1, -1))
-            ranks = torch.stack([(~(logits < each[:, :, None])).sum(dim=2) for each in own.unbind(2)], dim=2)
+            index = candidates[row : row + rows].expand(len(logits), -1, -1)
+            own = logits.gather(2, index)
+            # bfloat16 often gives two right answers one logit.
+            rivals = logits.scatter(2, index, own.nextafter(torch.tensor(-torch.inf)))
+            ranks = torch.stack([1 + (~(rivals < each[:, :, None])).sum(dim=2) for each in own.unbind(2)], dim=2)
             results[:, column : column + columns, row : row + rows] = torch.stack(
                 [own, own - logits.logsumexp(dim=2, keepdim=True), ranks]
             )

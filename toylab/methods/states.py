@@ -1,5 +1,6 @@
 """States of many examples in many layers, read in one pass and kept on disk until a layer is wanted."""
 
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from toylab.errors import NotMeasurable
 from toylab.methods.patching import read_layers
 from toylab.subject import Subject
 from toylab.tasks.example import Example
@@ -24,6 +26,12 @@ class StoredStates(Mapping[int, Tensor]):
     ) -> None:
         self._folder, self._layers = tempfile.TemporaryDirectory(prefix="toylab-"), layers
         self._width, self._device = subject.backend.width, subject.backend.device
+        subject, needed = subject.without_journal(), 4 * self._width * len(layers) * sum(map(len, positions))
+        if needed > shutil.disk_usage(self._folder.name).free:
+            raise NotMeasurable(
+                f"Its states need {needed / 1e9:.1f} GB in the temporary folder. "
+                "Set TMPDIR to a larger disk, or name fewer study.layers."
+            )
         size = max(1, NUMBERS_AT_ONCE // (len(layers) * self._width * max(1, *map(len, positions))))
         for first in range(0, len(examples), size):
             where = positions[first : first + size]

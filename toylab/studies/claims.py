@@ -40,6 +40,8 @@ class Claim:
     below: float | None = None
     caveat: Callable[[Results, str], str] | None = None
     """Given the results and the quantity's group, a warning to print beside the verdict."""
+    unless: Callable[[Results, str], str] | None = None
+    """Given the same, a reason why there can be no verdict."""
 
     def estimate(self, results: Results, variant: str) -> Estimate:
         first = as_estimate(self.quantity.pooled(results, variant))
@@ -83,12 +85,13 @@ def judge(claims: Sequence[Claim], results: Results) -> Iterator[dict[str, Any]]
     for variant in dict.fromkeys(run.variant for run in results.runs):
         for claim in claims:
             estimate = claim.estimate(results, variant)
+            void = claim.unless(results, claim.quantity.group(variant)) if claim.unless else ""
             yield {
                 "variant": variant,
                 "claim": claim.text,
                 "paper": claim.paper,
                 "rule": f"above {claim.above:g}" if claim.above is not None else f"below {claim.below:g}",
                 **{key: value for key, value in asdict(estimate).items() if key != "n"},
-                "verdict": claim.verdict(estimate),
-                "remark": claim.remark(results, variant, estimate),
+                "verdict": "undecided" if void else claim.verdict(estimate),
+                "remark": void or claim.remark(results, variant, estimate),
             }

@@ -32,7 +32,7 @@ class Subject:
     limit = ""
 
     def __init__(self, backend: Backend, memory_mb: float | None = None, journal: Journal | None = None) -> None:
-        self.backend, self._journal = backend, journal
+        self.backend, self._journal, self._memory_mb = backend, journal, memory_mb
         self.layers = range(1, backend.layers + 1)
         self.reaching_layers = range(1, backend.last_writer)
         """The layers after which a state can still reach other tokens."""
@@ -51,6 +51,10 @@ class Subject:
     ) -> dict[str, Tensor]:
         """`run` under each condition, as `[condition, example, position, ...]`."""
         return self._gather(Plan(self.backend, examples, conditions, reads), "read", _read)
+
+    def without_journal(self) -> "Subject":
+        """For reads that are too bulky to be worth keeping."""
+        return Subject(self.backend, self._memory_mb)
 
     @torch.no_grad()
     def unembed(self, states: Float[Tensor, "*token width"]) -> Float[Tensor, "*token vocabulary"]:

@@ -40,7 +40,7 @@ class TrackingBehavior(Study):
     def measure(self, context: Context) -> Tables:
         task = boxes_of(context)
         examples = stories_of(context, "evaluation") if context.brief else list(task.examples("evaluation"))
-        if task.settings.path:  # Nothing is selected here, so a user's file is scored whole.
+        if task.settings.path:  # Nothing is selected here, so both splits of a user's file are scored.
             examples += task.examples("selection")
         outputs = context.generator.generate([example.prompt() for example in examples], task.decoding)
         rows = scored_with_text(task, examples, outputs)
@@ -52,8 +52,10 @@ class TrackingBehavior(Study):
         return {"behavior.csv": rows.drop(columns=TEXT), "behavior_outputs.jsonl": rows}
 
     def _first_tokens(self, context: Context, examples: Sequence[BoxExample]) -> pd.DataFrame:
-        if not (filled := [example for example in examples if example.story.answer]):
-            raise NotMeasurable("Every queried box is empty.")
+        if not (filled := [example for example in examples if boxes_of(context).has_first_token(example)]):
+            raise NotMeasurable("No queried box holds objects that are single tokens.")
+        if long := sum(bool(example.story.answer) for example in examples) - len(filled):
+            context.notes.append(f"First-token measures leave out {long} answers with an object of several tokens.")
         due = object_tokens(boxes_of(context), [example.story.answer for example in filled])
         readout = read_out(context.subject, asked(filled), due)
         rows = []

@@ -2,21 +2,22 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
 from toylab.errors import NotMeasurable
-from toylab.methods.intervals import Estimate, bootstrap_mean, paired_change, proportion
+from toylab.methods.intervals import NO_DATA, Estimate, bootstrap_mean, paired_change, proportion
 from toylab.methods.path_patching import Isolation, Places, Receivers, overlap, patch_paths, up_to_the_knee
 from toylab.methods.readout import last_tokens, read_out
 from toylab.report import Block, Chart, Table
 from toylab.studies import charts
 from toylab.studies.claims import Claim
 from toylab.studies.results import Results, Tables, matching
-from toylab.studies.study import Context, Row, Study, measured, stack
-from toylab.studies.tracking.common import asked, boxes_of, figure, object_tokens, solved_trials
+from toylab.studies.study import Context, Row, measured, stack
+from toylab.studies.tracking.common import DesignedStudy, asked, boxes_of, figure, object_tokens, solved_trials
 from toylab.subject import Head
 from toylab.tasks.boxes.task import BoxExample, Trials
 
@@ -95,7 +96,12 @@ def _plain(value: float) -> Estimate:
     return Estimate(float(value), math.nan, math.nan, 1)
 
 
-class CircuitStudy(Study):
+def _empty_groups(target: str, results: Results, group: str) -> str:
+    empty = results.per_run("size", group=group, target=target, value=0)["heads"].unique()
+    return f"in some run, no head was found for {', '.join(sorted(empty))}" if len(empty) else ""
+
+
+class CircuitStudy(DesignedStudy):
     name = "circuit"
     title = "Circuits for DESCRIPTION and PUT"
     spans = ("query_box", "earlier_box_id")
@@ -106,8 +112,15 @@ class CircuitStudy(Study):
             "Figure 3c",
             figure("over_random", target="description"),
             above=0,
+            caveat=partial(_empty_groups, "description"),
         ),
-        Claim("Four groups of heads fetch a put object", "Figure 3c", figure("over_random", target="put"), above=0),
+        Claim(
+            "Four groups of heads fetch a put object",
+            "Figure 3c",
+            figure("over_random", target="put"),
+            above=0,
+            caveat=partial(_empty_groups, "put"),
+        ),
         Claim(
             "The two circuits share more of A and B than of C and D", "Figure 3b", figure("late_overlap_lead"), above=0
         ),
@@ -133,7 +146,10 @@ class CircuitStudy(Study):
             yield measured("overlap", _plain(overlaps[group]), heads=group)
         yield measured("late_overlap_lead", _plain((overlaps["A"] + overlaps["B"] - overlaps["C"] - overlaps["D"]) / 2))
         for target, rows in tables["circuit_faithfulness.csv"].groupby("target", sort=False):
-            yield from _faithfulness(rows, target)
+            if (chosen["target"] == target).any():
+                yield from _faithfulness(rows, target)
+            else:
+                yield measured("over_random", NO_DATA, target=target, detail="no head was found")
 
     def show(self, results: Results) -> Iterator[Block]:
         runs = [run for run in results.first_runs() if len(results.per_run("size", run=run.name))]
@@ -178,7 +194,7 @@ class CircuitStudy(Study):
             "Minimality",
             charts.readable(results.per_run("minimality"), ["run", "target", "heads", "head", "of"]),
             "circuit_by_run.csv",
-            "The fall in top-2 accuracy, and in the object's log-probability, when one head is taken out of the circuit.",
+            "The fall in top-2 accuracy, and in the object's log-probability, when one head is taken out.",
             folded=True,
         )
 

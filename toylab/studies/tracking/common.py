@@ -1,6 +1,7 @@
 """What the studies of boxes share: their task, and the trials that a model gets right."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -10,10 +11,11 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from toylab.errors import NotMeasurable
-from toylab.methods.intervals import wilson
+from toylab.methods.intervals import NO_DATA, Estimate, difference, proportion
 from toylab.methods.readout import read_out
 from toylab.studies.claims import Quantity
-from toylab.studies.study import Context
+from toylab.studies.results import Results, Tables
+from toylab.studies.study import Context, Row, Study, measured
 from toylab.subject import Condition
 from toylab.tasks.boxes.task import BoxesTask, BoxExample, Trials
 from toylab.tasks.boxes.world import Contents
@@ -73,18 +75,53 @@ def tally(examples: Sequence[BoxExample], said: Sequence[Said]) -> pd.DataFrame:
     return pd.DataFrame({"present": len(due), "claimed": len(names), "hits": len(due & names)} for due, names in pairs)
 
 
+def competence(context: Context, examples: Sequence[BoxExample]) -> pd.DataFrame:
+    """Whether the first token is right, and how often a guess among the story's objects would be."""
+    usable = [example for example in examples if boxes_of(context).has_first_token(example)]
+    right = first_token_right(context, usable) if usable else np.zeros(0, bool)
+    guess = [len(example.story.answer) / len(example.story.mentioned) for example in usable]
+    return pd.DataFrame({"block": [example.group for example in usable], "first_token": right, "guess": guess})
+
+
+def over_guessing(rows: pd.DataFrame | None) -> Row:
+    if rows is None or rows.empty:
+        return measured("over_guessing", NO_DATA)
+    right, guess = proportion(rows["first_token"], rows["block"]), rows["guess"].mean()
+    return measured("over_guessing", difference(right, Estimate(guess, guess, guess, right.n)))
+
+
+def weakness(rows: pd.DataFrame) -> str:
+    if over_guessing(rows)["low"] > 0:
+        return ""
+    return (
+        f"The model is too weak: its first token is right in {rows['first_token'].sum():g} of {len(rows)} stories, "
+        f"which does not clearly beat a guess among their objects ({rows['guess'].sum():.0f})."
+    )
+
+
+def too_weak(results: Results, group: str) -> str:
+    """What a model that cannot track does not represent says nothing about tracking."""
+    return "" if (results.per_run("over_guessing", group=group)["low"] > 0).all() else "a model is too weak"
+
+
+class DesignedStudy(Study):
+    """It makes its own stories, so a user's file has no part in it."""
+
+    def run(self, context: Context) -> tuple[Tables, pd.DataFrame]:
+        if boxes_of(context).settings.path:
+            context.notes.append("This study runs on generated stories, and not on those of task.path.")
+        return super().run(replace(context, task=boxes_of(context).generated))
+
+
 def solved_trials(context: Context, design: str, split: Split, roles: Sequence[str], times: int = 1) -> Trials:
     """Up to `times` the usual number of trials in whose stories of these roles the first token is right."""
     task = boxes_of(context)
     wanted = times * task.settings.trials
     trials = task.trials(design, split, 2 * wanted)
-    right = [first_token_right(context, trials.examples[role]) for role in roles]
-    guess = np.mean([len(e.story.answer) / len(e.story.mentioned) for e in trials.examples[roles[0]]])
-    if wilson(right[0]).low <= guess:
-        raise NotMeasurable(
-            f"The model is too weak: its first token is right in {right[0].sum()} of {len(right[0])} {split} trials, "
-            f"and a guess among the story's objects would be in {guess:.0%}."
-        )
+    tested = [competence(context, trials.examples[role]) for role in roles]
+    if reason := weakness(tested[0]):
+        raise NotMeasurable(reason)
+    right = [rows["first_token"] for rows in tested]
     return enough(trials, np.all(right, axis=0), wanted)
 
 

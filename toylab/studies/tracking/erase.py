@@ -12,8 +12,8 @@ from toylab.report import Block, Chart, Table
 from toylab.studies import charts
 from toylab.studies.claims import Claim
 from toylab.studies.results import Results, Tables
-from toylab.studies.study import Context, Row, Study, measured, stack
-from toylab.studies.tracking.common import answers, boxes_of, enough, figure
+from toylab.studies.study import Context, Row, measured, stack
+from toylab.studies.tracking.common import DesignedStudy, answers, boxes_of, enough, figure
 from toylab.studies.tracking.nulling import METHODS, Tagged, at_the_best_layer
 from toylab.studies.tracking.tags import TOKENS, fit_tags
 from toylab.tasks.boxes.designs import OPERATIONS
@@ -32,10 +32,10 @@ def _answered(context: Context, operation: str, split: Split) -> Tagged:
     trials = enough(trials, np.array(right), task.settings.trials)
     examples = trials.examples["original"]
     pairs = [(example.story.query, name) for example, name in zip(examples, trials.objects["target"], strict=True)]
-    return Tagged(examples, pairs, TAGS[operation])
+    return Tagged(examples, pairs, TAGS[operation], range(len(pairs)))
 
 
-class Erase(Study):
+class Erase(DesignedStudy):
     name = "erase"
     title = "Erasing a tag"
     spans = TOKENS

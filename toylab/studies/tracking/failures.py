@@ -10,9 +10,9 @@ from toylab.report import Block, Chart, Table
 from toylab.studies import charts
 from toylab.studies.claims import Claim
 from toylab.studies.results import Results, Tables, matching
-from toylab.studies.study import Context, Row, Study, measured, stack
-from toylab.studies.tracking.common import FEWEST_TRIALS, answers, boxes_of, figure, tally
-from toylab.studies.tracking.nulling import Tagged, at_the_best_layer
+from toylab.studies.study import Context, Row, measured, stack
+from toylab.studies.tracking.common import FEWEST_TRIALS, DesignedStudy, answers, boxes_of, figure, tally
+from toylab.studies.tracking.nulling import Tagged, at_the_best_layer, in_the_best_layer
 from toylab.studies.tracking.tags import fit_tags
 from toylab.tasks.boxes.designs import SCENARIOS
 from toylab.tasks.boxes.world import REMOVED
@@ -35,13 +35,14 @@ def _play(context: Context, scenario: str, split: Split) -> tuple[pd.DataFrame, 
             name not in (names or ()) for name, names in zip(trials.objects["target"], said, strict=True)
         ]
         frames.append(rows.assign(scenario=scenario, split=split, prompt=prompt))
-    failed = trials.only(frames[0].query("omitted")["trial"].tolist())
+    numbers = frames[0].query("omitted")["trial"].tolist()
+    failed = trials.only(numbers)
     removals = [next(p for p in example.story.phrases if p.kind == "remove") for example in failed.examples["original"]]
     pairs = [(phrase.boxes[0], phrase.objects[0]) for phrase in removals]
-    return stack(frames), Tagged(failed.examples["original"], pairs, REMOVED)
+    return stack(frames), Tagged(failed.examples["original"], pairs, REMOVED, numbers)
 
 
-class Failures(Study):
+class Failures(DesignedStudy):
     name = "failures"
     title = "Failures of a global REMOVE"
     spans = ("object",)
@@ -99,9 +100,18 @@ class Failures(Study):
             yield measured("excess", paired_change(omitted[0] - omitted[1], trials), scenario=scenario)
             repairs = matching(tables.get("failures_repair.csv", pd.DataFrame()), {"scenario": scenario})
             if repairs.empty:
-                yield measured("effect", NO_DATA, scenario=scenario, detail="too few failures to repair")
-            else:
-                yield from at_the_best_layer(repairs, "named", scenario=scenario)
+                reason = (
+                    "too few failures to repair" if omitted[0].sum() < 2 * FEWEST_TRIALS else "no repair could be tried"
+                )
+                yield measured("effect", NO_DATA, scenario=scenario, detail=reason)
+                continue
+            repairs = repairs.assign(repaired=repairs["named"] & repairs["others"])
+            yield from at_the_best_layer(repairs, "repaired", scenario=scenario)
+            if (tested := in_the_best_layer(repairs, "repaired")).size:
+                fixed = tested.loc[(tested["method"] == "tag") & tested["correct"], "trial"]
+                played = rows[rows["prompt"] == PROMPTS["original"]]
+                after = proportion(played["correct"] | played["trial"].isin(fixed), played["trial"])
+                yield measured("accuracy", after, scenario=scenario, prompt="with REMOVE, failures nulled")
 
     def show(self, results: Results) -> Iterator[Block]:
         groups = results.groups_with("degeneration")
@@ -116,7 +126,7 @@ class Failures(Study):
             "Three scenarios that tell a global REMOVE from a local one (the paper's Table 1)",
             "Degeneration is the share of answers that omit the object which should be in the queried box. Only its "
             "excess over the same story without the REMOVE is due to the REMOVE. The repair nulls the tag on the "
-            "object's token, in the layer that did best on other stories.",
+            "object's token, in the layer that did best on other stories, and must keep the box's other objects.",
             "failures_summary.csv",
             drawn,
         )

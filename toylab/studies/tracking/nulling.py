@@ -26,6 +26,7 @@ class Tagged:
     examples: Sequence[BoxExample]
     pairs: Sequence[Pair]
     tag: int
+    trials: Sequence[int]
 
     def nulled(
         self, context: Context, token: Token, layer: int, probes: TagProbes, methods: Sequence[str]
@@ -58,21 +59,24 @@ class Tagged:
                 others = set(example.story.answer) - {target}
                 outcome = {
                     "valid": names is not None,
+                    "correct": names == set(example.story.answer),
                     "named": target in (names or ()),
                     "others": others <= (names or set()),
                 }
-                rows.append({"trial": trial, "token": token, "layer": layer, "method": method} | outcome)
+                rows.append({"trial": self.trials[trial], "token": token, "layer": layer, "method": method} | outcome)
             yield pd.DataFrame(rows)
+
+
+def in_the_best_layer(rows: pd.DataFrame, outcome: str) -> pd.DataFrame:
+    """The evaluation rows of the layer in which nulling most often gives an outcome on the selection split."""
+    by_layer = matching(rows, {"split": "selection", "method": "tag"}).groupby("layer")[outcome].mean()
+    return matching(rows, {"split": "evaluation", "layer": by_layer.idxmax() if len(by_layer) else None})
 
 
 def at_the_best_layer(rows: pd.DataFrame, outcome: str, **keys: object) -> Iterator[Row]:
     """How often nulling the tag gives an outcome, and how much more often than a random push."""
-    by_layer = matching(rows, {"split": "selection", "method": "tag"}).groupby("layer")[outcome].mean()
-    if len(by_layer):
-        best = matching(rows, {"split": "evaluation", "layer": by_layer.idxmax()}).set_index("trial")
+    if len(best := in_the_best_layer(rows, outcome).set_index("trial")):
         tag, random = (best.loc[best["method"] == method, outcome].astype(float) for method in ("tag", "random"))
-        for measure, estimate in (
-            ("best", proportion(tag, tag.index)),
-            ("effect", paired_change(tag - random, tag.index)),
-        ):
-            yield measured(measure, estimate, **keys, detail=f"L{by_layer.idxmax()}")
+        detail = f"L{best['layer'].iloc[0]}"
+        yield measured("best", proportion(tag, tag.index), **keys, detail=detail)
+        yield measured("effect", paired_change(tag - random, tag.index), **keys, detail=detail)

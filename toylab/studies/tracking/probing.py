@@ -18,6 +18,7 @@ from toylab.report import Table
 from toylab.studies import charts
 from toylab.studies.results import Results
 from toylab.studies.study import Context, Row, measured, stack
+from toylab.studies.tracking.common import competence, stories_of, weakness
 from toylab.tasks.example import Example
 
 BASELINES = ("majority", "bag of tokens")
@@ -55,6 +56,18 @@ class Sample:
         return StoredStates(context.subject, self.examples, self.positions, layers)
 
 
+def check_worlds(context: Context) -> None:
+    if len({example.group for example in context.examples("selection")}) < 10:
+        raise NotMeasurable("There are too few worlds to fit, validate and test probes on.")
+
+
+def tested_competence(context: Context) -> pd.DataFrame:
+    rows = competence(context, stories_of(context, "evaluation"))
+    if reason := weakness(rows):
+        context.notes.append(reason)
+    return rows
+
+
 def probe(context: Context, selection: Sample, evaluation: Sample) -> pd.DataFrame:
     """Counts of right and wrong predictions for each target, readout, split and value of the samples' keys."""
     fitted, everything = selection.fitted(), torch.ones(len(evaluation.keys), dtype=torch.bool)
@@ -73,7 +86,7 @@ def probe(context: Context, selection: Sample, evaluation: Sample) -> pd.DataFra
             ):
                 scored = sample.targets[name].rows(among)
                 if bank is None or states is None:
-                    predicted = majority(target.labels[rows], target.classes)
+                    predicted = majority(target.labels[rows], next(iter(target.masks.values()))[rows], target.classes)
                 else:
                     predicted = bank.predict(states[scored])
                 frames.append(_tally(sample, name, scored, predicted).assign(target=name, split=split, **keys))

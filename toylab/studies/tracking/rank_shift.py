@@ -11,14 +11,14 @@ from toylab.report import Block, Chart, Table
 from toylab.studies import charts
 from toylab.studies.claims import Claim
 from toylab.studies.results import Results, Tables
-from toylab.studies.study import Context, Row, Study, measured, stack
-from toylab.studies.tracking.common import asked, boxes_of, figure, object_tokens, solved_trials
+from toylab.studies.study import Context, Row, measured, stack
+from toylab.studies.tracking.common import DesignedStudy, asked, boxes_of, figure, object_tokens, solved_trials
 
 SCOPES = ("queried", "irrelevant")
 LARGEST_SHIFT = 20
 
 
-class RankShift(Study):
+class RankShift(DesignedStudy):
     name = "rank_shift"
     title = "Rank shifts after REMOVE"
     spans = ("answer_query",)

@@ -13,7 +13,7 @@ from toylab.studies.claims import Claim
 from toylab.studies.results import Results, Tables, matching
 from toylab.studies.study import Context, Row, Study, measured, stack
 from toylab.studies.tracking import probing
-from toylab.studies.tracking.common import boxes_of, figure, stories_of
+from toylab.studies.tracking.common import boxes_of, figure, over_guessing, stories_of, too_weak
 from toylab.studies.tracking.probing import Sample, Target
 from toylab.tasks.boxes.task import BoxesTask, BoxExample
 from toylab.tasks.boxes.world import Contents, Story
@@ -75,7 +75,6 @@ def in_the_trace(task: BoxesTask, examples: Sequence[BoxExample]) -> Sample:
 class StateProbes(Study):
     name = "state_probes"
     title = "Probes of the state"
-    spans = ("box_id",)
     teacher_forced = True
     claims = (
         Claim(
@@ -83,23 +82,33 @@ class StateProbes(Study):
             "non-trivial accuracy 0.89",
             figure("gain", target="local"),
             above=0,
+            unless=too_weak,
         ),
         Claim(
             "It does not hold the state of all boxes",
             "under 0.3",
             figure("chosen", target="global", metric="non_trivial", readout="probe"),
             below=0.5,
+            unless=too_weak,
         ),
         Claim(
             "An operation's box does not hold that box's state",
             "F1 0.18 (recall 29%, precision 13%)",
             figure("chosen", target="after an operation", metric="F1", readout="probe"),
             below=0.5,
+            unless=too_weak,
         ),
-        Claim("No layer holds the prior state better than the final one", "Figure 2", figure("prior_lead"), below=0.05),
+        Claim(
+            "No layer holds the prior state better than the final one",
+            "Figure 2",
+            figure("prior_lead"),
+            below=0.05,
+            unless=too_weak,
+        ),
     )
 
     def measure(self, context: Context) -> Tables:
+        probing.check_worlds(context)
         task, selection, evaluation = boxes_of(context), *(stories_of(context, s) for s in ("selection", "evaluation"))
         outputs = context.subject.generate([example.prompt() for example in evaluation], task.decoding)
         correct = [task.score(example, output).correct for example, output in zip(evaluation, outputs, strict=True)]
@@ -113,11 +122,12 @@ class StateProbes(Study):
         if context.has("step_query") and not context.brief:
             with context.attempt("The state in the trace"):
                 frames.append(probing.probe(context, in_the_trace(task, selection), in_the_trace(task, evaluation)))
-        return {"state_probes.csv": stack(frames)}
+        return {"state_probes.csv": stack(frames), "state_probes_competence.csv": probing.tested_competence(context)}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         table = tables["state_probes.csv"]
         yield from probing.estimates(table, MAIN)
+        yield over_guessing(tables.get("state_probes_competence.csv"))
         solved = matching(table, {"split": "evaluation", "readout": "probe", "correct": True})
         solved = solved[solved["target"].isin(PRIOR)]
         for (operations, target, layer), rows in solved.groupby(["operations", "target", "layer"]):

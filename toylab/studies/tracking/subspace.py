@@ -18,8 +18,8 @@ from toylab.report import Block, Chart
 from toylab.studies import charts
 from toylab.studies.claims import Claim
 from toylab.studies.results import Results, Tables, matching
-from toylab.studies.study import Context, Row, Study, measured, stack
-from toylab.studies.tracking.common import asked, boxes_of, figure, object_tokens, solved_trials
+from toylab.studies.study import Context, Row, measured, stack
+from toylab.studies.tracking.common import DesignedStudy, asked, boxes_of, figure, object_tokens, solved_trials
 from toylab.subject import Condition, Replace
 from toylab.tasks.boxes.task import BoxExample
 from toylab.tasks.task import Split
@@ -70,7 +70,7 @@ class Pairs:
         )
 
 
-class Subspace(Study):
+class Subspace(DesignedStudy):
     name = "subspace"
     title = "Subspaces of order and content"
     spans = ("answer_query",)

@@ -9,7 +9,7 @@ from toylab.studies.claims import Claim
 from toylab.studies.results import Results, Tables, matching
 from toylab.studies.study import Context, Row, Study, measured, stack
 from toylab.studies.tracking import probing
-from toylab.studies.tracking.common import boxes_of, figure, stories_of
+from toylab.studies.tracking.common import boxes_of, figure, over_guessing, stories_of, too_weak
 from toylab.studies.tracking.tags import TOKENS, tag_sample
 from toylab.tasks.task import SPLITS
 
@@ -19,33 +19,44 @@ MAIN = {"object": "pair", "box_id": "pair", "cumulative": "every_pair"}
 class TagProbesStudy(Study):
     name = "tag_probes"
     title = "Probes of tags"
-    spans = TOKENS
     teacher_forced = True
     claims = (
-        Claim("An object's token carries its tag", "Figure 7", figure("gain", target="object"), above=0),
-        Claim("A box's token carries the tag", "Figure 7", figure("gain", target="box_id"), above=0),
-        Claim("The box's tag fades in later operations", "Figure 8", figure("fading", target="box_id"), above=0),
+        Claim(
+            "An object's token carries its tag", "Figure 7", figure("gain", target="object"), above=0, unless=too_weak
+        ),
+        Claim("A box's token carries the tag", "Figure 7", figure("gain", target="box_id"), above=0, unless=too_weak),
+        Claim(
+            "The box's tag fades in later operations",
+            "Figure 8",
+            figure("fading", target="box_id"),
+            above=0,
+            unless=too_weak,
+        ),
         Claim(
             "Tags do not accumulate across phrases",
-            "about 0.33",
-            figure("chosen", target="cumulative", metric="every_pair", readout="probe"),
-            below=0.5,
+            "accuracy about 0.33",
+            figure("gain", target="cumulative"),
+            below=0.05,
+            unless=too_weak,
         ),
     )
 
     def measure(self, context: Context) -> Tables:
+        probing.check_worlds(context)
         task, frames = boxes_of(context), []
         for token in TOKENS:
             cumulative = token == "box_id" and not context.brief
             selection, evaluation = (tag_sample(task, stories_of(context, s), token, cumulative) for s in SPLITS)
-            frames.append(probing.probe(context, selection, evaluation))
-        return {"tag_probes.csv": stack(frames)}
+            with context.attempt(f"The tag on the {token} token"):
+                frames.append(probing.probe(context, selection, evaluation))
+        return {"tag_probes.csv": stack(frames), "tag_probes_competence.csv": probing.tested_competence(context)}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
-        table = tables["tag_probes.csv"]
+        if (table := tables.get("tag_probes.csv")) is None:
+            return
         yield from probing.estimates(table, MAIN)
-        for token in TOKENS:
-            rows = table[table["target"] == token]
+        yield over_guessing(tables.get("tag_probes_competence.csv"))
+        for token, rows in table[table["target"].isin(TOKENS)].groupby("target", sort=False):
             rows = matching(rows, {"split": "evaluation", "layer": probing.chosen_layer(rows)})
             for kind, part in rows.groupby("kind"):
                 yield measured("by_kind", probing.accuracy(part, "pair"), target=token, kind=kind)

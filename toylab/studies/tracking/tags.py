@@ -21,23 +21,33 @@ TOKENS: tuple[Token, ...] = ("object", "box_id")
 Pair = tuple[int, str]
 
 
-def _mentions(example: BoxExample, token: Token) -> Iterator[tuple[int, Phrase, list[Pair]]]:
-    """For each token of a kind: its phrase's index, the phrase, and the pairs that it is a part of."""
+def _mentions(example: BoxExample, token: Token) -> Iterator[tuple[int, int, Phrase, list[Pair]]]:
+    """For each token of a kind: its position, its phrase's index, the phrase, and the pairs that it is a part of.
+
+    A box that comes before its objects, as in "Box 0 contains the pen", can know of none, and is left out.
+    """
     story = example.story
-    for index, named in story.object_mentions() if token == "object" else story.box_mentions():
-        phrase = story.phrases[index]
-        yield index, phrase, [pair for pair in phrase.tags() if named in pair]
+    objects = list(zip(example.ends("object"), story.object_mentions(), strict=True))
+    last_object = {index: end for end, (index, _) in objects}
+    for end, (index, named) in (
+        objects if token == "object" else zip(example.ends(token), story.box_mentions(), strict=True)
+    ):
+        if token == "object" or end > last_object.get(index, end):
+            yield end, index, story.phrases[index], [pair for pair in story.phrases[index].tags() if named in pair]
 
 
 def tag_sample(task: BoxesTask, examples: Sequence[BoxExample], token: Token, cumulative: bool = False) -> Sample:
     """With `cumulative`, Appendix H.13's target too: the last tag of every pair so far."""
     column = {name: index for index, name in enumerate(task.nouns)}
     keys, local, so_far = list[dict[str, object]](), list[tuple[int, ...]](), list[tuple[int, ...]]()
+    positions: list[list[int]] = []
     for example in examples:
-        tags: dict[Pair, int] = {}
-        for index, phrase, pairs in _mentions(example, token):
+        positions.append([])
+        for end, index, phrase, pairs in _mentions(example, token):
+            positions[-1].append(end)
             own = {pair: phrase.tags()[pair] for pair in pairs}
-            tags |= own
+            earlier = example.story.phrases[:index] if cumulative else ()
+            tags = {pair: tag for each in earlier for pair, tag in each.tags().items()} | own
             local += [(len(keys), box, column[name], tag) for (box, name), tag in own.items()]
             so_far += [(len(keys), box, column[name], tag) for (box, name), tag in tags.items() if cumulative]
             keys.append({"block": example.group, "kind": phrase.kind, "phrase": index + 1})
@@ -57,7 +67,7 @@ def tag_sample(task: BoxesTask, examples: Sequence[BoxExample], token: Token, cu
         labels = table(so_far).flatten(1)
         targets["cumulative"] = Target(labels, 3, {"every_pair": labels != ABSENT} | flat)
     prompts = [example.prompt() for example in examples]
-    return Sample(prompts, [example.ends(token) for example in examples], pd.DataFrame(keys), targets)
+    return Sample(prompts, positions, pd.DataFrame(keys), targets)
 
 
 @dataclass(frozen=True)
@@ -85,5 +95,6 @@ def fit_tags(context: Context, token: Token, layers: Sequence[int]) -> Iterator[
 
 def tagged_token(example: BoxExample, token: Token, pair: Pair, tag: int) -> int:
     """The position of the last token of a kind whose phrase gives a pair this tag."""
-    mentions = zip(example.ends(token), _mentions(example, token), strict=True)
-    return max(end for end, (_, phrase, pairs) in mentions if pair in pairs and phrase.tags()[pair] == tag)
+    return max(
+        end for end, _, phrase, pairs in _mentions(example, token) if pair in pairs and phrase.tags()[pair] == tag
+    )

@@ -24,20 +24,23 @@ def text_task(task: BoxesSettings, reader: Reader) -> BoxesTask:
     for key in ("scenarios", "curriculum"):
         if getattr(task, key):
             raise UserError(f"task.{key} says what training shows, and cannot apply here. Leave it out.")
-    nouns = list(NOUNS[: task.objects])
+
+    def drawn(split: Split) -> Rows:
+        worlds = Worlds(task, NOUNS[: task.objects], Random(f"{task.seed} {split}"))
+        return [(world, tell(story)) for world, story in worlds.held_out(split)]
+
+    generated = BoxesTask(task, "nonthinking", reader, NOUNS[: task.objects], drawn)
     if task.path is None:
-
-        def generated(split: Split) -> Rows:
-            worlds = Worlds(task, nouns, Random(f"{task.seed} {split}"))
-            return [(world, tell(story)) for world, story in worlds.held_out(split)]
-
-        return BoxesTask(task, "nonthinking", reader, nouns, generated)
-    stories = read_file(Path(task.path).expanduser())
-    nouns = list(dict.fromkeys([*sorted({name for told in stories for name in told.story.mentioned}), *nouns]))
-    if len(nouns) > MOST_NOUNS:
+        return generated
+    stories = read_file(path := Path(task.path).expanduser())
+    named = sorted({name for told in stories for name in told.story.mentioned})
+    if len(named) > MOST_NOUNS:
         raise UserError(f"{task.path} names over {MOST_NOUNS:,} objects, which is the limit. Use a part of it.")
     boxes = 1 + max(box for told in stories for box in (told.story.query, *told.story.states[-1]))
-    return BoxesTask(task, "nonthinking", reader, nouns, _split(stories, task).__getitem__, max(boxes, task.boxes))
+    rows, nouns = _split(stories, task), list(dict.fromkeys([*named, *generated.nouns]))
+    own = BoxesTask(task, "nonthinking", reader, nouns, rows.__getitem__, boxes)
+    own.generated, own.source = generated, f"{sum(map(len, rows.values())):,} of {len(stories):,} rows of {path.name}"
+    return own
 
 
 def read_file(path: Path) -> list[Told]:

@@ -72,6 +72,8 @@ class BoxesTask:
     ) -> None:
         self.settings, self.mode, self.nouns, self.boxes = task, mode, nouns, boxes or task.boxes
         self._reader, self._rows, self._known = reader, rows, frozenset(nouns)
+        self.generated, self.source = self, "generated"
+        """The same task without a user's file; and where its stories come from."""
         self._examples: dict[Split, list[BoxExample]] = {}
         tokens = {name: reader.tokens_of(f" {name}") for name in nouns}
         self.first_token = {name: spelling[0] for name, spelling in tokens.items()}
@@ -107,6 +109,10 @@ class BoxesTask:
             },
             {role: [trial.objects[role] for trial in drawn] for role in drawn[0].objects},
         )
+
+    def has_first_token(self, example: BoxExample) -> bool:
+        """Whether the next token could give the answer away: it has objects, and each is a single token."""
+        return bool(example.story.answer) and all(name in self._short_nouns for name in example.story.answer)
 
     def cued(self, example: BoxExample) -> BoxExample:
         """The prompt and the word "the", if the model has one."""
