@@ -41,6 +41,8 @@ class TokenizerCodec:
         self.stop = frozenset({*stop, tokenizer.eos_token_id} - {None})
         self.end_of_turn = self._end_of_turn()
         self.stop |= set(self.end_of_turn)
+        if not hf.chat and mode == "nonthinking":  # Some tokenizers have one token for a blank line.
+            self.stop |= set(self.encode("\n\n").tokens[-1:])
         self.reasoning = self._reasoning()
 
     def _rendered(self, message: str, thinking: bool) -> str:

@@ -69,7 +69,7 @@ class LocalModel:
             torch.cuda.get_device_name(self._device) if cuda else "CPU",
             str(self.checkpoint.dtype).removeprefix("torch."),
         ]
-        parts += [hf.quantize or "", f"YaRN {hf.yarn:g}" if hf.yarn else ""]
+        parts += [hf.quantize or "", f"YaRN {hf.yarn:g} to {self.checkpoint.max_positions:,}" if hf.yarn else ""]
         return {"model": f"{self.name} ({self.checkpoint.config.model_type})", "run on": ", ".join(filter(None, parts))}
 
     def check_room(self, tokens: int) -> None:

@@ -88,7 +88,7 @@ class Server:
 
     def _request(self, example: Example, decoding: Decoding) -> dict[str, Any]:
         sampling = decoding.sampling
-        body = {
+        return {
             "model": self._hf.checkpoint(self._mode)[0],
             "messages": self._hf.messages(self._mode, "".join(map(chr, example.tokens))),
             "chat_template_kwargs": {"enable_thinking": self._mode == "thinking"},
@@ -96,8 +96,12 @@ class Server:
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "seed": example.group,
+            # Left out, these would take the server's or the checkpoint's own defaults.
+            "top_k": sampling.top_k or -1,
+            "min_p": 0,
+            "repetition_penalty": 1,
+            "repeat_penalty": 1,
         }
-        return body | ({"top_k": sampling.top_k} if sampling.top_k else {})
 
     def _ask(self, client: httpx.Client, body: dict[str, Any]) -> Tensors:
         retrying = tenacity.Retrying(

@@ -134,13 +134,16 @@ def test_the_total_in_free_text(text, answer):
         ("1. Oslo 61\nSo:\n- Paris: 92\n- Oslo: 61", "Oslo"),
         ("FOUND: Oslo: 61\r\nFOUND: Quito: 1\r\n", "Oslo Quito"),
         ("Is Oslo one?" + " Hm." * 30 + " Paris got 92, then Oslo got 61; Paris had 92.", "Paris Oslo"),
+        ("Paris got 92. Oslo got 61.\n1. Paris, 2. Oslo", "Paris Oslo"),
+        ("- Paris: 92\n  a record\n- Oslo: 61\n  another", "Paris Oslo"),
+        ("1. Paris: 92\n2. New Atlantis: 80\n3. Oslo: 61", "Paris New Atlantis Oslo"),
         ("Parisian cafés are nice, 92 of them.", ""),
     ],
 )
 def test_the_items_in_free_text(text, names):
     items = ItemFinder(NAMES["city"]).items(text, [Record("city", "Paris", 92), Record("city", "Oslo", 61)])
-    assert [item.name for item in items] == names.split()
-    assert [text[item.mention.start : item.mention.stop].title() for item in items] == names.split()
+    assert " ".join(item.name for item in items) == names
+    assert " ".join(text[item.mention.start : item.mention.stop].title() for item in items) == names
 
 
 def test_unparsable_and_truncated_outputs_are_not_wrong_answers():
@@ -159,6 +162,16 @@ def test_unparsable_and_truncated_outputs_are_not_wrong_answers():
     assert errors(f"- {first}\n- {first}\n- {other}\nTotal: 4") == (False, {"wrong", "missed", "repeated", "invented"})
     own = task.with_output(example, continuation(codec, "\n", f"1. {second}\n2. {other}\n3. {first}\nTotal: 3"))
     assert own.spans["item_source"] == example.spans["needle"][1::-1] and len(own.spans["numbered_item"]) == 2
+
+
+def test_a_wrong_score_is_an_invention_and_an_index_in_words_is_an_index():
+    task, codec = task_of(), codec_of("bullet")
+    example = task.examples("evaluation")[1]
+    gold = "".join(task.spell(example.output))
+    wrong = continuation(codec, "\n", re.sub(r"\d\d+", "11", gold, count=1))
+    assert task.score(example, example.output).exact_trace and task.score(example, wrong).errors["invented"]
+    cued = continuation(codec, "\n", gold.replace("\nTotal", " (the third)\nTotal"))
+    assert not example.spans["numbered_item"] and task.with_output(example, cued).spans["numbered_item"]
 
 
 def test_the_kth_record_needs_its_name_and_its_score():

@@ -43,7 +43,13 @@ def next_needles(
     """
     task, frames = context.haystack, []
     ending = task.budgets.ending if to_the_end else None
-    who = identify(asked).assign(due=[task.names(e, "needle")[len(e.spans["item_query"]) - 1] for e in asked])
+
+    def due(prefix: Example) -> str:
+        item = len(prefix.spans["item_query"]) - 1
+        needle = item if task.lists_every_needle else prefix.spans["needle"].index(prefix.spans["item_source"][item])
+        return task.names(prefix, "needle")[needle]
+
+    who = identify(asked).assign(due=list(map(due, asked)))
     decoding = replace(task.decoding, max_tokens=ending or task.budgets.next_item, force=None)
     for outputs in context.subject.generate_each(asked, decoding, conditions):
         named = [next(iter(items), None) for items in map(task.following_items, asked, outputs)]

@@ -32,6 +32,8 @@ class HaystackTask(Task, Protocol):
     budgets: Budgets
     counts_needles: bool
     """False if the question is another one about the needles."""
+    lists_every_needle: bool
+    """Whether a right trace must. If not, the item that is due next is the one that the trace has next."""
 
     def names(self, example: Example, span: Literal["needle", "item"]) -> list[str]:
         """What each needle is, or each item."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pandas as pd
@@ -51,12 +51,21 @@ def _through_last_retrieval(examples: Sequence[Example]) -> list[Example]:
     return asked
 
 
+def _through_middle_retrieval(examples: Sequence[Example]) -> list[Example]:
+    """Appendix H.3: where a trace need not list every needle, up to the query for its middle item."""
+    asked = [own.through(ends[len(ends) // 2]) for own in examples if len(ends := own.ends("item_query")) >= 2]
+    if not asked:
+        raise NotMeasurable("The model never writes two items.")
+    return asked
+
+
 def _from_the_query_on(asked: Sequence[Example]) -> Onward:
     return Onward(last_tokens(asked))
 
 
 ANSWER = Assay("answer", "B_h", (4, 32), outcomes.through_answer_query, outcomes.answers, last_tokens)
 NEXT_NEEDLE = Assay("next needle", "T_h", (8, 128), _through_last_retrieval, outcomes.next_needles, _from_the_query_on)
+NEXT_ITEM = replace(NEXT_NEEDLE, prefixes=_through_middle_retrieval)
 
 
 def _names(heads: Sequence[Head]) -> str:
@@ -67,7 +76,11 @@ class HeadAblations:
     def __init__(self, context: Context) -> None:
         self.context, self.subject = context, context.subject
         self.selection = context.examples("selection")
-        self.assay = NEXT_NEEDLE if context.has("item_content") else ANSWER
+        self.assay = (
+            (NEXT_NEEDLE if context.haystack.lists_every_needle else NEXT_ITEM)
+            if context.has("item_content")
+            else ANSWER
+        )
         self.query = SCORES[self.assay.score].query
         self.scores = head_scores(self.subject, self.selection)
         self.top = rank_heads(self.scores, self.assay.score)[: context.most_heads(*self.assay.most_heads)]

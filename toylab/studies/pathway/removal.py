@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from toylab.methods.intervals import bootstrap_mean
+from toylab.errors import NotMeasurable
+from toylab.methods.intervals import bootstrap_mean, proportion
 from toylab.methods.significance import holm, mean_is_zero
 from toylab.report import Block, Chart, Table
 from toylab.studies import charts, outcomes
@@ -26,6 +27,8 @@ class Removal(PathwayStudy):
         cases = [(layer, aligned) for layer in subspaces for aligned in (True, False)]
         conditions = [[subspaces[layer].removal("resid_post", "answer_query", layer, a)] for layer, a in cases]
         clean, *frames = outcomes.answers(context, asked, [[], *conditions])
+        if not clean["valid"].any():
+            raise NotMeasurable("None of the model's clean answers is a number.")
         rows = stack(
             [
                 frame.assign(
@@ -44,6 +47,8 @@ class Removal(PathwayStudy):
             for layer in excess:
                 blocks = excess.index.get_level_values("block")
                 yield measured("excess_error", bootstrap_mean(excess[layer], blocks), inputs=inputs, layer=layer)
+        for (layer, removed), rows in tables["removal.csv"].groupby(["layer", "removed"]):
+            yield measured("invalid", proportion(~rows["valid"], rows["block"]), layer=layer, removed=removed)
 
     def show(self, results: Results) -> Iterator[Block]:
         groups = results.groups_with("excess_error")

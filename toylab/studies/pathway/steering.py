@@ -50,7 +50,10 @@ class Steering(PathwayStudy):
                 expected=mean["expected"],
                 clean_correct=given[0]["correct"],
                 expected_shift=label["sign"] * (mean["expected"] - expected[0]["expected"]),
-                moved=(label["sign"] * (answer["prediction"] - given[0]["prediction"]) > 0).fillna(False),
+                moved=(label["sign"] * (answer["prediction"] - given[0]["prediction"]) > 0)
+                .fillna(False)
+                .astype(float)
+                .where(given[0]["valid"]),
             )
             for label, answer, mean in zip(labels, given, expected, strict=True)
         ]
@@ -62,7 +65,7 @@ class Steering(PathwayStudy):
             for (direction, layer), part in kept.groupby(["direction", "layer"], sort=False):
                 keys = {"inputs": inputs, "direction": direction, "layer": layer}
                 yield measured("expected_shift", bootstrap_mean(part["expected_shift"], part["block"]), **keys)
-                yield measured("moved", proportion(part["moved"].astype(float), part["block"]), **keys)
+                yield measured("moved", proportion(part["moved"], part["block"]), **keys)
 
     def show(self, results: Results) -> Iterator[Block]:
         groups = results.groups_with("moved")

@@ -22,7 +22,7 @@ from toylab.tasks.vocabulary import EOS
 class CountingTask:
     """A `HaystackTask` and a `ResizableTask`. Prompts end with the output's first token, which the paper supplies."""
 
-    counts_needles = True
+    counts_needles = lists_every_needle = True
 
     def __init__(self, record: Mapping[str, Any], task: CountingSettings, mode: Mode) -> None:
         self.vocabulary = CountingVocabulary(record["vocabulary"])

@@ -20,7 +20,7 @@ BLOCK = 10
 class StoredCustomTask:
     """A `HaystackTask` whose answer is a token, and not a count: its id is the label `solution`."""
 
-    counts_needles = False
+    counts_needles, lists_every_needle = False, True
 
     def __init__(self, record: Mapping[str, Any], task: CustomTask, mode: Mode) -> None:
         self.vocabulary, self.mode = Vocabulary(record["vocabulary"]), mode

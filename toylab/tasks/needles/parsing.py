@@ -11,7 +11,16 @@ COUNT = r"[\s*]*(?P<answer>[0-9]{1,6})(?![0-9]|[.,][0-9])"
 RECORD = r"[\s*]*(?P<answer>(?P<name>\w+)\s*\|\s*(?P<score>[0-9]{1,6}))(?![0-9])"
 NUMBERED = re.compile(r"[\W_]*(?:record\W*)?([0-9]{1,3})[.):](?![0-9])", re.IGNORECASE)
 BULLET = re.compile(r"[-*•]\s|FOUND:")
+SCORE = re.compile(r"\b[0-9]{2,3}\b")
 SCORE_REACH = 96
+INLINE_RANK = re.compile(r"[,;] 2[.)] ")
+STRANGER = re.compile(
+    r"(?:[-*•]|FOUND:|[0-9]+[.)])\s+\**(?!(?:Total|Count|Score|Record|Note|Year)\b)"
+    r"([A-Z][\w' ]{1,30}?)\**\s*[:-]\s*[0-9]{2,3}\b"
+)
+"""A list's line that gives a score to a name that no record could have."""
+_INDEX_WORDS = "two|second three|third four|fourth five|fifth six|sixth seven|seventh eight|eighth nine|ninth ten|tenth"
+INDEX_WORDS = dict(enumerate(_INDEX_WORDS.split(), start=2))
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,13 @@ class Item:
     whole: range
     mention: range
     rank: int | None = None
+    score: int | None = None
+
+    def gives_away(self, index: int, text: str) -> bool:
+        """Whether its line, as the `index`-th item's, holds a running index in figures or in words."""
+        start, stop = text.rfind("\n", 0, self.whole.start) + 1, f"{text}\n".find("\n", self.whole.stop)
+        cue = re.compile(rf"\b(?:{index}(?:st|nd|rd|th)?|{INDEX_WORDS.get(index, index)})\b", re.IGNORECASE)
+        return self.rank is not None or bool(cue.search(text, start, stop))
 
 
 def find_answer(text: str, prefix: str, pattern: str) -> re.Match[str] | None:
@@ -59,24 +75,26 @@ class ItemFinder:
     def _runs(self, text: str) -> tuple[list[list[Item]], list[list[Item]]]:
         numbered: list[list[Item]] = [[]]
         bulleted: list[list[Item]] = [[]]
-        for line, item in self._lines(text):
+        for line, indented, item in self._lines(text):
             if item and item.rank == 1:
                 numbered.append([item])
             elif item and item.rank == len(numbered[-1]) + 1:
                 numbered[-1].append(item)
-            if not BULLET.match(line):
+            if BULLET.match(line):
+                bulleted[-1] += [item] if item else []
+            elif not indented:
                 bulleted.append([])
-            elif item:
-                bulleted[-1].append(item)
         return numbered, bulleted
 
-    def _lines(self, text: str) -> Iterator[tuple[str, Item | None]]:
+    def _lines(self, text: str) -> Iterator[tuple[str, bool, Item | None]]:
+        """A whole list on one line is a summary, and no item."""
         for line in re.finditer(r"\S(?:[^\n]*\S)?", text):
-            item = None
-            if mention := self._mention.search(text, *line.span()):
-                rank = NUMBERED.match(line[0])
-                item = Item(self._name(mention), range(*line.span()), range(*mention.span()), rank and int(rank[1]))
-            yield line[0], item
+            item, known = None, self._mention.search(text, *line.span())
+            if (found := known or STRANGER.match(text, *line.span())) and not INLINE_RANK.search(line[0]):
+                name, mention = (self._name(known), known.span()) if known else (found[1], found.span(1))
+                rank, score = NUMBERED.match(line[0]), SCORE.search(text, mention[1], line.end())
+                item = Item(name, range(*line.span()), range(*mention), rank and int(rank[1]), score and int(score[0]))
+            yield line[0], text[line.start() - 1 : line.start()] in (" ", "\t"), item
 
     def _first_mentions(self, text: str, scores: Mapping[str, int]) -> list[Item]:
         found: dict[str, Item] = {}

@@ -48,7 +48,7 @@ class NeedlesTask:
         self.decoding = Decoding(most, codec.stop)
         self.grid_decoding = replace(self.decoding, sampling=sampling)
         self.budgets = Budgets(*(min(most, n) for n in (16 if task.question == "kth" else 4, 32, 96, 512)))
-        self.counts_needles = task.question == "count"
+        self.counts_needles = self.lists_every_needle = task.question == "count"
 
     def examples(self, split: Split) -> Sequence[Example]:
         """Two thirds of the seeds select, and the rest evaluate."""
@@ -143,6 +143,8 @@ class NeedlesTask:
         spans["answer_query"] = _before(spans["answer"])
         if self._mode != "nonthinking":
             needles = dict(zip(self.names(example, "needle"), spans["needle"], strict=True))
+            text = "".join(self.spell(output))
+            numbered = {item for index, item in enumerate(items, start=1) if item.gives_away(index, text)}
             items = [item for item in items if item.name in needles]
             end = encoded.covering(range(*answer.span()), start).start if answer else start + len(output)
             spans["trace"] = [range(start, end)] if end > start else []
@@ -150,7 +152,7 @@ class NeedlesTask:
             spans["item_content"] = [encoded.covering(item.mention, start) for item in items]
             spans["item_query"] = _before(spans["item_content"])
             spans["item_source"] = [needles[item.name] for item in items]
-            spans["numbered_item"] = [span for span, item in zip(spans["item"], items, strict=True) if item.rank]
+            spans["numbered_item"] = [span for span, item in zip(spans["item"], items, strict=True) if item in numbered]
         return replace(example, tokens=example.tokens[:start] + tuple(output), spans=spans)
 
     def score(self, example: Example, output: Sequence[int]) -> Score:
@@ -164,9 +166,11 @@ class NeedlesTask:
             "unparsable": answer is None and not truncated,
             "truncated": truncated,
         }
-        if self._mode == "nonthinking":
+        if self._mode == "nonthinking" or not self.lists_every_needle:
             return Score(correct, answer, None, errors)
-        due, listed = self.names(example, "needle"), [item.name for item in items]
+        scores = {record.name: record.score for record in self._question_of(example).records}
+        # With another score, it is a record that the passage does not have.
+        due, listed = list(scores), [item.name if item.score in (None, scores.get(item.name)) else "" for item in items]
         return Score(correct, answer, listed == due, errors | trace_errors(due, listed))
 
     def _value(self, example: Example, match: re.Match[str] | None) -> int | None:
