@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # CORPUS names a copy of Tiny Shakespeare. Without it, demo generates its text and reproduce downloads the real one.
 DEMO := runs/demo$(if $(CORPUS),-shakespeare)
 TEXT := $(if $(CORPUS),corpus=shakespeare corpus.path=$(CORPUS))

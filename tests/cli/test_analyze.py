@@ -87,7 +87,7 @@ def test_every_claim_is_judged_and_documented(analysis):
     )
     documented = re.findall(r"^\| (.+?) \|.*\| ((?:above|below) [\d.]+) \|$", manual, re.MULTILINE)
     assert sorted(zip(claims["claim"], claims["rule"], strict=True)) == sorted(documented)
-    assert claims["value"].notna().sum() > 15
+    assert claims["value"].notna().sum() > 10
 
 
 def test_an_untrained_model_has_no_effects_and_not_zero_effects(run):

@@ -30,7 +30,7 @@ def test_every_study_runs_without_a_trace_and_on_a_gold_one(model, tmp_path):
     analyze(f"hf.name={model}", "task=needles", *SMALL, "mode=[nonthinking,bullet]", "trace=gold", f"out={tmp_path}")
     both = {"behavior", "heads", "geometry", "ablation", "sources", "transfer"}
     expected = {
-        "nonthinking": {"restoration", "steering", "removal", "serial"},
+        "nonthinking": {"restoration", "steering", "serial"},
         "bullet": {"ablation_successor", "transplant_counter"},
     }
     for name in both.union(*expected.values()):
@@ -38,7 +38,8 @@ def test_every_study_runs_without_a_trace_and_on_a_gold_one(model, tmp_path):
         assert set(rows["run"]) == {mode for mode, own in expected.items() if name in both | own}, name
         assert "bullet" not in set(rows["run"]) or (rows.loc[rows["run"] == "bullet", "trace"] == "gold").all()
     assert "bullet, trace=gold" in (tmp_path / "heads_summary.csv").read_text()
-    assert "claims" not in tables(tmp_path) and (tmp_path / "report.html").exists()
+    assert "claims" not in tables(tmp_path)
+    assert "clean answers is a number" in (tmp_path / "report.html").read_text()
 
 
 def test_traces_that_cannot_be_read_are_no_data(model, tmp_path):

@@ -268,5 +268,5 @@ def test_help_does_not_load_torch():
     shown = subprocess.run(
         [sys.executable, "-X", "importtime", "train.py", "--help"], cwd=CONF.parent, capture_output=True, text=True
     )
-    assert "experiment: paper, quick, smoke" in shown.stdout
+    assert "task: counting, boxes" in shown.stdout
     assert " torch\n" not in shown.stderr

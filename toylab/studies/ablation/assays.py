@@ -110,7 +110,7 @@ class HeadAblations:
                 label = {"k": k, "role": role, "heads": _names(heads), "selected": shared, "format_only": breaking}
                 labels += [{"method": method, **label} for method in ("zero", "mean")]
                 conditions += [zero_heads(heads, where), hold_heads(heads, where, means)]
-        ask = partial(self.assay.ask, to_the_end=True) if self.assay is NEXT_NEEDLE else self.assay.ask
+        ask = partial(self.assay.ask, to_the_end=True) if self.assay is not ANSWER else self.assay.ask
         frames = ask(self.context, asked, conditions)
         return stack(
             [frame.assign(assay=self.assay.name, **label) for frame, label in zip(frames, labels, strict=True)]
