@@ -24,7 +24,8 @@ def sweep(tmp_path_factory):
 def test_a_model_learns_and_gets_every_study(sweep):
     assert read_json(sweep / "nonthinking-seed1234" / "summary.json")["accuracy"] > 0.5
     analyze(f"run={sweep}", "study.layers=[1]", "study.controls=1")
-    for study in TRACKING:
+    assert "too few stories with one operation right" in (sweep / "analysis" / "report.html").read_text()
+    for study in TRACKING.keys() - {"erase"}:
         assert "nonthinking-seed1234" in set(pd.read_csv(sweep / "analysis" / f"{study}_by_run.csv")["run"]), study
     claims = pd.read_csv(sweep / "analysis" / "claims.csv")
     manual = (ROOT / "docs" / "claims.md").read_text().partition("## Boxes")[2]

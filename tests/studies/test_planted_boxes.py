@@ -115,6 +115,7 @@ def test_erasure_finds_the_tag_on_the_object_in_the_layers_before_it_is_read():
     assert success("object", 3, "tag") == 0
     assert result.rows("effect", operation="remove", token="object")["low"].item() > 0.25
     assert result.value("effect", operation="remove", token="box_id") == 0
+    assert [type(block).__name__ for block in TRACKING["erase"].show(result.results)] == ["Chart", "Table"]
     assert "move_out" not in set(result.estimates["operation"])
     assert any(note.startswith("MOVE-OUT was not measured") for note in boxes_tracker().notes)
 
