@@ -52,7 +52,7 @@ hydra:
       == Choices ==
       mode: thinking, nonthinking
       task: counting, boxes
-      experiment: quick, smoke; paper, for counting
+      experiment: quick, smoke; laptop and paper, for counting
       model, optim: quick, paper, smoke, boxes
       corpus: letters, shakespeare
 

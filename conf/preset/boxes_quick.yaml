@@ -13,7 +13,7 @@ task:
   examples: 1500
 
 train:
-  steps: 2000
+  steps: 3000
   lm_steps: 0
   loss_weights: {trace: 1, answer: 1}
   batch_size: 32
