@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import random_model, small_data
 
-from toylab.model.decoder import Decoder, KVCache, ModelSettings, Tap, rotary_angles, rotate
+from toylab.model.decoder import Decoder, KVCache, Linear, ModelSettings, Tap, rotary_angles, rotate
 
 DATA = small_data()
 TOKENS = DATA.batch(0, 1, 4).tokens
@@ -58,3 +58,14 @@ def test_the_compilers_rotation_is_the_same(monkeypatch):
     eager = rotate(x, angles)
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     torch.testing.assert_close(rotate(x, angles), eager)
+
+
+def test_a_large_product_in_training_equals_the_plain_one():
+    torch.manual_seed(0)
+    layer, x, upstream = Linear(8, 12), torch.randn(16, 90, 8, requires_grad=True), torch.randn(16, 70, 12)
+    inputs = [x, *layer.parameters()]
+    ours, plain = layer(x[:, 20:]), x[:, 20:] @ layer.weight.T + layer.bias
+    assert ours.grad_fn.name() != torch.nn.functional.linear(x, layer.weight, layer.bias).grad_fn.name()
+    torch.testing.assert_close(ours, plain)
+    for a, b in zip(*(torch.autograd.grad((y * upstream).mean(), inputs) for y in (ours, plain)), strict=True):
+        torch.testing.assert_close(a, b, atol=1e-7, rtol=1e-4)

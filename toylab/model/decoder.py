@@ -108,20 +108,32 @@ def rotate(x: Heads, angles: Float[Tensor, "#batch token 1 pair"]) -> Heads:
     return turned.flatten(-2).type_as(x)
 
 
+class Linear(nn.Linear):
+    """In training on a CPU, a large product runs as a 1 x 1 convolution: torch gives that to oneDNN, and a plain
+    product to MKL, which runs at half the speed on AMD's processors."""
+
+    def forward(self, x: Stream) -> Stream:
+        large = x.is_cpu and x.requires_grad and not torch.compiler.is_compiling() and x.shape[:-1].numel() >= 1024
+        if not large:
+            return super().forward(x)
+        image = x.unsqueeze(2).permute(0, 3, 1, 2)
+        return F.conv2d(image, self.weight[:, :, None, None], self.bias).permute(0, 2, 3, 1).squeeze(2)
+
+
 class Block(nn.Module):
     def __init__(self, layer: int, shape: ModelSettings) -> None:
         super().__init__()
         self.layer, self.heads = layer, shape.heads
         self.attn_norm = nn.LayerNorm(shape.width)
-        self.query = nn.Linear(shape.width, shape.width)
-        self.key = nn.Linear(shape.width, shape.width)
-        self.value = nn.Linear(shape.width, shape.width)
+        self.query = Linear(shape.width, shape.width)
+        self.key = Linear(shape.width, shape.width)
+        self.value = Linear(shape.width, shape.width)
         self.query_norm = nn.LayerNorm(shape.head_dim) if shape.qk_norm else nn.Identity()
         self.key_norm = nn.LayerNorm(shape.head_dim) if shape.qk_norm else nn.Identity()
-        self.attn_out = nn.Linear(shape.width, shape.width)
+        self.attn_out = Linear(shape.width, shape.width)
         self.mlp_norm = nn.LayerNorm(shape.width)
-        self.mlp_in = nn.Linear(shape.width, shape.mlp_ratio * shape.width)
-        self.mlp_out = nn.Linear(shape.mlp_ratio * shape.width, shape.width)
+        self.mlp_in = Linear(shape.width, shape.mlp_ratio * shape.width)
+        self.mlp_out = Linear(shape.mlp_ratio * shape.width, shape.width)
 
     def look_back(self, head: int, distance: int, shape: ModelSettings) -> None:
         """Start a head off on the token so far back: its query is its key turned back, in the pairs that turn fast."""
