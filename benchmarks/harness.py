@@ -12,8 +12,8 @@ from hydra import compose, initialize_config_dir
 
 from toylab.cli.shell import CONF, resolved
 from toylab.config import RunConfig
+from toylab.devices import choose_device, keep_freed_memory
 from toylab.settings import parse_settings
-from toylab.training.hardware import choose_device, keep_freed_memory
 
 DEVICE = choose_device("auto")
 

@@ -38,11 +38,13 @@ class Peer(nn.Module):
 
 def peer_step(model: Decoder, config: RunConfig, hardware: Hardware, compiled: bool) -> Callable[[int, Batch], None]:
     peer = Peer(model).to(DEVICE)
-    losses = torch.compile(weighted_losses, dynamic=False) if compiled else weighted_losses
+    mode = "reduce-overhead" if DEVICE.type == "cuda" else "default"
+    losses = torch.compile(weighted_losses, mode=mode, dynamic=False) if compiled else weighted_losses
     optimizer = torch.optim.AdamW(peer.parameters(), 1e-6, fused=True)
     weights = list(config.train.loss_weights.values())
 
     def step(number: int, batch: Batch) -> None:
+        torch.compiler.cudagraph_mark_step_begin()
         first = number == PHASES["first"]
         objective = full_sequence_objective(batch, len(weights)) if first else task_objective(batch, weights)
         with hardware.autocast():
@@ -72,7 +74,7 @@ def compare(shape: str) -> None:
     small_batch = ["train.batch_size=8"] if shape == "paper" and DEVICE.type == "cpu" else []
     comparable = ["corpus=letters", "model.qk_norm=false", "optim.muon_lr=null", "train.lm_steps=1"]
     config = preset(f"experiment={shape}", *comparable, *small_batch)
-    hardware = choose_hardware(config.train, fixed_shapes=True)
+    hardware = choose_hardware(config.train, fixed_shapes=config.task.curriculum == 0)
     data = CountingData(load_corpus(CorpusSettings("letters")), config.task, "thinking", DEVICE)
     model = Decoder(config.model, len(data.vocabulary), data.vocabulary.counts)
     steps: dict[str, Callable[[int, Batch], object]] = {
@@ -83,11 +85,14 @@ def compare(shape: str) -> None:
     batch = data.batch(0, 1, config.train.batch_size)
     side = 1024 if DEVICE.type == "cpu" else 8192
     square = torch.randn(side, side, device=DEVICE, dtype=torch.bfloat16 if hardware.bf16 else torch.float32)
+    # The same product, by the library that is faster on some CPUs.
+    image = square.view(16, -1, 1, side).permute(0, 3, 1, 2)
+    convolve = partial(torch.conv2d, weight=square[:, :, None, None])
     for phase, number in PHASES.items():
         contestants = {name: partial(step, number, batch) for name, step in steps.items()}
-        contestants["matmul"] = partial(torch.mm, square, square)
+        contestants["matmul"], contestants["convolution"] = partial(torch.mm, square, square), partial(convolve, image)
         seconds = median_seconds(contestants, rounds=5 if small_batch else 40, warmup=1 if DEVICE.type == "cpu" else 3)
-        ours, peak = seconds["toylab"], 2 * side**3 / seconds["matmul"]
+        ours, peak = seconds["toylab"], 2 * side**3 / min(seconds["matmul"], seconds["convolution"])
         print(
             f"{shape} shape, batch {config.train.batch_size}, {phase} phase: {ours * 1e3:.0f} ms; "
             f"{seconds['eager'] / ours:.2f} times the eager peer, {seconds['compiled'] / ours:.2f} times the compiled; "

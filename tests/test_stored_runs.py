@@ -8,6 +8,7 @@ import yaml
 from support import ROOT, analyze, metric_rows, read_json, refusal_of, train
 
 from toylab import load_run
+from toylab.runs import RunFolder
 
 LOG_PROBABILITY = {"format_1/counting": -348.770, "format_1/boxes": -181.269}
 """Of all the gold outputs of the evaluation split, as the release that wrote the run worked it out."""
@@ -28,9 +29,29 @@ def test_a_stored_run_opens_is_analysed_and_resumes(stored):
     analyze(f"run={folder}", "study=behavior")
     assert len(pd.read_csv(folder / "analysis/behavior.csv")) == len(examples)
 
+    began = read_json(folder / "run.json")
     train(f"resume={folder}")
-    assert read_json(folder / "run.json")["status"] == "finished"
+    info = read_json(folder / "run.json")
+    assert info == began | {"status": "finished", "resumed_with": info["resumed_with"]}
+    assert info["resumed_with"]["device"] == "cpu"
     assert metric_rows(folder)[:-1] == rows and metric_rows(folder)[-1]["step"] == 24
+
+
+def test_a_stored_id_cannot_lead_out_of_the_folder(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored_runs/format_1/boxes", tmp_path / "run")
+    for path in (folder / "wandb/offline-run-0-a", tmp_path / "other"):
+        path.mkdir(parents=True)
+    RunFolder(folder).update_info(id="a/../../../other")
+    train(f"resume={folder}", "wandb.mode=offline")
+    assert (tmp_path / "other").exists()
+
+
+def test_opening_an_earlier_checkpoint_than_the_last_is_not_silent(stored):
+    folder, _ = stored
+    last = RunFolder(folder).steps()[-1]
+    RunFolder(folder).checkpoint(last + 1).write_bytes(b"cut short")
+    with pytest.warns(UserWarning, match=f"Using step {last}"):
+        load_run(folder)
 
 
 @pytest.mark.parametrize(

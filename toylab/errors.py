@@ -12,8 +12,10 @@ class NotMeasurable(Exception):
     """This model or this task offers no data for a measurement. Its message says why."""
 
 
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    return "".join(f" Did you mean {nearest}?" for nearest in difflib.get_close_matches(name, known, n=1))
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UserError:
     options = sorted(known)
-    nearest = difflib.get_close_matches(name, options, n=1)
-    hint = f" Did you mean {nearest[0]}?" if nearest else ""
-    return UserError(f"Unknown {kind} '{name}'.{hint} Choose from: {', '.join(options)}.")
+    return UserError(f"Unknown {kind} '{name}'.{did_you_mean(name, options)} Choose from: {', '.join(options)}.")

@@ -1,10 +1,12 @@
 """A run folder opened for analysis."""
 
+import warnings
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 
 from toylab.config import RunConfig
+from toylab.devices import choose_device
 from toylab.errors import NotMeasurable, UserError
 from toylab.model.decoder import Decoder
 from toylab.runs import RunFolder
@@ -14,7 +16,6 @@ from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
 from toylab.tasks.task import ToyTask
 from toylab.training.checkpoints import load_weights
-from toylab.training.hardware import choose_device
 
 
 class Run:
@@ -82,4 +83,7 @@ class Run:
 
 def load_run(path: str | Path, step: int | None = None, device: str = "auto") -> Run:
     """Open a run at a step, or at its last checkpoint that can be read. It has `subject`, `task` and `config`."""
-    return Run(RunFolder(Path(path)), step, device)
+    run = Run(RunFolder(Path(path)), step, device)
+    if run.skipped:
+        warnings.warn(f"Using step {run.step}. {run.skipped[0]}", stacklevel=2)
+    return run

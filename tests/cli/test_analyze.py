@@ -157,6 +157,24 @@ def test_an_interrupted_analysis_keeps_its_finished_studies(run, monkeypatch):
     assert 'id="behavior"' not in page and "files for learning, behavior come from other checkpoints" in page
 
 
+def test_interrupted_dynamics_goes_on_from_the_checkpoint_that_it_reached(run, monkeypatch, tmp_path):
+    measure, calls, command = Heads.measure, [], [f"run={run}", "study=dynamics", "study.over=[heads]"]
+
+    def interrupt_the_third(*arguments):
+        calls.append(None)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return measure(*arguments)
+
+    analyze(*command, f"out={tmp_path}/whole")
+    monkeypatch.setattr(Heads, "measure", interrupt_the_third)
+    with pytest.raises(SystemExit):
+        analyze(*command)
+    analyze(*command)
+    assert len(calls) == len(list(run.glob("checkpoints/step_*"))) + 1
+    assert (run / "analysis/dynamics.csv").read_bytes() == (tmp_path / "whole/dynamics.csv").read_bytes()
+
+
 def test_users_text_stays_text_and_stored_settings_are_never_resolved(run, monkeypatch):
     monkeypatch.setenv("SECRET", "leaked")
     config = yaml.safe_load((run / "config.yaml").read_text()) | {"experiment": "${oc.env:SECRET}"}

@@ -203,7 +203,7 @@ def test_a_loss_that_is_not_finite_keeps_only_good_checkpoints(tmp_path):
         ("mode=thinkng", "Did you mean thinking?"),
         ("experiment=fast", "paper, quick, smoke"),
         ("task=countin", "Did you mean counting?"),
-        ("train.step=5", "no setting train.step"),
+        ("train.step=5", "no setting train.step. Did you mean train.steps?"),
         ("+train.step=5", "no setting train.step"),
         ("train.steps=0", "train.steps=0 is not valid"),
         ("task.trace=short", "'paper', 'numbered'"),

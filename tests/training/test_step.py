@@ -150,6 +150,16 @@ def test_bfloat16_keeps_float32_weights_and_nearly_the_same_loss():
     assert all(parameter.dtype == torch.float32 for parameter in model.parameters())
 
 
+def test_bfloat16_keeps_the_gradient_of_the_first_blocks_table():
+    model = random_model(small_data().vocabulary)
+    tokens, gradients = torch.randint(4, 6, (64, 32), generator=torch.Generator().manual_seed(0)), []
+    for bf16 in (False, True):
+        with Hardware(torch.device("cpu"), bf16=bf16).autocast():
+            total = model(tokens)[:, :, 0].float().sum()
+        gradients += torch.autograd.grad(total, model.blocks[0].value.weight)
+    assert (gradients[1] - gradients[0]).norm() < 0.05 * gradients[0].norm()
+
+
 def test_checkpoint_steps():
     assert sorted(TrainSettings().checkpoint_steps()) == list(range(0, 10_001, 100))
     assert sorted(TrainSettings(steps=1000, checkpoints=4, checkpoint_spacing="log").checkpoint_steps()) == [

@@ -9,7 +9,8 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from toylab.cli.code import load_code
-from toylab.cli.shell import one_line_errors, overrides, quote_numeric_paths, resolved, run_hydra
+from toylab.cli.messages import one_line_errors
+from toylab.cli.shell import overrides, quote_numeric_paths, resolved, run_hydra
 from toylab.errors import UserError
 
 OF_RUNS = ("run", "step", "group_by", "export")
@@ -58,7 +59,7 @@ def _job(composed: DictConfig) -> None:
 
 
 def _of_runs(values: dict[str, Any], typed: Sequence[str]) -> None:
-    from toylab.cli.analysis import AnalyzeConfig, analyze, export
+    from toylab.cli.of_runs import AnalyzeConfig, analyze, export
     from toylab.settings import parse_settings
 
     config = parse_settings(AnalyzeConfig, values)

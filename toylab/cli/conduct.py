@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 
 from toylab.cli.progress import Bar
+from toylab.devices import cpu_threads
 from toylab.studies.analysis import Analysis
 from toylab.studies.registry import Suite
 from toylab.studies.study import Study
-from toylab.training.hardware import cpu_threads
 
 
 def conduct(

@@ -15,8 +15,9 @@ from toylab.cli.progress import Bar
 from toylab.cli.provenance import git_commit, versions
 from toylab.cli.request import check_same_run
 from toylab.cli.sweep import StopRequest, Sweep
-from toylab.cli.tracking import Tracker
+from toylab.cli.wandb_mirror import Tracker
 from toylab.config import RunConfig
+from toylab.devices import choose_device, cpu_threads, keep_freed_memory
 from toylab.errors import UserError
 from toylab.model.decoder import Decoder
 from toylab.runs import RunFolder, runs_below
@@ -28,7 +29,7 @@ from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
 from toylab.tasks.counting.corpus import SHAKESPEARE_SHA256, load_corpus, text_hash
 from toylab.training.checkpoints import check_disk_space, load_weights
-from toylab.training.hardware import choose_device, choose_hardware, cpu_threads, keep_freed_memory
+from toylab.training.hardware import choose_hardware
 from toylab.training.loop import Metrics, Trainer
 from toylab.training.step import Stepper
 
@@ -89,6 +90,11 @@ class Job:
             yield f"train.lm_steps={train.lm_steps} covers the whole run, so the task's own loss is never trained."
         if self.config.optim.warmup_steps >= train.steps:
             yield f"optim.warmup_steps={self.config.optim.warmup_steps} covers the whole run."
+        device = self.hardware.device.type
+        if self.folder.exists() and (began := self.folder.info()["device"]) != device:
+            yield f"this run began on {began}, and draws other batches on {device}."
+        if self.config.experiment == "paper" and device == "cpu":
+            yield "experiment=paper is meant for a GPU. At its full size, it takes days on a CPU."
         if train.device == "auto" and os.environ.get("CUDA_VISIBLE_DEVICES") == "" and torch.version.cuda:
             yield "any GPU is hidden from this job. With submitit, add hydra.launcher.gpus_per_node=1."
 
@@ -134,19 +140,20 @@ class Job:
             "status": "running",
             "id": secrets.token_hex(6),
             "sweep": self.sweep.group() if self.sweep else None,
-            "versions": versions(),
-            "git_commit": git_commit(),
             "corpus_sha256": self.corpus_hash,
-            "code_sha256": sorted(LOADED),
         }
-        self.folder.create(plain(self.config), info | self.hardware.describe(), self.record)
+        self.folder.create(plain(self.config), info | self._provenance(), self.record)
+
+    def _provenance(self) -> dict[str, object]:
+        code = {"versions": versions(), "git_commit": git_commit(), "code_sha256": sorted(LOADED)}
+        return {**code, **self.hardware.describe()}
 
     def _train(self, trainer: Trainer) -> dict[str, float | None] | None:
         summary = None
         try:
-            code = {"versions": versions(), "git_commit": git_commit(), "code_sha256": sorted(LOADED)}
-            changed = {"resumed_with": code} if not code.items() <= self.folder.info().items() else {}
-            self.folder.update_info(status="running", **self.hardware.describe(), **changed)
+            now = self._provenance()
+            changed = {} if now.items() <= self.folder.info().items() else {"resumed_with": now}
+            self.folder.update_info(status="running", **changed)
             with self.bar.shown():
                 if trainer.run():
                     summary = trainer.summary()

@@ -1,7 +1,6 @@
 """From a pretrained model and a task to an analysis. Only this module and export load the bridge."""
 
 import hashlib
-import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,10 +12,10 @@ from pydantic import Field
 from pretrained_bridge.export import is_export, read_export
 from pretrained_bridge.models import LocalModel, Model, RemoteModel
 from pretrained_bridge.settings import HfSettings
-from toylab.cli.code import LOADED
 from toylab.cli.conduct import conduct
 from toylab.cli.progress import Bar
-from toylab.cli.provenance import source_hash, versions
+from toylab.cli.provenance import fingerprint, source_hash
+from toylab.devices import choose_device
 from toylab.errors import UserError
 from toylab.settings import parse_settings, plain, settings
 from toylab.studies.analysis import Analysis, Case
@@ -34,7 +33,6 @@ from toylab.tasks.needles.passage import PassageBuilder
 from toylab.tasks.needles.settings import NeedlesMode, NeedlesSettings
 from toylab.tasks.needles.task import NeedlesTask
 from toylab.tasks.task import GREEDY, SPLITS, Sampling
-from toylab.training.hardware import choose_device
 
 RUNS_A_MODEL = ("toylab/subject", "toylab/model", "pretrained_bridge")
 """The code on which the result of a pass depends."""
@@ -99,15 +97,8 @@ def analyze_pretrained(config: PretrainedConfig, task: Mapping[str, Any]) -> Pat
     # How a server is called changes no result.
     same_results = replace(hf, concurrency=1, retries=0, timeout=1)
     inputs = [plain(replace(config, hf=same_results, out=None, study=replace(config.study, name="all"))), dict(task)]
-    code = [
-        [model.identity() for model in models],
-        [case.facts for case in cases],
-        versions(),
-        source_hash(),
-        sorted(LOADED),
-    ]
-    fingerprint = hashlib.sha256(json.dumps(inputs + code).encode()).hexdigest()
-    analysis = Analysis(cases, store, fingerprint, suite.paper)
+    identities, facts = [model.identity() for model in models], [case.facts for case in cases]
+    analysis = Analysis(cases, store, fingerprint(*inputs, identities, facts), suite.paper)
     return conduct(analysis, suite, studies, f"toylab: {name}", bar)
 
 

@@ -1,12 +1,14 @@
 """Which code made a result."""
 
 import hashlib
+import json
 import platform
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 
+from toylab.cli.code import LOADED
 from toylab.cli.shell import PACKAGE
 
 LIBRARIES = ("toylab", "torch", "numpy", "scipy", "scikit-learn", "pandas", "safetensors", "hydra-core")
@@ -32,3 +34,8 @@ def git_commit() -> str | None:
 def source_hash(packages: Sequence[str] = ("toylab", "pretrained_bridge")) -> str:
     files = sorted(path for package in packages for path in (PACKAGE.parent / package).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def fingerprint(*inputs: object) -> str:
+    """Changes with the inputs, the libraries' versions, our source, and the user's `code`."""
+    return hashlib.sha256(json.dumps([*inputs, versions(), source_hash(), sorted(LOADED)]).encode()).hexdigest()

@@ -1,28 +1,26 @@
-"""Starts Hydra for a command, and turns every failure that is not a bug into one line."""
+"""Starts Hydra for a command."""
 
-import errno
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, QuotedString
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import ConfigCompositionException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from toylab.errors import UserError, unknown_name
+from toylab.cli.messages import one_line_errors
+from toylab.errors import UserError, did_you_mean
+from toylab.settings import flatten
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configuration inside the package, and a checkout beside it.
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
 PATH_KEYS = r"out|resume|run|export|init_from|corpus\.path|hf\.name|hf\.revision|task\.haystack|task\.path|code"
-PRETRAINED_EXTRA = ("transformers", "accelerate", "httpx", "psutil", "tenacity")
 
 
 def overrides(arguments: Sequence[str]) -> list[Override]:
@@ -48,63 +46,20 @@ def run_hydra(config_name: str, job: Callable[[DictConfig], None]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the wording to us.
     if not is_sweep():  # Hydra prints a line of its own for any error that leaves a job.
         job = one_line_errors()(job)
-    hydra.main(str(CONF), config_name, version_base="1.3")(job)()
+    try:
+        hydra.main(str(CONF), config_name, version_base="1.3")(job)()
+    except ConfigCompositionException as error:
+        if key := re.match("Could not override '(.+?)'", str(error)):
+            hint = did_you_mean(key[1], _keys(config_name))
+            raise UserError(f"There is no setting {key[1]}.{hint} --help lists the settings.") from None
+        raise
+
+
+def _keys(config_name: str) -> list[str]:
+    task = [argument for argument in sys.argv if re.fullmatch(r"task=\w+", argument)]
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        return list(flatten(resolved(hydra.compose(config_name, task))))
 
 
 def is_sweep() -> bool:
     return bool({"-m", "--multirun"} & set(sys.argv))
-
-
-@contextmanager
-def one_line_errors() -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        print(
-            "Interrupted. What was finished is kept, and the same command goes on from there.",
-            file=sys.stderr,
-        )
-        raise SystemExit(130) from None
-    except Exception as error:
-        if (message := explain(error)) is None:
-            raise
-        raise SystemExit(f"Error: {message}") from None
-
-
-def explain(error: Exception) -> str | None:
-    """The cause and the remedy, or None for a bug."""
-    if isinstance(error, UserError):
-        return " ".join(str(error).split())
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return f"The disk is full ({error.strerror}). Free some space and repeat the command; checkpoints are kept."
-    if isinstance(error, OSError) and error.filename:
-        return f"Cannot use {error.filename}: {error.strerror}. Choose another path."
-    if isinstance(error, ModuleNotFoundError) and (library := str(error.name).partition(".")[0]) in PRETRAINED_EXTRA:
-        return f"This needs {library}, which is not installed. Run: pip install {' '.join(PRETRAINED_EXTRA)}"
-    if type(error).__name__ == "OutOfMemoryError":
-        return (
-            "The GPU ran out of memory. Train in another folder with a higher train.accumulation, "
-            "or analyse with a lower hf.memory_mb or with hf.device_map=auto."
-        )
-    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error)):
-        return "There is too little memory for this. Choose a smaller model, batch or length."
-    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
-        return _unknown_choice(error.missing_cfg_file, error.options or [])
-    if isinstance(error, HydraException | OmegaConfBaseException):
-        cause = str(error).strip().splitlines()[0].rstrip(".")
-        if key := re.match("Could not override '(.+?)'", cause):
-            return f"There is no setting {key[1]}. --help lists the settings."
-        if cause.startswith("Ambiguous value"):
-            return f"{cause}. Add -m to sweep over several values, or write a list as [a,b]."
-        return f"Cannot read the command line: {cause}. --help shows how to write it; quote a path with odd characters."
-    return None
-
-
-def _unknown_choice(path: str, options: Sequence[str]) -> str:
-    group, _, name = path.rpartition("/")
-    if group == "preset":
-        task, _, experiment = name.rpartition("_")
-        if presets := [option.rpartition("_")[2] for option in options if option.rpartition("_")[0] == task]:
-            return f"task={task} has no experiment={experiment}. Choose from: {', '.join(presets)}."
-        return f"task={task} is for pretrained models, and cannot be trained on. Use it with analyze."
-    return str(unknown_name(group, name, options))

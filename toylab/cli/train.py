@@ -14,16 +14,8 @@ from hydra.core.override_parser.types import Glob, Override
 from omegaconf import DictConfig
 
 from toylab.cli.code import load_code
-from toylab.cli.shell import (
-    explain,
-    is_sweep,
-    one_line_errors,
-    overrides,
-    quote_numeric_paths,
-    resolved,
-    run_hydra,
-    text_of,
-)
+from toylab.cli.messages import explain, one_line_errors
+from toylab.cli.shell import is_sweep, overrides, quote_numeric_paths, resolved, run_hydra, text_of
 from toylab.cli.sweep import StopRequest, Sweep
 from toylab.errors import UserError
 

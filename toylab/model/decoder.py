@@ -109,8 +109,8 @@ def rotate(x: Heads, angles: Float[Tensor, "#batch token 1 pair"]) -> Heads:
 
 
 class Linear(nn.Linear):
-    """In training on a CPU, a large product runs as a 1 x 1 convolution: torch gives that to oneDNN, and a plain
-    product to MKL, which runs at half the speed on AMD's processors."""
+    """In training on a CPU, a large product runs as a 1 x 1 convolution. Given 16 rows or two threads, torch sends
+    that to oneDNN, and a plain product to MKL, which runs at half the speed on AMD's processors."""
 
     def forward(self, x: Stream) -> Stream:
         large = x.is_cpu and x.requires_grad and not torch.compiler.is_compiling() and x.shape[:-1].numel() >= 1024
@@ -163,6 +163,12 @@ class Block(nn.Module):
         hidden = F.gelu(self.mlp_in(self.mlp_norm(x)), approximate="tanh")
         x = x + tap.visit("mlp_out", self.layer, self.mlp_out(hidden))
         return tap.visit("resid_post", self.layer, x)
+
+
+def _look_up(tokens: Int[Tensor, "batch token"], table: Float[Tensor, "vocabulary head dim"]) -> Heads:
+    # A CPU would add up the gradients of a bfloat16 table in bfloat16, and lose most of them.
+    rows = table.flatten(1).to(torch.promote_types(table.dtype, torch.float32))
+    return F.embedding(tokens, rows).type_as(table).unflatten(-1, table.shape[1:])
 
 
 class Decoder(nn.Module):
@@ -226,7 +232,7 @@ class Decoder(nn.Module):
             first = keep_from if shortcuts and block.layer == self.shape.layers else 0
             if shortcuts and block.layer == 1:
                 tables = block.project(self.embedding.weight[None])
-                q, k, v = (F.embedding(tokens, t[0].flatten(1)).unflatten(-1, t.shape[2:]) for t in tables)
+                q, k, v = (_look_up(tokens, table[0]) for table in tables)
                 q = q[:, first:]
             else:
                 q, k, v = block.project(x, first)

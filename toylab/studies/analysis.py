@@ -1,20 +1,24 @@
 """Runs studies over many models, and makes one report of all that has been measured."""
 
+import hashlib
+import json
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 from toylab.errors import NotMeasurable
+from toylab.files import write_atomically
 from toylab.report import Block, Note, Section, Table, write_report
 from toylab.studies import charts
 from toylab.studies.claims import judge
 from toylab.studies.results import Results, RunLabel
 from toylab.studies.store import Store, estimates_file
-from toylab.studies.study import Context, Row, Study, stack
+from toylab.studies.study import Context, Part, Row, Study, stack
 
 INTERVALS = (
     "Intervals are 95%. A single run has Wilson's interval or a bootstrap over its blocks. A group of runs has "
@@ -54,7 +58,7 @@ class Analysis:
         notes: dict[str, list[str]] = defaultdict(list)
         for case in self.cases:
             run = case.label.name
-            context = replace(case.open(), publish=self._publisher(study, case))
+            context = replace(case.open(), publish=self._publisher(study, case), keep=partial(self._keep, study, run))
             try:
                 tables, estimates = study.run(context)
             except NotMeasurable as reason:
@@ -69,6 +73,14 @@ class Analysis:
             after_each()
         self.store.save(study.name, self.fingerprint, {name: stack(frames) for name, frames in parts.items()}, notes)
         shutil.rmtree(self.store.in_progress, ignore_errors=True)
+
+    def _keep(self, study: Study, run: str, name: str, measure: Callable[[], Part]) -> Part:
+        key = hashlib.sha256(json.dumps([self.fingerprint, study.name, run, name]).encode()).hexdigest()
+        path = self.store.in_progress / f".{key}.json"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, json.dumps(measure()))
+        return json.loads(path.read_bytes())
 
     def _publisher(self, study: Study, case: Case) -> Callable[[pd.DataFrame], None]:
         """A study that is started again gives all its rows again, the finished ones at once."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from toylab.errors import unknown_name
 from toylab.studies.ablation import Ablation
 from toylab.studies.behavior import Behavior
-from toylab.studies.dynamics import CountingDynamics, Dynamics
+from toylab.studies.dynamics import Dynamics
+from toylab.studies.dynamics.counting import CountingDynamics
 from toylab.studies.geometry import Geometry
 from toylab.studies.heads import Heads
 from toylab.studies.laws import Laws
@@ -53,12 +54,12 @@ class Suite:
     paper: str | None = None
     followed: Sequence[str] = ("behavior", "heads")
     """What `dynamics` runs by default."""
+    dynamics_kind: type[Dynamics] = Dynamics
 
     @property
     def dynamics(self) -> Dynamics:
         studies = {study.name: study for study in (*self.usual, *self.others, *OWN_STUDIES.values())}
-        kind = CountingDynamics if "geometry" in self.followed else Dynamics
-        return kind(studies, [*self.followed, *OWN_STUDIES])
+        return self.dynamics_kind(studies, [*self.followed, *OWN_STUDIES])
 
     @property
     def studies(self) -> dict[str, Study]:
@@ -80,6 +81,7 @@ SUITES = {
         PATHWAY,
         "Appendix G of “Targeted Retrieval, Compact Representations”",
         ("behavior", "heads", "geometry"),
+        CountingDynamics,
     ),
     "needles": Suite((APPENDIX_G[0], Laws(), *APPENDIX_G[1:], *PATHWAY, Transfer())),
     "boxes": Suite(TRACKING, paper="“Do Language Models Track Entities Across State Changes?”", followed=("behavior",)),

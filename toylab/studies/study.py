@@ -21,6 +21,8 @@ from toylab.tasks.haystack import HaystackTask
 from toylab.tasks.task import Split, Task
 
 Row = dict[str, Any]
+Part = dict[str, list[Any]]
+"""A piece of a long study, as JSON can hold it."""
 FEW_HEADS = 64
 """Up to this many, a model's heads are tried one by one."""
 
@@ -46,6 +48,7 @@ class Context:
     With `brief`, a study leaves out its baselines and its side experiments: it is being run at many steps.
     With a `trace`, every study of a mechanism sees that one: the model's own or the gold. Without, each has the
     one that Appendix G gives it. `publish` takes rows that users may want to see before the study ends.
+    `keep` works out a named part, unless an attempt that was interrupted has left it.
     """
 
     generator: Generator
@@ -57,6 +60,7 @@ class Context:
     history: Callable[[], Sequence[Row]] = list
     trace: Literal["own", "gold"] | None = None
     publish: Callable[[pd.DataFrame], None] = lambda rows: None
+    keep: Callable[[str, Callable[[], Part]], Part] = lambda name, measure: measure()
     notes: list[str] = field(default_factory=list)
 
     @property

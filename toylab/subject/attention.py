@@ -55,7 +55,7 @@ class Sight:
         seen = ((branches == SHARED) | (branches == own_branch)) & (positions <= position)
         return seen if window is None else seen & (positions > position - window)
 
-    def blocks(self, window: int | None) -> Iterator[tuple[slice, slice, Visible]]:
+    def blocks(self, window: int | None, device: torch.device) -> Iterator[tuple[slice, slice, Visible]]:
         """A few queries at a time, with the run of slots that they can reach and the mask between them."""
         count = self.query_positions.shape[1]
         if count <= QUERIES_AT_ONCE:  # Every layer would work out the same.
@@ -63,9 +63,13 @@ class Sight:
                 self._short[window] = self._block(0, count, window)
             yield slice(None), *self._short[window]
             return
+        # The masks are large, so they are made where they are used.
+        moved = Sight(
+            self.slot_positions.to(device), self.slot_branches.to(device), self.query_positions.to(device), self.causal
+        )
         for first in range(0, count, QUERIES_AT_ONCE):
             stop = min(first + QUERIES_AT_ONCE, count)
-            yield slice(first, stop), *self._block(first, stop, window)
+            yield slice(first, stop), *moved._block(first, stop, window)
 
     def _block(self, first: int, stop: int, window: int | None) -> tuple[slice, Visible]:
         earlier = len(self.slot_branches) - self.query_positions.shape[1]
@@ -75,7 +79,7 @@ class Sight:
             reached = (self.slot_positions > oldest) & (self.slot_positions != NEVER)
             start = min(int(reached.any(dim=0).byte().argmax()), earlier + first)
         slots = slice(start, earlier + stop)
-        return slots, self.visible(torch.arange(first, stop)[None], window, slots)
+        return slots, self.visible(torch.arange(first, stop, device=self.slot_branches.device)[None], window, slots)
 
 
 def attend(q: Heads, k: Heads, v: Heads, sight: Sight, rule: AttentionRule) -> Heads:
@@ -87,7 +91,7 @@ def attend(q: Heads, k: Heads, v: Heads, sight: Sight, rule: AttentionRule) -> H
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=rule.scale).transpose(1, 2)
     parts = []
-    for queries, slots, visible in sight.blocks(rule.window):
+    for queries, slots, visible in sight.blocks(rule.window, q.device):
         parts.append(_attend_block(q[:, queries], k[:, slots], v[:, slots], visible.to(q.device), rule, group))
     return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 

@@ -1,12 +1,10 @@
 """Between a task that writes text and a model that reads tokens."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Protocol
-
-Spans = Mapping[str, Sequence[range]]
 
 
 @dataclass(frozen=True)

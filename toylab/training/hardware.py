@@ -1,17 +1,14 @@
 """Where and how a step runs: the device, the precision, the compiler, and the processes of `torchrun`."""
 
-import ctypes
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+from toylab.devices import choose_device
 from toylab.errors import UserError
 from toylab.training.settings import TrainSettings
 
@@ -53,17 +50,6 @@ class Hardware:
         }
 
 
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda":
-        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-    available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    if name not in available:
-        raise UserError(f"There is no device {name} here. Choose from: auto, {', '.join(available)}.")
-    return torch.device(name)
-
-
 def choose_hardware(train: TrainSettings, fixed_shapes: bool) -> Hardware:
     """bfloat16 and the compiler are automatic on a GPU only: a CPU may lack the one and rarely repays the other."""
     device = choose_device(train.device)
@@ -87,24 +73,3 @@ def choose_hardware(train: TrainSettings, fixed_shapes: bool) -> Hardware:
         rank=dist.get_rank() if processes > 1 else 0,
         processes=processes,
     )
-
-
-@contextmanager
-def cpu_threads(count: int) -> Iterator[None]:
-    """Give torch this many threads, and numpy one: its matrices here are small, and idle threads spin."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        with threadpool_limits({"libscipy_openblas": 1}):
-            yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from handing each large tensor back to the system, only to fault it in again next step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_max, 0)

@@ -31,7 +31,7 @@ class Stepper:
         self._module: nn.Module = DistributedDataParallel(model) if hardware.processes > 1 else model
         # A CUDA graph reuses its gradient buffers, so nothing may accumulate into them.
         alone = train.accumulation == hardware.processes == 1
-        self._graphs = hardware.compile and hardware.device.type == "cuda" and alone
+        self._graphs = hardware.compile and hardware.fixed_shapes and hardware.device.type == "cuda" and alone
         self._losses: Callable[..., Tensor] = weighted_losses
         if hardware.compile:
             torch.compiler.reset()  # A sweep's earlier jobs would use up the limit on recompiling.

@@ -13,7 +13,7 @@ from toylab.studies.behavior import ERROR, TEXT, scored_with_text
 from toylab.studies.claims import Claim
 from toylab.studies.results import Results, Tables
 from toylab.studies.study import Context, Row, Study, measured
-from toylab.studies.tracking.common import asked, boxes_of, figure, object_tokens, stories_of, tally
+from toylab.studies.tracking.common import asked, boxes_of, nonthinking, object_tokens, stories_of, tally
 from toylab.tasks.boxes.task import BoxExample
 
 SHARES = ("accuracy", "precision", "recall", "first_token")
@@ -26,13 +26,13 @@ class TrackingBehavior(Study):
         Claim(
             "Operations on a box make it harder to track",
             "Table 4",
-            figure("cost_of_operations"),
+            nonthinking("cost_of_operations"),
             above=0,
         ),
         Claim(
             "The first token is right more often than the whole answer",
             "0.72 (91% against 19%)",
-            figure("first_token_lead"),
+            nonthinking("first_token_lead"),
             above=0,
         ),
     )
@@ -96,7 +96,7 @@ class TrackingBehavior(Study):
             "Accuracy, precision and recall are of the set of objects in a free-running answer. The rest are of the "
             "right objects as the next token, for boxes that are not empty, and after the gold trace if there is one.",
         )
-        drawn, panels = charts.grid(2, len(SHARES), height=2.4)
+        figure, panels = charts.grid(2, len(SHARES), height=2.4)
         for name, by_count, by_kind in zip(SHARES, *panels, strict=True):
             charts.lines(by_count, results.select(f"{name}_by_operations"), "operations")
             charts.label(by_count, name.replace("_", " "), "operations on the queried box")
@@ -108,7 +108,7 @@ class TrackingBehavior(Study):
             "Tracking for each number and kind of operation (the paper's Table 4)",
             "Only operations that name the queried box count, and a MOVE names two boxes.",
             "behavior_summary.csv",
-            drawn,
+            figure,
         )
 
 

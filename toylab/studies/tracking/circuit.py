@@ -17,7 +17,7 @@ from toylab.studies import charts
 from toylab.studies.claims import Claim
 from toylab.studies.results import Results, Tables, matching
 from toylab.studies.study import Context, Row, measured, stack
-from toylab.studies.tracking.common import DesignedStudy, asked, boxes_of, figure, object_tokens, solved_trials
+from toylab.studies.tracking.common import DesignedStudy, asked, boxes_of, nonthinking, object_tokens, solved_trials
 from toylab.subject import Head
 from toylab.tasks.boxes.task import BoxExample, Trials
 
@@ -110,19 +110,22 @@ class CircuitStudy(DesignedStudy):
         Claim(
             "Four groups of heads fetch a described object",
             "Figure 3c",
-            figure("over_random", target="description"),
+            nonthinking("over_random", target="description"),
             above=0,
             caveat=partial(_empty_groups, "description"),
         ),
         Claim(
             "Four groups of heads fetch a put object",
             "Figure 3c",
-            figure("over_random", target="put"),
+            nonthinking("over_random", target="put"),
             above=0,
             caveat=partial(_empty_groups, "put"),
         ),
         Claim(
-            "The two circuits share more of A and B than of C and D", "Figure 3b", figure("late_overlap_lead"), above=0
+            "The two circuits share more of A and B than of C and D",
+            "Figure 3b",
+            nonthinking("late_overlap_lead"),
+            above=0,
         ),
     )
 
@@ -153,7 +156,7 @@ class CircuitStudy(DesignedStudy):
 
     def show(self, results: Results) -> Iterator[Block]:
         runs = [run for run in results.first_runs() if len(results.per_run("size", run=run.name))]
-        drawn, panels = charts.grid(len(runs) * len(TARGETS), len(GROUPS), height=2.1)
+        figure, panels = charts.grid(len(runs) * len(TARGETS), len(GROUPS), height=2.1)
         scores, rows_of_panels = results.table("circuit.csv"), iter(panels)
         for run in runs:
             for target in TARGETS:
@@ -169,10 +172,10 @@ class CircuitStudy(DesignedStudy):
             "How far the object's log-probability falls when one head's path is patched from a story with other "
             "objects, in a group's first run. Crosses mark the heads that are kept.",
             "circuit.csv",
-            drawn,
+            figure,
         )
         groups = results.groups_with("top_k")
-        drawn, panels = charts.grid(len(groups), 3)
+        figure, panels = charts.grid(len(groups), 3)
         for group, (whole, swapped, shared) in zip(groups, panels, strict=True):
             charts.bars(whole, results.select("top_k", group=group), "kept", "target")
             charts.label(whole, f"Faithfulness: {group}", y="top-2 accuracy")
@@ -188,7 +191,7 @@ class CircuitStudy(DesignedStudy):
             "All heads outside a circuit are held at their means, at every token. A faithful circuit is near the "
             "model and above random heads. A single run gives no interval for the overlap.",
             "circuit_summary.csv",
-            drawn,
+            figure,
         )
         yield Table(
             "Minimality",

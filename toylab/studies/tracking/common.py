@@ -33,7 +33,7 @@ def stories_of(context: Context, split: Split) -> list[BoxExample]:
     return cast(list[BoxExample], context.examples(split))
 
 
-def figure(measure: str, **keys: Any) -> Quantity:
+def nonthinking(measure: str, **keys: Any) -> Quantity:
     """The paper's models answer at once."""
     return Quantity("nonthinking", measure, **keys)
 

@@ -13,7 +13,7 @@ from toylab.studies import charts
 from toylab.studies.claims import Claim
 from toylab.studies.results import Results, Tables
 from toylab.studies.study import Context, Row, measured, stack
-from toylab.studies.tracking.common import DesignedStudy, answers, boxes_of, enough, figure
+from toylab.studies.tracking.common import DesignedStudy, answers, boxes_of, enough, nonthinking
 from toylab.studies.tracking.nulling import METHODS, Tagged, at_the_best_layer
 from toylab.studies.tracking.tags import TOKENS, fit_tags
 from toylab.tasks.boxes.designs import OPERATIONS
@@ -43,25 +43,25 @@ class Erase(DesignedStudy):
         Claim(
             "Without the remove tag on its token, a removed object returns",
             "Figure 9",
-            figure("effect", operation="remove", token="object"),
+            nonthinking("effect", operation="remove", token="object"),
             above=0,
         ),
         Claim(
             "So does an object that was moved out",
             "Figure 9",
-            figure("effect", operation="move_out", token="object"),
+            nonthinking("effect", operation="move_out", token="object"),
             above=0,
         ),
         Claim(
             "The remove tag on the box's token is idle",
             "Figure 9",
-            figure("effect", operation="remove", token="box_id"),
+            nonthinking("effect", operation="remove", token="box_id"),
             below=0.1,
         ),
         Claim(
             "Without the exist tag on the box's token, a put object is lost",
             "Figure 9",
-            figure("effect", operation="put", token="box_id"),
+            nonthinking("effect", operation="put", token="box_id"),
             above=0,
         ),
     )
@@ -100,7 +100,7 @@ class Erase(DesignedStudy):
 
     def show(self, results: Results) -> Iterator[Block]:
         for index, group in enumerate(results.groups_with("success"), start=1):
-            drawn, panels = charts.grid(2 * len(TOKENS), len(OPERATIONS), height=2.1)
+            figure, panels = charts.grid(2 * len(TOKENS), len(OPERATIONS), height=2.1)
             for (row, token), (column, operation) in itertools.product(enumerate(TOKENS), enumerate(OPERATIONS)):
                 keys = {"group": group, "operation": operation, "token": token}
                 curves = [
@@ -116,7 +116,7 @@ class Erase(DesignedStudy):
                 "Success is that the operation is undone for its object while the box's others stay. Below, that "
                 "success beside a random push as large, the other tag, the mean state, and keeping the tag alone.",
                 "erase_summary.csv",
-                drawn,
+                figure,
             )
         yield Table(
             "The tag less a random push, at the layer chosen on the selection split",

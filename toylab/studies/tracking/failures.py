@@ -11,7 +11,7 @@ from toylab.studies import charts
 from toylab.studies.claims import Claim
 from toylab.studies.results import Results, Tables, matching
 from toylab.studies.study import Context, Row, measured, stack
-from toylab.studies.tracking.common import FEWEST_TRIALS, DesignedStudy, answers, boxes_of, figure, tally
+from toylab.studies.tracking.common import FEWEST_TRIALS, DesignedStudy, answers, boxes_of, nonthinking, tally
 from toylab.studies.tracking.nulling import Tagged, at_the_best_layer, in_the_best_layer
 from toylab.studies.tracking.tags import fit_tags
 from toylab.tasks.boxes.designs import SCENARIOS
@@ -50,23 +50,25 @@ class Failures(DesignedStudy):
         Claim(
             "A REMOVE from the wrong box loses the object",
             "degeneration 0.84",
-            figure("excess", scenario="no_op"),
+            nonthinking("excess", scenario="no_op"),
             above=0,
         ),
         Claim(
             "Removing one of two namesakes loses the other",
             "degeneration 0.56",
-            figure("excess", scenario="shared_label"),
+            nonthinking("excess", scenario="shared_label"),
             above=0,
         ),
         Claim(
             "An object that is removed and put back is lost",
             "degeneration 0.62",
-            figure("excess", scenario="reintroduction"),
+            nonthinking("excess", scenario="reintroduction"),
             above=0,
         ),
-        Claim("Nulling the remove tag repairs the first", "0.66", figure("effect", scenario="no_op"), above=0),
-        Claim("Nulling the remove tag repairs the second", "0.73", figure("effect", scenario="shared_label"), above=0),
+        Claim("Nulling the remove tag repairs the first", "0.66", nonthinking("effect", scenario="no_op"), above=0),
+        Claim(
+            "Nulling the remove tag repairs the second", "0.73", nonthinking("effect", scenario="shared_label"), above=0
+        ),
     )
 
     def measure(self, context: Context) -> Tables:
@@ -115,7 +117,7 @@ class Failures(DesignedStudy):
 
     def show(self, results: Results) -> Iterator[Block]:
         groups = results.groups_with("degeneration")
-        drawn, panels = charts.grid(len(groups), 2, height=2.4)
+        figure, panels = charts.grid(len(groups), 2, height=2.4)
         for group, (failing, repaired) in zip(groups, panels, strict=True):
             charts.bars(failing, results.select("degeneration", group=group), "scenario", "prompt")
             charts.label(failing, group, y="degeneration rate")
@@ -128,7 +130,7 @@ class Failures(DesignedStudy):
             "excess over the same story without the REMOVE is due to the REMOVE. The repair nulls the tag on the "
             "object's token, in the layer that did best on other stories, and must keep the box's other objects.",
             "failures_summary.csv",
-            drawn,
+            figure,
         )
         shown = pd.concat([results.select(name) for name in ("excess", "effect", "accuracy", "precision", "recall")])
         yield Table(

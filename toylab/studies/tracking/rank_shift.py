@@ -12,7 +12,7 @@ from toylab.studies import charts
 from toylab.studies.claims import Claim
 from toylab.studies.results import Results, Tables
 from toylab.studies.study import Context, Row, measured, stack
-from toylab.studies.tracking.common import DesignedStudy, asked, boxes_of, figure, object_tokens, solved_trials
+from toylab.studies.tracking.common import DesignedStudy, asked, boxes_of, nonthinking, object_tokens, solved_trials
 
 SCOPES = ("queried", "irrelevant")
 LARGEST_SHIFT = 20
@@ -27,13 +27,13 @@ class RankShift(DesignedStudy):
         Claim(
             "REMOVE suppresses its object in the queried box",
             "Figure 6",
-            figure("excess", scope="queried", of="rank"),
+            nonthinking("excess", scope="queried", of="rank"),
             above=0,
         ),
         Claim(
             "It does so when another box is queried",
             "Figure 6",
-            figure("excess", scope="irrelevant", of="rank"),
+            nonthinking("excess", scope="irrelevant", of="rank"),
             above=0,
         ),
     )
@@ -82,7 +82,7 @@ class RankShift(DesignedStudy):
 
     def show(self, results: Results) -> Iterator[Block]:
         groups = results.groups_with("shift")
-        drawn, panels = charts.grid(len(groups), 2)
+        figure, panels = charts.grid(len(groups), 2)
         for group, row in zip(groups, panels, strict=True):
             for of, axes in zip(("logit", "rank"), row, strict=True):
                 charts.bars(axes, results.select("shift", group=group, of=of), "scope", "role", share=False)
@@ -93,7 +93,7 @@ class RankShift(DesignedStudy):
             f"A rank that grows is a token that sinks; its change is clipped at {LARGEST_SHIFT}. A removed object that "
             "sinks though another box is queried is suppressed globally. With Thinking, the gold trace is given.",
             "rank_shift_summary.csv",
-            drawn,
+            figure,
         )
         yield Table(
             "The removed object less all others",

@@ -13,7 +13,7 @@ from toylab.studies.claims import Claim
 from toylab.studies.results import Results, Tables, matching
 from toylab.studies.study import Context, Row, Study, measured, stack
 from toylab.studies.tracking import probing
-from toylab.studies.tracking.common import boxes_of, figure, over_guessing, stories_of, too_weak
+from toylab.studies.tracking.common import boxes_of, nonthinking, over_guessing, stories_of, too_weak
 from toylab.studies.tracking.probing import Sample, Target
 from toylab.tasks.boxes.task import BoxesTask, BoxExample
 from toylab.tasks.boxes.world import Contents, Story
@@ -80,28 +80,28 @@ class StateProbes(Study):
         Claim(
             "The last token holds the queried box's state",
             "non-trivial accuracy 0.89",
-            figure("gain", target="local"),
+            nonthinking("gain", target="local"),
             above=0,
             unless=too_weak,
         ),
         Claim(
             "It does not hold the state of all boxes",
             "under 0.3",
-            figure("chosen", target="global", metric="non_trivial", readout="probe"),
+            nonthinking("chosen", target="global", metric="non_trivial", readout="probe"),
             below=0.5,
             unless=too_weak,
         ),
         Claim(
             "An operation's box does not hold that box's state",
             "F1 0.18 (recall 29%, precision 13%)",
-            figure("chosen", target="after an operation", metric="F1", readout="probe"),
+            nonthinking("chosen", target="after an operation", metric="F1", readout="probe"),
             below=0.5,
             unless=too_weak,
         ),
         Claim(
             "No layer holds the prior state better than the final one",
             "Figure 2",
-            figure("prior_lead"),
+            nonthinking("prior_lead"),
             below=0.05,
             unless=too_weak,
         ),
@@ -142,7 +142,7 @@ class StateProbes(Study):
 
     def show(self, results: Results) -> Iterator[Block]:
         groups, shown = results.groups_with("by_layer"), [t for t in SHOWN if len(results.select("by_layer", target=t))]
-        drawn, panels = charts.grid(len(shown), len(groups), height=2.3)
+        figure, panels = charts.grid(len(shown), len(groups), height=2.3)
         for target, row in zip(shown, panels, strict=True):
             for group, axes in zip(groups, row, strict=True):
                 probing.draw_by_layer(axes, results, group, target, MAIN[target], [MAIN[target], "precision", "recall"])
@@ -152,10 +152,10 @@ class StateProbes(Study):
             "The first three are read at the prompt's last token, before any trace. Non-trivial accuracy counts only "
             "the objects that the story names, and is not balanced: hold it against the dashed baselines.",
             "state_probes_summary.csv",
-            drawn,
+            figure,
         )
         yield from probing.summary_tables(results, "state_probes_summary.csv")
-        drawn, panels = charts.grid(len(groups), len(PRIOR) - 1, height=2.4)
+        figure, panels = charts.grid(len(groups), len(PRIOR) - 1, height=2.4)
         for group, row in zip(groups, panels, strict=True):
             for operations, axes in enumerate(row, start=1):
                 charts.lines(axes, results.select("prior", group=group, operations=operations), "layer", "target")
@@ -166,5 +166,5 @@ class StateProbes(Study):
             "For stories that the model gets right, by the number of operations on the queried box. If layers applied "
             "the operations in turn, earlier states would peak in earlier layers than the final, local one.",
             "state_probes_summary.csv",
-            drawn,
+            figure,
         )

@@ -19,7 +19,7 @@ from toylab.studies import charts
 from toylab.studies.claims import Claim
 from toylab.studies.results import Results, Tables, matching
 from toylab.studies.study import Context, Row, measured, stack
-from toylab.studies.tracking.common import DesignedStudy, asked, boxes_of, figure, object_tokens, solved_trials
+from toylab.studies.tracking.common import DesignedStudy, asked, boxes_of, nonthinking, object_tokens, solved_trials
 from toylab.subject import Condition, Replace
 from toylab.tasks.boxes.task import BoxExample
 from toylab.tasks.task import Split
@@ -76,17 +76,17 @@ class Subspace(DesignedStudy):
     spans = ("answer_query",)
     teacher_forced = True
     claims = (
-        Claim("The last token carries the object's place in the story", "Figure 4", figure("order_gain"), above=0),
+        Claim("The last token carries the object's place in the story", "Figure 4", nonthinking("order_gain"), above=0),
         Claim(
             "The subspace of a described object's place serves a put one",
             "Figure 4b",
-            figure("transfer", label="order put"),
+            nonthinking("transfer", label="order put"),
             above=0,
         ),
         Claim(
             "The subspace of a put object's place serves a described one",
             "Figure 4c",
-            figure("transfer", label="order description"),
+            nonthinking("transfer", label="order description"),
             above=0,
         ),
     )
@@ -150,7 +150,7 @@ class Subspace(DesignedStudy):
 
     def show(self, results: Results) -> Iterator[Block]:
         groups = results.groups_with("accuracy")
-        drawn, panels = charts.grid(len(groups) * len(KINDS), 3, height=2.4)
+        figure, panels = charts.grid(len(groups) * len(KINDS), 3, height=2.4)
         for (group, kind), (*curves, shared) in zip(itertools.product(groups, KINDS), panels, strict=True):
             for source, axes in zip(SOURCES, curves, strict=True):
                 rows = results.select("accuracy", group=group, label=f"{kind} {source}")
@@ -169,5 +169,5 @@ class Subspace(DesignedStudy):
             "original has in the donor's place; if content, the donor's own object. Random masks are as large as "
             "learnt ones. After the last layer, content wins trivially.",
             "subspace_summary.csv",
-            drawn,
+            figure,
         )

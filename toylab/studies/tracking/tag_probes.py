@@ -9,7 +9,7 @@ from toylab.studies.claims import Claim
 from toylab.studies.results import Results, Tables, matching
 from toylab.studies.study import Context, Row, Study, measured, stack
 from toylab.studies.tracking import probing
-from toylab.studies.tracking.common import boxes_of, figure, over_guessing, stories_of, too_weak
+from toylab.studies.tracking.common import boxes_of, nonthinking, over_guessing, stories_of, too_weak
 from toylab.studies.tracking.tags import TOKENS, tag_sample
 from toylab.tasks.task import SPLITS
 
@@ -22,20 +22,26 @@ class TagProbesStudy(Study):
     teacher_forced = True
     claims = (
         Claim(
-            "An object's token carries its tag", "Figure 7", figure("gain", target="object"), above=0, unless=too_weak
+            "An object's token carries its tag",
+            "Figure 7",
+            nonthinking("gain", target="object"),
+            above=0,
+            unless=too_weak,
         ),
-        Claim("A box's token carries the tag", "Figure 7", figure("gain", target="box_id"), above=0, unless=too_weak),
+        Claim(
+            "A box's token carries the tag", "Figure 7", nonthinking("gain", target="box_id"), above=0, unless=too_weak
+        ),
         Claim(
             "The box's tag fades in later operations",
             "Figure 8",
-            figure("fading", target="box_id"),
+            nonthinking("fading", target="box_id"),
             above=0,
             unless=too_weak,
         ),
         Claim(
             "Tags do not accumulate across phrases",
             "accuracy about 0.33",
-            figure("gain", target="cumulative"),
+            nonthinking("gain", target="cumulative"),
             below=0.05,
             unless=too_weak,
         ),
@@ -70,7 +76,7 @@ class TagProbesStudy(Study):
 
     def show(self, results: Results) -> Iterator[Block]:
         groups = results.groups_with("by_layer")
-        drawn, panels = charts.grid(len(groups), len(MAIN))
+        figure, panels = charts.grid(len(groups), len(MAIN))
         for group, row in zip(groups, panels, strict=True):
             for (target, main), axes in zip(MAIN.items(), row, strict=True):
                 probing.draw_by_layer(axes, results, group, target, main, [main, "box", "object", "precision"])
@@ -80,10 +86,10 @@ class TagProbesStudy(Study):
             "Accuracy on the phrase's own pair, on all objects with its box, and on all boxes with its object. An "
             "object comes before its box, so a probe there can get the pair right by tagging every box: see precision.",
             "tag_probes_summary.csv",
-            drawn,
+            figure,
         )
         yield from probing.summary_tables(results, "tag_probes_summary.csv")
-        drawn, panels = charts.grid(len(groups), 2)
+        figure, panels = charts.grid(len(groups), 2)
         for group, (by_phrase, by_kind) in zip(groups, panels, strict=True):
             charts.lines(by_phrase, results.select("by_phrase", group=group), "phrase", "target")
             charts.label(by_phrase, group, "phrase", "accuracy on the pair")
@@ -94,5 +100,5 @@ class TagProbesStudy(Study):
             "Tags along the story (the paper's Figures 8 and 28)",
             "At the chosen layer. A moved object's token cannot know which box it leaves and which it enters.",
             "tag_probes_summary.csv",
-            drawn,
+            figure,
         )

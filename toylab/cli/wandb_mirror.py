@@ -28,8 +28,9 @@ class Tracker:
             info = folder.info()
             if settings.mode == "offline":
                 # An offline run cannot be resumed, so an earlier attempt's copy makes way for a whole one.
-                for earlier in folder.wandb.glob(f"offline-run-*-{info['id']}"):
-                    shutil.rmtree(earlier)
+                for earlier in folder.wandb.glob("offline-run-*"):
+                    if earlier.name.endswith(f"-{info['id']}"):  # Someone else's id must not become part of a path.
+                        shutil.rmtree(earlier)
             elif not wandb.login(timeout=30):
                 raise ConnectionError("not logged in")
             self._run = wandb.init(

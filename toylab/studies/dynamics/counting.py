@@ -1,84 +1,26 @@
-"""When does each mechanism appear? Other studies, over all checkpoints or live during training."""
+"""The curves and the claims of Appendix G about when each mechanism of counting appears."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 
 import pandas as pd
 
-from toylab.errors import NotMeasurable, unknown_name
 from toylab.methods.intervals import NO_DATA, Estimate, difference
 from toylab.report import Block, Chart
 from toylab.studies import charts
 from toylab.studies.claims import Claim, Quantity
+from toylab.studies.dynamics import Dynamics, other_studies
+from toylab.studies.geometry.figures import TARGETS
 from toylab.studies.heads import SCORES
-from toylab.studies.results import ESTIMATE, Results, Tables, as_estimate, matching
-from toylab.studies.study import Context, Row, Study, measured, stack
-
-TARGETS = ("running index", "final count")
-MOST_CURVES = 6
-
-
-def snapshot(studies: Sequence[Study], context: Context) -> Iterator[tuple[Study, pd.DataFrame]]:
-    """Each study's estimates for one model, in brief."""
-    for study in studies:
-        with context.attempt(study.title):
-            yield study, study.run(replace(context, brief=True))[1]
-
-
-def live_metrics(studies: Sequence[Study], context: Context) -> dict[str, float]:
-    """A snapshot under flat names, such as `accuracy_by_count/3` or `teacher_forced/heads/top_score/T_h`."""
-    metrics = {}
-    for study, estimates in snapshot(studies, context):
-        prefix = ["teacher_forced"] * study.teacher_forced + [study.name] * (study.name != "behavior")
-        for row in estimates.convert_dtypes().to_dict("records"):
-            keys = [str(value) for key, value in row.items() if key not in (*ESTIMATE, "detail") and value is not None]
-            if row["value"] is not None:
-                metrics["/".join(prefix + keys).replace(" ", "_")] = float(row["value"])
-            if keys == ["accuracy"]:
-                metrics["evaluated"] = row["n"]
-    return metrics
+from toylab.studies.results import Results, Tables, as_estimate, matching
+from toylab.studies.study import Row, measured
 
 
 def _no_baselines(results: Results, group: str) -> str:
     return "NCC has no baselines here: see whether position alone gives the label, under Count representations"
 
 
-class Dynamics(Study):
-    name = "dynamics"
-    title = "Learning dynamics"
-
-    def __init__(self, studies: Mapping[str, Study], usual: Sequence[str]) -> None:
-        self._studies, self._usual = studies, usual
-
-    def select(self, names: Sequence[str]) -> list[Study]:
-        """Studies that can be run at each step, by name."""
-        for name in names:
-            if name not in self._studies:
-                raise unknown_name("study to follow over training", name, self._studies)
-        return [self._studies[name] for name in dict.fromkeys(names)]
-
-    def measure(self, context: Context) -> Tables:
-        if len(context.checkpoints) < 2:
-            raise NotMeasurable("It needs at least two checkpoints.")
-        studies, frames = self.select(context.settings.over or self._usual), []
-        settings = replace(context.settings, blocks=context.settings.dynamics_blocks)
-        for step, load in context.checkpoints.items():
-            with context.attempt(f"Step {step}"):
-                at_step = replace(context, generator=load(), settings=settings)
-                frames += [rows.assign(study=study.name, step=step) for study, rows in snapshot(studies, at_step)]
-        return {"dynamics.csv": stack(frames)}
-
-    def estimate(self, tables: Tables) -> Iterator[Row]:
-        yield from tables.get("dynamics.csv", pd.DataFrame()).to_dict("records")
-
-    def show(self, results: Results) -> Iterator[Block]:
-        return _other_studies(results, drawn=())
-
-
 class CountingDynamics(Dynamics):
-    """With the curves and the claims of Appendix G."""
-
     claims = (
         Claim(
             "Successor-like attention comes before targeted retrieval",
@@ -144,27 +86,7 @@ class CountingDynamics(Dynamics):
         )
         if len(results.per_run("score")):
             yield _every_head(results)
-        yield from _other_studies(results, drawn=("behavior", "heads", "geometry"))
-
-
-def _other_studies(results: Results, drawn: Sequence[str]) -> Iterator[Chart]:
-    """The first few figures of each study, in the order in which it gives them."""
-    for study, rows in results.pooled.groupby("study", sort=False):
-        if study in drawn:
-            continue
-        keys = rows.drop(columns=["group", "study", "step", "runs", "detail", *ESTIMATE])
-        names = [
-            ", ".join(f"{v:g}" if isinstance(v, float) else v for v in row if pd.notna(v)) for row in keys.to_numpy()
-        ]
-        curves = list(rows.groupby(pd.Series(names, index=rows.index), sort=False))[:MOST_CURVES]
-        figure, panels = charts.grid(math.ceil(len(curves) / 3), min(len(curves), 3), height=2.3)
-        for axes in panels.flat[len(curves) :]:
-            axes.set_axis_off()
-        for (name, curve), axes in zip(curves, panels.flat, strict=False):
-            charts.lines(axes, curve, "step", share=curve["value"].dropna().between(0, 1).all())
-            charts.label(axes, name, "step")
-        reading = f"Up to {MOST_CURVES} of the study's figures at each checkpoint. The table has them all."
-        yield Chart(f"dynamics_{study}", f"During training: {study}", reading, "dynamics_summary.csv", figure)
+        yield from other_studies(results, drawn=("behavior", "heads", "geometry"))
 
 
 def _at_final_layer(rows: pd.DataFrame, measure: str, target: str) -> pd.DataFrame:

@@ -1,7 +1,5 @@
 """From a folder of runs to an analysis: which runs can be read, and which of them belong together."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,11 +7,11 @@ from typing import Any
 
 from pydantic import NonNegativeInt
 
-from toylab.cli.code import LOADED
 from toylab.cli.conduct import conduct
 from toylab.cli.progress import Bar
-from toylab.cli.provenance import source_hash, versions
+from toylab.cli.provenance import fingerprint
 from toylab.config import CIRCUMSTANCES
+from toylab.devices import choose_device, keep_freed_memory
 from toylab.errors import UserError, unknown_name
 from toylab.runs import RunFolder, analysis_folder, find_runs
 from toylab.settings import flatten, plain, settings
@@ -22,8 +20,7 @@ from toylab.studies.registry import suite_of
 from toylab.studies.results import RunLabel
 from toylab.studies.store import Store
 from toylab.studies.study import Context, StudySettings
-from toylab.trained import load_run
-from toylab.training.hardware import choose_device, keep_freed_memory
+from toylab.trained import Run
 
 
 @settings
@@ -72,7 +69,7 @@ def export(config: AnalyzeConfig, folder: Path) -> None:
         )
     from pretrained_bridge import export_run
 
-    run = load_run(found[0].path, config.step, "cpu")
+    run = Run(found[0], config.step, "cpu")
     if run.skipped:
         raise UserError(f"{run.skipped[0]} The last that can be read is step={run.step}.")
     export_run(run, folder)
@@ -83,7 +80,7 @@ def _readable_runs(root: Path, config: AnalyzeConfig, warnings: list[str]) -> li
     for folder in find_runs(root):
         name = folder.path.relative_to(root).as_posix() if folder.path != root else root.resolve().name
         try:
-            run = load_run(folder.path, config.step, "cpu")
+            run = Run(folder, config.step, "cpu")
         except UserError as error:
             failures.append(error)
             warnings.append(f"{name} is left out. {error}")
@@ -135,13 +132,18 @@ def _case(run: Found, keys: Sequence[str], config: AnalyzeConfig) -> Case:
     variant = ", ".join(f"{key.removesuffix('.name')}={values.get(key)}" for key in keys)
 
     def open_context() -> Context:
-        return load_run(run.folder.path, run.step, config.device).context(config.study)
+        return Run(run.folder, run.step, config.device).context(config.study)
 
+    trained_on = [
+        f"{attempt['device']} ({attempt.get('device_name')}), {attempt.get('precision')}"
+        for attempt in (info, info.get("resumed_with", {}))
+        if "device" in attempt
+    ]
     facts = {
         "step": f"{run.step} of {values['train.steps']}",
         "task": values["task.name"],
         "model": f"{values['model.layers']} layers, {values['model.heads']} heads, width {values['model.width']}",
-        "trained on": f"{info.get('device')} ({info.get('device_name')}), {info.get('precision')}",
+        "trained on": ", then ".join(dict.fromkeys(trained_on)),
     }
     if "corpus.name" in values:
         facts |= {
@@ -154,12 +156,8 @@ def _case(run: Found, keys: Sequence[str], config: AnalyzeConfig) -> Case:
 def _fingerprint(runs: Sequence[Found], study: StudySettings) -> str:
     """Changes with the runs, their checkpoints, the study's settings, and the code."""
     files = [[run.folder.checkpoint(step).stat() for step in run.folder.steps() if step <= run.step] for run in runs]
-    inputs = [
+    return fingerprint(
         [(run.name, run.settings) for run in runs],
         [[(file.st_size, file.st_mtime_ns) for file in checkpoints] for checkpoints in files],
         plain(replace(study, name="all")),
-        versions(),
-        source_hash(),
-        sorted(LOADED),
-    ]
-    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+    )

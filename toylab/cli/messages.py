@@ -1,0 +1,66 @@
+"""Turns every failure that is not a bug into one line."""
+
+import errno
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf.errors import OmegaConfBaseException
+
+from toylab.errors import UserError, unknown_name
+
+PRETRAINED_EXTRA = ("transformers", "accelerate", "httpx", "psutil", "tenacity")
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(
+            "Interrupted. What was finished is kept, and the same command goes on from there.",
+            file=sys.stderr,
+        )
+        raise SystemExit(130) from None
+    except Exception as error:
+        if (message := explain(error)) is None:
+            raise
+        raise SystemExit(f"Error: {message}") from None
+
+
+def explain(error: Exception) -> str | None:
+    """The cause and the remedy, or None for a bug."""
+    if isinstance(error, UserError):
+        return " ".join(str(error).split())
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"The disk is full ({error.strerror}). Free some space and repeat the command; checkpoints are kept."
+    if isinstance(error, OSError) and error.filename:
+        return f"Cannot use {error.filename}: {error.strerror}. Choose another path."
+    if isinstance(error, ModuleNotFoundError) and (library := str(error.name).partition(".")[0]) in PRETRAINED_EXTRA:
+        return f"This needs {library}, which is not installed. Run: pip install {' '.join(PRETRAINED_EXTRA)}"
+    if type(error).__name__ == "OutOfMemoryError":
+        return (
+            "The GPU ran out of memory. Train in another folder with a higher train.accumulation, "
+            "or analyse with a lower hf.memory_mb or with hf.device_map=auto."
+        )
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error)):
+        return "There is too little memory for this. Choose a smaller model, batch or length."
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        return _unknown_choice(error.missing_cfg_file, error.options or [])
+    if isinstance(error, HydraException | OmegaConfBaseException):
+        cause = str(error).strip().splitlines()[0].rstrip(".")
+        if cause.startswith("Ambiguous value"):
+            return f"{cause}. Add -m to sweep over several values, or write a list as [a,b]."
+        return f"Cannot read the command line: {cause}. --help shows how to write it; quote a path with odd characters."
+    return None
+
+
+def _unknown_choice(path: str, options: Sequence[str]) -> str:
+    group, _, name = path.rpartition("/")
+    if group == "preset":
+        task, _, experiment = name.rpartition("_")
+        if presets := [option.rpartition("_")[2] for option in options if option.rpartition("_")[0] == task]:
+            return f"task={task} has no experiment={experiment}. Choose from: {', '.join(presets)}."
+        return f"task={task} is for pretrained models, and cannot be trained on. Use it with analyze."
+    return str(unknown_name(group, name, options))
