@@ -89,7 +89,7 @@ def compare(shape: str) -> None:
     image = square.view(16, -1, 1, side).permute(0, 3, 1, 2)
     convolve = partial(torch.conv2d, weight=square[:, :, None, None])
     for phase, number in PHASES.items():
-        contestants = {name: partial(step, number, batch) for name, step in steps.items()}
+        contestants: dict[str, Callable[[], object]] = {who: partial(steps[who], number, batch) for who in steps}
         contestants["matmul"], contestants["convolution"] = partial(torch.mm, square, square), partial(convolve, image)
         seconds = median_seconds(contestants, rounds=5 if small_batch else 40, warmup=1 if DEVICE.type == "cpu" else 3)
         ours, peak = seconds["toylab"], 2 * side**3 / min(seconds["matmul"], seconds["convolution"])
