@@ -60,7 +60,8 @@ def test_the_compilers_rotation_is_the_same(monkeypatch):
     torch.testing.assert_close(rotate(x, angles), eager)
 
 
-def test_a_large_product_in_training_equals_the_plain_one():
+def test_a_large_product_in_training_equals_the_plain_one(monkeypatch):
+    monkeypatch.setattr(Linear, "convolves", True)
     torch.manual_seed(0)
     layer, x, upstream = Linear(8, 12), torch.randn(16, 90, 8, requires_grad=True), torch.randn(16, 70, 12)
     inputs = [x, *layer.parameters()]

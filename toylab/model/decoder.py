@@ -110,11 +110,13 @@ def rotate(x: Heads, angles: Float[Tensor, "#batch token 1 pair"]) -> Heads:
 
 class Linear(nn.Linear):
     """In training on a CPU, a large product runs as a 1 x 1 convolution. Given 16 rows or two threads, torch sends
-    that to oneDNN, and a plain product to MKL, which runs at half the speed on AMD's processors."""
+    that to oneDNN, and a plain product to MKL, which leaves AVX-512 unused on AMD's processors."""
+
+    convolves = torch.backends.cpu.get_cpu_capability() == "AVX512"  # With AVX2 alone, MKL is the faster.
 
     def forward(self, x: Stream) -> Stream:
         large = x.is_cpu and x.requires_grad and not torch.compiler.is_compiling() and x.shape[:-1].numel() >= 1024
-        if not large:
+        if not (large and self.convolves):
             return super().forward(x)
         image = x.unsqueeze(2).permute(0, 3, 1, 2)
         return F.conv2d(image, self.weight[:, :, None, None], self.bias).permute(0, 2, 3, 1).squeeze(2)
