@@ -37,7 +37,7 @@ def smaller(arguments, model):
     return [*kept, *(a for a in SMOKE + FEW[given.get("task", "counting")] if a.partition("=")[0] not in given)]
 
 
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_commands(page, tmp_path, monkeypatch, capsys, forget_registered):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")

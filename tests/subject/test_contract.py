@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 
 import pytest
 import torch
@@ -125,7 +126,7 @@ def test_each_example_gets_its_own_values_in_the_named_head_only(subject):
 @pytest.mark.parametrize("after", [None, SEP, "a generated token"])
 def test_cached_generation_equals_recomputing_everything(subject, backend, after):
     if after == "a generated token":
-        after = subject.generate(PROMPTS, Decoding(1))[0][0]
+        after = statistics.mode(itertools.chain(*subject.generate(PROMPTS, Decoding(6))))
     starts = [[len(prompt.tokens) - 2] for prompt in PROMPTS]
     heads = [[], [Head(1, 1), Head(1, 2), Head(1, 3)], [Head(2, 1)]]
     conditions = [zero_heads(named, Onward(starts, after)) for named in heads]
