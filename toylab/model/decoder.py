@@ -112,7 +112,8 @@ class Linear(nn.Linear):
     """In training on a CPU, a large product runs as a 1 x 1 convolution. Given 16 rows or two threads, torch sends
     that to oneDNN, and a plain product to MKL, which leaves AVX-512 unused on AMD's processors."""
 
-    convolves = torch.backends.cpu.get_cpu_capability() == "AVX512"  # With AVX2 alone, MKL is the faster.
+    # Only AMD's have SSE4a. On Intel's, and with AVX2 alone, MKL is the faster.
+    convolves = all(torch.cpu.get_capabilities().get(feature) for feature in ("sse4a", "avx512_f"))
 
     def forward(self, x: Stream) -> Stream:
         large = x.is_cpu and x.requires_grad and not torch.compiler.is_compiling() and x.shape[:-1].numel() >= 1024
