@@ -84,7 +84,9 @@ def test_counts_sets_and_query_orders_are_uniform():
         assert stats.chisquare(frequencies).pvalue > 1e-3
 
 
-def test_each_window_of_a_cell_is_equally_likely():
+@pytest.mark.parametrize("stretch", [1, 7, 23, 1024])
+def test_each_window_of_a_cell_is_equally_likely(stretch, monkeypatch):
+    monkeypatch.setattr("toylab.tasks.counting.sampler.STRETCH", stretch)
     text, pool = np.random.default_rng(0).integers(0, 6, 120), np.array([[0, 1], [2, 3]])
     task = CountingSettings(window=6, max_count=3, set_size=2, pool_size=2)
     sampler = WindowSampler("train", text, pool, task, torch.device("cpu"))

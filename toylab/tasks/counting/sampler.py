@@ -10,6 +10,8 @@ from torch import Tensor
 from toylab.errors import UserError
 from toylab.tasks.counting.settings import CountingSettings
 
+STRETCH = 1024
+
 
 def maximum_entropy(feasible: Bool[np.ndarray, "set count"]) -> Float[np.ndarray, "set count"]:
     """The flattest distribution on the feasible cells with uniform marginals, by proportional fitting.
@@ -35,8 +37,8 @@ class Draw:
 class WindowSampler:
     """An index of one region's windows by (set, count).
 
-    Neighbouring windows mostly share their count, so the index holds runs of window starts, laid end to
-    end cell by cell. A uniform offset into a cell's stretch is then a uniform window of that cell.
+    A list of each cell's windows would take hundreds of bytes for each character. The index only says how many of
+    them start in each stretch of the text, and a draw counts through one stretch to find its window.
     """
 
     def __init__(
@@ -47,23 +49,20 @@ class WindowSampler:
         task: CountingSettings,
         device: torch.device,
     ) -> None:
-        starts, lengths, sizes = zip(*(_runs(text, members, task) for members in pool), strict=True)
-        windows = np.stack(sizes)
+        tally = np.stack([_tally(text, members, task) for members in pool])
+        windows = tally.sum(axis=2)
         for count, available in zip(task.counts, windows.sum(axis=0), strict=True):
             if not available:
                 raise UserError(
                     f"A count of {count} cannot be reached: no window of {task.window} characters in the "
                     f"corpus's {name} region has it. Narrow the range of counts or use a longer corpus."
                 )
-        self.joint = maximum_entropy(windows > 0)
+        self.task, self.joint = task, maximum_entropy(windows > 0)
         self.text = torch.from_numpy(text).to(device)
         self.pool = torch.from_numpy(pool).to(device)
         self._set_cdf = torch.from_numpy((self.joint / self.joint.sum(axis=0)).cumsum(axis=0).T.copy()).to(device)
         self._cell_size = torch.from_numpy(windows).to(device)
-        self._cell_offset = self._cell_size.flatten().cumsum(0).view_as(self._cell_size) - self._cell_size
-        run_length = torch.from_numpy(np.concatenate(lengths)).to(device)
-        self._run_offset = run_length.cumsum(0) - run_length
-        self._run_start = torch.from_numpy(np.concatenate(starts)).to(device)
+        self._windows_before = torch.from_numpy(tally.cumsum().reshape(tally.shape) - tally).to(device)
 
     def draw(self, count_index: Int[Tensor, " batch"], generator: torch.Generator) -> Draw:
         """A set and a window for each count, given by its index among the task's counts."""
@@ -71,21 +70,25 @@ class WindowSampler:
         cdf = self._set_cdf[count_index]
         target_set = (cdf <= u[:, None] * cdf[:, -1:]).sum(dim=1)
         cell = (target_set, count_index)
-        offset = self._cell_offset[cell] + (v * self._cell_size[cell]).long()
-        run = torch.searchsorted(self._run_offset, offset, right=True) - 1
-        return Draw(target_set, self._run_start[run] + offset - self._run_offset[run])
+        before = self._windows_before.flatten()
+        rank = self._windows_before[..., 0][cell] + (v * self._cell_size[cell]).long()
+        entry = torch.searchsorted(before, rank, right=True) - 1
+        first = entry % self._windows_before.shape[2] * STRETCH
+        in_cell = self._counts(first, target_set) == self.task.min_count + count_index[:, None]
+        return Draw(target_set, first + (in_cell.cumsum(dim=1) <= (rank - before[entry])[:, None]).sum(dim=1))
+
+    def _counts(self, first: Int[Tensor, " batch"], target_set: Int[Tensor, " batch"]) -> Int[Tensor, "batch window"]:
+        """The count of each window of a stretch. Those past the text's end are wrong, but no rank reaches them."""
+        window = self.task.window
+        positions = first[:, None] + torch.arange(-1, STRETCH + window - 1, device=first.device)
+        characters = self.text[positions.clamp(0, len(self.text) - 1)]
+        seen = (characters[:, None] == self.pool[target_set, :, None]).any(dim=1).cumsum(dim=1)
+        return seen[:, window:] - seen[:, :-window]
 
 
-def _runs(text: np.ndarray, members: np.ndarray, task: CountingSettings) -> tuple[np.ndarray, ...]:
-    """The starts and lengths of the runs of windows with one count, by count, and the windows for each count."""
+def _tally(text: np.ndarray, members: np.ndarray, task: CountingSettings) -> Int[np.ndarray, "count stretch"]:
+    """How many of each stretch's windows have each count."""
     hit = np.logical_or.reduce([text == member for member in members]).view(np.int8)
-    change = hit[task.window :] - hit[: -task.window]
-    edges = np.flatnonzero(change != 0)
-    counts = hit[: task.window].sum() + np.concatenate([[0], change[edges].cumsum()])
-    starts = np.concatenate([[0], edges + 1])
-    lengths = np.diff(starts, append=len(change) + 1)
-    wanted = np.flatnonzero((counts >= task.min_count) & (counts <= task.max_count))
-    index = (counts[wanted] - task.min_count).astype(np.uint16)  # Small integers sort in linear time.
-    order = wanted[np.argsort(index, kind="stable")]
-    sizes = np.bincount(index, lengths[wanted], len(task.counts)).astype(int)
-    return starts[order].astype(np.int32), lengths[order].astype(np.int32), sizes
+    counts = np.concatenate([[hit[: task.window].sum()], hit[task.window :] - hit[: -task.window]]).cumsum()
+    stretches = np.split(counts, range(STRETCH, len(counts), STRETCH))
+    return np.stack([np.bincount(each, minlength=task.counts.stop)[task.counts] for each in stretches], axis=1)
