@@ -53,7 +53,8 @@ hydra:
       mode: thinking, nonthinking
       task: counting, boxes
       experiment: quick, smoke; laptop and paper, for counting
-      model, optim: quick, paper, smoke, boxes
+      model: quick, laptop, paper, smoke, boxes
+      optim: quick, paper, smoke, boxes
       corpus: letters, shakespeare
 
       == Settings, as key=value or group.key=value ==

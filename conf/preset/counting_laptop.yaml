@@ -1,10 +1,19 @@
 # @package _global_
-# The quick preset with twice the steps. Its curriculum ends at the same step.
 defaults:
-  - counting_quick
+  - /corpus: letters
+  - /model: laptop
+  - /optim: quick
 
 task:
-  curriculum: 0.075
+  window: 96
+  evaluation_blocks: 100
+  curriculum: 0.1
 
 train:
-  steps: 14000
+  steps: 9000
+  loss_weights: {count: 8, marker: 4, structure: 16}
+  lm_steps: 0
+  batch_size: 16
+  checkpoints: 10
+  evaluations: 10
+  log_every: 20

@@ -59,6 +59,19 @@ def test_the_paper_preset_is_table_10():
     assert (optim.weight_decay, optim.clip, optim.muon_lr, config.model.qk_norm) == (0.01, 1, None, False)
 
 
+@pytest.mark.parametrize("preset", ["quick", "laptop"])
+def test_a_preset_treats_both_modes_alike(preset):
+    thinking, nonthinking = (composed(f"experiment={preset}", f"mode={mode}") for mode in ("thinking", "nonthinking"))
+    for group in ("corpus", "task", "model", "optim", "train"):
+        assert getattr(thinking, group) == getattr(nonthinking, group)
+
+
+def test_the_laptop_presets_lookback_heads_follow_the_model():
+    assert composed("experiment=laptop").model.lookback_heads == 3
+    assert composed("experiment=laptop", "model.heads=2").model.lookback_heads == 2
+    assert composed("experiment=laptop", "model=quick").model == composed().model
+
+
 def test_an_override_beats_any_preset():
     assert (composed().experiment, composed().corpus.name) == ("quick", "letters")
     assert composed("experiment=smoke", "model=paper", "optim=paper").model == RunConfig().model
