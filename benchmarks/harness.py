@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 import torch
 from hydra import compose, initialize_config_dir
 
-from toylab.cli.shell import CONF, resolved
 from toylab.config import RunConfig
 from toylab.devices import choose_device, keep_freed_memory
+from toylab.jobs.overrides import CONF, resolved
 from toylab.settings import parse_settings
 
 DEVICE = choose_device("auto")

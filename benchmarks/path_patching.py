@@ -8,9 +8,9 @@ from torch import Tensor
 
 from benchmarks.harness import DEVICE, machine, median_seconds, preset
 from toylab.methods.path_patching import Places, Receivers, patch_paths
-from toylab.model.decoder import Decoder, Tap
-from toylab.studies.tracking.circuit import places
-from toylab.studies.tracking.common import asked, object_tokens
+from toylab.model.decoder import Decoder, Hook
+from toylab.studies.boxes.circuit import places
+from toylab.studies.boxes.common import asked, object_tokens
 from toylab.subject import Head, Subject
 from toylab.subject.toy import ToyBackend
 from toylab.tasks.boxes.data import BoxesData, StoredBoxesTask
@@ -19,7 +19,7 @@ from toylab.tasks.example import Example
 PLAIN_PASSES = 4
 
 
-class Recorder(Tap):
+class Recorder(Hook):
     def __init__(self, change: Callable[[str, int, Tensor], Tensor] = lambda site, layer, x: x) -> None:
         self.change, self.seen = change, dict[tuple[str, int], Tensor]()
 
@@ -42,8 +42,8 @@ def plain_loop(
     tokens, others = (torch.tensor([e.tokens for e in each], device=device) for each in (examples, counterfactuals))
     at = (torch.arange(len(tokens))[:, None], torch.tensor(where))
 
-    def run(inputs: Tensor, tap: Recorder) -> Tensor:
-        return model(inputs, keep_from=tokens.shape[1] - 1, tap=tap)[:, 0].log_softmax(dim=1).cpu().gather(1, targets)
+    def run(inputs: Tensor, hook: Recorder) -> Tensor:
+        return model(inputs, keep_from=tokens.shape[1] - 1, hook=hook)[:, 0].log_softmax(dim=1).cpu().gather(1, targets)
 
     def change_from(sender: Head) -> Tensor:
         before = run(tokens, clean := Recorder())

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from benchmarks.harness import machine, median_seconds
 from toylab.methods.probe_bank import ProbeBank
+from toylab.studies.boxes.common import boxes_of, stories_of
+from toylab.studies.boxes.probing import Target
+from toylab.studies.boxes.state_probes import at_the_query
+from toylab.studies.boxes.tags import tag_sample
 from toylab.studies.study import StudySettings
-from toylab.studies.tracking.common import boxes_of, stories_of
-from toylab.studies.tracking.probing import Target
-from toylab.studies.tracking.state_probes import at_the_query
-from toylab.studies.tracking.tags import tag_sample
 from toylab.trained import load_run
 
 

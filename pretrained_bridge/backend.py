@@ -1,4 +1,4 @@
-"""The back end over a stock transformers decoder: hooks for the sites, and the tap in place of its attention."""
+"""The back end over a stock transformers decoder: torch hooks for the sites, and a `Hook` in place of its attention."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from toylab.model.decoder import Tap
+from toylab.model.decoder import Hook
 from toylab.subject.attention import AttentionRule
 
 IMPLEMENTATION = "toylab"
@@ -84,29 +84,36 @@ class TransformersBackend:
             raise Unsupported(f"only {len(rules)} of its {self.layers} layers have attention that can be replaced")
         return rules
 
-    def forward(self, tokens: Tensor, positions: Tensor, tap: Tap, sites: Container[tuple[str, int]]) -> None:
+    def forward(self, tokens: Tensor, positions: Tensor, hook: Hook, sites: Container[tuple[str, int]]) -> None:
         with ExitStack() as hooks:
             if ("embed", 0) in sites:
                 hooks.enter_context(
-                    self.blocks[0].register_forward_pre_hook(lambda _, x: (tap.visit("embed", 0, x[0]), *x[1:]))
+                    self.blocks[0].register_forward_pre_hook(lambda _, x: (hook.visit("embed", 0, x[0]), *x[1:]))
                 )
             for layer, block in enumerate(self.blocks, start=1):
-                for handle in _hook_block(block, layer, tap, sites):
+                for handle in _hook_block(block, layer, hook, sites):
                     hooks.enter_context(handle)
-            self._run(tokens, positions, partial(self._attend, tap, sites))
+            self._run(tokens, positions, partial(self._attend, hook, sites))
 
     def _run(self, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> None:
         with attention_implementation(self.config, IMPLEMENTATION):
             self.decoder(input_ids=tokens, position_ids=positions, use_cache=False, toylab_attend=attend)
 
     def _attend(
-        self, tap: Tap, sites: Container[tuple[str, int]], module: nn.Module, q: Tensor, k: Tensor, v: Tensor, _: object
+        self,
+        hook: Hook,
+        sites: Container[tuple[str, int]],
+        module: nn.Module,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        _: object,
     ) -> Tensor:
         layer = self._layer_of[module]
         if ("k", layer) in sites or ("v", layer) in sites:
             k, v = (x.repeat_interleave(self.heads // x.shape[2], dim=2) for x in (k, v))
-            k, v = tap.visit("k", layer, k), tap.visit("v", layer, v)
-        return tap.visit("z", layer, tap.attend(layer, tap.visit("q", layer, q), k, v))
+            k, v = hook.visit("k", layer, k), hook.visit("v", layer, v)
+        return hook.visit("z", layer, hook.attend(layer, hook.visit("q", layer, q), k, v))
 
     def unembed(self, states: Tensor) -> Tensor:
         output = self.model.get_output_embeddings()
@@ -115,7 +122,7 @@ class TransformersBackend:
         return logits if cap is None else cap * (logits / cap).tanh()
 
 
-def _hook_block(block: nn.Module, layer: int, tap: Tap, sites: Container[tuple[str, int]]) -> Iterator[Any]:
+def _hook_block(block: nn.Module, layer: int, hook: Hook, sites: Container[tuple[str, int]]) -> Iterator[Any]:
     def visiting(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Any:
         return module.register_forward_hook(
             lambda _, __, out: (change(out[0]), *out[1:]) if isinstance(out, tuple) else change(out)
@@ -124,7 +131,7 @@ def _hook_block(block: nn.Module, layer: int, tap: Tap, sites: Container[tuple[s
     if ("attn_out", layer) in sites or ("resid_mid", layer) in sites:
         normalised = hasattr(block, "post_feedforward_layernorm")
         attention = _part(block, ("post_attention_layernorm",) if normalised else ATTENTION)
-        yield visiting(attention, partial(tap.visit, "attn_out", layer))
+        yield visiting(attention, partial(hook.visit, "attn_out", layer))
         if ("resid_mid", layer) in sites:
             # No module returns this sum, so an edit reaches it through what attention adds.
             stream: list[Tensor] = []
@@ -132,13 +139,13 @@ def _hook_block(block: nn.Module, layer: int, tap: Tap, sites: Container[tuple[s
 
             def through_sum(update: Tensor) -> Tensor:
                 total = stream.pop().to(update) + update
-                return update + (tap.visit("resid_mid", layer, total) - total)
+                return update + (hook.visit("resid_mid", layer, total) - total)
 
             yield visiting(attention, through_sum)
     if ("mlp_out", layer) in sites:
-        yield visiting(_part(block, MLP), partial(tap.visit, "mlp_out", layer))
+        yield visiting(_part(block, MLP), partial(hook.visit, "mlp_out", layer))
     if ("resid_post", layer) in sites:
-        yield visiting(block, partial(tap.visit, "resid_post", layer))
+        yield visiting(block, partial(hook.visit, "resid_post", layer))
 
 
 def _part(module: nn.Module, names: tuple[str, ...]) -> nn.Module:

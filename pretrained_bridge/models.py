@@ -9,15 +9,15 @@ import transformers
 
 from pretrained_bridge.backend import Unsupported
 from pretrained_bridge.checkpoint import Checkpoint, load_tokenizer
-from pretrained_bridge.codec import TokenizerCodec, encode
 from pretrained_bridge.self_check import checked_backend
-from pretrained_bridge.server import CharacterCodec, Server
+from pretrained_bridge.server import CharacterTokenizer, Server
 from pretrained_bridge.settings import HfSettings
 from pretrained_bridge.stock_generator import StockGenerator
+from pretrained_bridge.tokenizer import PretrainedChatTokenizer, encode
 from toylab.errors import NotMeasurable, UserError
 from toylab.subject import Generator, Subject
 from toylab.subject.journal import Journal
-from toylab.tasks.text import Codec, Encoded
+from toylab.tasks.text import ChatTokenizer, Encoded
 
 
 class Model(Protocol):
@@ -26,7 +26,7 @@ class Model(Protocol):
     name: str
 
     @property
-    def codec(self) -> Codec: ...
+    def codec(self) -> ChatTokenizer: ...
 
     def reference(self) -> Callable[[str], Encoded]:
         """The tokenizer that measures passages."""
@@ -51,8 +51,8 @@ class LocalModel:
         self.name = self.checkpoint.name
 
     @cached_property
-    def codec(self) -> Codec:
-        return TokenizerCodec(self.checkpoint.tokenizer, self._hf, self._mode, self.checkpoint.stop_tokens())
+    def codec(self) -> ChatTokenizer:
+        return PretrainedChatTokenizer(self.checkpoint.tokenizer, self._hf, self._mode, self.checkpoint.stop_tokens())
 
     def reference(self) -> Callable[[str], Encoded]:
         name = self._hf.reference_tokenizer
@@ -98,7 +98,7 @@ class LocalModel:
 
 
 class RemoteModel:
-    codec: Codec = CharacterCodec()
+    codec: ChatTokenizer = CharacterTokenizer()
 
     def __init__(self, hf: HfSettings, mode: str) -> None:
         self._hf, self._mode = hf, mode

@@ -24,8 +24,8 @@ END = 0x110000
 PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 
 
-class CharacterCodec:
-    """A `Codec` that leaves the chat template to the server."""
+class CharacterTokenizer:
+    """A `ChatTokenizer` that leaves the chat template to the server."""
 
     stop: frozenset[int] = frozenset({END})
     end_of_turn: tuple[int, ...] = (END,)
@@ -77,7 +77,7 @@ class Server:
 
     def _check_thinking(self, outputs: Sequence[Sequence[int]]) -> None:
         """A server whose template lacks the flag ignores it silently."""
-        texts = ["".join(CharacterCodec().pieces(output)) for output in outputs]
+        texts = ["".join(CharacterTokenizer().pieces(output)) for output in outputs]
         marked = any(mark in text for text in texts for mark in REASONING_MARKS.values())
         self.reasoned |= marked or not any(END in output for output in outputs)
         if self._mode == "thinking" and self._hf.thinking.needs_flag and not self.reasoned:

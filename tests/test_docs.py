@@ -7,7 +7,7 @@ import pytest
 from families import saved
 from support import ROOT, analyze, train
 
-from toylab.cli.shell import CONF
+from toylab.jobs.overrides import CONF
 from toylab.studies.registry import SUITES
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

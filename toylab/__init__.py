@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from toylab.errors import UserError
     from toylab.extension import register
-    from toylab.studies.behavior import evaluate
-    from toylab.studies.heads import head_scores, plot_heads, rank_heads
+    from toylab.studies.common.behavior import evaluate
+    from toylab.studies.common.heads import head_scores, plot_heads, rank_heads
     from toylab.subject import Add, Head, Onward, Read, Replace, zero_heads
     from toylab.tasks.custom import CustomTask, Problem
     from toylab.trained import load_run
@@ -29,7 +29,15 @@ __all__ = [
     "register",
     "zero_heads",
 ]
-_HOMES = ("errors", "tasks.custom", "subject", "extension", "studies.behavior", "studies.heads", "trained")
+_HOMES = (
+    "errors",
+    "tasks.custom",
+    "subject",
+    "extension",
+    "studies.common.behavior",
+    "studies.common.heads",
+    "trained",
+)
 
 
 def __getattr__(name: str) -> Any:

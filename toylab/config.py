@@ -63,5 +63,10 @@ class RunConfig:
     def kind(self) -> TaskKind:
         return task_kind(self.task.name)
 
+    @property
+    def modes(self) -> tuple[Mode, ...]:
+        """The formats that the model learns."""
+        return (self.mode,)
+
     def untrained(self, vocabulary: Vocabulary) -> Decoder:
         return Decoder(self.model, len(vocabulary), vocabulary.untied, self.seed)

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from toylab.errors import UserError
 from toylab.settings import settings
-from toylab.studies.custom import CustomStudy
+from toylab.studies.common.custom import CustomStudy
 from toylab.studies.registry import OWN_STUDIES, SUITES
 from toylab.tasks.custom import CustomTask
 from toylab.tasks.custom.data import CustomData

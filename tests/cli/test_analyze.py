@@ -10,7 +10,7 @@ from scipy import stats
 from support import BRIEF, ROOT, STUDIES, analyze, read_json, train
 
 from toylab.runs import RunFolder
-from toylab.studies.heads import Heads
+from toylab.studies.common.heads import Heads
 from toylab.studies.registry import SUITES
 
 SMALL = [*BRIEF, "task.window=10", "task.max_count=4", "task.set_size=1", "task.pool_size=3", "model.heads=2"]

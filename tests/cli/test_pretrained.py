@@ -11,7 +11,7 @@ from support import BRIEF, analyze, refusal_of, train
 
 from pretrained_bridge.checkpoint import Checkpoint
 from pretrained_bridge.settings import HfSettings
-from toylab.cli.shell import CONF
+from toylab.jobs.overrides import CONF
 from toylab.studies.registry import APPENDIX_G
 
 SMALL = ["task.lengths=[220]", "task.counts=[1,2,3]", "task.seeds=4", "task.max_tokens=4", "study.controls=1"]
@@ -128,7 +128,7 @@ def test_what_the_machine_or_the_checkpoint_lacks_is_named(model, tmp_path, monk
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", gated)
     assert "gated" in refusal_of(analyze, "hf=gemma2-2b", *arguments)
 
-    for name in [name for name in sys.modules if name.startswith(("pretrained_bridge", "toylab.cli.pretrained"))]:
+    for name in [name for name in sys.modules if name.startswith(("pretrained_bridge", "toylab.jobs.pretrained"))]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert "pip install transformers" in refusal_of(analyze, "hf=gpt2")

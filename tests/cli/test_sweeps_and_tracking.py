@@ -9,7 +9,7 @@ import pytest
 from support import BRIEF, finish, last_checkpoint, metric_rows, read_json, start, train
 from wandb.proto import wandb_internal_pb2
 
-from toylab.cli.sweep import Sweep
+from toylab.jobs.sweep import Sweep
 from toylab.runs import RunFolder, find_runs
 
 TINY = [*BRIEF, "train.steps=10"]
@@ -62,7 +62,7 @@ def test_three_jobs_with_one_failing_are_three_wandb_runs_with_one_failed(tmp_pa
 def test_the_wandb_run_mirrors_the_metrics_even_after_resuming(tmp_path, monkeypatch):
     arguments = [*TINY, "wandb.mode=offline", "train.log_every=2", "train.track=[heads,geometry]", f"out={tmp_path}"]
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("toylab.cli.job.Job.should_stop", lambda job: len(job.folder.metrics()) > 2)
+        patch.setattr("toylab.jobs.training.Job.should_stop", lambda job: len(job.folder.metrics()) > 2)
         train(*arguments)
     train(f"resume={tmp_path}")
     mirrored, rows = wandb_history(tmp_path), metric_rows(tmp_path)

@@ -14,8 +14,8 @@ from support import BRIEF, finish, last_checkpoint, letters, metric_rows, read_j
 
 from benchmarks.harness import preset as composed
 from toylab import load_run
-from toylab.cli.shell import CONF
 from toylab.config import RunConfig
+from toylab.jobs.overrides import CONF
 from toylab.runs import RunFolder, TensorFile
 from toylab.tasks.counting.corpus import CorpusSettings
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import random_model, small_data
 
-from toylab.model.decoder import Decoder, KVCache, Linear, ModelSettings, Tap, rotary_angles, rotate
+from toylab.model.decoder import Decoder, Hook, KVCache, Linear, ModelSettings, rotary_angles, rotate
 
 DATA = small_data()
 TOKENS = DATA.batch(0, 1, 4).tokens
@@ -32,7 +32,7 @@ def test_cached_passes_equal_one_uncached_pass(cuts, qk_norm):
     model, cache = random_model(DATA.vocabulary, qk_norm=qk_norm), KVCache()
     with torch.no_grad():
         parts = torch.arange(TOKENS.shape[1]).tensor_split(sorted(cuts))
-        cached = torch.cat([model(TOKENS[:, part], positions=part[None], tap=cache) for part in parts], dim=1)
+        cached = torch.cat([model(TOKENS[:, part], positions=part[None], hook=cache) for part in parts], dim=1)
         torch.testing.assert_close(cached, model(TOKENS), atol=1e-4, rtol=1e-4)
 
 
@@ -41,7 +41,7 @@ def test_cached_passes_equal_one_uncached_pass(cuts, qk_norm):
 def test_shortcuts_change_no_logit(layers, keep_from):
     model = random_model(DATA.vocabulary, layers=layers, qk_norm=True)
     torch.testing.assert_close(
-        model(TOKENS, keep_from=keep_from), model(TOKENS, tap=Tap())[:, keep_from:], atol=1e-5, rtol=1e-5
+        model(TOKENS, keep_from=keep_from), model(TOKENS, hook=Hook())[:, keep_from:], atol=1e-5, rtol=1e-5
     )
 
 

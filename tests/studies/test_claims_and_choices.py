@@ -7,8 +7,8 @@ from support import STUDIES
 
 from toylab.methods.intervals import Estimate, paired_change
 from toylab.studies.claims import Claim, Quantity, judge
+from toylab.studies.counting.transplant.counter import choose_layer
 from toylab.studies.results import Results, RunLabel, matching
-from toylab.studies.transplant.counter import choose_layer
 
 NAN = math.nan
 

@@ -7,8 +7,8 @@ from planted import TASK, broad_counter, found, targeted_counter
 from support import STUDIES
 
 from toylab.studies.claims import judge
+from toylab.studies.counting.transplant import counter
 from toylab.studies.results import matching
-from toylab.studies.transplant import counter
 from toylab.subject import Read
 
 

@@ -8,7 +8,7 @@ from planted import broad_counter, found, last_needle_counter, targeted_counter
 from support import STUDIES
 
 from toylab.errors import NotMeasurable
-from toylab.studies.pathway import common
+from toylab.studies.counting.pathway import common
 from toylab.studies.results import matching
 
 

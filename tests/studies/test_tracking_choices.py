@@ -4,10 +4,10 @@ import pandas as pd
 import torch
 from support import random_model
 
+from toylab.studies.boxes import probing
+from toylab.studies.boxes.nulling import at_the_best_layer
+from toylab.studies.boxes.state_probes import at_the_query
 from toylab.studies.study import Context
-from toylab.studies.tracking import probing
-from toylab.studies.tracking.nulling import at_the_best_layer
-from toylab.studies.tracking.state_probes import at_the_query
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
 from toylab.tasks.boxes.data import BoxesData, StoredBoxesTask

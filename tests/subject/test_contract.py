@@ -10,7 +10,7 @@ from families import FAMILIES, tiny_model
 from support import random_model, small_data, task_of
 
 from pretrained_bridge.self_check import checked_backend
-from toylab.model.decoder import Tap
+from toylab.model.decoder import Hook
 from toylab.subject import Add, Head, Onward, Read, Replace, Subject, zero_heads
 from toylab.subject.interventions import SITES
 from toylab.subject.toy import ToyBackend
@@ -41,7 +41,7 @@ def backend(subject):
     return subject.backend
 
 
-class Plain(Tap):
+class Plain(Hook):
     """Records every site of one whole pass, with eager attention, and changes them by `change`."""
 
     def __init__(self, backend, tokens, change=lambda site, layer, x: None):

@@ -10,10 +10,10 @@ from families import tiny_tokenizer
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrained_bridge.codec import TokenizerCodec
 from pretrained_bridge.settings import HfSettings
+from pretrained_bridge.tokenizer import PretrainedChatTokenizer
 from toylab.errors import UserError
-from toylab.studies.tracking.tags import tag_sample
+from toylab.studies.boxes.tags import tag_sample
 from toylab.tasks.batch import FIRST_COMPONENT
 from toylab.tasks.boxes.data import BoxesData, StoredBoxesTask
 from toylab.tasks.boxes.designs import DESIGNS, SCENARIOS, draw_trial
@@ -191,7 +191,7 @@ def test_both_modes_train_on_the_same_stories_with_every_box_answered_rightly():
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
 @pytest.mark.parametrize("prompt", ["completion", "instruction", "two_shot", "two_shot_all"])
 def test_spans_name_their_words_under_any_tokenizer_and_prompt(kind, prompt):
-    codec = TokenizerCodec(tiny_tokenizer(kind), HfSettings(name="tiny", chat=False), "nonthinking")
+    codec = PretrainedChatTokenizer(tiny_tokenizer(kind), HfSettings(name="tiny", chat=False), "nonthinking")
     task = text_task(BoxesSettings(**SMALL | {"examples": 10}, prompt=prompt), Reader(codec, "<s>"))
     for example in task.examples("evaluation"):
         pieces, story = task.spell(example.tokens), example.story

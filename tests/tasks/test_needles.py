@@ -6,9 +6,9 @@ from families import TEMPLATE, tiny_tokenizer
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrained_bridge.codec import TokenizerCodec, encode
-from pretrained_bridge.server import CharacterCodec
+from pretrained_bridge.server import CharacterTokenizer
 from pretrained_bridge.settings import HfSettings, ThinkingSettings
+from pretrained_bridge.tokenizer import PretrainedChatTokenizer, encode
 from toylab.errors import UserError
 from toylab.tasks.needles.haystack import Haystack
 from toylab.tasks.needles.parsing import COUNT, ItemFinder, find_answer
@@ -24,7 +24,7 @@ RECORD = re.compile(r"In the 2024 (\w+) score audit, (\w+) received a score of (
 
 
 def codec_of(mode, kind="bytes", **hf):
-    return TokenizerCodec(TOKENIZERS[kind], HfSettings("tiny", **hf), mode)
+    return PretrainedChatTokenizer(TOKENIZERS[kind], HfSettings("tiny", **hf), mode)
 
 
 def task_of(mode="bullet", codec=None, **changes):
@@ -60,7 +60,7 @@ def test_passages_are_shared_by_modes_and_models_and_nested_over_lengths():
         return [texts(task, example, "passage")[0] for cell in task.cells() for example in cell]
 
     first = passages(task_of(lengths=(300, 400)))
-    for mode, codec in (("thinking", codec_of("thinking", "spaces")), ("nonthinking", CharacterCodec())):
+    for mode, codec in (("thinking", codec_of("thinking", "spaces")), ("nonthinking", CharacterTokenizer())):
         assert passages(task_of(mode, codec, lengths=(300, 400))) == first
     short, long = (" ".join(RECORD.sub("", first[index]).split()) for index in (0, 9))
     assert long.startswith(short[:-2]) and len(long) > len(short)
@@ -223,10 +223,10 @@ def test_a_shift_moves_the_trace_and_changes_no_needle(by):
 def test_a_template_without_the_switch_does_not_pass_for_thinking():
     tokenizer = tiny_tokenizer(template=TEMPLATE.replace("enable_thinking is false", "false"))
     with pytest.raises(UserError, match="no enable_thinking"):
-        TokenizerCodec(tokenizer, HfSettings("tiny"), "thinking")
+        PretrainedChatTokenizer(tokenizer, HfSettings("tiny"), "thinking")
     hf = HfSettings("tiny", thinking=ThinkingSettings(system="/think", off_system="/no_think"))
-    assert "system\n/think" in TokenizerCodec(tokenizer, hf, "thinking").frame("?")[0]
-    assert "system\n/no_think" in TokenizerCodec(tokenizer, hf, "bullet").frame("?")[0]
+    assert "system\n/think" in PretrainedChatTokenizer(tokenizer, hf, "thinking").frame("?")[0]
+    assert "system\n/no_think" in PretrainedChatTokenizer(tokenizer, hf, "bullet").frame("?")[0]
 
 
 def test_a_haystack_as_people_save_it_is_the_same_text(tmp_path):

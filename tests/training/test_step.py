@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import random_model, small_data
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from toylab.model.decoder import Tap
+from toylab.model.decoder import Hook
 from toylab.training.hardware import Hardware
 from toylab.training.objective import task_objective, weighted_losses
 from toylab.training.optimizers import Muon, OptimSettings, orthogonalise, schedule
@@ -34,7 +34,7 @@ def plain_loss(data, model, batch, first_phase):
     every, total = [], 0
     for row in batch.tokens:
         row = row[row != 0]
-        losses = F.cross_entropy(model(row[None, :-1], tap=Tap())[0], row[1:], reduction="none")
+        losses = F.cross_entropy(model(row[None, :-1], hook=Hook())[0], row[1:], reduction="none")
         every.append(losses)
         parts = {name: [] for name in WEIGHTS}
         for token, loss in zip(

@@ -8,10 +8,11 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from toylab.cli.code import load_code
 from toylab.cli.messages import one_line_errors
-from toylab.cli.shell import overrides, quote_numeric_paths, resolved, run_hydra
+from toylab.cli.shell import quote_numeric_paths, run_hydra
 from toylab.errors import UserError
+from toylab.jobs.code import load_code
+from toylab.jobs.overrides import overrides, resolved
 
 OF_RUNS = ("run", "step", "group_by", "export")
 OF_PRETRAINED = ("hf", "task", "mode", "trace")
@@ -59,7 +60,7 @@ def _job(composed: DictConfig) -> None:
 
 
 def _of_runs(values: dict[str, Any], typed: Sequence[str]) -> None:
-    from toylab.cli.of_runs import AnalyzeConfig, analyze, export
+    from toylab.jobs.of_runs import AnalyzeConfig, analyze, export
     from toylab.settings import parse_settings
 
     config = parse_settings(AnalyzeConfig, values)
@@ -77,7 +78,7 @@ def _of_pretrained(values: dict[str, Any], typed: Sequence[str]) -> None:
     else:
         _refuse(typed, OF_WEIGHTS, "The server loads the model")
     from pretrained_bridge.export import is_export
-    from toylab.cli.pretrained import PretrainedConfig, analyze_pretrained
+    from toylab.jobs.pretrained import PretrainedConfig, analyze_pretrained
     from toylab.settings import parse_settings
 
     if is_export(Path(str(values["hf"]["name"]))):

@@ -13,11 +13,12 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Glob, Override
 from omegaconf import DictConfig
 
-from toylab.cli.code import load_code
 from toylab.cli.messages import explain, one_line_errors
-from toylab.cli.shell import is_sweep, overrides, quote_numeric_paths, resolved, run_hydra, text_of
-from toylab.cli.sweep import StopRequest, Sweep
+from toylab.cli.shell import is_sweep, quote_numeric_paths, run_hydra
 from toylab.errors import UserError
+from toylab.jobs.code import load_code
+from toylab.jobs.overrides import overrides, resolved, text_of
+from toylab.jobs.sweep import StopRequest, Sweep
 
 
 def main() -> None:
@@ -70,8 +71,8 @@ def _sweep(sweep: Sweep, given: list[Override]) -> None:
 
 def _job(sweep: Sweep | None, composed: DictConfig) -> None:
     # Imported here, so that --help and a mistyped key do not wait for torch.
-    from toylab.cli.job import Job
-    from toylab.cli.request import read_request
+    from toylab.jobs.request import read_request
+    from toylab.jobs.training import Job
 
     hydra = HydraConfig.get()
     if sweep:  # A launcher may have started this job in a new process.

@@ -29,7 +29,7 @@ def mean_activations(
     return {layer: values.nanmean(dim=(0, 1)) for layer, values in read_layers(subject, examples, site, where).items()}
 
 
-def hold_heads(
+def mean_ablate(
     heads: Iterable[Head], where: Positions | Onward, outputs: Mapping[int, Float[Tensor, "head dim"]]
 ) -> list[Edit]:
     """Replace these heads' outputs with constants, given for each layer."""

@@ -43,10 +43,10 @@ class ModelSettings:
         return self.width // self.heads
 
 
-class Tap:
+class Hook:
     """What a forward pass calls at each named site, and for attention. This one changes nothing.
 
-    A tap is an argument of one pass, so nothing ever stays attached to the model. Layers count from 1.
+    A hook is an argument of one pass, so nothing ever stays attached to the model. Layers count from 1.
     """
 
     def visit(self, site: str, layer: int, activation: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class Tap:
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2)
 
 
-class KVCache(Tap):
+class KVCache(Hook):
     """Keeps keys and values, so that each pass continues the one before it."""
 
     def __init__(self) -> None:
@@ -154,18 +154,18 @@ class Block(nn.Module):
         q, k, v = (y.unflatten(-1, (self.heads, -1)) for y in (q, k, v))
         return self.query_norm(q), self.key_norm(k), v
 
-    def forward(self, x: Stream, q: Heads, k: Heads, v: Heads, angles: Tensor, tap: Tap) -> Stream:
+    def forward(self, x: Stream, q: Heads, k: Heads, v: Heads, angles: Tensor, hook: Hook) -> Stream:
         """The stream after this block, at the tokens that have a query."""
         first = x.shape[1] - q.shape[1]
-        q = tap.visit("q", self.layer, rotate(q, angles[:, first:]))
-        k = tap.visit("k", self.layer, rotate(k, angles))
-        v = tap.visit("v", self.layer, v)
-        z = tap.visit("z", self.layer, tap.attend(self.layer, q, k, v))
-        x = x[:, first:] + tap.visit("attn_out", self.layer, self.attn_out(z.flatten(-2)))
-        x = tap.visit("resid_mid", self.layer, x)
+        q = hook.visit("q", self.layer, rotate(q, angles[:, first:]))
+        k = hook.visit("k", self.layer, rotate(k, angles))
+        v = hook.visit("v", self.layer, v)
+        z = hook.visit("z", self.layer, hook.attend(self.layer, q, k, v))
+        x = x[:, first:] + hook.visit("attn_out", self.layer, self.attn_out(z.flatten(-2)))
+        x = hook.visit("resid_mid", self.layer, x)
         hidden = F.gelu(self.mlp_in(self.mlp_norm(x)), approximate="tanh")
-        x = x + tap.visit("mlp_out", self.layer, self.mlp_out(hidden))
-        return tap.visit("resid_post", self.layer, x)
+        x = x + hook.visit("mlp_out", self.layer, self.mlp_out(hidden))
+        return hook.visit("resid_post", self.layer, x)
 
 
 def _look_up(tokens: Int[Tensor, "batch token"], table: Float[Tensor, "vocabulary head dim"]) -> Heads:
@@ -217,19 +217,19 @@ class Decoder(nn.Module):
         *,
         positions: Int[Tensor, "#batch token"] | None = None,
         keep_from: int = 0,
-        tap: Tap | None = None,
+        hook: Hook | None = None,
     ) -> Float[Tensor, "batch kept vocabulary"]:
         """Logits for the tokens from index `keep_from` on. To continue a `KVCache`, give the `positions`.
 
-        Without a tap nobody looks inside, which allows two exact savings. The first block's projections
+        Without a hook nobody looks inside, which allows two exact savings. The first block's projections
         depend on the token alone, so they are a table over the vocabulary. And the last block needs queries
         and an MLP only where logits are kept.
         """
-        shortcuts, tap = tap is None, tap or Tap()
+        shortcuts, hook = hook is None, hook or Hook()
         if positions is None:
             positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
         angles = rotary_angles(positions, self.shape)
-        x = tap.visit("embed", 0, self.embedding(tokens))
+        x = hook.visit("embed", 0, self.embedding(tokens))
         for block in self.blocks:
             assert isinstance(block, Block)
             first = keep_from if shortcuts and block.layer == self.shape.layers else 0
@@ -239,5 +239,5 @@ class Decoder(nn.Module):
                 q = q[:, first:]
             else:
                 q, k, v = block.project(x, first)
-            x = block(x, q, k, v, angles, tap)
+            x = block(x, q, k, v, angles, hook)
         return self.unembed(x[:, keep_from - tokens.shape[1] :])

@@ -4,43 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from toylab.errors import unknown_name
-from toylab.studies.ablation import Ablation
-from toylab.studies.behavior import Behavior
-from toylab.studies.dynamics import Dynamics
-from toylab.studies.dynamics.counting import CountingDynamics
-from toylab.studies.geometry import Geometry
-from toylab.studies.heads import Heads
-from toylab.studies.laws import Laws
-from toylab.studies.learning import Learning
-from toylab.studies.pathway.removal import Removal
-from toylab.studies.pathway.restoration import Restoration
-from toylab.studies.pathway.serial import Serial
-from toylab.studies.pathway.steering import Steering
-from toylab.studies.sources import Sources
+from toylab.studies.boxes.suite import TRACKING
+from toylab.studies.common.dynamics import Dynamics
+from toylab.studies.common.learning import Learning
+from toylab.studies.counting.dynamics import CountingDynamics
+from toylab.studies.counting.suite import APPENDIX_G, COUNTING, COUNTING_WHEN_NAMED, NEEDLES
 from toylab.studies.study import Study
-from toylab.studies.tracking.behavior import TrackingBehavior
-from toylab.studies.tracking.circuit import CircuitStudy
-from toylab.studies.tracking.erase import Erase
-from toylab.studies.tracking.failures import Failures
-from toylab.studies.tracking.rank_shift import RankShift
-from toylab.studies.tracking.state_probes import StateProbes
-from toylab.studies.tracking.subspace import Subspace
-from toylab.studies.tracking.tag_probes import TagProbesStudy
-from toylab.studies.transfer import Transfer
-from toylab.studies.transplant import Transplant
 
-APPENDIX_G = (Behavior(), Heads(), Geometry(), Ablation(), Sources(), Transplant())
-PATHWAY = (Restoration(), Steering(), Removal(), Serial())
-TRACKING = (
-    TrackingBehavior(),
-    StateProbes(),
-    TagProbesStudy(),
-    CircuitStudy(),
-    Subspace(),
-    RankShift(),
-    Erase(),
-    Failures(),
-)
 OWN_STUDIES: dict[str, Study] = {}
 """What users have registered. These run on every task."""
 
@@ -77,13 +47,13 @@ class Suite:
 
 SUITES = {
     "counting": Suite(
-        APPENDIX_G,
-        PATHWAY,
+        COUNTING,
+        COUNTING_WHEN_NAMED,
         "Appendix G of “Targeted Retrieval, Compact Representations”",
         ("behavior", "heads", "geometry"),
         CountingDynamics,
     ),
-    "needles": Suite((APPENDIX_G[0], Laws(), *APPENDIX_G[1:], *PATHWAY, Transfer())),
+    "needles": Suite(NEEDLES),
     "boxes": Suite(TRACKING, paper="“Do Language Models Track Entities Across State Changes?”", followed=("behavior",)),
 }
 

@@ -30,7 +30,7 @@ class AttentionRule:
 
 
 @dataclass(frozen=True)
-class Sight:
+class Mask:
     """Which slots of the cache a pass's queries see: those of their branch or `SHARED`, up to their own position.
 
     The queries belong to the last slots. `causal` says that there is one branch and no earlier slot.
@@ -43,7 +43,7 @@ class Sight:
     _short: dict[int | None, tuple[slice, Visible]] = field(default_factory=dict)
 
     @classmethod
-    def of_sequence(cls, length: int) -> "Sight":
+    def of_sequence(cls, length: int) -> "Mask":
         positions = torch.arange(length)[None]
         return cls(positions, torch.full((length,), SHARED), positions, causal=True)
 
@@ -64,7 +64,7 @@ class Sight:
             yield slice(None), *self._short[window]
             return
         # The masks are large, so they are made where they are used.
-        moved = Sight(
+        moved = Mask(
             self.slot_positions.to(device), self.slot_branches.to(device), self.query_positions.to(device), self.causal
         )
         for first in range(0, count, QUERIES_AT_ONCE):
@@ -82,7 +82,7 @@ class Sight:
         return slots, self.visible(torch.arange(first, stop, device=self.slot_branches.device)[None], window, slots)
 
 
-def attend(q: Heads, k: Heads, v: Heads, sight: Sight, rule: AttentionRule) -> Heads:
+def attend(q: Heads, k: Heads, v: Heads, sight: Mask, rule: AttentionRule) -> Heads:
     """Keys and values may have fewer heads than the queries, each for a group of neighbours."""
     group = q.shape[2] // k.shape[2]
     if sight.causal and rule.softcap is None and (rule.window or NEVER) >= k.shape[1]:

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from toylab.model.decoder import Tap
+from toylab.model.decoder import Hook
 from toylab.subject.attention import AttentionRule
 from toylab.tasks.example import Example
 from toylab.tasks.task import Decoding
@@ -41,12 +41,12 @@ class Backend(Protocol):
         self,
         tokens: Int[Tensor, "batch token"],
         positions: Int[Tensor, "#batch token"],
-        tap: Tap,
+        hook: Hook,
         sites: Container[tuple[str, int]],
     ) -> None:
-        """Run the blocks, calling the tap for all attention, and at least at these sites. It may raise to end early.
+        """Run the blocks, calling the hook for all attention, and at least at these sites. It may raise to end early.
 
-        Tokens must meet in `tap.attend` alone: a row may hold several branches of one example side by side. Keys
+        Tokens must meet in `hook.attend` alone: a row may hold several branches of one example side by side. Keys
         and values may be shared by groups of heads, but in a layer whose `k` or `v` is named, each head has its own.
         """
 

@@ -15,8 +15,8 @@ from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from toylab.model.decoder import Heads, KVCache, Tap
-from toylab.subject.attention import NEVER, SHARED, Sight, attend, attention_weights
+from toylab.model.decoder import Heads, Hook, KVCache
+from toylab.subject.attention import NEVER, SHARED, Mask, attend, attention_weights
 from toylab.subject.backend import Backend
 from toylab.subject.interventions import Edit, Onward, Read
 from toylab.subject.plan import ABSENT, Plan, site_of
@@ -34,7 +34,7 @@ class Prefix(KVCache):
         self.backend, self.plan, self.rows = backend, plan, rows
         self.length = int(plan.starts[:, rows].max())
         if self.length and plan.depth:
-            self._sight = Sight.of_sequence(self.length)
+            self._sight = Mask.of_sequence(self.length)
             tokens, positions = plan.tokens[rows, : self.length], self._sight.query_positions
             with torch.no_grad(), suppress(_Finished):
                 backend.forward(tokens.to(backend.device), positions.to(backend.device), self, plan.sites)
@@ -51,7 +51,7 @@ class Prefix(KVCache):
         return attend(q, k, v, self._sight, self.backend.rules[layer])
 
 
-class Branches(Tap):
+class Branches(Hook):
     """Some conditions, continuing a prefix. The bookkeeping stays on the CPU."""
 
     _last: Int[Tensor, "row branch"]
@@ -107,7 +107,7 @@ class Branches(Tap):
         slots = positions.where(self._real.repeat(1, self.count), NEVER)
         self._slot_positions = torch.cat([self._slot_positions, slots], dim=1)
         self._slot_branches = torch.cat([self._slot_branches, torch.arange(self.count).repeat_interleave(width)])
-        self._sight = Sight(self._slot_positions, self._slot_branches, positions, causal)
+        self._sight = Mask(self._slot_positions, self._slot_branches, positions, causal)
 
         # Padding and finished rows may run past the end of a table of positions.
         positions = positions.clamp(max=self.backend.max_positions - 1).to(device)

@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 
 from torch import Tensor
 
-from toylab.model.decoder import Decoder, Tap
+from toylab.model.decoder import Decoder, Hook
 from toylab.subject.attention import AttentionRule
 
 
@@ -18,8 +18,8 @@ class ToyBackend:
         self.rules: Mapping[int, AttentionRule] = dict.fromkeys(range(1, self.layers + 1), rule)
         self.last_writer = self.layers
 
-    def forward(self, tokens: Tensor, positions: Tensor, tap: Tap, sites: Container[tuple[str, int]]) -> None:
-        self.model(tokens, positions=positions, keep_from=tokens.shape[1] - 1, tap=tap)
+    def forward(self, tokens: Tensor, positions: Tensor, hook: Hook, sites: Container[tuple[str, int]]) -> None:
+        self.model(tokens, positions=positions, keep_from=tokens.shape[1] - 1, hook=hook)
 
     def unembed(self, states: Tensor) -> Tensor:
         return self.model.unembed(states)

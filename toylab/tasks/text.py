@@ -28,7 +28,7 @@ class Encoded:
         return range(offset + first, offset + stop)
 
 
-class Speller(Protocol):
+class Tokenizer(Protocol):
     def encode(self, text: str) -> Encoded:
         """Adds no token."""
 
@@ -36,7 +36,7 @@ class Speller(Protocol):
         """The text that each token adds."""
 
 
-class Codec(Speller, Protocol):
+class ChatTokenizer(Tokenizer, Protocol):
     """One model's way of writing: its tokenizer, and its chat template in one mode."""
 
     @property
@@ -54,7 +54,7 @@ class Codec(Speller, Protocol):
         """The text before and after a user's message, up to where the model speaks."""
 
 
-def continuation(codec: Speller, before: str, text: str) -> tuple[int, ...]:
+def continuation(codec: Tokenizer, before: str, text: str) -> tuple[int, ...]:
     """Tokens for text that follows other text. Encoded alone, it might get a space in front."""
     context, whole = codec.encode(before).tokens, codec.encode(before + text).tokens
     return whole[len(context) :] if whole[: len(context)] == context else codec.encode(text).tokens

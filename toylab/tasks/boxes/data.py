@@ -14,7 +14,7 @@ from toylab.tasks.boxes.replies import answer_text, trace_text
 from toylab.tasks.boxes.settings import BoxesSettings
 from toylab.tasks.boxes.task import BoxesTask, Reader
 from toylab.tasks.boxes.wording import context_of, query_of, tell
-from toylab.tasks.boxes.words import WordCodec, Words
+from toylab.tasks.boxes.words import Words, WordTokenizer
 from toylab.tasks.boxes.world import Contents, Phrase, Story
 from toylab.tasks.splits import Use
 from toylab.tasks.task import SPLITS, Mode
@@ -96,7 +96,7 @@ class BoxesData:
 class StoredBoxesTask(BoxesTask):
     def __init__(self, record: Mapping[str, Any], task: BoxesSettings, mode: Mode) -> None:
         self.vocabulary = Words(record["vocabulary"])
-        reader = Reader(WordCodec(self.vocabulary), f"{COMMON_TAGS[BOS]} ", frozenset({EOS}))
+        reader = Reader(WordTokenizer(self.vocabulary), f"{COMMON_TAGS[BOS]} ", frozenset({EOS}))
         super().__init__(
             task, mode, reader, self.vocabulary.nouns, {split: record[split] for split in SPLITS}.__getitem__
         )

@@ -1,4 +1,4 @@
-"""The boxes task as analysis sees it, for any model that a `Speller` writes for."""
+"""The boxes task as analysis sees it, for any model that a `Tokenizer` writes for."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from toylab.tasks.boxes.wording import Told, read, tell
 from toylab.tasks.boxes.world import Story
 from toylab.tasks.example import AnyExample, Example
 from toylab.tasks.task import Decoding, Mode, Score, Split
-from toylab.tasks.text import Encoded, Speller, continuation
+from toylab.tasks.text import Encoded, Tokenizer, continuation
 
 BLOCKS = 100
 """A split's worlds are dealt into this many blocks."""
@@ -50,7 +50,7 @@ class Trials:
 class Reader:
     """How one model takes text: what opens any input, and which tokens end any output."""
 
-    speller: Speller
+    speller: Tokenizer
     opening: str = ""
     stop: frozenset[int] = frozenset()
 

@@ -31,7 +31,7 @@ class Words(Vocabulary):
         return [self._any_case[word] for word in _WORD.findall(text.lower())]
 
 
-class WordCodec:
+class WordTokenizer:
     def __init__(self, words: Words) -> None:
         self._words = words
 

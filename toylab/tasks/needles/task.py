@@ -16,7 +16,7 @@ from toylab.tasks.needles.prompts import Question, Wording
 from toylab.tasks.needles.records import NAMES, draw_records
 from toylab.tasks.needles.settings import FIRST_SEED, Domain, NeedlesMode, NeedlesSettings
 from toylab.tasks.task import GREEDY, Decoding, Sampling, Score, Split, Task
-from toylab.tasks.text import Codec, Encoded, continuation
+from toylab.tasks.text import ChatTokenizer, Encoded, continuation
 
 PROMPT_SPANS = ("passage", "needle", "label")
 
@@ -32,7 +32,7 @@ class NeedlesTask:
         self,
         task: NeedlesSettings,
         mode: NeedlesMode,
-        codec: Codec,
+        codec: ChatTokenizer,
         builder: PassageBuilder,
         sampling: Sampling = GREEDY,
     ) -> None:

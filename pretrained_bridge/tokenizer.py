@@ -1,0 +1,100 @@
+"""A tokenizer and its chat template, as a text task needs them."""
+
+from collections.abc import Collection, Sequence
+
+import transformers
+
+from pretrained_bridge.settings import HfSettings
+from toylab.errors import UserError
+from toylab.tasks.needles.parsing import REASONING_MARKS
+from toylab.tasks.text import Encoded
+
+LONGEST_CHARACTER = 4
+"""In bytes, and so in tokens."""
+PLACEHOLDER = "the message"
+
+
+def encode(tokenizer: transformers.PreTrainedTokenizerFast, text: str) -> Encoded:
+    encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    offsets = encoding["offset_mapping"]
+    return Encoded(tuple(encoding["input_ids"]), [start for start, _ in offsets], [stop for _, stop in offsets])
+
+
+class PretrainedChatTokenizer:
+    """A `ChatTokenizer`. `stop` are the ids at which the model's own configuration ends generation."""
+
+    def __init__(
+        self, tokenizer: transformers.PreTrainedTokenizerFast, hf: HfSettings, mode: str, stop: Collection[int] = ()
+    ) -> None:
+        self._tokenizer, self._hf, self._mode = tokenizer, hf, mode
+        name, _ = hf.checkpoint(mode)
+        if hf.chat and not tokenizer.chat_template:
+            raise UserError(
+                f"{name} has no chat template. Use an instruction-tuned model, or hf.chat=false for plain text."
+            )
+        switches = hf.chat and self._rendered(PLACEHOLDER, True) != self._rendered(PLACEHOLDER, False)
+        if mode == "thinking" and hf.thinking.needs_flag and not switches:
+            raise UserError(
+                f"{name} has no enable_thinking switch, so it would not think. Use mode=bullet, or set "
+                "hf.thinking.system, hf.thinking.name or hf.thinking.prompted=true."
+            )
+        self.stop = frozenset({*stop, tokenizer.eos_token_id} - {None})
+        self.end_of_turn = self._end_of_turn()
+        self.stop |= set(self.end_of_turn)
+        if not hf.chat and mode == "nonthinking":  # Some tokenizers have one token for a blank line.
+            self.stop |= set(self.encode("\n\n").tokens[-1:])
+        self.reasoning = self._reasoning()
+
+    def _rendered(self, message: str, thinking: bool) -> str:
+        messages = self._hf.messages(self._mode, message)
+        return str(
+            self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, enable_thinking=thinking
+            )
+        )
+
+    def _end_of_turn(self) -> tuple[int, ...]:
+        """What the template writes after a reply, which need not be the tokenizer's end of text."""
+        if not self._hf.chat:
+            return self.encode("\n").tokens[-1:] if self._mode == "nonthinking" else tuple(sorted(self.stop)[:1])
+        turns = [*self._hf.messages(self._mode, "?"), {"role": "assistant", "content": PLACEHOLDER}]
+        after = str(self._tokenizer.apply_chat_template(turns, tokenize=False)).rpartition(PLACEHOLDER)[2]
+        special = self.stop | set(self._tokenizer.added_tokens_decoder)
+        return tuple([token for token in self.encode(after).tokens if token in special] or sorted(self.stop))[:1]
+
+    def _reasoning(self) -> tuple[str, str]:
+        for opening, closing in REASONING_MARKS.items():
+            if closing in self._tokenizer.get_added_vocab() or closing in str(self._tokenizer.chat_template):
+                after = self.frame(PLACEHOLDER)[1]
+                return "" if after.rfind(opening) > after.rfind(closing) else f"{opening}\n", f"\n{closing}\n\n"
+        return "", "\n"
+
+    def frame(self, message: str) -> tuple[str, str]:
+        if not self._hf.chat:
+            adds_bos = self._tokenizer("a")["input_ids"][0] == self._tokenizer.bos_token_id
+            return self._tokenizer.bos_token if adds_bos else "", "\n\n"
+        before, found, after = self._rendered(message, self._mode == "thinking").partition(message)
+        if not found:
+            raise UserError(
+                "This chat template rewrites the message, so its needles cannot be found. Use hf.chat=false."
+            )
+        return before, after
+
+    def encode(self, text: str) -> Encoded:
+        return encode(self._tokenizer, text)
+
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """Each token is decoded after the one before it, since alone it might lose its space or be half a character."""
+
+        def decode(first: int, stop: int) -> str:
+            return self._tokenizer.backend_tokenizer.decode(list(tokens[first:stop]), skip_special_tokens=False)
+
+        pieces, first, done = [], 0, 0
+        for stop in range(1, len(tokens) + 1):
+            text = decode(first, stop)
+            if text.endswith("\N{REPLACEMENT CHARACTER}") and stop - done < LONGEST_CHARACTER:
+                pieces.append("")
+            else:
+                pieces.append(text[len(decode(first, done)) :])
+                first, done = done, stop
+        return pieces

@@ -1,0 +1,41 @@
+"""Which code made a result."""
+
+import hashlib
+import json
+import platform
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import metadata
+
+from toylab.jobs.code import LOADED
+from toylab.jobs.overrides import PACKAGE
+
+LIBRARIES = ("toylab", "torch", "numpy", "scipy", "scikit-learn", "pandas", "safetensors", "hydra-core")
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {"python": platform.python_version(), **dict.fromkeys(LIBRARIES)}
+    for name in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):  # A checkout runs without being installed.
+            found[name] = metadata.version(name)
+    return found
+
+
+def git_commit() -> str | None:
+    """The checkout's commit, marked if it has changes; None for an installed copy."""
+    if (PACKAGE.parent / ".git").exists():
+        with suppress(OSError):
+            command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.run(command, cwd=PACKAGE, capture_output=True, text=True).stdout.strip() or None
+    return None
+
+
+def source_hash(packages: Sequence[str] = ("toylab", "pretrained_bridge")) -> str:
+    files = sorted(path for package in packages for path in (PACKAGE.parent / package).rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def fingerprint(*inputs: object) -> str:
+    """Changes with the inputs, the libraries' versions, our source, and the user's `code`."""
+    return hashlib.sha256(json.dumps([*inputs, versions(), source_hash(), sorted(LOADED)]).encode()).hexdigest()

@@ -1,0 +1,173 @@
+"""Does the last token carry an object's place in the story, or the object? Section 4.1.2 and Appendices G.5, G.7."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from toylab.methods.intervals import Estimate, paired_change, proportion
+from toylab.methods.patching import read_layers
+from toylab.methods.path_patching import overlap
+from toylab.methods.readout import last_tokens, read_out
+from toylab.methods.subspace_mask import Swap, learn_masks, principal_directions
+from toylab.report import Block, Chart
+from toylab.studies import charts
+from toylab.studies.boxes.common import DesignedStudy, asked, boxes_of, nonthinking, object_tokens, solved_trials
+from toylab.studies.claims import Claim
+from toylab.studies.results import Results, Tables, matching
+from toylab.studies.study import Context, Row, measured, stack
+from toylab.subject import Condition, Replace
+from toylab.tasks.boxes.task import BoxExample
+from toylab.tasks.task import Split
+
+KINDS, SOURCES = ("order", "content"), ("description", "put")
+LABELS = [f"{kind} {source}" for kind in KINDS for source in SOURCES]
+
+
+def _last_states(context: Context, examples: Sequence[BoxExample]) -> dict[int, Tensor]:
+    read = read_layers(context.subject, examples, "resid_post", last_tokens(examples), context.swept_layers())
+    return {layer: states[:, 0] for layer, states in read.items()}
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Originals, their counterfactuals' last states in each layer, and each label's token."""
+
+    split: Split
+    examples: Sequence[BoxExample]
+    donors: dict[int, Tensor]
+    labels: Tensor
+
+    @classmethod
+    def solved(cls, context: Context, split: Split) -> "Pairs":
+        trials = solved_trials(context, "reordered_puts", split, ["original", "counterfactual"])
+        labels = object_tokens(boxes_of(context), list(zip(*(trials.objects[label] for label in LABELS), strict=True)))
+        donors = _last_states(context, asked(trials.examples["counterfactual"]))
+        return cls(split, asked(trials.examples["original"]), donors, labels)
+
+    def outcomes(
+        self, context: Context, layer: int, basis: Tensor, masks: dict[tuple[str, str], Tensor]
+    ) -> pd.DataFrame:
+        """Whether each label is the likeliest token, with no patch, the whole state's, and each mask's."""
+        where, donors = last_tokens(self.examples), self.donors[layer]
+        patches: dict[tuple[str, str | None], Condition] = {
+            ("none", None): [],
+            ("full", None): [Replace("resid_post", where, layer, donors[:, None])],
+        }
+        patches |= {key: [Swap("resid_post", where, layer, mask.float(), basis, donors)] for key, mask in masks.items()}
+        ranks = read_out(context.subject, self.examples, self.labels, list(patches.values())).rank
+        return stack(
+            [
+                pd.DataFrame((rank == 1).numpy(), columns=LABELS)
+                .reset_index(names="trial")
+                .assign(split=self.split, layer=layer, patch=patch, learnt_for=learnt_for)
+                for (patch, learnt_for), rank in zip(patches, ranks, strict=True)
+            ]
+        )
+
+
+class Subspace(DesignedStudy):
+    name = "subspace"
+    title = "Subspaces of order and content"
+    spans = ("answer_query",)
+    teacher_forced = True
+    claims = (
+        Claim("The last token carries the object's place in the story", "Figure 4", nonthinking("order_gain"), above=0),
+        Claim(
+            "The subspace of a described object's place serves a put one",
+            "Figure 4b",
+            nonthinking("transfer", label="order put"),
+            above=0,
+        ),
+        Claim(
+            "The subspace of a put object's place serves a described one",
+            "Figure 4c",
+            nonthinking("transfer", label="order description"),
+            above=0,
+        ),
+    )
+
+    def measure(self, context: Context) -> Tables:
+        task = boxes_of(context)
+        known, held_out = Pairs.solved(context, "selection"), Pairs.solved(context, "evaluation")
+        plain = task.trials("no_operation", "selection", 5 * task.settings.trials).examples["original"]
+        frames, learnt, generator = [], [], torch.Generator().manual_seed(0)
+        for layer, states in _last_states(context, asked(plain)).items():
+            basis = principal_directions(states)
+            found = learn_masks(
+                context.subject,
+                known.examples,
+                layer,
+                basis,
+                known.donors[layer],
+                known.labels,
+                context.settings.sparsity,
+            )
+            masks = {("learnt", label): mask for label, mask in zip(LABELS, found, strict=True)}
+            masks |= {
+                ("random", label): mask[torch.randperm(len(mask), generator=generator)]
+                for label, mask in zip(LABELS, found, strict=True)
+            }
+            frames += [known.outcomes(context, layer, basis, {}), held_out.outcomes(context, layer, basis, masks)]
+            components = pd.DataFrame(found.T.numpy(), columns=LABELS).assign(component=range(1, len(basis) + 1))
+            learnt.append(components.assign(layer=layer))
+            context.publish(frames[-1])
+        return {"subspace.csv": stack(frames), "subspace_masks.csv": stack(learnt)}
+
+    def estimate(self, tables: Tables) -> Iterator[Row]:
+        table = tables["subspace.csv"].assign(order=lambda rows: rows[LABELS[:2]].any(axis=1))
+        rows = table[table["split"] == "evaluation"].fillna({"learnt_for": ""})
+        for (layer, patch, learnt_for), part in rows.groupby(["layer", "patch", "learnt_for"]):
+            for label in LABELS:
+                keys = {"layer": layer, "patch": patch, "learnt_for": learnt_for or None, "label": label}
+                yield measured("accuracy", proportion(part[label], part["trial"]), **keys)
+        for layer, masks in tables["subspace_masks.csv"].groupby("layer"):
+            chosen = {label: set(masks.loc[masks[label], "component"]) for label in LABELS}
+            for label, components in chosen.items():
+                yield measured("rank", Estimate(len(components), math.nan, math.nan, 1), layer=layer, label=label)
+            for first, second in itertools.combinations(LABELS, 2):
+                shared = Estimate(overlap(chosen[first], chosen[second]), math.nan, math.nan, 1)
+                yield measured("overlap", shared, layer=layer, label=f"{first} and {second}")
+
+        layer = matching(table, {"split": "selection", "patch": "full"}).groupby("layer")["order"].mean().idxmax()
+
+        def gain(measure: str, label: str, patch: str, over: str, learnt_for: str) -> Row:
+            first, second = (
+                matching(rows, {"layer": layer, "patch": each, "learnt_for": learnt_for}).set_index("trial")[label]
+                for each in (patch, over)
+            )
+            return measured(
+                measure, paired_change(first.astype(int) - second, first.index), label=label, detail=f"L{layer}"
+            )
+
+        yield gain("order_gain", "order", "full", "none", "")
+        for label, other in itertools.permutations(LABELS[:2]):
+            yield gain("transfer", label, "learnt", "random", other)
+
+    def show(self, results: Results) -> Iterator[Block]:
+        groups = results.groups_with("accuracy")
+        figure, panels = charts.grid(len(groups) * len(KINDS), 3, height=2.4)
+        for (group, kind), (*curves, shared) in zip(itertools.product(groups, KINDS), panels, strict=True):
+            for source, axes in zip(SOURCES, curves, strict=True):
+                rows = results.select("accuracy", group=group, label=f"{kind} {source}")
+                rows = rows[rows["learnt_for"].fillna(kind).str.startswith(kind)]
+                rows = rows[(rows["patch"] != "random") | (rows["learnt_for"] == f"{kind} {source}")]
+                names = rows["patch"] + (" for " + rows["learnt_for"].str.removeprefix(f"{kind} ")).fillna("")
+                charts.lines(axes, rows.assign(curve=names), "layer", "curve")
+                charts.label(axes, f"{kind}, {source}: {group}", "layer", "likeliest token")
+            rows = results.select("overlap", group=group)
+            charts.lines(shared, rows[rows["label"].str.contains(f"{kind} description")], "layer", "label")
+            charts.label(shared, "Overlap of the masks", "layer")
+        yield Chart(
+            "subspace",
+            "Patching the last token (the paper's Figures 4, 5 and 16)",
+            "The donor has other objects in another order. If its state carries order, the model names what the "
+            "original has in the donor's place; if content, the donor's own object. Random masks are as large as "
+            "learnt ones. After the last layer, content wins trivially.",
+            "subspace_summary.csv",
+            figure,
+        )

@@ -1,0 +1,1 @@
+"""The studies that run on every task that has the spans they need."""

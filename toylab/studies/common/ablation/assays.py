@@ -1,0 +1,203 @@
+"""The ablation experiments of Appendices G.2 and G.4. Every choice of heads is made on the selection split."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import pandas as pd
+
+from toylab.errors import NotMeasurable
+from toylab.methods.controls import control_heads
+from toylab.methods.patching import mean_ablate, mean_activations
+from toylab.methods.readout import last_tokens
+from toylab.studies import outcomes
+from toylab.studies.common.behavior import score_outputs
+from toylab.studies.common.heads import SCORES, head_scores, rank_heads
+from toylab.studies.study import FEW_HEADS, Context, Row, stack
+from toylab.subject import Condition, Head, Onward, zero_heads
+from toylab.subject.interventions import Positions
+from toylab.tasks.example import Example
+from toylab.tasks.haystack import background
+from toylab.tasks.task import Split
+
+BREAKS_FORMAT = 0.5
+"""A head breaks the format if zeroing it spoils this share of the valid outputs."""
+RESCUED = 0.9
+"""It does nothing else if a constant in its place restores this share of the clean predictions."""
+
+
+@dataclass(frozen=True)
+class Assay:
+    """What is asked, the score that ranks heads for it, and the most heads removed from a small and a large model."""
+
+    name: str
+    score: str
+    most_heads: tuple[int, int]
+    prefixes: Callable[[Sequence[Example]], list[Example]]
+    ask: Callable[..., list[pd.DataFrame]]
+    where: Callable[[Sequence[Example]], Positions | Onward]
+
+
+def _through_last_retrieval(examples: Sequence[Example]) -> list[Example]:
+    """A trace up to the query for its last needle, if there are two or more, whatever it then answers."""
+    asked = [
+        own.through(own.ends("item_query")[count - 1])
+        for own in examples
+        if 2 <= (count := len(own.spans["needle"])) <= len(own.spans["item_query"])
+    ]
+    if not asked:
+        raise NotMeasurable("The model never writes as many items as there are needles.")
+    return asked
+
+
+def _through_middle_retrieval(examples: Sequence[Example]) -> list[Example]:
+    """Appendix H.3: where a trace need not list every needle, up to the query for its middle item."""
+    asked = [own.through(ends[len(ends) // 2]) for own in examples if len(ends := own.ends("item_query")) >= 2]
+    if not asked:
+        raise NotMeasurable("The model never writes two items.")
+    return asked
+
+
+def _from_the_query_on(asked: Sequence[Example]) -> Onward:
+    return Onward(last_tokens(asked))
+
+
+ANSWER = Assay("answer", "B_h", (4, 32), outcomes.through_answer_query, outcomes.answers, last_tokens)
+NEXT_NEEDLE = Assay("next needle", "T_h", (8, 128), _through_last_retrieval, outcomes.next_needles, _from_the_query_on)
+NEXT_ITEM = replace(NEXT_NEEDLE, prefixes=_through_middle_retrieval)
+
+
+def _names(heads: Sequence[Head]) -> str:
+    return " ".join(map(str, heads))
+
+
+class HeadAblations:
+    def __init__(self, context: Context) -> None:
+        self.context, self.subject = context, context.subject
+        self.selection = context.examples("selection")
+        self.assay = (
+            (NEXT_NEEDLE if context.haystack.lists_every_needle else NEXT_ITEM)
+            if context.has("item_content")
+            else ANSWER
+        )
+        self.query = SCORES[self.assay.score].query
+        self.scores = head_scores(self.subject, self.selection)
+        self.top = rank_heads(self.scores, self.assay.score)[: context.most_heads(*self.assay.most_heads)]
+        self.small = len(self.subject.heads) <= FEW_HEADS
+        self.doubling = sorted({len(self.top), *(2**n for n in range(len(self.top).bit_length()))})
+
+    def banks(self) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The top K heads against their controls, and each head alone as a test of the format."""
+        splits: tuple[Split, ...] = ("selection", "evaluation")
+        asked = {split: self.assay.prefixes(self.context.own_examples(split)) for split in splits}
+        alone = {split: self._each_head(examples) for split, examples in asked.items()}
+        kinds = _kinds(alone["selection"])
+        format_only = [head for head in self.subject.heads if kinds.get(str(head)) == "format only"]
+        return self._top_heads(asked["evaluation"], format_only), alone["evaluation"].assign(
+            kind=lambda rows: rows["head"].map(kinds)
+        )
+
+    def _top_heads(self, asked: Sequence[Example], spared: Sequence[Head]) -> pd.DataFrame:
+        where = self.assay.where(asked)
+        means = mean_activations(self.subject, self.selection, "z", self.query)
+        labels: list[Row] = [{"method": "clean", "k": 0, "role": "clean", "heads": ""}]
+        conditions: list[Condition] = [[]]
+        for k in range(1, len(self.top) + 1) if self.small else self.doubling:
+            controls = control_heads(self.top[:k], self.subject.heads, spared, self.context.settings.controls)
+            for role, heads in [("selected", self.top[:k]), *(("control", heads) for heads in controls)]:
+                shared, breaking = (len(set(heads) & set(others)) for others in (self.top[:k], spared))
+                label = {"k": k, "role": role, "heads": _names(heads), "selected": shared, "format_only": breaking}
+                labels += [{"method": method, **label} for method in ("zero", "mean")]
+                conditions += [zero_heads(heads, where), mean_ablate(heads, where, means)]
+        ask = partial(self.assay.ask, to_the_end=True) if self.assay is not ANSWER else self.assay.ask
+        frames = ask(self.context, asked, conditions)
+        return stack(
+            [frame.assign(assay=self.assay.name, **label) for frame, label in zip(frames, labels, strict=True)]
+        )
+
+    def _each_head(self, asked: Sequence[Example]) -> pd.DataFrame:
+        """Each head zeroed, and then rescued: with one value vector at every position, that vector is its output."""
+        where, heads = self.assay.where(asked), self.subject.heads if self.small else sorted(self.top)
+        constants = mean_activations(self.subject, self.selection, "v", _commonest_background(self.selection))
+        conditions = [
+            edits for head in heads for edits in (zero_heads([head], where), mean_ablate([head], where, constants))
+        ]
+        clean, *frames = self.assay.ask(self.context, asked, [[], *conditions])
+        labels = [{"head": str(head), "method": method} for head in heads for method in ("zero", "constant")]
+        return stack(
+            [
+                frame.assign(
+                    **label,
+                    clean_valid=clean["valid"],
+                    unchanged=(frame["prediction"] == clean["prediction"]).fillna(False),
+                )
+                for frame, label in zip(frames, labels, strict=True)
+            ]
+        )
+
+    def repair(self) -> pd.DataFrame:
+        """With the top K heads zeroed, the summed score of the heads that could react: those in later layers."""
+        examples = self.context.examples("evaluation")
+
+        def scores(edits: Condition) -> pd.DataFrame:
+            rows = head_scores(self.subject, examples, edits)
+            return rows[rows["score"] == self.assay.score].pivot(
+                index=["block", "input"], columns=["layer", "head"], values="value"
+            )
+
+        clean, frames = scores(()), []
+        for k in self.doubling:
+            removed = self.top[:k]
+            if later := [
+                head for head in self.subject.heads if head.layer > min(removed).layer and head not in removed
+            ]:
+                ablated = scores(zero_heads(removed, self.query))
+                sums = {
+                    "removed": clean[removed].sum(axis=1),
+                    "clean": clean[later].sum(axis=1),
+                    "ablated": ablated[later].sum(axis=1),
+                }
+                frames.append(pd.DataFrame(sums).reset_index().assign(score=self.assay.score, k=k))
+        if not frames:
+            raise NotMeasurable("The top heads are all in the last layer, so no head can react to their removal.")
+        return stack(frames)
+
+    def successor(self) -> Iterator[pd.DataFrame]:
+        """The head with the highest U_h, and each other head of its layer, zeroed at the end of each generated item.
+
+        No rule finds the end of an item of several tokens while it is being written, so there it is every token.
+        """
+        task, examples = self.context.task, self.context.examples("evaluation")
+        top = rank_heads(self.scores, "U_h")[0]
+        controls = control_heads([top], self.subject.heads, most=self.context.settings.controls)
+        prompts = [example.prompt() for example in examples]
+        query, end = (examples[0].ends(span)[0] for span in ("item_query", "item"))
+        where = Onward(last_tokens(prompts), after=examples[0].tokens[query] if end == query + 1 else None)
+        banks = [("clean", []), ("selected", [top]), *(("control", heads) for heads in controls)]
+        generated = self.subject.generate_each(prompts, task.decoding, [zero_heads(heads, where) for _, heads in banks])
+        for (role, heads), outputs in zip(banks, generated, strict=True):
+            yield score_outputs(task, examples, outputs).assign(role=role, heads=_names(heads))
+
+
+def _kinds(alone: pd.DataFrame) -> dict[str, str]:
+    shares = alone[alone["clean_valid"]].groupby(["head", "method"])[["valid", "unchanged"]].mean()
+    kinds = dict.fromkeys(alone["head"], "ordinary")
+    for head in shares.index.unique("head"):
+        if 1 - shares.loc[(head, "zero"), "valid"] >= BREAKS_FORMAT:
+            kinds[head] = (
+                "format only" if shares.loc[(head, "constant"), "unchanged"] >= RESCUED else "format and content"
+            )
+    return kinds
+
+
+def _commonest_background(examples: Sequence[Example]) -> list[list[int]]:
+    """Where the commonest token that is no needle stands in each passage."""
+    spare = [background(example) for example in examples]
+    tokens = Counter(example.tokens[p] for example, positions in zip(examples, spare, strict=True) for p in positions)
+    if not tokens:
+        raise NotMeasurable("The passages hold nothing but needles.")
+    ((token, _),) = tokens.most_common(1)
+    return [
+        [p for p in positions if example.tokens[p] == token] for example, positions in zip(examples, spare, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""The studies of "Targeted Retrieval, Compact Representations", on counting and needles."""

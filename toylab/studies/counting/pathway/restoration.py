@@ -1,0 +1,75 @@
+"""Form: do the needles' states, put back into a prompt without needles, bring the count back? Eq. 5."""
+
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from toylab.methods.intervals import bootstrap_mean
+from toylab.methods.patching import read_layers
+from toylab.report import Block, Chart
+from toylab.studies import charts
+from toylab.studies.counting.pathway.common import PathwayStudy, corrupted, expected_counts, in_parts
+from toylab.studies.results import Results, Tables
+from toylab.studies.study import Context, Row, measured, stack
+from toylab.subject import Replace
+from toylab.tasks.example import Example
+
+REVERSE = "needles, reversed"
+
+
+class Restoration(PathwayStudy):
+    name = "restoration"
+    title = "Restoring the needles"
+
+    def measure(self, context: Context) -> Tables:
+        asked, layers = self.asked(context), context.swept_layers()
+        context.note_reach(layers)
+        parts = in_parts(context, asked, len(layers))
+        return {"restoration.csv": stack([rows for part in parts for rows in _patched(context, part, layers)])}
+
+    def estimate(self, tables: Tables) -> Iterator[Row]:
+        rows = tables["restoration.csv"]
+        for patch, part in rows[rows["layer"].isna()].groupby("patch", sort=False):
+            yield measured("error", bootstrap_mean(part["error"], part["block"]), patch=patch)
+        for (patch, layer), part in rows.groupby(["patch", "layer"], sort=False):
+            yield measured("effect", bootstrap_mean(part["effect"], part["block"]), patch=patch, layer=layer)
+
+    def show(self, results: Results) -> Iterator[Block]:
+        groups = results.groups_with("effect")
+        figure, panels = charts.grid(len(groups), 2, width_ratios=[2, 1])
+        for group, (effects, errors) in zip(groups, panels, strict=True):
+            charts.lines(effects, results.select("effect", group=group), "layer", "patch", share=False)
+            charts.label(effects, group, "layer", "change in |E - N| / N")
+            charts.bars(errors, results.select("error", group=group), "patch", share=False)
+            charts.label(errors, "unpatched", y="|E - N| / N")
+        yield Chart(
+            "restoration",
+            "Needle span patching (the paper's Figure 3B)",
+            "How much error goes when clean states enter the corrupted prompt, or comes when it is reversed. Needle "
+            "ends and ordinary text are the controls. If the bars on the right are alike, the model was not "
+            "counting, and there is nothing to restore.",
+            "restoration_summary.csv",
+            figure,
+        )
+
+
+def _patched(context: Context, clean: Sequence[Example], layers: Sequence[int]) -> Iterator[pd.DataFrame]:
+    spoilt = [corrupted(example) for example in clean]
+    places = {
+        "needles": [example.positions("needle") for example in spoilt],
+        "needle ends": [example.ends("needle") for example in spoilt],
+        "ordinary text": [example.positions("ordinary") for example in spoilt],
+    }
+    for unpatched, source, target, sign, patches in (
+        ("corrupted", clean, spoilt, -1, places),
+        ("clean", spoilt, clean, 1, {REVERSE: places["needles"]}),
+    ):
+        labels, conditions = [], []
+        for patch, where in patches.items():
+            for layer, states in read_layers(context.subject, source, "resid_post", where, layers).items():
+                labels.append({"patch": patch, "layer": layer})
+                conditions.append([Replace("resid_post", where, layer, states)])
+        base, *frames = expected_counts(context, target, [[], *conditions])
+        yield base.assign(patch=unpatched)
+        for frame, label in zip(frames, labels, strict=True):
+            yield frame.assign(**label, effect=sign * (frame["error"] - base["error"]))

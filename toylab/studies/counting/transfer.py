@@ -1,0 +1,90 @@
+"""Is the count laid out alike when the needles are other things, or the cue is gone? Appendices D.2 and E.2."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+
+import pandas as pd
+
+from toylab.errors import NotMeasurable
+from toylab.methods import probes
+from toylab.methods.geometry import centroid_cka
+from toylab.methods.intervals import Estimate, balanced_accuracy
+from toylab.methods.probes import Probe
+from toylab.report import Block, Chart
+from toylab.studies import charts
+from toylab.studies.counting.geometry import collect
+from toylab.studies.counting.geometry.figures import TARGETS
+from toylab.studies.results import ESTIMATE, Results, Tables
+from toylab.studies.study import Context, Row, Study, measured, stack
+from toylab.tasks.haystack import VariedTask
+
+CLASSIFIERS: tuple[Probe, ...] = ("ncc", "logistic")
+FITTED_ON = "as fitted"
+
+
+class Transfer(Study):
+    name = "transfer"
+    title = "Transfer between domains"
+    spans = ("needle", "answer_query")
+    counts_needles = True
+
+    def measure(self, context: Context) -> Tables:
+        if not isinstance(context.task, VariedTask):
+            raise NotMeasurable("It needs a task that can be put in other words.")
+        subject, counted = context.subject, "item" if context.has("item") else "needle"
+        fit = collect(subject, context.examples("selection"), counted)
+        chosen = {target: probes.choose_layer(sample.layers) for target, sample in fit.items()}
+        held_out = {}
+        for name, task in {FITTED_ON: context.task, **context.task.variants()}.items():
+            with context.attempt(f"The variant '{name}'"):
+                examples = replace(context, task=task).examples("evaluation")
+                held_out[name] = collect(subject, examples, counted, sorted(set(chosen.values())))
+
+        predictions, similarities = [], []
+        for name, samples in held_out.items():
+            for target, layer in chosen.items():
+                known, sample, keys = fit[target], samples[target], {"target": target, "layer": layer, "variant": name}
+                states = sample.layers[layer]
+                by_probe = probes.predict(CLASSIFIERS, known.layers[layer], states.features)
+                for probe in CLASSIFIERS:
+                    labelled = (known.tokens["position"], known.tokens["label"])
+                    by_position = probes.position_baseline(probe, *labelled, sample.tokens["position"])
+                    predictions.append(
+                        sample.tokens.assign(**keys, probe=probe, prediction=by_probe[probe], position_only=by_position)
+                    )
+                similarities.append(keys | asdict(centroid_cka(known.layers[layer], states)))
+        return {"transfer.csv": stack(predictions), "transfer_cka.csv": pd.DataFrame(similarities)}
+
+    def estimate(self, tables: Tables) -> Iterator[Row]:
+        if "transfer.csv" not in tables:
+            return
+        for (target, variant, probe), rows in tables["transfer.csv"].groupby(
+            ["target", "variant", "probe"], sort=False
+        ):
+            keys = {"target": target, "variant": variant, "detail": f"L{rows['layer'].iloc[0]}"}
+            readouts = {probe: "prediction"} | ({"position only": "position_only"} if probe == "logistic" else {})
+            for readout, column in readouts.items():
+                score = balanced_accuracy(rows["label"], rows[column], rows["block"])
+                yield measured("accuracy", score, **keys, readout=readout)
+        for row in tables["transfer_cka.csv"].to_dict("records"):
+            yield measured(
+                "cka", Estimate(*(row[key] for key in ESTIMATE)), target=row["target"], variant=row["variant"]
+            )
+
+    def show(self, results: Results) -> Iterator[Block]:
+        groups = results.groups_with("cka")
+        figure, panels = charts.grid(len(groups), len(TARGETS) + 1)
+        for group, (*readouts, similarity) in zip(groups, panels, strict=True):
+            for target, axes in zip(TARGETS, readouts, strict=True):
+                charts.bars(axes, results.select("accuracy", group=group, target=target), "variant", "readout")
+                charts.label(axes, f"{target}: {group}", y="balanced accuracy")
+            charts.bars(similarity, results.select("cka", group=group), "variant", "target")
+            charts.label(similarity, "linear CKA of the class means")
+        yield Chart(
+            "transfer",
+            "Frozen probes on other needles (the paper's Tables 5 and 7)",
+            "Probes and class means come from the selection split of the task as given, and meet the evaluation "
+            "split of each variant. The first bars of a panel are the ceiling: the same task on other seeds.",
+            "transfer_summary.csv",
+            figure,
+        )

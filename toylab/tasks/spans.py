@@ -1,0 +1,23 @@
+"""The names of the spans that the built-in studies look for. Each is also a plain string."""
+
+from enum import StrEnum
+
+
+class Span(StrEnum):
+    PASSAGE = "passage"
+    """The text to be searched."""
+    NEEDLE = "needle"
+    """Each place in the passage that the answer depends on."""
+    TRACE = "trace"
+    """The whole chain of thought."""
+    ITEM = "item"
+    """Each step of the trace."""
+    ITEM_QUERY = "item_query"
+    """The token of an item from which its content is predicted."""
+    ITEM_CONTENT = "item_content"
+    """What an item says of its needle."""
+    ITEM_SOURCE = "item_source"
+    """For each item, the place in the passage that it reads."""
+    ANSWER_QUERY = "answer_query"
+    """The token from which the answer is predicted."""
+    ANSWER = "answer"
