@@ -7,7 +7,6 @@ from sklearn.metrics import balanced_accuracy_score, r2_score
 
 from toylab.methods.intervals import (
     NO_DATA,
-    Estimate,
     balanced_accuracy,
     balanced_accuracy_gain,
     bootstrap_mean,
@@ -89,9 +88,14 @@ def test_bootstrap_covers_the_mean_of_clustered_data():
 
 def test_within_groups_weighs_groups_equally_after_dropping_nan():
     values, groups = [0, 0, 0, 1, np.nan, np.nan], list("aaabbc")
-    assert bootstrap_mean(values, groups) == Estimate(0.25, 0, 1, 4)
-    assert bootstrap_mean(values, groups, within_groups=True) == Estimate(0.5, 0, 1, 4)
-    assert proportion(values, groups, within_groups=True) == Estimate(0.5, 0, 1, 4)
+    assert astuple(bootstrap_mean(values, groups))[::3] == (0.25, 4)
+    assert astuple(bootstrap_mean(values, groups, within_groups=True))[::3] == (0.5, 4)
+    assert astuple(proportion(values, groups, within_groups=True))[::3] == (0.5, 4)
+
+
+@pytest.mark.parametrize("groups", range(1, 7))
+def test_an_interval_needs_five_groups(groups):
+    assert has_no_interval(bootstrap_mean(np.arange(60), np.arange(60) % groups)) == (groups < 5)
 
 
 def test_the_bootstrap_is_deterministic():
@@ -118,9 +122,9 @@ def test_proportion_takes_fractions():
 
 
 def test_unequal_weights_lower_the_sample_size_of_the_wilson_floor():
-    # Groups of 3 and 6 weigh like 4 / (1/3 + 1/6) = 8 independent trials.
-    estimate = proportion(np.ones(9), [0] * 3 + [1] * 6, within_groups=True)
-    assert estimate.low == pytest.approx(wilson(np.ones(8)).low)
+    # Three groups of 3 and three of 6 weigh like 36 / (3/3 + 3/6) = 24 independent trials.
+    estimate = proportion(np.ones(27), np.repeat(range(6), [3, 6] * 3), within_groups=True)
+    assert estimate.low == pytest.approx(wilson(np.ones(24)).low)
 
 
 def test_balanced_accuracy_and_its_gain_match_brute_force():
@@ -171,8 +175,8 @@ def test_r_squared_and_its_gain_match_brute_force():
 
 def test_r_squared_needs_labels_that_vary():
     assert r_squared([0.1] * 3, [0, 1, 2], [0, 1, 2]) is NO_DATA
-    # Only the resamples that hold both groups count.
-    assert astuple(r_squared([0.1, 0.7], [0.4, 0.7], [0, 1])) == pytest.approx((0.5, 0.5, 0.5, 2))
+    # Only the resamples that hold both labels count.
+    assert astuple(r_squared([0.1] * 4 + [0.7], [0.1] * 4 + [0.7], range(5))) == pytest.approx((1, 1, 1, 5))
 
 
 @pytest.mark.parametrize("missing", [[], [np.nan, np.nan]])

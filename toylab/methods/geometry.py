@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from jaxtyping import Float
 
-from toylab.methods.intervals import NO_DATA, Estimate, percentile_estimate, resampling_counts
+from toylab.methods.intervals import FEWEST_GROUPS, NO_DATA, Estimate, percentile_estimate, resampling_counts
 from toylab.methods.probes import Projection, States
 
 NOISE_DRAWS = 1_000
@@ -46,7 +46,7 @@ def relative_noise(fit: States, held_out: States) -> dict[int, Estimate]:
         in_fit, in_held = np.isin(fit.labels, pair), np.isin(held_out.labels, pair)
         fit_pair, held_pair = fit[in_fit], held_out[in_held]
         values = _pair_noise(pair, fit_pair, fit_weights[:, in_fit], held_pair, held_weights[:, in_held])
-        resampled = all(len(np.unique(states.groups)) > 1 for states in (fit_pair, held_pair))
+        resampled = all(len(np.unique(states.groups)) >= FEWEST_GROUPS for states in (fit_pair, held_pair))
         draws = values[1:] if resampled else np.empty(0)
         noise[int(pair[0])] = percentile_estimate(values[0], draws, len(held_pair.labels))
     return noise
@@ -71,7 +71,7 @@ def centroid_cka(first: States, second: States) -> Estimate:
             gram = shares @ (centred @ centred.T) @ shares.transpose(0, 2, 1)
             grams.append(gram / np.linalg.norm(gram, axis=(1, 2), keepdims=True))
     values = (grams[0] * grams[1]).sum(axis=(1, 2))
-    resampled = all(len(np.unique(states.groups)) > 1 for states in (first, second))
+    resampled = all(len(np.unique(states.groups)) >= FEWEST_GROUPS for states in (first, second))
     return percentile_estimate(values[0], values[1:] if resampled else np.empty(0), len(second.labels))
 
 

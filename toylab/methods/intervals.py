@@ -18,6 +18,8 @@ from scipy import stats
 DRAWS = 10_000
 TAIL = 0.025
 Z = float(stats.norm.isf(TAIL))
+FEWEST_GROUPS = 5
+"""Fewer give no interval: their resamples do little but repeat the groups' own values."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def wilson(successes: ArrayLike) -> Estimate:
 
 
 def student_t(values: ArrayLike) -> Estimate:
-    """The mean of a few independent values, such as one for each training seed, with Student's interval."""
+    """The mean of a few independent and roughly normal values, with Student's interval."""
     (values,) = _complete_rows(values)
     n = len(values)
     if not n:
@@ -54,16 +56,25 @@ def student_t(values: ArrayLike) -> Estimate:
     return Estimate(mean, mean - margin, mean + margin, n)
 
 
-def across_runs(runs: Sequence[Estimate]) -> Estimate:
-    """Student's t over runs that share their inputs, never narrower than their mean interval within a run.
+def binomial(successes: int, trials: int) -> Estimate:
+    """The share of a few independent trials, such as seeds, with Clopper and Pearson's exact interval."""
+    if not trials:
+        return NO_DATA
+    low, high = stats.binomtest(successes, trials).proportion_ci(1 - 2 * TAIL)
+    return Estimate(successes / trials, float(low), float(high), trials)
 
-    More runs say nothing about other inputs, and runs that agree, as at 0% and 100%, would give t no width at all.
+
+def across_runs(runs: Sequence[Estimate]) -> Estimate:
+    """The mean of several runs, with the range that their own intervals span.
+
+    The range shows the spread, and is no confidence interval for the mean. Seeds often fall into those that learn and
+    those that do not, and a t interval over a few of them covers far less than it says, and can leave [0, 1].
     """
-    estimate = student_t([run.value for run in runs])
-    low, high = np.mean([(run.low, run.high) for run in runs], axis=0) if runs else (math.nan, math.nan)
-    if estimate.n > 1 and not math.isnan(low):
-        estimate = replace(estimate, low=min(estimate.low, float(low)), high=max(estimate.high, float(high)))
-    return replace(estimate, n=sum(run.n for run in runs))
+    if len(runs) < 2:
+        return runs[0] if runs else NO_DATA
+    ends = [end for run in runs for end in (run.low, run.value, run.high)]
+    mean = float(np.mean([run.value for run in runs]))
+    return Estimate(mean, float(np.nanmin(ends)), float(np.nanmax(ends)), sum(run.n for run in runs))
 
 
 def difference(a: Estimate, b: Estimate) -> Estimate:
@@ -80,7 +91,7 @@ def difference(a: Estimate, b: Estimate) -> Estimate:
 
 
 def bootstrap_mean(values: ArrayLike, groups: ArrayLike, *, within_groups: bool = False) -> Estimate:
-    """The mean, with a percentile bootstrap over groups; one group gives no interval.
+    """The mean, with a percentile bootstrap over groups; too few groups give no interval.
 
     Every value weighs the same, or with `within_groups` every group does.
     """
@@ -198,7 +209,7 @@ def _bootstrap(statistic: Callable[..., np.ndarray], terms: list[np.ndarray], gr
     n_groups = sums.shape[1]
     with np.errstate(divide="ignore", invalid="ignore"):
         value = float(statistic(*sums.sum(axis=1)))
-        draws = statistic(*(sums @ resampling_counts(n_groups).T)) if n_groups > 1 else np.empty(0)
+        draws = statistic(*(sums @ resampling_counts(n_groups).T)) if n_groups >= FEWEST_GROUPS else np.empty(0)
     return percentile_estimate(value, draws, len(groups))
 
 

@@ -1,36 +1,127 @@
-"""A paper's finding as a quantity and a bound, and the verdict that an interval allows."""
+"""A paper's finding as rules on a study's measures, and the verdict that one seed's intervals allow."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
 from typing import Any
 
 import pandas as pd
 
-from toylab.methods.intervals import Estimate, across_runs, difference
+from toylab.methods.intervals import FEWEST_GROUPS, Estimate, difference
 from toylab.studies.results import Results, RunLabel, as_estimate
 
 
+class Verdict(StrEnum):
+    HOLDS = "holds"
+    """The whole interval of each rule is on the claimed side of its bound."""
+    FAILS = "does not hold"
+    """The whole interval of some rule is on the other side."""
+    UNDECIDED = "undecided"
+    """It was measured, but the data allow both. More data could decide."""
+    CONFOUNDED = "confounded"
+    """The rules are met, but a rival explanation does as well."""
+    NOT_MEASURED = "not measured"
+    """There is nothing to judge: no run, no data, or no mechanism for the claim to be about."""
+
+
 class Quantity:
-    """One of a study's figures, in one mode."""
+    """One of a study's measures, in one mode. Of several modes, the first that has a run is taken."""
 
-    def __init__(self, mode: str, measure: str, **keys: Any) -> None:
-        self.mode, self.measure, self.keys = mode, measure, keys
+    def __init__(self, mode: str | tuple[str, ...], measure: str, **keys: Any) -> None:
+        self.modes = (mode,) if isinstance(mode, str) else mode
+        self.measure, self.keys = measure, keys
 
-    def group(self, variant: str) -> str:
-        return RunLabel("", self.mode, 0, variant).group
+    def run_in(self, results: Results) -> RunLabel | None:
+        return next((run for mode in self.modes for run in results.runs if run.mode == mode), None)
 
-    def pooled(self, results: Results, variant: str) -> pd.DataFrame:
-        return results.select(self.measure, group=self.group(variant), **self.keys)
+    def rows(self, results: Results) -> pd.DataFrame:
+        """Its row among one seed's results, if there is one."""
+        run = self.run_in(results)
+        return results.per_run(self.measure, run=run.name if run else None, **self.keys)
 
-    def by_seed(self, results: Results, variant: str) -> dict[int, Estimate]:
-        rows = results.per_run(self.measure, group=self.group(variant), **self.keys).dropna(subset="value")
-        return {seed: as_estimate(run) for seed, run in rows.groupby("seed") if len(run) == 1}
+    def describe(self, measures: Mapping[str, str]) -> str:
+        keys = ", ".join(value if isinstance(value, str) else f"{key}={value}" for key, value in self.keys.items())
+        return measures.get(self.measure, self.measure) + (f" ({keys})" if keys else "")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What one seed says of a rule or a claim."""
+
+    verdict: Verdict
+    estimate: Estimate
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`quantity`, less `minus` if there is one, is `above` or `below` a bound. `text` says so in a short sentence.
+
+    An `exact` quantity is a fact about the run and no estimate from a sample, so it is judged by its value.
+    """
+
+    text: str
+    quantity: Quantity
+    minus: Quantity | None = None
+    above: float | None = None
+    below: float | None = None
+    exact: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.above is None) == (self.below is None):
+            raise ValueError(f"'{self.text}' needs one bound: above or below.")
+
+    @property
+    def quantities(self) -> list[Quantity]:
+        return [self.quantity, self.minus] if self.minus else [self.quantity]
+
+    @property
+    def bound(self) -> str:
+        return f"above {self.above:g}" if self.above is not None else f"below {self.below:g}"
+
+    def describe(self, measures: Mapping[str, str]) -> str:
+        """The quantity in words."""
+        first = self.quantity.describe(measures)
+        if self.minus is None:
+            return first
+        if (second := self.minus.describe(measures)) == first:
+            return f"{first}, {self.quantity.modes[0]} minus {self.minus.modes[0]}"
+        return f"{first} minus {second}"
+
+    def verdict(self, estimate: Estimate) -> Verdict:
+        if math.isnan(estimate.value):
+            return Verdict.NOT_MEASURED
+        low, high = (estimate.value, estimate.value) if self.exact else (estimate.low, estimate.high)
+        # Comparisons with NaN are false, so a missing interval decides nothing.
+        if self.above is not None:
+            holds, fails = low > self.above, high <= self.above
+        else:
+            assert self.below is not None
+            holds, fails = high < self.below, low >= self.below
+        return Verdict.HOLDS if holds else Verdict.FAILS if fails else Verdict.UNDECIDED
+
+    def apply(self, results: Results) -> Finding:
+        """The finding on one seed's results. Its remark says why a value or an interval is missing."""
+        found = [quantity.rows(results) for quantity in self.quantities]
+        estimate = difference(*map(as_estimate, found)) if self.minus else as_estimate(found[0])
+        remark = ""
+        if absent := [quantity for quantity in self.quantities if not quantity.run_in(results)]:
+            remark = f"needs a {absent[0].modes[0]} run"
+        elif math.isnan(estimate.value):
+            reasons = [detail for rows in found for detail in rows[rows["value"].isna()].get("detail", [])]
+            remark = "; ".join(filter(pd.notna, reasons)) or "the study found no data for it"
+        elif math.isnan(estimate.low) and not self.exact:
+            remark = f"an interval needs {FEWEST_GROUPS} blocks"
+        return Finding(self.verdict(estimate), estimate, remark)
 
 
 @dataclass(frozen=True)
 class Claim:
-    """`quantity`, less `minus` if there is one, is `above` or `below` a bound. `paper` is the paper's figure."""
+    """A finding. Its main rule is that `quantity`, less `minus`, is `above` or `below` a bound.
+
+    `paper` is the paper's own figure, or its place in the paper. All rules are on measures of the claim's study.
+    """
 
     text: str
     paper: str
@@ -38,60 +129,78 @@ class Claim:
     minus: Quantity | None = None
     above: float | None = None
     below: float | None = None
+    exact: bool = False
+    also: tuple[Rule, ...] = ()
+    """Further rules. The claim holds only if all do, and fails if any does."""
+    beyond: tuple[Rule, ...] = ()
+    """Rules that exclude a rival explanation. Short of them, a claim that would hold is confounded."""
+    needs: tuple["Claim | Rule", ...] = ()
+    """What must hold for the question to arise: a claim of any study, or a rule such as a positive control."""
     caveat: Callable[[Results, str], str] | None = None
-    """Given the results and the quantity's group, a warning to print beside the verdict."""
+    """Given one seed's results and the quantity's group, a warning to print beside the verdict."""
     unless: Callable[[Results, str], str] | None = None
-    """Given the same, a reason why there can be no verdict."""
+    """Given the same, a reason why the claim is not measured."""
 
-    def estimate(self, results: Results, variant: str) -> Estimate:
-        first = as_estimate(self.quantity.pooled(results, variant))
-        if self.minus is None:
-            return first
-        # For one seed the modes share their initial weights and their examples, so seeds pair them.
-        ours, theirs = (quantity.by_seed(results, variant) for quantity in (self.quantity, self.minus))
-        if len(ours) > 1 and ours.keys() == theirs.keys():
-            return across_runs([difference(ours[seed], theirs[seed]) for seed in ours])
-        return difference(first, as_estimate(self.minus.pooled(results, variant)))
+    @property
+    def rule(self) -> Rule:
+        return Rule(self.text, self.quantity, self.minus, self.above, self.below, self.exact)
 
-    def verdict(self, estimate: Estimate) -> str:
-        # Comparisons with NaN are false, so a missing interval decides nothing.
-        if self.above is not None:
-            holds, fails = estimate.low > self.above, estimate.high <= self.above
-        else:
-            assert self.below is not None
-            holds, fails = estimate.high < self.below, estimate.low >= self.below
-        return "holds" if holds else "does not hold" if fails else "undecided"
+    def rules(self) -> Iterator[Rule]:
+        yield from (self.rule, *self.also, *self.beyond)
+        yield from (need for need in self.needs if isinstance(need, Rule))
 
-    def remark(self, results: Results, variant: str, estimate: Estimate) -> str:
-        quantities = [quantity for quantity in (self.quantity, self.minus) if quantity]
-        if absent := [q.mode for q in quantities if q.group(variant) not in results.groups]:
-            return f"needs a {absent[0]} run"
-        if math.isnan(estimate.value):
-            return "; ".join(self.quantity.pooled(results, variant)["detail"].dropna()) or "could not be measured"
-        remarks = []
-        for quantity in quantities:
-            found = quantity.pooled(results, variant)["runs"].item()
-            if found < (runs := sum(run.group == quantity.group(variant) for run in results.runs)):
-                remarks.append(f"measured in {found} of {runs} {quantity.mode} runs")
-        if math.isnan(estimate.low):
-            remarks.append("needs more seeds or more blocks for an interval")
+    def apply(self, results: Results, of_another: Callable[["Claim"], Finding]) -> Finding:
+        """The finding on one seed's results, with the main rule's estimate."""
+        main, run = self.rule.apply(results), self.quantity.run_in(results)
+        if run is None:
+            return main
+        if self.unless and (reason := self.unless(results, run.group)):
+            return Finding(Verdict.NOT_MEASURED, main.estimate, reason)
+        needed = [(need, of_another(need) if isinstance(need, Claim) else need.apply(results)) for need in self.needs]
+        for need, finding in needed:
+            if finding.verdict in (Verdict.FAILS, Verdict.NOT_MEASURED):
+                return Finding(Verdict.NOT_MEASURED, main.estimate, _remark("needs", need, finding))
+        if main.verdict == Verdict.NOT_MEASURED:
+            return main
+
+        further = [(rule, rule.apply(results)) for rule in self.also]
+        rivals = [(rule, rule.apply(results)) for rule in self.beyond]
+        verdict = _combined([main, *(f for _, f in further)], [f for _, f in rivals], [f for _, f in needed])
+        remarks = [main.remark]
+        for role, parts in (("needs", needed), ("also asks", further), ("rival not excluded", rivals)):
+            remarks += [_remark(role, part, finding) for part, finding in parts if finding.verdict != Verdict.HOLDS]
+        if run.mode != self.quantity.modes[0]:
+            remarks.append(f"judged on mode={run.mode}")
         if self.caveat:
-            remarks.append(self.caveat(results, self.quantity.group(variant)))
-        return "; ".join(dict.fromkeys(filter(None, remarks)))
+            remarks.append(self.caveat(results, run.group))
+        return replace(main, verdict=verdict, remark="; ".join(filter(None, remarks)))
+
+
+def _combined(rules: list[Finding], rivals: list[Finding], needs: list[Finding]) -> Verdict:
+    verdicts, needed = {finding.verdict for finding in rules}, {finding.verdict for finding in needs}
+    if Verdict.UNDECIDED in needed:
+        return Verdict.UNDECIDED
+    if Verdict.FAILS in verdicts:
+        return Verdict.FAILS
+    if Verdict.NOT_MEASURED in verdicts:
+        return Verdict.NOT_MEASURED
+    if Verdict.UNDECIDED in verdicts:
+        return Verdict.UNDECIDED
+    if Verdict.CONFOUNDED in needed or any(finding.verdict != Verdict.HOLDS for finding in rivals):
+        return Verdict.CONFOUNDED
+    return Verdict.HOLDS
+
+
+def _remark(role: str, part: Claim | Rule, finding: Finding) -> str:
+    detail = finding.remark if math.isnan(finding.estimate.value) else f"at {finding.estimate.value:.3g}"
+    return f"{role}: “{part.text}” ({finding.verdict}, {detail})"
 
 
 def judge(claims: Sequence[Claim], results: Results) -> Iterator[dict[str, Any]]:
-    """A row for each claim and each variant of the settings."""
-    for variant in dict.fromkeys(run.variant for run in results.runs):
-        for claim in claims:
-            estimate = claim.estimate(results, variant)
-            void = claim.unless(results, claim.quantity.group(variant)) if claim.unless else ""
-            yield {
-                "variant": variant,
-                "claim": claim.text,
-                "paper": claim.paper,
-                "rule": f"above {claim.above:g}" if claim.above is not None else f"below {claim.below:g}",
-                **{key: value for key, value in asdict(estimate).items() if key != "n"},
-                "verdict": "undecided" if void else claim.verdict(estimate),
-                "remark": void or claim.remark(results, variant, estimate),
-            }
+    """One study's claims on their own."""
+    from types import SimpleNamespace
+
+    from toylab.studies.verdicts import judge_studies
+
+    study: Any = SimpleNamespace(name="", claims=claims, measures={})
+    yield from judge_studies([study], {"": results}, results.runs).summary.to_dict("records")

@@ -36,18 +36,30 @@ class Results:
     table: Callable[[str], pd.DataFrame]
     """One of the study's tables for all runs, by file name; empty if no run has it."""
 
+    @classmethod
+    def empty(cls, runs: Sequence[RunLabel]) -> "Results":
+        return cls(runs, pd.DataFrame(columns=["run", "measure", *ESTIMATE]), lambda name: pd.DataFrame())
+
+    def only(self, runs: Sequence[RunLabel]) -> "Results":
+        """The results of some of the runs."""
+
+        def theirs(rows: pd.DataFrame) -> pd.DataFrame:
+            return rows[rows["run"].isin([run.name for run in runs])] if "run" in rows else rows
+
+        return Results(runs, theirs(self.estimates), lambda name: theirs(self.table(name)))
+
     @cached_property
     def groups(self) -> list[str]:
         return list(dict.fromkeys(run.group for run in self.runs))
 
     @cached_property
     def by_run(self) -> pd.DataFrame:
-        labels = pd.DataFrame([{"run": run.name, "group": run.group, "seed": run.seed} for run in self.runs])
+        labels = pd.DataFrame([(run.name, run.group, run.seed) for run in self.runs], columns=["run", "group", "seed"])
         return labels.merge(self.estimates, on="run")
 
     @cached_property
     def pooled(self) -> pd.DataFrame:
-        """A row for each group and figure: Student's t across its runs, or a lone run's own interval."""
+        """A row for each group and figure: the mean and the range of its runs, or a lone run's own interval."""
         rows = self.by_run
         if "head" in rows:  # A head's number means nothing across seeds.
             rows = rows[rows["head"].isna()].drop(columns="head")
@@ -96,6 +108,6 @@ def _pool(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         for run in runs
         if run["value"] is not None
     ]
-    estimate = asdict(found[0] if len(found) == len(runs) == 1 else across_runs(found))
+    estimate = asdict(across_runs(found))
     details = dict.fromkeys(str(run["detail"]) for run in runs if run.get("detail"))
     return estimate | {"runs": len(found), "detail": "; ".join(details) or None}

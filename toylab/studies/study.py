@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import pandas as pd
 from pydantic import PositiveFloat, PositiveInt
 
-from toylab.errors import NotMeasurable
+from toylab.errors import NotMeasurable, did_you_mean
 from toylab.methods.intervals import Estimate
 from toylab.report import Block
 from toylab.settings import settings
@@ -138,7 +139,20 @@ class Study(ABC):
     counts_needles: ClassVar[bool] = False
     """Whether it needs the answer to be the number of needles."""
     teacher_forced: ClassVar[bool] = False
-    claims: ClassVar[tuple[Claim, ...]] = ()
+    measures: ClassVar[Mapping[str, str]] = {}
+    """Each measure that `estimate` gives, with its quantity in words."""
+    claims: tuple[Claim, ...] = ()
+
+    def __init_subclass__(cls) -> None:
+        if cls.measures:
+            _check_measures(cls.claims, cls.measures)
+
+    def judging(self, *claims: Claim) -> Self:
+        """The same study with these claims, for a study that serves several tasks."""
+        _check_measures(claims, self.measures)
+        study = copy(self)
+        study.claims = claims
+        return study
 
     @abstractmethod
     def measure(self, context: Context) -> Tables:
@@ -166,6 +180,13 @@ class Study(ABC):
             raise NotMeasurable("It needs a question whose answer is the number of needles.")
         tables = {name: table for name, table in self.measure(context).items() if len(table)}
         return tables, pd.DataFrame(self.estimate(tables))
+
+
+def _check_measures(claims: Sequence[Claim], measures: Mapping[str, str]) -> None:
+    for claim in claims:
+        for name in (quantity.measure for rule in claim.rules() for quantity in rule.quantities):
+            if name not in measures:
+                raise ValueError(f"'{claim.text}': its study has no measure {name}.{did_you_mean(name, measures)}")
 
 
 def measured(measure: str, estimate: Estimate, **keys: Any) -> Row:

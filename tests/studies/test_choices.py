@@ -1,59 +1,11 @@
-import math
-
 import pandas as pd
 import pytest
 from scipy import stats
 from support import STUDIES
 
-from toylab.methods.intervals import Estimate, paired_change
-from toylab.studies.claims import Claim, Quantity, judge
+from toylab.methods.intervals import paired_change
 from toylab.studies.counting.transplant.counter import choose_layer
-from toylab.studies.results import Results, RunLabel, matching
-
-NAN = math.nan
-
-
-def results(**accuracies):
-    runs = [
-        (RunLabel(f"{mode}{seed}", mode, seed), v)
-        for mode, values in accuracies.items()
-        for seed, v in enumerate(values)
-    ]
-    rows = [{"run": run.name, "measure": "m", "value": v, "low": v - 0.03, "high": v + 0.04, "n": 9} for run, v in runs]
-    return Results([run for run, _ in runs], pd.DataFrame(rows), pd.DataFrame)
-
-
-GAP = Claim("gap", "", Quantity("thinking", "m"), minus=Quantity("nonthinking", "m"), above=0)
-
-
-@pytest.mark.parametrize(
-    ("low", "high", "above", "below"),
-    [
-        (0.6, 0.7, "holds", "does not hold"),
-        (0.3, 0.4, "does not hold", "holds"),
-        (0.4, 0.6, "undecided", "undecided"),
-        (NAN, NAN, "undecided", "undecided"),
-    ],
-)
-def test_a_verdict_needs_the_whole_interval(low, high, above, below):
-    estimate, quantity = Estimate(0.55, low, high, 1), Quantity("thinking", "m")
-    assert Claim("", "", quantity, above=0.5).verdict(estimate) == above
-    assert Claim("", "", quantity, below=0.5).verdict(estimate) == below
-
-
-def test_modes_are_compared_seed_by_seed():
-    thinking, nonthinking = [0.9, 0.5, 0.7], [0.8, 0.425, 0.575]
-    (row,) = judge([GAP], results(thinking=thinking, nonthinking=nonthinking))
-    assert (row["low"], row["high"]) == pytest.approx(stats.ttest_rel(thinking, nonthinking).confidence_interval())
-    assert row["verdict"] == "holds"
-
-
-def test_seeds_that_agree_are_not_certain_and_one_seed_of_three_decides_nothing():
-    assert results(thinking=[0.5] * 3).pooled[["low", "high"]].to_numpy()[0] == pytest.approx([0.47, 0.54])
-    (row,) = judge([GAP], results(thinking=[0.5] * 3, nonthinking=[0.5] * 3))
-    assert (row["low"], row["high"]) == pytest.approx((-0.05, 0.05))
-    (row,) = judge([Claim("", "", Quantity("thinking", "m"), above=0)], results(thinking=[0.4, NAN, NAN]))
-    assert row["verdict"] == "undecided" and "measured in 1 of 3" in row["remark"]
+from toylab.studies.results import matching
 
 
 def test_a_score_that_never_rises_has_no_onset():
@@ -64,17 +16,6 @@ def test_a_score_that_never_rises_has_no_onset():
     ]
     estimates = pd.DataFrame(STUDIES["dynamics"].estimate({"dynamics.csv": pd.DataFrame(rows)}))
     assert matching(estimates, {"measure": "lag"})["value"].isna().tolist() == [True]
-
-
-def test_single_runs_are_compared_by_their_own_intervals_and_a_missing_mode_is_named():
-    (row,) = judge([GAP], results(thinking=[0.5], nonthinking=[0.48]))
-    assert (row["low"], row["high"], row["verdict"]) == (pytest.approx(-0.03), pytest.approx(0.07), "undecided")
-    (row,) = judge([GAP], results(thinking=[0.5]))
-    assert math.isnan(row["value"]) and row["remark"] == "needs a nonthinking run"
-
-
-def test_a_run_without_data_is_left_out_of_the_mean():
-    assert results(thinking=[0.4, NAN, 0.6]).pooled[["value", "runs"]].to_numpy().tolist() == [[0.5, 2]]
 
 
 def test_no_change_in_few_trials_is_not_certainty():
