@@ -68,7 +68,7 @@ def test_a_chart_is_laid_out_once_and_settings_are_left_as_they_were(tmp_path):
     with matplotlib.rc_context(settings):
         page(tmp_path, block)
         assert {key: matplotlib.rcParams[key] for key in settings} == settings
-    assert len(draws) == 3  # the layout, the PDF and the SVG
+    assert len(draws) == 2  # the PDF and the SVG
     assert block.figure.get_layout_engine() is layout
 
 

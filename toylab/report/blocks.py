@@ -1,15 +1,22 @@
 """What a report is made of. Every string is plain text, and the page shows it literally."""
 
+import base64
+import html
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from matplotlib.figure import Figure
 
+from toylab.report.markup import render
+
 # A softmax in half precision can exceed 1 by a rounding step.
 _LARGEST_WEIGHT = 1.01
+# The largest 16-bit code stands for NaN, and the one below it for a weight of 1.
+_MISSING_CODE = 2**16 - 1
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,8 @@ class AttentionExample:
     """The attention that each head pays from a few tokens of one sequence.
 
     `queries` and `marked` are positions in `tokens`. The viewer outlines the marked tokens and adds up the
-    weight on them. A weight that is NaN, as from a model that diverged, reads "no data".
+    weight on them. It opens on `first_query`, a position, or else on the last query. A weight that is NaN, as from
+    a model that diverged, reads "no data".
     """
 
     label: str
@@ -70,6 +78,7 @@ class AttentionExample:
     queries: Sequence[int]
     weights: Float[np.ndarray, "query head token"]
     marked: Sequence[int]
+    first_query: int | None = None
 
     def __post_init__(self) -> None:
         queries, tokens, shape = len(self.queries), len(self.tokens), self.weights.shape
@@ -82,15 +91,17 @@ class AttentionExample:
         for position in (*self.queries, *self.marked):
             if not 0 <= position < tokens:
                 raise ValueError(f"Example {self.label!r} has {tokens} tokens, so no position {position}.")
+        if self.first_query is not None and self.first_query not in self.queries:
+            raise ValueError(f"Example {self.label!r} has no query at position {self.first_query} to open on.")
         if np.any((self.weights < 0) | (self.weights > _LARGEST_WEIGHT)):
             raise ValueError(f"Example {self.label!r} has attention weights that are not between 0 and 1.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Attention:
     """A viewer that shades an example's tokens by the weight that one head gives them from one query.
 
-    It opens on the first example, its last query, and `first_head` (by default the first of `heads`).
+    It opens on the first example and on `first_head`, by default the first of `heads`. It shows itself in Jupyter.
     """
 
     title: str
@@ -110,6 +121,32 @@ class Attention:
                     f"but example {example.label!r} has weights for {example.weights.shape[1]}."
                 )
 
+    def __repr__(self) -> str:
+        return f"<{self.title}: {len(self.heads)} heads on {len(self.examples)} examples>"
+
+    def save(self, path: str | Path) -> None:
+        """Write the viewer as a page that needs no other file."""
+        Path(path).expanduser().write_text(render("alone.html", block=self), encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the notebook's styles and the other viewers out. The page inside sets its height.
+        page = html.escape(render("alone.html", block=self))
+        return f'<iframe srcdoc="{page}" title="Attention" style="width: 100%; height: 24rem; border: 0"></iframe>'
+
+    def data(self) -> dict[str, object]:
+        """What `attention.js` reads."""
+        examples = [
+            {
+                "tokens": list(example.tokens),
+                "queries": [int(position) for position in example.queries],
+                "firstQuery": int(example.queries[-1] if example.first_query is None else example.first_query),
+                "marked": [int(position) for position in example.marked],
+                "weights": _pack(example.weights),
+            }
+            for example in self.examples
+        ]
+        return {"missingCode": _MISSING_CODE, "examples": examples}
+
 
 Block = Note | Chart | Table | Attention
 
@@ -126,3 +163,13 @@ class Section:
 def _check_file_name(name: str) -> None:
     if not name or "/" in name or "\\" in name:
         raise ValueError(f"Expected the name of a file without a folder, not {name!r}.")
+
+
+def _pack(weights: np.ndarray) -> str:
+    """Weights as base64 of little-endian 16-bit codes, each within 0.00002 of the original.
+
+    The codes are evenly spaced in the square root of the weight. Evenly spaced weights would round the many
+    tiny ones of a long sequence to zero, and bias their sum.
+    """
+    codes = np.rint(np.sqrt(weights.astype(np.float64).clip(max=1)) * (_MISSING_CODE - 1))
+    return base64.b64encode(np.nan_to_num(codes, nan=_MISSING_CODE).astype("<u2").tobytes()).decode("ascii")

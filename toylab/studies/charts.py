@@ -1,21 +1,28 @@
-"""The few kinds of panel that the studies draw. Each takes rows with `value`, `low` and `high`."""
+"""The few kinds of panel that the studies draw, and their tables. Each takes rows with `value`, `low` and `high`.
+
+A figure from `grid` has one legend, outside its panels. A name keeps its colour throughout a report, heat maps of one
+quantity share their scale, and an axis that is given no label is named after its column or its measure.
+"""
 
 import math
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.colors import Normalize
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
-# Okabe and Ito's palette. The modes keep the paper's colours.
-PALETTE = ("#0072b2", "#e69f00", "#cc79a7", "#56b4e9", "#000000", "#d55e00", "#009e73", "#999999")
-FIXED_COLOURS = {"thinking": "#d55e00", "nonthinking": "#009e73", "clean": "#777777", "chance": "#777777"}
-FIXED_COLOURS |= {"majority": "#777777", "bag of tokens": "#000000"}
-REFERENCES = ("clean", "chance", "majority", "bag of tokens")
+from toylab.report.palette import GREY, Look
+from toylab.report.panels import LETTER_INCHES, SMALL_TYPE, Panels, Scale
+
 SHARE = (-0.03, 1.03)
+ESTIMATE_COLUMN = "estimate [95% interval]"
+MOST_MARKERS = 25
+MOST_NUMBERS = 64
+PREFIXES = {"layer": "L", "head": "H"}
 
 
 def literal(text: object) -> str:
@@ -23,74 +30,141 @@ def literal(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
-def grid(rows: int, columns: int, height: float = 2.7, **options: Any) -> tuple[Figure, np.ndarray]:
-    figure = Figure(figsize=(min(4.2 * columns, 11), height * max(rows, 1)), layout="constrained")
-    return figure, figure.subplots(max(rows, 1), columns, squeeze=False, **options)
+def words(name: object) -> str:
+    """A measure's name as a reader would write it. A subscript, as in T_h, stays."""
+    return " ".join(part if part.endswith("_h") else part.replace("_", " ") for part in str(name).split(" "))
+
+
+def grid(rows: int, columns: int, height: float = 2.7, **options: Any) -> tuple[Panels, np.ndarray]:
+    """A figure and its panels, `[row, column]`. `height` is that of one row, in inches."""
+    figure = Panels(min(4.2 * max(columns, 1), 11), height * max(rows, 1))
+    panels = figure.subplots(max(rows, 1), max(columns, 1), squeeze=False, **options)
+    for axes in panels.flat:
+        axes.tick_params(labelsize=SMALL_TYPE)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, panels
 
 
 def label(axes: Axes, title: str, x: str = "", y: str = "") -> None:
-    axes.set_title(literal(title), fontsize=9, loc="left", wrap=True)
-    axes.set_xlabel(x, fontsize=8)
-    axes.set_ylabel(y, fontsize=8)
-    axes.tick_params(labelsize=8)
-    axes.spines[["top", "right"]].set_visible(False)
+    """Name a panel and its axes. An axis that is not named keeps the label that its drawing gave it."""
+    room = int(_inches_wide(axes) / (1.15 * LETTER_INCHES))
+    wrapped = "\n".join(textwrap.fill(line, room) for line in str(title).split("\n"))
+    # A fixed `y` spares matplotlib a search for what the title might overlap, at every drawing.
+    axes.set_title(literal(wrapped), fontsize=SMALL_TYPE + 1, loc="left", y=1)
+    _name_axes(axes, x, y)
 
 
-def lines(axes: Axes, rows: pd.DataFrame, x: str, series: str = "group", share: bool = True) -> None:
-    """A line with a band for each value of `series`."""
+def lines(
+    axes: Axes,
+    rows: pd.DataFrame,
+    x: str,
+    series: str = "group",
+    share: bool = True,
+    chance: float | None = None,
+    log: bool = False,
+) -> None:
+    """A line with a band for each value of `series`, over a dotted line at `chance`. `log` is for the x axis."""
     if _is_empty(axes, rows):
         return
-    for index, (name, line) in enumerate(rows.groupby(series, sort=False)):
-        line, colour = line.sort_values(x), _colour(name, index)
-        at, value, low, high = line[[x, "value", "low", "high"]].to_numpy(float).T
-        style = "--" if index >= len(PALETTE) or name in REFERENCES else "-"
-        axes.plot(at, value, style, marker="o" if len(at) <= 25 else "", ms=3, color=colour, label=literal(name))
+    for name, look, line in _series(axes, rows, series):
+        at, value, low, high = line.sort_values(x)[[x, "value", "low", "high"]].to_numpy(float).T
+        marker = look.marker if len(at) <= MOST_MARKERS else ""
+        axes.plot(at, value, ls=look.dash, marker=marker, ms=3, color=look.colour, label=name)
         if len(at) > 1:
-            axes.fill_between(at, low, high, color=colour, alpha=0.15, lw=0)
+            axes.fill_between(at, low, high, color=look.colour, alpha=0.15, lw=0)
         else:
-            axes.vlines(at, low, high, color=colour, alpha=0.5)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    _finish(axes, share)
+            axes.vlines(at, low, high, color=look.colour, alpha=0.5)
+    _number_line(axes, rows[x], log)
+    _finish(axes, rows, x, share, chance)
 
 
-def bars(axes: Axes, rows: pd.DataFrame, x: str, series: str = "group", share: bool = True) -> None:
-    """Bars with whiskers, side by side for each value of `series`."""
+def bars(
+    axes: Axes, rows: pd.DataFrame, x: str, series: str = "group", share: bool = True, chance: float | None = None
+) -> None:
+    """Bars with whiskers, side by side for each value of `series`, and a dotted line at `chance`."""
     if _is_empty(axes, rows):
         return
-    categories, groups = list(rows[x].unique()), rows.groupby(series, sort=False)
-    width = 0.8 / len(groups)
-    for index, (name, bar) in enumerate(groups):
+    categories, every = list(rows[x].unique()), _series(axes, rows, series)
+    width = 0.8 / len(every)
+    for index, (name, look, bar) in enumerate(every):
         at = np.array([categories.index(category) for category in bar[x]]) + (index + 0.5) * width - 0.4
         value, low, high = bar[["value", "low", "high"]].to_numpy(float).T
-        axes.bar(at, value, width, color=_colour(name, index), label=literal(name))
+        axes.bar(at, value, width, color=look.colour, hatch=look.hatch, edgecolor="white", lw=0, label=name)
         axes.vlines(at, low, high, color="black", lw=1)
-    axes.set_xticks(range(len(categories)), [literal(category).replace(" ", "\n", 1) for category in categories])
-    _finish(axes, share)
+    _name_categories(axes, [_tick_name(x, category) for category in categories])
+    _finish(axes, rows, x, share, chance)
+
+
+def points(axes: Axes, rows: pd.DataFrame, x: str, series: str = "group") -> None:
+    """Each row as a small dot in its series' colour: the single runs, over the line that pools them."""
+    for _, look, dots in _series(axes, rows, series):
+        axes.plot(*dots[[x, "value"]].to_numpy(float).T, ".", ms=4, alpha=0.6, color=look.colour)
 
 
 def points_and_curves(axes: Axes, rows: pd.DataFrame, x: str, series: str) -> None:
     """`observed` shares as points and `predicted` ones as a line, for each value of `series`."""
     if _is_empty(axes, rows.assign(value=rows.get("observed"))):
         return
-    for index, (name, line) in enumerate(rows.sort_values(x).groupby(series)):
-        axes.plot(line[x], line["observed"], "o", ms=3, color=_colour(name, index))
-        axes.plot(line[x], line["predicted"], color=_colour(name, index), label=literal(name))
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    _finish(axes, share=True)
+    for name, look, line in _series(axes, rows.sort_values([series, x]), series):
+        axes.plot(line[x], line["observed"], look.marker, ms=3, color=look.colour)
+        axes.plot(line[x], line["predicted"], ls=look.dash, color=look.colour, label=name)
+    _number_line(axes, rows[x], log=False)
+    _finish(axes, rows, x, share=True, chance=None)
 
 
-def heatmap(axes: Axes, cells: pd.DataFrame, top: float | None = None, numbers: bool = False) -> None:
-    """A table as colours from zero up, with its first row on top."""
+def classes(axes: Axes, rows: pd.DataFrame, x: str, y: str, by: str = "label") -> None:
+    """A cloud of states coloured by the number in `by`. The classes' means are numbered, and joined in order."""
+    means = rows.groupby(by)[[x, y]].mean()
+    colours: dict[str, Any] = {"cmap": "viridis", "vmin": means.index.min(), "vmax": means.index.max()}
+    axes.scatter(rows[x], rows[y], c=rows[by], s=6, alpha=0.4, lw=0, rasterized=True, **colours)
+    axes.plot(means[x], means[y], color="black", lw=0.8)
+    axes.scatter(means[x], means[y], s=120, c="white", edgecolors="black", lw=0.6, zorder=3)
+    for name, (across, up) in means.iterrows():
+        axes.text(across, up, f"{name:g}", ha="center", va="center_baseline", fontsize=SMALL_TYPE - 1, zorder=4)
+    axes.set_aspect("equal", adjustable="datalim")
+    axes.locator_params(nbins=4)
+    _name_axes(axes, x.upper(), y.upper())
+
+
+def heatmap(
+    axes: Axes,
+    cells: pd.DataFrame,
+    top: float | None = None,
+    numbers: bool = False,
+    quantity: str = "",
+    chance: float = 0.0,
+    signed: bool = False,
+) -> None:
+    """A table as colours, with its first row on top. White is `chance`; if `signed`, red lies below it.
+
+    The figure's heat maps of one `quantity` share one scale and one colour bar. The scale reaches `top`, or else the
+    largest value, and at least twice chance. The axes are named after the table's index and columns.
+    """
     values = cells.to_numpy(float)
-    image = axes.imshow(values, vmin=0, vmax=top, aspect="auto", cmap="Blues", interpolation="nearest")
-    axes.figure.colorbar(image, ax=axes).ax.tick_params(labelsize=7)
+    scale = _widened_scale(axes, quantity, chance, signed, _reach(values, top, chance, signed))
+    axes.imshow(values, norm=scale.norm, cmap=scale.colour_map, aspect="auto", interpolation="none")
     for axis, names, most in ((axes.xaxis, cells.columns, 8), (axes.yaxis, cells.index, 12)):
         every = math.ceil(len(names) / most)
-        axis.set_ticks(range(0, len(names), every), [str(name) for name in names[::every]])
-    if numbers and values.size <= 64:
+        axis.set_ticks(range(0, len(names), every), [literal(_tick_name(names.name, name)) for name in names[::every]])
+    _name_axes(axes, words(cells.columns.name or ""), words(cells.index.name or ""))
+    if numbers and values.size <= MOST_NUMBERS:
+        # A later panel may widen the scale, so each number brings its own background.
+        patch = {"facecolor": "white", "alpha": 0.75, "lw": 0, "pad": 1}
         for (row, column), value in np.ndenumerate(values):
-            colour = "white" if value > 0.6 * image.get_clim()[1] else "black"
-            axes.text(column, row, f"{value:.2f}", ha="center", va="center", fontsize=7, color=colour)
+            if not math.isnan(value):
+                style: dict[str, Any] = {"fontsize": SMALL_TYPE - 1, "bbox": patch, "in_layout": False}
+                axes.text(column, row, f"{value:.2f}", ha="center", va="center", **style)
+
+
+def colour(axes: Axes, name: str) -> str:
+    """The colour of a thing, for a drawing of one's own."""
+    return _figure(axes).looks([name])[0].colour
+
+
+def legend(axes: Axes) -> None:
+    """Put whatever has a label in this panel into the figure's legend. Use it in place of `axes.legend`."""
+    artists, names = axes.get_legend_handles_labels()
+    _figure(axes).add_to_legend(dict(zip(names, artists, strict=True)))
 
 
 def interval_text(value: float, low: float, high: float) -> str | None:
@@ -101,30 +175,139 @@ def interval_text(value: float, low: float, high: float) -> str | None:
     return f"{value:.{digits}f} [{ends}]"
 
 
-def readable(rows: pd.DataFrame, columns: Sequence[str]) -> pd.DataFrame:
-    """Some columns of pooled rows as text, and then their estimates."""
-    shown = pd.DataFrame({column: [_cell(value) for value in rows[column]] for column in columns if column in rows})
-    shown["estimate [95% interval]"] = [interval_text(*row) for row in rows[["value", "low", "high"]].to_numpy(float)]
+def readable(rows: pd.DataFrame, columns: Sequence[str], quantity: str | Mapping[str, str] = "") -> pd.DataFrame:
+    """Some columns of pooled rows as text; then each number's quantity, its estimate, and its runs and n.
+
+    `quantity` says in words what the numbers are: for all rows, or by measure. It defaults to the measure's name.
+    """
+    named = [column for column in columns if column in rows and column not in ("measure", "runs", "n")]
+    shown = pd.DataFrame({column: [_cell(column, value) for value in rows[column]] for column in named})
+    if quantity and isinstance(quantity, str):
+        shown["quantity"] = [quantity] * len(rows)
+    elif "measure" in rows:
+        meanings = quantity if isinstance(quantity, Mapping) else {}
+        shown["quantity"] = [meanings.get(measure, words(measure)) for measure in rows["measure"]]
+    shown[ESTIMATE_COLUMN] = [interval_text(*row) for row in rows[["value", "low", "high"]].to_numpy(float)]
+    if "runs" in rows and (rows["runs"] > 1).any():
+        shown["runs"] = [_cell("runs", count) for count in rows["runs"]]
+    if "n" in rows:
+        shown["n"] = ["" if pd.isna(count) else f"{count:,.0f}" for count in rows["n"]]
     return shown
 
 
-def _cell(value: Any) -> str:
-    return "" if pd.isna(value) else f"{value:g}" if isinstance(value, float) else str(value)
+def _cell(column: str, value: Any) -> str:
+    if pd.isna(value):
+        return ""
+    if isinstance(value, str):
+        return value
+    return PREFIXES.get(column, "") + (f"{value:g}" if isinstance(value, float) else str(value))
 
 
-def _colour(name: object, index: int) -> str:
-    return FIXED_COLOURS.get(str(name), PALETTE[index % len(PALETTE)])
+def _tick_name(column: object, value: Any) -> str:
+    return "embedding" if column == "layer" and value == 0 else _cell(str(column), value)
+
+
+def _figure(axes: Axes) -> Panels:
+    if not isinstance(axes.figure, Panels):
+        raise TypeError("These panels are drawn in a figure from charts.grid.")
+    return axes.figure
+
+
+def _inches_wide(axes: Axes) -> float:
+    """About how wide a panel will be, once it is laid out."""
+    place = axes.get_subplotspec()
+    assert place is not None
+    widths = place.get_gridspec().get_width_ratios()
+    return _figure(axes).get_figwidth() * sum(widths[column] for column in place.colspan) / sum(widths) - 0.6
+
+
+def _series(axes: Axes, rows: pd.DataFrame, series: str) -> list[tuple[str, Look, pd.DataFrame]]:
+    """Each series' name in the legend, its look and its rows."""
+    numbered = pd.api.types.is_numeric_dtype(rows[series]) and not pd.api.types.is_bool_dtype(rows[series])
+    parts = list(rows.groupby(series, sort=numbered))
+    if series in ("group", "run"):
+        names = [str(name) for name, _ in parts]
+    elif numbered and series not in PREFIXES:
+        names = [f"{words(series)} {_cell(series, name)}" for name, _ in parts]
+    else:
+        names = [words(_tick_name(series, name)) for name, _ in parts]
+    looks = _figure(axes).looks(names, ordered=numbered)
+    return [(literal(name), look, part) for name, look, (_, part) in zip(names, looks, parts, strict=True)]
+
+
+def _number_line(axes: Axes, values: pd.Series, log: bool) -> None:
+    places = np.unique(values.dropna().to_numpy(float))
+    if log:
+        axes.set_xscale("log")
+        axes.xaxis.set_minor_locator(NullLocator())
+        if len(places) <= 6:
+            axes.set_xticks(places, [_short_number(place) for place in places])
+        return
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=bool((places % 1 == 0).all()), min_n_ticks=1))
+    if values.name == "layer":
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda layer, _: f"L{layer:g}" if layer else "emb."))
+    else:
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda number, _: _short_number(number)))
+
+
+def _short_number(number: float) -> str:
+    return f"{number:,.0f}" if 1000 <= abs(number) < 1e6 else f"{number:.3g}"
+
+
+def _name_categories(axes: Axes, names: Sequence[str]) -> None:
+    """Names wrap under their bars, or lean if a word is too long for that."""
+    room = max(int(_inches_wide(axes) / len(names) / LETTER_INCHES), 1)
+    names = [words(name) for name in names]
+    if all(len(word) <= room for name in names for word in name.split()):
+        axes.set_xticks(range(len(names)), [literal(textwrap.fill(name, room)) for name in names])
+    else:
+        leaning = [literal(textwrap.fill(name, 24)) for name in names]
+        axes.set_xticks(range(len(names)), leaning, rotation=35, ha="right", rotation_mode="anchor")
+
+
+def _name_axes(axes: Axes, x: str, y: str) -> None:
+    if x:
+        axes.set_xlabel(literal(x), fontsize=SMALL_TYPE)
+    if y:
+        axes.set_ylabel(literal(textwrap.fill(y, 30)), fontsize=SMALL_TYPE)
+
+
+def _reach(values: np.ndarray, top: float | None, chance: float, signed: bool) -> float:
+    """How far from chance the scale must go. Noise about chance must not fill it."""
+    if top is not None:
+        return top - chance
+    offsets = values[np.isfinite(values)] - chance
+    return max(float((np.abs(offsets) if signed else offsets).max(initial=0)), abs(chance))
+
+
+def _widened_scale(axes: Axes, quantity: str, chance: float, signed: bool, reach: float) -> Scale:
+    reach = max(reach, 1e-3)
+    low, high = chance - reach * signed, chance + reach
+    text = literal(textwrap.fill(f"{quantity}, from chance" if quantity and chance else quantity, 30))
+    new = Scale(text, "RdBu" if signed else "Blues", Normalize(low, high))
+    scale = _figure(axes).scales.setdefault(quantity or axes, new)
+    scale.norm.vmin, scale.norm.vmax = min(scale.norm.vmin or 0, low), max(scale.norm.vmax or 0, high)
+    scale.panels.append(axes)
+    return scale
 
 
 def _is_empty(axes: Axes, rows: pd.DataFrame) -> bool:
     if rows["value"].notna().any():
         return False
-    axes.text(0.5, 0.5, "no data", ha="center", va="center", color="#777777", transform=axes.transAxes)
+    axes.text(0.5, 0.5, "no data", ha="center", va="center", color=GREY, transform=axes.transAxes)
     axes.set(xticks=[], yticks=[])
     return True
 
 
-def _finish(axes: Axes, share: bool) -> None:
+def _finish(axes: Axes, rows: pd.DataFrame, x: str, share: bool, chance: float | None) -> None:
+    if chance is not None:
+        (look,) = _figure(axes).looks(["chance"])
+        axes.axhline(chance, color=look.colour, ls=look.dash, lw=1, label="chance")
     if share:
         axes.set_ylim(SHARE)
-    axes.legend(fontsize=7, framealpha=0.6, edgecolor="none")
+        axes.set_yticks([0, 0.5, 1])
+    else:
+        axes.yaxis.set_major_locator(MaxNLocator(4))
+    measures = rows["measure"].unique() if "measure" in rows else ()
+    _name_axes(axes, words(x), words(measures[0]) if len(measures) == 1 else "share" if share else "")
+    legend(axes)

@@ -12,7 +12,7 @@ function formatWeight(weight) {
   return weight > 0 && weight < 0.00005 ? "< 0.0001" : weight.toFixed(4);
 }
 
-// The inverse of `_pack` in page.py: a flat array in the order [query, head, token].
+// The inverse of `_pack` in blocks.py: a flat array in the order [query, head, token].
 function unpack(base64, missingCode) {
   const bytes = atob(base64);
   return Float32Array.from({ length: bytes.length / 2 }, (_, index) => {
@@ -32,7 +32,7 @@ function startViewer(root) {
     weights = unpack(example.weights, missingCode);
     cells = example.tokens.map(makeCell);
     root.querySelector(".tokens").replaceChildren(...cells);
-    chooseQuery(example.queries.length - 1);
+    chooseQuery(example.queries.indexOf(example.firstQuery));
   }
 
   function makeCell(token, position) {
