@@ -6,7 +6,9 @@ quantity share their scale, and an axis that is given no label is named after it
 
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -19,10 +21,20 @@ from toylab.report.palette import GREY, Look
 from toylab.report.panels import LETTER_INCHES, SMALL_TYPE, Panels, Scale
 
 SHARE = (-0.03, 1.03)
-ESTIMATE_COLUMN = "estimate [95% interval]"
 MOST_MARKERS = 25
 MOST_NUMBERS = 64
 PREFIXES = {"layer": "L", "head": "H"}
+_MEANINGS: ContextVar[Mapping[str, str]] = ContextVar("meanings")
+
+
+@contextmanager
+def describing(measures: Mapping[str, str]) -> Iterator[None]:
+    """Tables made inside give each of these measures in its words."""
+    token = _MEANINGS.set(measures)
+    try:
+        yield
+    finally:
+        _MEANINGS.reset(token)
 
 
 def literal(text: object) -> str:
@@ -134,17 +146,19 @@ def heatmap(
     quantity: str = "",
     chance: float = 0.0,
     signed: bool = False,
+    every_name: bool = False,
 ) -> None:
     """A table as colours, with its first row on top. White is `chance`; if `signed`, red lies below it.
 
     The figure's heat maps of one `quantity` share one scale and one colour bar. The scale reaches `top`, or else the
-    largest value, and at least twice chance. The axes are named after the table's index and columns.
+    largest value, and at least twice chance. The axes are named after the table's index and columns, and a long
+    one names only some of its cells, unless `every_name`.
     """
     values = cells.to_numpy(float)
     scale = _widened_scale(axes, quantity, chance, signed, _reach(values, top, chance, signed))
     axes.imshow(values, norm=scale.norm, cmap=scale.colour_map, aspect="auto", interpolation="none")
     for axis, names, most in ((axes.xaxis, cells.columns, 8), (axes.yaxis, cells.index, 12)):
-        every = math.ceil(len(names) / most)
+        every = 1 if every_name else math.ceil(len(names) / most)
         axis.set_ticks(range(0, len(names), every), [literal(_tick_name(names.name, name)) for name in names[::every]])
     _name_axes(axes, words(cells.columns.name or ""), words(cells.index.name or ""))
     if numbers and values.size <= MOST_NUMBERS:
@@ -178,17 +192,19 @@ def interval_text(value: float, low: float, high: float) -> str | None:
 def readable(rows: pd.DataFrame, columns: Sequence[str], quantity: str | Mapping[str, str] = "") -> pd.DataFrame:
     """Some columns of pooled rows as text; then each number's quantity, its estimate, and its runs and n.
 
-    `quantity` says in words what the numbers are: for all rows, or by measure. It defaults to the measure's name.
+    `quantity` says in words what the numbers are: for all rows, or by measure. The default is what the study declares.
     """
     named = [column for column in columns if column in rows and column not in ("measure", "runs", "n")]
     shown = pd.DataFrame({column: [_cell(column, value) for value in rows[column]] for column in named})
     if quantity and isinstance(quantity, str):
         shown["quantity"] = [quantity] * len(rows)
     elif "measure" in rows:
-        meanings = quantity if isinstance(quantity, Mapping) else {}
+        meanings = quantity if isinstance(quantity, Mapping) else _MEANINGS.get({})
         shown["quantity"] = [meanings.get(measure, words(measure)) for measure in rows["measure"]]
-    shown[ESTIMATE_COLUMN] = [interval_text(*row) for row in rows[["value", "low", "high"]].to_numpy(float)]
-    if "runs" in rows and (rows["runs"] > 1).any():
+    pooled = "runs" in rows and (rows["runs"] > 1).any()
+    heading = "mean [range of the seeds' intervals]" if pooled else "estimate [95% interval]"
+    shown[heading] = [interval_text(*row) for row in rows[["value", "low", "high"]].to_numpy(float)]
+    if pooled:
         shown["runs"] = [_cell("runs", count) for count in rows["runs"]]
     if "n" in rows:
         shown["n"] = ["" if pd.isna(count) else f"{count:,.0f}" for count in rows["n"]]
