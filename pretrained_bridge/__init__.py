@@ -1,5 +1,6 @@
 """Between toylab and Hugging Face transformers, which only this package imports."""
 
 from pretrained_bridge.export import export_run
+from pretrained_bridge.pretrained import Pretrained, load_pretrained
 
-__all__ = ["export_run"]
+__all__ = ["Pretrained", "export_run", "load_pretrained"]

@@ -29,7 +29,12 @@ def _explained(name: str) -> Iterator[None]:
         while cause is not None:
             statuses.add(getattr(getattr(cause, "response", None), "status_code", None))
             cause = cause.__cause__ or cause.__context__  # type: ignore[assignment]
-        if statuses & {401, 403}:
+        if "model.safetensors" in str(error):
+            reason = (
+                "it has no weights in the safetensors format, and other formats can run code. Choose another "
+                "hf.revision, or convert weights that you trust with save_pretrained and give that folder"
+            )
+        elif statuses & {401, 403}:
             reason = "it is gated, private or misspelt. Check the name, accept its licence, and run `hf auth login`"
         elif 404 in statuses:
             reason = "the Hub has no such model or revision. Check hf.name and hf.revision"
@@ -40,8 +45,10 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def load_tokenizer(name: str, revision: str | None = None) -> transformers.PreTrainedTokenizerFast:
+    # Mistral's own tokenizer, which is preferred wherever mistral-common is installed, reports no characters.
+    options = {"trust_remote_code": False, "mistral_format": False}
     with _explained(f"the tokenizer of {name}"):
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, revision=revision, **options)
     if not tokenizer.is_fast or not tokenizer("a b 1", add_special_tokens=False)["input_ids"]:
         raise UserError(f"{name} has no tokenizer that reports characters. Use a copy with a tokenizer.json.")
     return tokenizer
@@ -59,10 +66,12 @@ class Checkpoint:
             )
         text = self.config.get_text_config()
         self.max_positions = hf.max_positions or getattr(text, "max_position_embeddings", None) or UNLIMITED
+        self.stretches = "rope_theta" in (getattr(text, "rope_parameters", None) or {})
+        """Whether YaRN can lengthen its context."""
         if self.max_positions > getattr(text, "n_positions", UNLIMITED):
             raise UserError(f"{self.name} has a table of {text.n_positions} positions. Leave out hf.max_positions.")
         if hf.yarn:
-            if "rope_theta" not in (getattr(text, "rope_parameters", None) or {}):
+            if not self.stretches:
                 raise UserError(f"{self.name} has no single set of rotary angles to stretch. Leave out hf.yarn.")
             yarn = {"rope_type": "yarn", "factor": hf.yarn, "original_max_position_embeddings": self.max_positions}
             text.rope_parameters = text.rope_parameters | yarn
@@ -70,6 +79,8 @@ class Checkpoint:
         # bfloat16 can be 40 times slower than float32 on a CPU.
         automatic = "bfloat16" if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "float32"
         self.dtype: torch.dtype = getattr(torch, automatic if hf.dtype == "auto" else hf.dtype)
+        if hf.device_map not in (None, "cpu") and device.type == "cpu" and torch.cuda.device_count():
+            raise UserError(f"hf.device_map={hf.device_map} would use a GPU, and device=cpu forbids it. Drop one.")
         if hf.quantize and not importlib.util.find_spec("bitsandbytes"):
             raise UserError("hf.quantize needs bitsandbytes, which is not installed. Run: pip install bitsandbytes")
 
@@ -104,29 +115,31 @@ class Checkpoint:
 
     def memory_shortfall(self, tokens: int) -> str | None:
         """Says so if the weights and one input's keys and values cannot fit. A pass needs a little more."""
-        with torch.device("meta"):
-            parameters = self._family.from_config(self.config).num_parameters()
-        weights = parameters * BITS.get(self._hf.quantize or "", 8 * self.dtype.itemsize) / 8
+        weights = self.parameters * BITS.get(self._hf.quantize or "", 8 * self.dtype.itemsize) / 8
         text = self.config.get_text_config().to_dict()
         heads = text.get("num_attention_heads") or 1
         kv_width = (text.get("num_key_value_heads") or heads) * (
             text.get("head_dim") or text.get("hidden_size", 0) // heads
         )
         needed = weights + 2 * tokens * text.get("num_hidden_layers", 0) * kv_width * self.dtype.itemsize
-        host, gpus = (
-            psutil.virtual_memory().available,
-            [torch.cuda.mem_get_info(n)[0] for n in range(torch.cuda.device_count())],
-        )
-        free = (
-            host + sum(gpus)
-            if self._hf.device_map
-            else gpus[self._device.index]
-            if self._device.type == "cuda"
-            else host
-        )
+        free = self._free_bytes()
         if needed <= free:
             return None
         return f"{self.name} needs at least {needed / 1e9:.1f} GB for this, and {free / 1e9:.1f} GB are free."
+
+    def _free_bytes(self) -> int:
+        """Asking a GPU opens a context on it, so only those that will hold weights are asked."""
+        host = psutil.virtual_memory().available
+        if self._device.type == "cpu":
+            return host
+        if not self._hf.device_map:
+            return torch.cuda.mem_get_info(self._device)[0]
+        return host + sum(torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count()))
+
+    @cached_property
+    def parameters(self) -> int:
+        with torch.device("meta"):
+            return self._family.from_config(self.config).num_parameters()
 
     def load(self) -> transformers.PreTrainedModel:
         options = {}
@@ -157,6 +170,10 @@ class Checkpoint:
         return model.requires_grad_(False)
 
     def untrained(self) -> transformers.PreTrainedModel:
-        with torch.random.fork_rng(), self._device:
-            torch.manual_seed(0)
+        gpus = [self._device] if self._device.type == "cuda" else []  # By default it would open every GPU.
+        with torch.random.fork_rng(gpus), self._device:
+            torch.default_generator.manual_seed(0)
+            if gpus:
+                with torch.cuda.device(self._device):
+                    torch.cuda.manual_seed(0)
             return self._family.from_config(self.config, dtype=self.dtype).eval().requires_grad_(False)

@@ -4,12 +4,14 @@ from dataclasses import field
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field
 
 from toylab.errors import UserError
 from toylab.settings import settings
 
 KEY_VARIABLE = "TOYLAB_API_KEY"
+OF_THE_COMMAND = ("url", "served_name", "concurrency", "retries", "timeout", "checkpoints")
+"""The settings that are not about one model's weights."""
 
 
 @settings
@@ -17,12 +19,19 @@ class ThinkingSettings:
     """By default, thinking is the chat template's `enable_thinking`. Sampling applies to its behaviour alone."""
 
     name: str | None = None
+    """A paired checkpoint that thinks, where `hf.name` does not."""
     system: str | None = None
+    """A system message that switches thinking on."""
     off_system: str | None = None
+    """The system message of the other modes."""
     prompted: bool = False
-    temperature: NonNegativeFloat = 0.0
-    top_k: PositiveInt | None = None
+    """Whether the instruction alone asks for reasoning, as for a model that was never trained to think."""
+    temperature: Annotated[float, Field(ge=0, le=100)] = 0.0
+    """For sampling Thinking's outputs in `behavior`. At 0, the likeliest token is taken."""
+    top_k: Annotated[int, Field(gt=0, le=1_000_000)] | None = None
+    """Sample among this many of the likeliest tokens."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample among the likeliest tokens that make up this much probability."""
 
     @property
     def needs_flag(self) -> bool:
@@ -31,21 +40,42 @@ class ThinkingSettings:
 
 @settings
 class HfSettings:
+    """A pretrained model."""
+
     name: str
+    """A name on the Hub, or a folder that `save_pretrained` wrote."""
     revision: str | None = None
+    """A branch, tag or commit on the Hub."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The weights' precision. `auto` is bfloat16 on a GPU that has it, and otherwise float32."""
     device_map: str | None = None
+    """As transformers takes it: `auto` spreads the model over all GPUs."""
     quantize: Literal["int8", "nf4"] | None = None
-    yarn: Annotated[float, Field(gt=1)] | None = None
-    max_positions: PositiveInt | None = None
-    memory_mb: PositiveFloat = 4096
+    """Load the weights in 8 or 4 bits. It needs bitsandbytes."""
+    yarn: Annotated[float, Field(gt=1, le=1024)] | None = None
+    """Lengthen the context by this factor, with YaRN."""
+    max_positions: Annotated[int, Field(gt=0, le=2**24)] | None = None
+    """The context before YaRN, if it is not the one in the model's configuration."""
+    memory_mb: Annotated[float, Field(gt=0, le=2**24)] = 4096
+    """Working memory for one pass, beside the weights."""
     chat: bool = True
+    """Put the prompt in the model's chat template. Base models have none."""
     reference_tokenizer: str | None = None
+    """The tokenizer that measures passages, so that several models get the same text. By default, the model's own."""
     thinking: ThinkingSettings = field(default_factory=ThinkingSettings)
+    """How the model is asked to think."""
     url: str | None = None
-    concurrency: PositiveInt = 8
-    retries: NonNegativeInt = 5
-    timeout: PositiveFloat = 600
+    """The base of an OpenAI-compatible server, ending in `/v1`, to ask in place of loading weights."""
+    concurrency: Annotated[int, Field(gt=0, le=1024)] = 8
+    """How many requests the server gets at once."""
+    retries: Annotated[int, Field(ge=0, le=100)] = 5
+    """How often a request is sent again after a failure that may pass."""
+    timeout: Annotated[float, Field(gt=0, le=86_400)] = 600
+    """Seconds to wait for one reply."""
+    served_name: str | None = None
+    """What the server calls the model, if that is not `hf.name`. Replies from any other model are refused."""
+    checkpoints: Annotated[tuple[str, ...], Field(max_length=1000)] = ()
+    """Revisions or folders for `study=dynamics`. The last number in each one's name is its step."""
 
     def __post_init__(self) -> None:
         if self.url is not None:

@@ -16,7 +16,9 @@ from toylab.tasks.task import Decoding
 class StockGenerator:
     """A `Generator`. It takes one example at a time, since padding would leak into a recurrent state."""
 
-    def __init__(self, model: transformers.PreTrainedModel, max_positions: int, journal: Journal, limit: str) -> None:
+    def __init__(
+        self, model: transformers.PreTrainedModel, max_positions: int, journal: Journal | None, limit: str
+    ) -> None:
         self._model, self.max_positions, self._journal, self.limit = model, max_positions, journal, limit
         # The checkpoint's own defaults, such as a repetition penalty, would override ours.
         model.generation_config = transformers.GenerationConfig()
@@ -24,12 +26,13 @@ class StockGenerator:
     def generate(self, examples: Sequence[Example], decoding: Decoding) -> list[tuple[int, ...]]:
         outputs = []
         for number, example in enumerate(examples):
-            request, compute = (
-                f"{decoding} {number} {example.tokens}",
-                partial(self._continue, example, decoding, number),
-            )
-            outputs.append(tuple(self._journal.recall(request, compute)["tokens"].tolist()))
-            self._journal.on_progress(len(outputs), len(examples))
+            compute = partial(self._continue, example, decoding, number)
+            if self._journal is None:
+                result = compute()
+            else:
+                result = self._journal.recall(f"{decoding} {number} {example.tokens}", compute)
+                self._journal.on_progress(number + 1, len(examples))
+            outputs.append(tuple(result["tokens"].tolist()))
         return outputs
 
     def _continue(self, example: Example, decoding: Decoding, number: int) -> Tensors:

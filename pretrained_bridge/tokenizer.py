@@ -92,7 +92,8 @@ class PretrainedChatTokenizer:
         pieces, first, done = [], 0, 0
         for stop in range(1, len(tokens) + 1):
             text = decode(first, stop)
-            if text.endswith("\N{REPLACEMENT CHARACTER}") and stop - done < LONGEST_CHARACTER:
+            unfinished = text.endswith("\N{REPLACEMENT CHARACTER}") and stop - done < LONGEST_CHARACTER
+            if unfinished and stop < len(tokens):
                 pieces.append("")
             else:
                 pieces.append(text[len(decode(first, done)) :])

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from pretrained_bridge.export import is_export, read_export
-from pretrained_bridge.models import LocalModel, Model, RemoteModel
+from pretrained_bridge.models import Model, RemoteModel
+from pretrained_bridge.pretrained import Pretrained
 from pretrained_bridge.settings import HfSettings
-from toylab.devices import choose_device
 from toylab.errors import UserError
 from toylab.jobs.progress import Bar
 from toylab.jobs.provenance import fingerprint, source_hash
@@ -68,7 +68,7 @@ class Loader:
         identity = f"{model.identity()} {source_hash(RUNS_A_MODEL)}"
         if self._held is None or self._held[0] != identity or isinstance(model, RemoteModel):
             self._held = None
-            self._held = identity, model.generator(Journal(self.store.journal, identity, self.on_progress))
+            self._held = identity, model.open(Journal(self.store.journal, identity, self.on_progress))
         return self._held[1]
 
 
@@ -81,8 +81,7 @@ def analyze_pretrained(config: PretrainedConfig, task: Mapping[str, Any]) -> Pat
     studies = suite.named(config.study.name, of_a_run=False)
     if hf.url and config.study.name == "all":
         studies = [study for study in studies if study.name in ("behavior", "laws")]
-    device = choose_device(config.device)
-    models: list[Model] = [RemoteModel(hf, mode) if hf.url else LocalModel(hf, mode, device) for mode in modes]
+    models: list[Model] = [RemoteModel(hf, mode) if hf.url else Pretrained(hf, mode, config.device) for mode in modes]
     if task["name"] not in ("needles", "boxes") or is_export(Path(hf.name)):
         cases = [_exported_case(models[0], task["name"], config, loader)]
     elif task["name"] == "boxes":
@@ -112,9 +111,10 @@ def _needles_case(
 ) -> Case:
     thinking = config.hf.thinking
     sampling = Sampling(thinking.temperature, thinking.top_k, thinking.top_p) if mode == "thinking" else GREEDY
-    task = NeedlesTask(needles, mode, model.codec, builder, sampling)
+    task = NeedlesTask(needles, mode, model.text_tokenizer, builder, sampling)
     model.check_room(
-        task.longest_example(mechanisms=config.study.name not in ("behavior", "laws") and not config.hf.url)
+        task.longest_example(mechanisms=config.study.name not in ("behavior", "laws") and not config.hf.url),
+        "Lower task.lengths",
     )
     columns = {} if mode == "nonthinking" else {"trace": config.trace}
     gold = columns.get("trace") == "gold"
@@ -137,10 +137,12 @@ def _needles_case(
 def _boxes_case(boxes: BoxesSettings, config: PretrainedConfig, loader: Loader) -> Case:
     if config.hf.url or config.mode != ("nonthinking",):
         raise UserError("A pretrained model continues the boxes task as plain text. Leave out hf.url and mode.")
-    model = LocalModel(replace(config.hf, chat=False), "nonthinking", choose_device(config.device))
-    task = text_task(boxes, Reader(model.codec, model.codec.frame("")[0], model.codec.stop))
+    model = Pretrained(replace(config.hf, chat=False), "nonthinking", config.device)
+    task = text_task(boxes, Reader(model.text_tokenizer, model.text_tokenizer.frame("")[0], model.text_tokenizer.stop))
     examples = [example for split in SPLITS for example in task.examples(split)]
-    model.check_room(max(example.prompt_length for example in examples) + task.decoding.max_tokens)
+    model.check_room(
+        max(example.prompt_length for example in examples) + task.decoding.max_tokens, "Use shorter stories"
+    )
     digest = hashlib.sha256(repr([example.tokens for example in examples]).encode()).hexdigest()[:8]
     facts = model.facts() | {"stories": f"{task.source} ({digest})", "prompt": boxes.prompt}
     label = RunLabel("nonthinking", "nonthinking", 0)
@@ -149,7 +151,7 @@ def _boxes_case(boxes: BoxesSettings, config: PretrainedConfig, loader: Loader) 
 
 def _exported_case(model: Model, task: str, config: PretrainedConfig, loader: Loader) -> Case:
     """One of our own runs, read as any other model is."""
-    if not isinstance(model, LocalModel):
+    if not isinstance(model, Pretrained):
         raise UserError(f"task={task} needs a model's own tokens, which a server does not take. Leave out hf.url.")
     export = read_export(Path(model.name), task)
 

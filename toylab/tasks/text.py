@@ -1,10 +1,17 @@
 """Between a task that writes text and a model that reads tokens."""
 
+import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Protocol
+
+from toylab.errors import UserError
+from toylab.tasks.example import Example
+from toylab.tasks.spans import Span
+
+_WORD = re.compile(r"\w+")
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,60 @@ class ChatTokenizer(Tokenizer, Protocol):
         """The text before and after a user's message, up to where the model speaks."""
 
 
-def continuation(codec: Tokenizer, before: str, text: str) -> tuple[int, ...]:
+def continuation(tokenizer: Tokenizer, before: str, text: str) -> tuple[int, ...]:
     """Tokens for text that follows other text. Encoded alone, it might get a space in front."""
-    context, whole = codec.encode(before).tokens, codec.encode(before + text).tokens
-    return whole[len(context) :] if whole[: len(context)] == context else codec.encode(text).tokens
+    context, whole = tokenizer.encode(before).tokens, tokenizer.encode(before + text).tokens
+    return whole[len(context) :] if whole[: len(context)] == context else tokenizer.encode(text).tokens
+
+
+Place = str | re.Pattern[str] | range
+"""Where a span is in a text: each occurrence of a substring, each match of a pattern, or a range of characters."""
+Places = Mapping[str, Place | Sequence[Place]]
+
+
+def example_from_text(
+    tokenizer: Tokenizer, text: str, spans: Places | None = None, frame: tuple[str, str] = ("", ""), output: str = ""
+) -> Example:
+    """An example whose prompt is `text` inside a `frame`, such as a chat template's, followed by any `output`.
+
+    Spans are looked for in the text and the output, never in the frame. The prompt's last token is the span
+    `answer_query`, unless `spans` says otherwise.
+    """
+    before, after = frame
+    prompt = tokenizer.encode(before + text + after)
+    if not prompt.tokens:
+        raise UserError("An example needs at least one token. Give some text.")
+    tokens = continuation(tokenizer, before + text + after, output) if output else ()
+    written = Encoded.of_pieces(tokens, tokenizer.pieces(prompt.tokens[-1:] + tokens)[1:])
+    length = len(prompt.tokens)
+
+    def tokens_of(place: Place) -> list[range]:
+        in_prompt = _find(place, before + text, len(before), prompt)
+        in_output = [] if isinstance(place, range) else _find(place, output, 0, written)
+        if not in_prompt and not in_output:
+            raise UserError(f"{place!r} is not in the text, or is only a part of one token. Copy it from the text.")
+        return in_prompt + [range(length + run.start, length + run.stop) for run in in_output]
+
+    found: dict[str, list[range]] = {Span.ANSWER_QUERY.value: [range(length - 1, length)]}
+    for name, places in (spans or {}).items():
+        each = [places] if isinstance(places, str | re.Pattern | range) else places
+        found[name] = sorted({run for place in each for run in tokens_of(place)}, key=lambda run: run.start)
+    return Example(prompt.tokens + tokens, length, found, {}, 0)
+
+
+def _find(place: Place, text: str, start: int, encoded: Encoded) -> list[range]:
+    """The tokens of each occurrence from `start` on. The "a" of a token `<Char>` is no occurrence of "a"."""
+    if isinstance(place, range):
+        inside = place and place.start >= 0 and start + place.stop <= len(text)
+        return [encoded.covering(range(start + place.start, start + place.stop))] if inside else []
+    pattern = re.compile(re.escape(place)) if isinstance(place, str) else place
+    runs = []
+    for match in pattern.finditer(text[start:]):
+        first, stop = (start + edge for edge in match.span(min(1, pattern.groups)))
+        run = encoded.covering(range(first, stop))
+        if first == stop or not run:
+            continue
+        covered = text[encoded.starts[run[0]] : encoded.stops[run[-1]]]
+        if len(run) > 1 or _WORD.findall(covered) == _WORD.findall(text[first:stop]):
+            runs.append(run)
+    return runs

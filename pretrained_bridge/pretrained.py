@@ -1,0 +1,174 @@
+"""A pretrained model whose weights run here."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+import transformers
+
+from pretrained_bridge.backend import Unsupported
+from pretrained_bridge.checkpoint import Checkpoint, load_tokenizer
+from pretrained_bridge.self_check import checked_backend
+from pretrained_bridge.settings import OF_THE_COMMAND, HfSettings
+from pretrained_bridge.stock_generator import StockGenerator
+from pretrained_bridge.tokenizer import PretrainedChatTokenizer, encode
+from toylab.devices import choose_device
+from toylab.errors import NotMeasurable, UserError, unknown_name
+from toylab.settings import parse_settings
+from toylab.subject import Generator, Subject
+from toylab.subject.journal import Journal
+from toylab.subject.text_model import TextModel
+from toylab.tasks.needles.settings import NeedlesMode
+from toylab.tasks.task import Decoding
+from toylab.tasks.text import ChatTokenizer, Encoded, continuation
+
+USUAL_REPLY = 64
+"""In tokens."""
+
+
+def load_pretrained(name: str | Path, *, device: str = "auto", mode: str = "nonthinking", **hf: Any) -> "Pretrained":
+    """Load a Hugging Face decoder, and check that its activations can be read faithfully.
+
+    Args:
+        name: A name on the Hub, or a folder that `save_pretrained` wrote.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        mode: With `chat=True`, `thinking` switches the model's reasoning on.
+        **hf: Any `hf.*` setting of loaded weights, such as `dtype="bfloat16"` or `revision="step1000"`. Here `chat`
+            is off by default, so that text is continued as it stands. With `chat=True` it is a user's message.
+
+    Returns:
+        The model, with `subject`, `tokenizer`, `example` and `generate`.
+
+    Raises:
+        UserError: If a setting is wrong, or the model cannot be had or would not fit in memory.
+
+    Example:
+        >>> import tempfile, toylab
+        >>> from pretrained_bridge import export_run, load_pretrained
+        >>> folder = tempfile.mkdtemp()
+        >>> export_run(toylab.load_run("reference/counting/thinking"), folder)
+        >>> lm = load_pretrained(folder)  # or "openai-community/gpt2"
+        >>> lm.example("<BOS><CountChar>abc<Sep>a cab", spans={"word": "cab"}).positions("word")
+        [8, 9, 10]
+    """
+    if misplaced := [key for key in OF_THE_COMMAND if key in hf]:
+        raise UserError(f"load_pretrained loads one model's weights, so {misplaced[0]} cannot apply. Leave it out.")
+    if mode not in get_args(NeedlesMode):
+        raise unknown_name("mode", mode, get_args(NeedlesMode))
+    model = Pretrained(parse_settings(HfSettings, {"name": str(name), "chat": False} | hf, "hf"), mode, device)
+    model.check_room(0, "")
+    model.text_tokenizer, model.generator  # noqa: B018  Whatever cannot be loaded fails here, and not at first use.
+    return model
+
+
+class Pretrained(TextModel):
+    """A pretrained model, as `load_pretrained` returns it.
+
+    Attributes:
+        subject: The model, for reads and edits.
+        tokenizer: Its tokenizer, as transformers gives it.
+        name: Its name on the Hub, or its folder.
+
+    Example:
+        >>> import tempfile, toylab
+        >>> from pretrained_bridge import export_run, load_pretrained
+        >>> folder = tempfile.mkdtemp()
+        >>> export_run(toylab.load_run("reference/counting/thinking"), folder)
+        >>> lm = load_pretrained(folder)
+        >>> lm.spell([lm.token("<Sep>")])
+        ['<Sep>']
+    """
+
+    def __init__(self, hf: HfSettings, mode: str = "nonthinking", device: str = "auto") -> None:
+        """Reads the configuration alone, so that a job can be refused before any weights are fetched."""
+        self._hf, self._mode, self._device = hf, mode, choose_device(device)
+        self.checkpoint = Checkpoint(hf, mode, self._device)
+        self.name = self.checkpoint.name
+
+    @property
+    def tokenizer(self) -> transformers.PreTrainedTokenizerFast:
+        return self.checkpoint.tokenizer
+
+    @cached_property
+    def text_tokenizer(self) -> ChatTokenizer:
+        return PretrainedChatTokenizer(self.tokenizer, self._hf, self._mode, self.checkpoint.stop_tokens())
+
+    @cached_property
+    def generator(self) -> Generator:
+        return self.open(None)
+
+    @property
+    def subject(self) -> Subject:
+        if not isinstance(self.generator, Subject):
+            raise UserError(f"{self.generator.limit} Use `generate` without edits, or another model.")
+        return self.generator
+
+    @property
+    def decoding(self) -> Decoding:
+        """Plain text runs on over the ends of lines, at which a task's answer would stop."""
+        ends = {*self.checkpoint.stop_tokens(), self.tokenizer.eos_token_id} - {None}
+        return Decoding(USUAL_REPLY, self.text_tokenizer.stop if self._hf.chat else frozenset(ends))
+
+    def frame(self, text: str) -> tuple[str, str]:
+        before, after = self.text_tokenizer.frame(text)
+        if self._hf.chat:
+            return before, after
+        return "" if text.startswith(before) else before, ""
+
+    def token(self, text: str) -> int:
+        """The id of the one token that writes this text in the middle of a line. A word needs its leading space."""
+        tokens = continuation(self.text_tokenizer, "a\n", text)
+        if len(tokens) != 1:
+            raise UserError(f"{text!r} is {len(tokens)} tokens for {self.name}: {self.spell(tokens)}. Choose another.")
+        return tokens[0]
+
+    def reference(self) -> Callable[[str], Encoded]:
+        """The tokenizer that measures passages."""
+        name = self._hf.reference_tokenizer
+        return partial(encode, load_tokenizer(name) if name else load_tokenizer(self._hf.name, self._hf.revision))
+
+    def identity(self) -> str:
+        """All that the model's outputs depend on."""
+        hf, checkpoint = self._hf, self.checkpoint
+        numbers = (checkpoint.dtype, self._device.type, hf.quantize, hf.yarn, checkpoint.max_positions)
+        return f"{self.name} {checkpoint.version()} {numbers} {torch.__version__} {transformers.__version__}"
+
+    def facts(self) -> dict[str, str]:
+        """What a report says of the model."""
+        hf, checkpoint = self._hf, self.checkpoint
+        processor = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "CPU"
+        stretch = f"YaRN {hf.yarn:g} to {checkpoint.max_positions:,}" if hf.yarn else None
+        how = (processor, str(checkpoint.dtype).removeprefix("torch."), hf.quantize, stretch)
+        return {"model": f"{self.name} ({checkpoint.config.model_type})", "run on": ", ".join(filter(None, how))}
+
+    def check_room(self, tokens: int, shorter: str) -> None:
+        """Refuse an input and its output that would not fit in the context, or in memory. `shorter` is a remedy."""
+        if tokens > self.checkpoint.max_positions:
+            longer = "set hf.yarn" if self.checkpoint.stretches else "use a model with a longer one"
+            raise UserError(
+                f"An input and its answer take {tokens:,} tokens, and the context of {self.name} is "
+                f"{self.checkpoint.max_positions:,}. {shorter}, or {longer}."
+            )
+        if shortfall := self.checkpoint.memory_shortfall(tokens):
+            raise UserError(f"{shortfall} Set hf.dtype=bfloat16, hf.quantize or hf.device_map=auto, or use hf.url.")
+
+    def open(self, journal: Journal | None) -> Generator:
+        """Load the weights anew. A model that fails the self-check only generates."""
+        model = self.checkpoint.load()
+        try:
+            return self.subject_of(model, journal)
+        except Unsupported as reason:
+            limit = f"{type(model).__name__} only generates here: {reason}."
+            return StockGenerator(model, self.checkpoint.max_positions, journal, limit)
+
+    def untrained(self) -> Subject:
+        """The same architecture with random weights, as a baseline."""
+        if self._hf.device_map or self._hf.quantize or self.checkpoint.memory_shortfall(0):
+            raise NotMeasurable("A second copy of the model would not fit on one device.")
+        return self.subject_of(self.checkpoint.untrained())
+
+    def subject_of(self, model: transformers.PreTrainedModel, journal: Journal | None = None) -> Subject:
+        """Other weights of this architecture, checked and ready for study."""
+        return Subject(checked_backend(model, self.checkpoint.max_positions), self._hf.memory_mb, journal)
