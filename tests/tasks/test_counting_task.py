@@ -22,7 +22,7 @@ def score(output, needles="abb", mode="thinking", trace="paper"):
         ("<Think> |a |b </Think> <Ans> <2> <EOS>", 2, False, "missed"),
         ("<Think> |a |a |b |b </Think> <Ans> <4> <EOS>", 4, False, "repeated"),
         ("<Think> |a |x |b |b </Think> <Ans> <4> <EOS>", 4, False, "invented"),
-        ("<Think> |b |a |b </Think> <Ans> <3> <EOS>", 3, False, "missed repeated"),
+        ("<Think> |b |a |b </Think> <Ans> <3> <EOS>", 3, False, "reordered"),
         ("<Think> |a |b |b </Think> <Ans> <4> <EOS>", 4, True, "miscounted"),
         ("<Think> |a |b |b </Think> <Ans> <Ans> <3> <EOS>", None, True, "malformed"),
         ("<Think> |a |b |b <Ans> <3> <EOS>", 3, False, "malformed"),

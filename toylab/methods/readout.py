@@ -41,12 +41,19 @@ def read_out(
         reads = {"logits": Read("logits", last_tokens(some))}
         for column in range(0, len(conditions), columns):
             logits = subject.run_each(some, reads, conditions[column : column + columns])["logits"][:, :, 0]
-            index = candidates[row : row + rows].expand(len(logits), -1, -1)
-            own = logits.gather(2, index)
-            # bfloat16 often gives two right answers one logit.
-            rivals = logits.scatter(2, index, own.nextafter(torch.tensor(-torch.inf)))
-            ranks = torch.stack([1 + (~(rivals < each[:, :, None])).sum(dim=2) for each in own.unbind(2)], dim=2)
+            rated = rate_candidates(logits, candidates[row : row + rows])
             results[:, column : column + columns, row : row + rows] = torch.stack(
-                [own, own - logits.logsumexp(dim=2, keepdim=True), ranks]
+                [rated.logit, rated.log_probability, rated.rank]
             )
     return Readout(results[0], results[1], results[2].long())
+
+
+def rate_candidates(
+    logits: Float[Tensor, "condition example vocabulary"], candidates: Int[Tensor, "example candidate"]
+) -> Readout:
+    index = candidates.expand(len(logits), -1, -1)
+    own = logits.gather(2, index)
+    # bfloat16 often gives two right answers one logit.
+    rivals = logits.scatter(2, index, own.nextafter(torch.tensor(-torch.inf)))
+    ranks = torch.stack([1 + (~(rivals < each[:, :, None])).sum(dim=2) for each in own.unbind(2)], dim=2)
+    return Readout(own, own - logits.logsumexp(dim=2, keepdim=True), ranks)

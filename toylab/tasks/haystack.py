@@ -1,10 +1,12 @@
 """What the counting studies need of a task that hides needles in a passage."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, runtime_checkable
 
 from toylab.tasks.example import Example
+from toylab.tasks.spans import Span
 from toylab.tasks.task import Decoding, Task
 
 
@@ -23,7 +25,7 @@ class Budgets:
 
 @runtime_checkable
 class HaystackTask(Task, Protocol):
-    """Its examples have the label `count`, which is the answer unless there is a `solution`, and the spans
+    """Its examples have the label `count`, which is the answer, and the spans
     `passage`, `needle`, `answer_query` and `answer`. Parts of the passage that only frame a needle are `label`.
 
     A trace adds `trace` and, for each item, `item`, `item_query`, `item_content`, and `item_source`: its needle.
@@ -75,13 +77,23 @@ class VariedTask(Protocol):
 
 
 def background(example: Example) -> list[int]:
-    return example.outside("passage", "needle", "label")
+    """The passage's ordinary tokens. With no span `passage`, the prompt without its two ends stands for it."""
+    passage = example.positions(Span.PASSAGE) or range(1, example.prompt_length - 1)
+    return sorted(set(passage).difference(example.positions(Span.NEEDLE), example.positions("label")))
 
 
 def trace_errors(due: Sequence[object], listed: Sequence[object]) -> dict[str, bool]:
-    """Match items to needles in order. A needle left over was missed; an item is a repeat, or names no needle."""
-    matched, invented = _common_length(due, listed), sum(item not in due for item in listed)
-    return {"missed": matched < len(due), "repeated": matched + invented < len(listed), "invented": invented > 0}
+    """A needle is missed or repeated if it is listed too seldom or too often, and an invented item names none.
+
+    The trace is reordered if the needles that it does list cannot all be matched in their order.
+    """
+    wanted, given = Counter(due), Counter(listed)
+    return {
+        "missed": bool(wanted - given),
+        "repeated": any(item in wanted for item in given - wanted),
+        "invented": any(item not in wanted for item in given),
+        "reordered": due != listed and _common_length(due, listed) < (wanted & given).total(),
+    }
 
 
 def _common_length(a: Sequence[object], b: Sequence[object]) -> int:
