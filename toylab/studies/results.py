@@ -32,7 +32,7 @@ class RunLabel:
 class Results:
     runs: Sequence[RunLabel]
     estimates: pd.DataFrame
-    """A row for each run and figure, with its interval within that run."""
+    """A row for each run and estimate, with its interval within that run."""
     table: Callable[[str], pd.DataFrame]
     """One of the study's tables for all runs, by file name; empty if no run has it."""
 
@@ -59,7 +59,7 @@ class Results:
 
     @cached_property
     def pooled(self) -> pd.DataFrame:
-        """A row for each group and figure: the mean and the range of its runs, or a lone run's own interval."""
+        """A row for each group and estimate: the mean and the range of its runs, or a lone run's own interval."""
         rows = self.by_run
         if "head" in rows:  # A head's number means nothing across seeds.
             rows = rows[rows["head"].isna()].drop(columns="head")

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pandas as pd
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field
 
 from toylab.errors import NotMeasurable, did_you_mean
 from toylab.methods.intervals import Estimate
@@ -19,6 +19,7 @@ from toylab.studies.results import Results, Tables
 from toylab.subject import Generator, Subject
 from toylab.tasks.example import Example
 from toylab.tasks.haystack import HaystackTask
+from toylab.tasks.spans import Span
 from toylab.tasks.task import Split, Task
 
 Row = dict[str, Any]
@@ -26,20 +27,31 @@ Part = dict[str, list[Any]]
 """A piece of a long study, as JSON can hold it."""
 FEW_HEADS = 64
 """Up to this many, a model's heads are tried one by one."""
+Size = Annotated[int, Field(ge=1, le=100_000)]
 
 
 @settings
 class StudySettings:
     name: str = "all"
-    blocks: PositiveInt = 30
-    controls: PositiveInt = 10
-    heads: PositiveInt | None = None
-    layers: tuple[PositiveInt, ...] | None = None
-    windows: tuple[PositiveInt, ...] | None = None
+    """The study to run, or `all` for the task's usual ones."""
+    blocks: Size = 30
+    """How many blocks of the evaluation split the studies of mechanisms use. An interval needs five."""
+    controls: Annotated[int, Field(ge=1, le=1000)] = 10
+    """The most control sets for each bank of ablated heads."""
+    heads: Size | None = None
+    """The size of the largest bank of top heads. By default the paper's, or an eighth of a large model's heads."""
+    layers: tuple[Size, ...] | None = None
+    """The layers that a sweep of edits tries. By default, all."""
+    windows: tuple[Size, ...] | None = None
+    """The passage lengths at which behaviour is also tested. By default, a quarter to twice the trained one."""
     over: tuple[str, ...] | None = None
-    dynamics_blocks: PositiveInt = 10
+    """The studies that `dynamics` runs at each checkpoint. By default, the task's own choice."""
+    dynamics_blocks: Size = 10
+    """How many blocks `dynamics` uses at each checkpoint."""
     path_score: Literal["relative", "difference"] = "relative"
-    sparsity: PositiveFloat = 0.05
+    """Whether path patching divides the change in log-probability by the clean one, as the boxes paper does."""
+    sparsity: Annotated[float, Field(gt=0, le=1000)] = 0.05
+    """The weight of the L1 penalty on a subspace's mask."""
 
 
 @dataclass(frozen=True)
@@ -82,9 +94,9 @@ class Context:
         if split == "evaluation":
             groups = set(list(dict.fromkeys(example.group for example in examples))[: self.settings.blocks])
             examples = [example for example in examples if example.group in groups]
-        if self.trace != "own" or not self.has("item"):
+        if self.trace != "own" or not self.has(Span.ITEM):
             return examples
-        parsed = [own for own in self._generated(examples) if own.spans["item"] and own.spans["answer_query"]]
+        parsed = [own for own in self._generated(examples) if own.spans[Span.ITEM] and own.spans[Span.ANSWER_QUERY]]
         if not parsed:
             raise NotMeasurable(f"None of the model's {split} traces has an item and an answer. Try trace=gold.")
         if left_out := len(examples) - len(parsed):
@@ -94,8 +106,10 @@ class Context:
         return parsed
 
     def own_examples(self, split: Split) -> list[Example]:
-        """`examples` with what the model generates in place of their outputs, unless a `trace` is set."""
-        return self.examples(split) if self.trace else self._generated(self.examples(split))
+        """`examples` with what the model generates on its way to the answer query, unless a `trace` is set."""
+        examples = self.examples(split)
+        asked_in_prompt = all(e.prompt().spans.get(Span.ANSWER_QUERY) for e in examples)
+        return examples if self.trace or asked_in_prompt else self._generated(examples)
 
     def _generated(self, examples: Sequence[Example]) -> list[Example]:
         outputs = self.generator.generate([example.prompt() for example in examples], self.task.decoding)
@@ -142,6 +156,7 @@ class Study(ABC):
     measures: ClassVar[Mapping[str, str]] = {}
     """Each measure that `estimate` gives, with its quantity in words."""
     claims: tuple[Claim, ...] = ()
+    _sources: Mapping[str, str] = {}
 
     def __init_subclass__(cls) -> None:
         if cls.measures:
@@ -154,13 +169,23 @@ class Study(ABC):
         study.claims = claims
         return study
 
+    def citing(self, **sources: str) -> Self:
+        """The same study with the place in a paper of each of its figures, by the figure's name."""
+        study = copy(self)
+        study._sources = sources
+        return study
+
+    def cited(self, figure: str, title: str) -> str:
+        """A figure's title, with its place in the paper if the task has one."""
+        return f"{title} (the paper's {self._sources[figure]})" if figure in self._sources else title
+
     @abstractmethod
     def measure(self, context: Context) -> Tables:
         """Tables by file name, with a row for each example and condition. Text goes in a `.jsonl` table."""
 
     @abstractmethod
     def estimate(self, tables: Tables) -> Iterator[Row]:
-        """One run's figures, each made by `measured`."""
+        """One run's estimates, each made by `measured`."""
 
     @abstractmethod
     def show(self, results: Results) -> Iterator[Block]:
@@ -170,14 +195,22 @@ class Study(ABC):
         """Further tables that need all runs together."""
         return {}
 
-    def run(self, context: Context) -> tuple[Tables, pd.DataFrame]:
-        """The tables and the estimates. Raises `NotMeasurable` if the study does not fit."""
+    def findings(self, results: Results, group: str) -> Iterator[str]:
+        """Sentences about one group of runs, for the report's opening."""
+        return iter(())
+
+    def check(self, context: Context) -> None:
+        """Raises `NotMeasurable` if the study does not fit, without running the model."""
         if self.spans:
             context.subject  # noqa: B018  A model that only generates says so, before any example is made.
         if missing := [span for span in self.spans if not context.has(span)]:
             raise NotMeasurable(f"The task has no span named {' or '.join(missing)}.")
         if self.counts_needles and not context.haystack.counts_needles:
             raise NotMeasurable("It needs a question whose answer is the number of needles.")
+
+    def run(self, context: Context) -> tuple[Tables, pd.DataFrame]:
+        """The tables and the estimates. Raises `NotMeasurable` if the study does not fit."""
+        self.check(context)
         tables = {name: table for name, table in self.measure(context).items() if len(table)}
         return tables, pd.DataFrame(self.estimate(tables))
 
@@ -190,7 +223,7 @@ def _check_measures(claims: Sequence[Claim], measures: Mapping[str, str]) -> Non
 
 
 def measured(measure: str, estimate: Estimate, **keys: Any) -> Row:
-    """One figure. Runs are pooled by `measure` and keys; but `detail` is a remark, and a `head` is never pooled."""
+    """One estimate. Runs are pooled by `measure` and keys; but `detail` is a remark, and a `head` is never pooled."""
     return {"measure": measure, **keys, **asdict(estimate)}
 
 
