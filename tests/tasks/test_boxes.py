@@ -20,9 +20,11 @@ from toylab.tasks.boxes.designs import DESIGNS, SCENARIOS, draw_trial
 from toylab.tasks.boxes.files import read_file, text_task
 from toylab.tasks.boxes.generator import Worlds, initial_state
 from toylab.tasks.boxes.nouns import NOUNS
+from toylab.tasks.boxes.reading import read
+from toylab.tasks.boxes.replies import read_reply
 from toylab.tasks.boxes.settings import BoxesSettings
 from toylab.tasks.boxes.task import Reader
-from toylab.tasks.boxes.wording import read, tell
+from toylab.tasks.boxes.wording import tell
 from toylab.tasks.boxes.world import EXISTS, REMOVED, IllegalPhrase, Story, after
 
 SEEDS = st.integers(0, 10**6)
@@ -134,6 +136,14 @@ def test_a_trace_restates_the_box_after_each_operation_on_it():
     )
     found = {name: example.ends(name) for name in ("earlier_box_id", "query_box", "step_query", "answer_query")}
     assert found == {"earlier_box_id": [6, 11, 15], "query_box": [17], "step_query": [18, 20, 23], "answer_query": [25]}
+    texts = {name: [" ".join(words[run.start : run.stop]) for run in runs] for name, runs in example.spans.items()}
+    assert texts["needle"] == texts["item_source"] == ["map 1 .", "move pen 0 1 .", "remove map 1 ."]
+    assert texts["item"] == ["contains map", ", map pen", ", pen"] and texts["trace"] == ["map , map pen , pen"]
+    assert texts["answer"] == ["pen"] and texts["punctuation"] == list(",...")
+    for length in range(len(example.output)):  # An edit must find a query while it is the last token.
+        begun = task.with_output(example, example.output[:length])
+        for name in ("item_query", "answer_query"):
+            assert begun.ends(name) == [end for end in example.ends(name) if end < len(begun.tokens)]
     assert (example.prompt_length, example.labels["local_operations"], example.labels["local_moves"]) == (19, 2, 1)
 
 
@@ -147,12 +157,43 @@ def test_a_trace_restates_the_box_after_each_operation_on_it():
         (1, "nonthinking", "pen . cup", True, "pen", None),
         (2, "nonthinking", "nothing .", True, "nothing", None),
         (2, "nonthinking", "put .", False, None, None),
+        (1, "nonthinking", "remove pen .", False, None, None),
     ],
 )
 def test_scoring(box, mode, output, correct, answer, exact):
     task = toy_task(mode, f"{STORY} Box {box} contains")
     score = task.score(task.examples("evaluation")[0], task.vocabulary.encode(output.split()))
     assert (score.correct, score.answer, score.exact_trace) == (correct, answer, exact)
+
+
+@pytest.mark.parametrize(
+    ("text", "objects"),
+    [
+        (" the hat.", {"hat"}),
+        (" a Hat, the pen, and the red cup\nBox 2 contains the map.", {"hat", "pen", "red cup"}),
+        (" only the **hat** now, while Box 2 contains the pen.", {"hat"}),
+        (" the hat and nothing else.", {"hat"}),
+        (" nothing but the hat, Container B contains the pen", {"hat"}),
+        (" the hat and the unicorn.", {"hat", "unicorn"}),
+        (" nothing at all.", set()),
+        (" no objects, Box 2 contains the hat.", set()),
+        (" not the hat.", None),
+        (" no hat.", None),
+        (" the box that contains the hat.", None),
+        (" the hat or the pen.", None),
+        (" the hat?", None),
+        (" the hat but not the pen.", None),
+        (" the hat, the pen is in Box 2.", None),
+        (" everything except the hat.", None),
+        (" the hat and nothing.", None),
+        (" the hat and the", None),
+        (" an empty hat box.", None),
+        (" the unicorn.", None),
+        ("", None),
+    ],
+)
+def test_an_answer_is_a_list_of_objects_and_no_sentence_about_them(text, objects):
+    assert read_reply(text, {"hat", "pen", "map", "red cup"}, "nonthinking", prose=True).answer.objects == objects
 
 
 def test_tags_are_local_to_their_phrase_unless_cumulative():
@@ -188,11 +229,15 @@ def test_both_modes_train_on_the_same_stories_with_every_box_answered_rightly():
         assert sum(role >= FIRST_COMPONENT for role in roles) == sum(len(a.split()) + 1 for a in answers.values())
 
 
+def english_task(kind="pieces", mode="nonthinking", **changes):
+    tokenizer = PretrainedChatTokenizer(tiny_tokenizer(kind), HfSettings(name="tiny", chat=False), "nonthinking")
+    return text_task(BoxesSettings(**SMALL | {"examples": 10} | changes), Reader(tokenizer, "<s>"), mode)
+
+
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
 @pytest.mark.parametrize("prompt", ["completion", "instruction", "two_shot", "two_shot_all"])
 def test_spans_name_their_words_under_any_tokenizer_and_prompt(kind, prompt):
-    codec = PretrainedChatTokenizer(tiny_tokenizer(kind), HfSettings(name="tiny", chat=False), "nonthinking")
-    task = text_task(BoxesSettings(**SMALL | {"examples": 10}, prompt=prompt), Reader(codec, "<s>"))
+    task = english_task(kind, prompt=prompt)
     for example in task.examples("evaluation"):
         pieces, story = task.spell(example.tokens), example.story
 
@@ -210,20 +255,113 @@ def test_spans_name_their_words_under_any_tokenizer_and_prompt(kind, prompt):
         assert "".join(task.spell(task.cued(example).tokens)) == f"{text} the"
 
 
+@pytest.mark.parametrize("mode", ["nonthinking", "thinking"])
+def test_without_operations_the_two_worked_examples_differ(mode):
+    task = english_task(mode=mode, prompt="two_shot", operations=0)
+    text = "".join(task.spell(task.examples("evaluation")[0].tokens))
+    assert len(set(re.findall("\nDescription: (.*)", text))) == 3
+
+
+def test_a_pretrained_models_trace_is_prose_that_quotes_the_story(tmp_path):
+    story = (
+        "The map is in Container A, the pen is in Container B. Take the map out of Container A. "
+        "Pick up the pen in Container B and place it into Container A. Container A contains the pen."
+    )
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"sentence": story}))
+    task = english_task(mode="thinking", prompt="two_shot", path=str(tmp_path / "rows.jsonl"))
+    (example,) = task.examples("evaluation")
+    pieces = task.spell(example.tokens)
+    gold = "".join(pieces[example.prompt_length :])
+    assert gold == (
+        ' the map; after "Take the map out of Container A" it contains nothing; after "Pick up the pen in Container B '
+        'and place it into Container A" it contains the pen; so in the end it contains the pen.'
+    )
+    assert "".join(pieces).count("; so in the end it contains") == 3
+    assert not set(example.output[:-1]) & task.decoding.stop and len(example.output) <= task.decoding.max_tokens
+    contents = ["".join(pieces[run.start : run.stop]).strip() for run in example.spans["item_content"]]
+    assert contents == ["map", "nothing", "pen"] and len(example.spans["item_source"]) == 3
+
+    def judged(text):
+        score = task.score(example, task._reader.tokens_of(text))
+        return score.correct, score.exact_trace
+
+    assert judged(gold) == (True, True) and judged(gold.replace("nothing", "the map")) == (True, False)
+    assert judged(" the pen.") == (False, False) and judged(gold[:-4] + "map.") == (False, True)
+    with pytest.raises(UserError, match="prompt=two_shot"):
+        english_task(mode="thinking")
+
+
 @pytest.mark.parametrize(
-    "text",
+    ("text", "answer"),
     [
-        "Box 0 contains pen and cup, Box 1 contains map, Box 2 is empty. "
-        "Move pen from Box 0 to Box 1. Remove map from Box 1. Box 1 contains pen.",
-        "Box A contains the pen, the cup and a key, Box B contains nothing. "
-        "Move the pen from Box A into Box B. Box B contains the pen.",
-        f"{STORY} Box 1 contains the pen".upper(),
+        (
+            "Box 0 contains pen and cup, Box 1 contains map, Box 2 is empty. "
+            "Move pen from Box 0 to Box 1. Remove map from Box 1. Box 1 contains pen.",
+            ["pen"],
+        ),
+        (
+            "Box A contains the pen, the cup and a key, Box B contains nothing. "
+            "Move the pen from Box A into Box B. Box B contains the pen.",
+            ["pen"],
+        ),
+        (f"{STORY} Box 1 contains the pen".upper(), ["pen"]),
+        ("Nothing is in Box 0, there is nothing in Box 1, and there is a yak in Box 2. Box 2 contains a yak.", ["yak"]),
+        ("The band is in Box 0 and nothing is in Box 1. Box 1 is empty.", []),
+        ("The piñata is in Box 0, the crêpe is in Box 1. Box 1 contains the cre\u0302pe.", ["crêpe"]),
+        (
+            "Box 0 contains the egg and the hat, Box 1 is empty. Remove the hat from Box 0. Put the key into Box 0. "
+            "Move the contents of Box 0 to Box 1. Box 1 contains the egg and the key.",
+            ["egg", "key"],
+        ),
+        (
+            "The container and the Hi-Fi are in Container A, there is nothing in Container B. "
+            "Pick up the container and the Hi-Fi in Container A and place them into Container B. "
+            "Take the container out of Container B. Place the kiwi inside Container B. "
+            "Pick up the contents of Container B and place them into Container A. "
+            "Container A contains the Hi-Fi and the kiwi.",
+            ["hi-fi", "kiwi"],
+        ),
+        (
+            "Box 0 contains the red cup and the orange, Box 1 contains the big cup and the small cup. "
+            "Remove the big cup from Box 1. Move the cup and the orange from Box 0 to Box 1. "
+            "Box 1 contains the orange and the red cup and the small cup.",
+            ["small cup", "red cup", "orange"],
+        ),
     ],
+    ids=range(9),
 )
-def test_other_wordings_are_read(text, tmp_path):
-    (tmp_path / "rows.jsonl").write_text(f"\ufeff{json.dumps({'sentence': text})}\r\n\r\n", newline="")
-    (told,) = read_file(tmp_path / "rows.jsonl")
-    assert told.story.answer == ("pen",) and text.startswith(f"{told.context} {told.query}"[:-9])
+def test_other_wordings_are_read(text, answer, tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_text(f"\ufeff{json.dumps({'sentence': text})}\r\n\r\n", newline="")
+    (told,) = read_file(path)
+    assert list(told.story.answer) == answer and text.startswith(f"{told.context} {told.query}"[:-9])
+    task = english_task("bytes", path=str(path))
+    (example,) = task.examples("evaluation")
+    assert task.score(example, example.output).correct
+    assert len(example.spans["object"]) == len(list(told.story.object_mentions()))
+    assert tag_sample(task, [example], "box_id", True).targets
+
+
+@pytest.mark.parametrize("content", ["<extra_id_0> contains the pen", "<extra_id_0> the pen"])
+def test_a_masked_row_is_read_without_its_sentence(content, tmp_path):
+    masked = f"{STORY} Box 1 {'' if 'contains' in content else 'contains '}<extra_id_0> ."
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"sentence_masked": masked, "masked_content": content}))
+    assert read_file(tmp_path / "rows.jsonl")[0].story == read(f"{STORY} Box 1 contains").story
+
+
+@pytest.mark.parametrize(
+    ("indent", "encoding", "cause"),
+    [(None, "utf-8", "JSON array"), (2, "utf-8", "JSON array"), (2, "utf-16-le", "UTF-8")],
+)
+def test_a_file_of_another_kind_is_called_so(indent, encoding, cause, tmp_path):
+    rows = json.dumps([{"sentence": f"{STORY} Box 1 contains the pen."}], indent=indent)
+    (tmp_path / "rows.json").write_text(rows, encoding=encoding)
+    with pytest.raises(UserError, match=cause):
+        read_file(tmp_path / "rows.json")
+
+
+def row_of(operation, box="Box 1"):
+    return json.dumps({"sentence": f"{STORY} {operation}. {box} contains the pen."})
 
 
 @pytest.mark.parametrize(
@@ -236,8 +374,16 @@ def test_other_wordings_are_read(text, tmp_path):
         (json.dumps({"sentence": f"{STORY} Box 1 contains the pen.", "masked_content": "nothing"}), "leaves the pen"),
         (json.dumps({"sentence": STORY}), "does not end"),
         (json.dumps({"sentence": "x" * 100_000}), "limit"),
+        (row_of("Move the contents from Box 1 to Box 0"), "leaves nothing"),
+        (row_of("Remove everything from Box 1"), "leaves nothing"),
+        (row_of("Move the rest from Box 1 to Box 0"), "takes 'rest' out"),
+        (row_of("Put it into Box 0"), "'Put it into Box 0' is no"),
+        (row_of("Put the map back into Box 0"), "is no description"),
+        (row_of("Put the map into Box 0", "Box B"), "two ways, as 'Box 0' and as 'Box B'"),
+        (row_of("Put the map into Container 0"), "two ways"),
+        (row_of("Put the red hat and the blue hat into Box 0. Remove the hat from Box 0"), "red hat or the blue hat"),
     ],
-    ids=range(7),
+    ids=range(15),
 )
 def test_a_bad_row_is_named_by_its_line(row, cause, tmp_path):
     good = json.dumps({"sentence_masked": f"{STORY} Box 0 contains", "masked_content": "the cup"})

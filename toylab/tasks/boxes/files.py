@@ -2,54 +2,63 @@
 
 import json
 import re
-from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from random import Random
-from typing import Any
 
 from toylab.errors import UserError
-from toylab.tasks.boxes.generator import SHARES, Worlds, initial_state
+from toylab.tasks.boxes.generator import SHARES, initial_state
 from toylab.tasks.boxes.nouns import NOUNS
+from toylab.tasks.boxes.reading import BOX, NAME, Told, plain_name, read
 from toylab.tasks.boxes.settings import MOST_BOXES, BoxesSettings
-from toylab.tasks.boxes.task import BoxesTask, Reader, Rows
-from toylab.tasks.boxes.wording import NAME, Told, listing, read, tell
-from toylab.tasks.task import SPLITS, Split
+from toylab.tasks.boxes.task import BoxesTask, Reader, Rows, drawn_rows
+from toylab.tasks.boxes.wording import listing
+from toylab.tasks.boxes.world import Story
+from toylab.tasks.task import SPLITS, Mode, Split
 
 LONGEST_ROW = 100_000
 MOST_NOUNS = 1000
-_ENDING = re.compile(r"(.*\bbox\s+\w+)\s+(contains\b.*|is\s+empty\W*)", re.IGNORECASE | re.DOTALL)
+_ENDING = re.compile(rf"(.*\b{BOX}\s+\w+)\s+(contains\b.*|is\s+empty\W*)", re.IGNORECASE | re.DOTALL)
+_BLANK = re.compile(r"<\w+>\s*\.?")
+"""How T5's files mark the place of the answer."""
 
 
-def text_task(task: BoxesSettings, reader: Reader) -> BoxesTask:
+def text_task(task: BoxesSettings, reader: Reader, mode: Mode = "nonthinking") -> BoxesTask:
+    """The task in English, on generated stories or on those of `task.path`."""
     for key in ("scenarios", "curriculum"):
         if getattr(task, key):
             raise UserError(f"task.{key} says what training shows, and cannot apply here. Leave it out.")
-
-    def drawn(split: Split) -> Rows:
-        worlds = Worlds(task, NOUNS[: task.objects], Random(f"{task.seed} {split}"))
-        return [(world, tell(story)) for world, story in worlds.held_out(split)]
-
-    generated = BoxesTask(task, "nonthinking", reader, NOUNS[: task.objects], drawn)
+    if mode == "thinking" and task.prompt != "two_shot":
+        raise UserError("mode=thinking shows the model its trace in two worked examples. Add task.prompt=two_shot.")
+    reader, nouns = replace(reader, prose=True), NOUNS[: task.objects]
+    generated = BoxesTask(task, mode, reader, nouns, drawn_rows(task, nouns))
     if task.path is None:
         return generated
-    stories = read_file(path := Path(task.path).expanduser())
+
+    path = Path(task.path).expanduser()
+    stories = read_file(path)
     named = sorted({name for told in stories for name in told.story.mentioned})
     if len(named) > MOST_NOUNS:
         raise UserError(f"{task.path} names over {MOST_NOUNS:,} objects, which is the limit. Use a part of it.")
-    boxes = 1 + max(box for told in stories for box in (told.story.query, *told.story.states[-1]))
-    rows, nouns = _split(stories, task), list(dict.fromkeys([*named, *generated.nouns]))
-    own = BoxesTask(task, "nonthinking", reader, nouns, rows.__getitem__, boxes)
-    own.generated, own.source = generated, f"{sum(map(len, rows.values())):,} of {len(stories):,} rows of {path.name}"
+    rows = _split(stories, task)
+    own = BoxesTask(task, mode, reader, list(dict.fromkeys([*named, *nouns])), rows.__getitem__, stories)
+    own.generated = generated
+    own.source = f"{sum(map(len, rows.values())):,} of {len(stories):,} rows of {path.name}"
     return own
 
 
 def read_file(path: Path) -> list[Told]:
+    """Every story of a JSONL file. A row that cannot be used is a `UserError` with its line and the cause."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as that.") from None
+    if "\0" in text:
+        raise UserError(f"{path} is not UTF-8 text. Save it as that.")
+    if text.lstrip().startswith("["):
+        raise UserError(f"{path} is a JSON array. Save it as JSONL, with one object on each line and no brackets.")
     stories = []
-    for number, line in enumerate(lines, start=1):
+    for number, line in enumerate(text.split("\n"), start=1):
         try:
             stories += [_read_row(line)] if line.strip() else []
         except ValueError as error:
@@ -60,41 +69,62 @@ def read_file(path: Path) -> list[Told]:
 
 
 def _read_row(line: str) -> Told:
+    sentence, content = _texts(line)
+    if (ending := _ENDING.fullmatch(sentence.strip())) is None:
+        raise ValueError("it does not end by saying what a box contains")
+    told = read(f"{ending[1]} contains")
+    story = told.story
+    if max((story.query, *story.states[-1])) >= MOST_BOXES:
+        raise ValueError(f"its boxes go beyond {MOST_BOXES - 1}, which is the limit")
+    _check_taken(story)
+    for answer in filter(None, (ending[2], content)):
+        stated = set(map(plain_name, NAME.findall(_BLANK.sub("", answer)))) - {"contains", "is", "empty"}
+        if stated != set(story.answer):
+            raise ValueError(f"its story leaves {listing(story.answer)} in the box, and its answer is '{answer}'")
+    return told
+
+
+def _texts(line: str) -> tuple[str, str]:
+    """A row's whole story, and the answer that it gives apart, if any."""
     if len(line) > LONGEST_ROW:
         raise ValueError(f"it has over {LONGEST_ROW:,} characters, which is the limit")
     try:
         row = json.loads(line)
     except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON ({error.msg})") from None
-    fields: Mapping[str, Any] = {key.lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
+        raise ValueError(f"it is not JSON ({error.msg}), and each line must be one whole object") from None
+    fields = {key.strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
     sentence, masked, content = (fields.get(key) for key in ("sentence", "sentence_masked", "masked_content"))
     if sentence is None and isinstance(masked, str) and isinstance(content, str):
-        sentence = f"{masked} {content}"
+        sentence = f"{_BLANK.sub('', masked).rstrip()} {_BLANK.sub('', content).lstrip()}"
     if not isinstance(sentence, str):
         raise ValueError("it has no text under 'sentence', nor under 'sentence_masked' and 'masked_content'")
-    if (ending := _ENDING.fullmatch(sentence.strip())) is None:
-        raise ValueError("it does not end by saying what a box contains")
-    told = read(f"{ending[1]} contains")
-    if max((told.story.query, *told.story.states[-1])) >= MOST_BOXES:
-        raise ValueError(f"its boxes go beyond {MOST_BOXES - 1}, which is the limit")
-    for answer in filter(None, (ending[2], content)):
-        stated = {name.lower() for name in NAME.findall(re.sub("<.*?>", "", str(answer)))} - {"contains", "is", "empty"}
-        if stated != set(told.story.answer):
-            raise ValueError(f"its story leaves {listing(told.story.answer)} in the box, and its answer is '{answer}'")
-    return told
+    return sentence, str(content or "")
+
+
+def _check_taken(story: Story) -> None:
+    """In "Move the rest from Box 0", "rest" is no object, and doing nothing would be a guess."""
+    placed: set[str] = set()
+    for phrase in story.phrases:
+        if phrase.source is None:
+            placed.update(phrase.objects)
+        elif unknown := [name for name in phrase.objects if name not in placed]:
+            raise ValueError(f"it takes '{unknown[0]}' out of a box, and no earlier phrase has that object")
 
 
 def _split(stories: list[Told], task: BoxesSettings) -> dict[Split, Rows]:
     """Stories with one initial state are of one world. Each split keeps at most `task.examples`."""
-
-    rng, worlds = Random(task.seed), sorted({initial_state(told.story.phrases) for told in stories})
+    rng = Random(task.seed)
+    worlds = sorted({initial_state(told.story.phrases) for told in stories})
     rng.shuffle(worlds)
-    number, edge = {world: index for index, world in enumerate(worlds)}, int(len(worlds) * SHARES["selection"])
+    numbers = {world: index for index, world in enumerate(worlds)}
+    edge = int(len(worlds) * SHARES["selection"])
     rows: dict[Split, list[tuple[int, str]]] = {split: [] for split in SPLITS}
     for told in stories:
-        world = number[initial_state(told.story.phrases)]
-        rows[SPLITS[world >= edge]].append((world, f"{told.context} {told.query}"))
-    return {
-        split: [each[i] for i in sorted(rng.sample(range(len(each)), min(task.examples or len(each), len(each))))]
-        for split, each in rows.items()
-    }
+        world = numbers[initial_state(told.story.phrases)]
+        rows["selection" if world < edge else "evaluation"].append((world, f"{told.context} {told.query}"))
+
+    def sample(every: Rows) -> Rows:
+        kept = rng.sample(range(len(every)), min(task.examples or len(every), len(every)))
+        return [every[index] for index in sorted(kept)]
+
+    return {split: sample(every) for split, every in rows.items()}

@@ -1,26 +1,46 @@
-"""The four prompt styles of Appendix I, in words and with worked examples of our own."""
+"""The four prompt styles of Appendix I, in words and with worked examples of our own; and one that shows a trace."""
 
 from toylab.tasks.boxes.generator import Worlds
+from toylab.tasks.boxes.reading import read
+from toylab.tasks.boxes.replies import answer_text, prose_trace
 from toylab.tasks.boxes.settings import PromptStyle
-from toylab.tasks.boxes.wording import context_of, listing, query_of
-from toylab.tasks.boxes.world import Story
+from toylab.tasks.boxes.wording import context_of, listing, query_of, tell
+from toylab.tasks.boxes.world import Phrase, Story
 
 INSTRUCTION = (
-    'Each "Description:" below is followed by a "Statement:" that says what {} holds once all has happened. '
+    'Each "Description:" below is followed by a "Statement:" that says what {}. '
     'Of an empty box it says "Box X contains nothing".\n\n'
 )
+MOST_OPERATIONS_SHOWN = 6
 
 
-def frame(style: PromptStyle, worlds: Worlds) -> tuple[str, str]:
+def frame(style: PromptStyle, worlds: Worlds, traced: bool = False) -> tuple[str, str]:
     """The text before a story, and between the story and its query."""
     if style == "completion":
         return "", " "
-    before = INSTRUCTION.format("every box" if style == "two_shot_all" else "one box")
-    if style != "instruction":
-        world = worlds.world("training", min(worlds.task.operations, 6))
-        for phrases in (world[: worlds.task.boxes], world):
-            state = Story(phrases, 0).states[-1]
-            boxes = sorted(state) if style == "two_shot_all" else phrases[-1].boxes[-1:]
-            statement = ", ".join(f"{query_of(box)} {listing(state[box])}" for box in boxes)
-            before += f"Description: {context_of(phrases)}\nStatement: {statement}.\n\n"
-    return f"{before}Description: ", "\nStatement: "
+    if traced:
+        subject, between = "one box holds at first, after each change to it, and in the end", "\nStatement: At first, "
+    else:
+        subject = f"{'every' if style == 'two_shot_all' else 'one'} box holds once all has happened"
+        between = "\nStatement: "
+    before = INSTRUCTION.format(subject)
+    for phrases in () if style == "instruction" else _worked_examples(worlds):
+        story = Story(phrases, phrases[-1].boxes[-1])
+        before += f"Description: {context_of(phrases)}{between}{_statement(story, style, traced)}\n\n"
+    return f"{before}Description: ", between
+
+
+def _worked_examples(worlds: Worlds) -> list[tuple[Phrase, ...]]:
+    """A world as described, and after its operations; or, where there are none, two worlds."""
+    world = worlds.world("training", min(worlds.task.operations, MOST_OPERATIONS_SHOWN))
+    described = world[: worlds.task.boxes]
+    while world == described:
+        world = worlds.world("training", 0)
+    return [described, world]
+
+
+def _statement(story: Story, style: PromptStyle, traced: bool) -> str:
+    if style == "two_shot_all":
+        return ", ".join(f"{query_of(box)} {listing(held)}" for box, held in sorted(story.states[-1].items())) + "."
+    trace = prose_trace(read(tell(story))) if traced else ""
+    return query_of(story.query) + trace + answer_text(story.answer)

@@ -1,18 +1,23 @@
 """The boxes task as analysis sees it, for any model that a `Tokenizer` writes for."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from itertools import compress
 from random import Random
 
 from toylab.errors import NotMeasurable
 from toylab.tasks.boxes.designs import draw_trial
 from toylab.tasks.boxes.generator import Worlds
 from toylab.tasks.boxes.prompts import frame
-from toylab.tasks.boxes.replies import Reply, Statement, answer_text, read_reply, trace_text
+from toylab.tasks.boxes.reading import Told, read
+from toylab.tasks.boxes.replies import Reply, Statement, answer_text, prose_trace, read_reply, trace_text
 from toylab.tasks.boxes.settings import BoxesSettings
-from toylab.tasks.boxes.wording import Told, read, tell
+from toylab.tasks.boxes.wording import tell
 from toylab.tasks.boxes.world import Story
 from toylab.tasks.example import AnyExample, Example
+from toylab.tasks.spans import Span
 from toylab.tasks.task import Decoding, Mode, Score, Split
 from toylab.tasks.text import Encoded, Tokenizer, continuation
 
@@ -22,13 +27,23 @@ Rows = Sequence[tuple[int, str]]
 """Stories that end with their query, each with the number of its world."""
 
 
+class BoxSpan(StrEnum):
+    """The spans of boxes, beside the common ones. A needle is a phrase that names the queried box."""
+
+    PHRASE = "phrase"
+    """Each description of a box and each operation, with the mark that closes it."""
+    OBJECT = "object"
+    BOX_ID = "box_id"
+    PUNCTUATION = "punctuation"
+    EARLIER_BOX_ID = "earlier_box_id"
+    """Each mention of the queried box in the story."""
+    QUERY_BOX = "query_box"
+    STEP_QUERY = "step_query"
+    """The same as `item_query`."""
+
+
 @dataclass(frozen=True)
 class BoxExample(Example):
-    """It has the spans `object` and `box_id` for each mention in the story, `query_box`, `earlier_box_id` for the
-    queried box's mentions, and `answer_query`, after which the answer's first object is due. A trace adds a
-    `step_query` before each of its statements.
-    """
-
     story: Story = field(kw_only=True)
 
 
@@ -50,16 +65,28 @@ class Trials:
 class Reader:
     """How one model takes text: what opens any input, and which tokens end any output."""
 
-    speller: Tokenizer
+    tokenizer: Tokenizer
     opening: str = ""
     stop: frozenset[int] = frozenset()
+    prose: bool = False
+    """Whether it reads English, with its articles, and not the bare words of a model that is trained here."""
 
     def tokens_of(self, word: str) -> tuple[int, ...]:
-        return continuation(self.speller, "Box 0 contains the", word)
+        return continuation(self.tokenizer, "Box 0 contains the", word)
+
+
+def drawn_rows(task: BoxesSettings, nouns: Sequence[str]) -> Callable[[Split], Rows]:
+    """The held-out stories that these settings give."""
+
+    def rows(split: Split) -> Rows:
+        worlds = Worlds(task, nouns, Random(f"{task.seed} {split}"))
+        return [(world, tell(story)) for world, story in worlds.held_out(split)]
+
+    return rows
 
 
 class BoxesTask:
-    """`nouns` are the objects that its examples may name, and `boxes` is one more than their highest box."""
+    """`nouns` are the objects that its examples may name. `own` are the stories of a user's file, if there is one."""
 
     def __init__(
         self,
@@ -68,22 +95,37 @@ class BoxesTask:
         reader: Reader,
         nouns: Sequence[str],
         rows: Callable[[Split], Rows],
-        boxes: int | None = None,
+        own: Sequence[Told] = (),
     ) -> None:
-        self.settings, self.mode, self.nouns, self.boxes = task, mode, nouns, boxes or task.boxes
+        self.settings, self.mode, self.nouns = task, mode, nouns
+        self.boxes = 1 + max(max(t.story.query, *t.story.states[-1]) for t in own) if own else task.boxes
+        self.generated = self
+        """The same task without a user's file."""
+        self.source = "generated"
         self._reader, self._rows, self._known = reader, rows, frozenset(nouns)
-        self.generated, self.source = self, "generated"
-        """The same task without a user's file; and where its stories come from."""
         self._examples: dict[Split, list[BoxExample]] = {}
+        self._before, self._between = frame(task.prompt, Worlds(task, nouns, Random(task.seed)), mode == "thinking")
+        self._cue = continuation(reader.tokenizer, "Box 0 contains", " the")
+        self.decoding = self._decoding([told.story for told in own])
+
         tokens = {name: reader.tokens_of(f" {name}") for name in nouns}
         self.first_token = {name: spelling[0] for name, spelling in tokens.items()}
-        # Designed stories must line up token for token, whichever objects they name.
-        self._short_nouns = [name for name, spelling in tokens.items() if len(spelling) == 1]
-        self._before, self._between = frame(task.prompt, Worlds(task, nouns, Random(task.seed)))
-        self._cue = continuation(reader.speller, "Box 0 contains", " the")
-        ends = [spelling[-1] for end in (".", "\n", " Box") if (spelling := reader.tokens_of(end))]
-        statements = task.operations + 2 if mode == "thinking" else 1
-        self.decoding = Decoding(max(32, statements * (task.max_objects + 1)), reader.stop | frozenset(ends))
+        # A model would answer "GPU" with another token than that of "gpu".
+        written = {told.context[name.start : name.stop] for told in own for name in told.objects}
+        capitalised = {name.lower() for name in written} - written
+        self._short_nouns = [name for name in nouns if len(tokens[name]) == 1 and name not in capitalised]
+
+    def _decoding(self, own: Sequence[Story]) -> Decoding:
+        """Room for the longest right output, up to the end of a sentence."""
+        thinking, prose = self.mode == "thinking", self._reader.prose
+        operations = max((len(story.local_operations) for story in own), default=self.settings.operations)
+        objects = max((len(held) for story in own for held in story.history()), default=self.settings.max_objects)
+        # In English an object has "and", "the" and a few pieces, and a step also quotes its operation.
+        statement = 6 * objects + (6 * objects + 24) * thinking if prose else objects + 1
+        endings = (".", "\n") if thinking and prose else (".", "\n", " Box")
+        ends = [spelling[-1] for ending in endings if (spelling := self._reader.tokens_of(ending))]
+        budget = statement * (operations + 2 if thinking else 1)
+        return Decoding(max(32, budget), self._reader.stop | frozenset(ends))
 
     def examples(self, split: Split) -> Sequence[BoxExample]:
         if split not in self._examples:
@@ -97,18 +139,17 @@ class BoxesTask:
         return self._examples[split]
 
     def trials(self, design: str, split: Split, count: int) -> Trials:
+        """Designed stories, of objects that are single tokens: they line up whichever objects they name."""
         task = self.settings
         if len(self._short_nouns) < max(task.boxes * task.max_objects + 1, 2 * task.boxes + 4):
             raise NotMeasurable(f"Only {len(self._short_nouns)} objects are single tokens: too few to design stories.")
         worlds = Worlds(task, self._short_nouns, Random(f"{task.seed} {design} {split}"))
         drawn = [draw_trial(design, worlds, split) for _ in range(count)]
-        return Trials(
-            {
-                role: [self._example(read(tell(trial.stories[role])), i, i) for i, trial in enumerate(drawn)]
-                for role in drawn[0].stories
-            },
-            {role: [trial.objects[role] for trial in drawn] for role in drawn[0].objects},
-        )
+        examples = {
+            role: [self._example(read(tell(trial.stories[role])), i, i) for i, trial in enumerate(drawn)]
+            for role in drawn[0].stories
+        }
+        return Trials(examples, {role: [trial.objects[role] for trial in drawn] for role in drawn[0].objects})
 
     def has_first_token(self, example: BoxExample) -> bool:
         """Whether the next token could give the answer away: it has objects, and each is a single token."""
@@ -121,19 +162,39 @@ class BoxesTask:
 
     def with_output(self, example: AnyExample, output: Sequence[int]) -> AnyExample:
         start, pieces = example.prompt_length, self.spell(output)
-        encoded, reply = Encoded.of_pieces(output, pieces), read_reply("".join(pieces), self._known, self.mode)
+        encoded, reply = Encoded.of_pieces(output, pieces), self._read(pieces)
 
-        def before(statements: Sequence[Statement]) -> list[range]:
-            firsts = [
-                encoded.covering(range(s.start, s.start + 1), start)[0] for s in statements if s.start is not None
-            ]
+        def queries(statements: Sequence[Statement]) -> list[range]:
+            firsts = [start + bisect_right(encoded.stops, s.due) for s in statements if s.due is not None]
             return [range(first - 1, first) for first in firsts]
 
-        spans = {**example.spans, "answer_query": before([reply.answer]), "step_query": before(reply.trace)}
+        def contents(statements: Sequence[Statement]) -> list[range]:
+            return [encoded.covering(s.characters, start) for s in statements if s.characters]
+
+        # The last step may be still to come.
+        steps = [step for step in reply.trace[:-1] if step.characters] + reply.trace[-1:]
+        spans: dict[str, Sequence[range]] = {
+            Span.ANSWER_QUERY: queries([reply.answer]),
+            Span.ANSWER: contents([reply.answer]),
+            BoxSpan.STEP_QUERY: queries(steps),
+        }
+        if self.mode == "thinking":
+            items = [range(q.start, c.stop) for q, c in zip(queries(steps), contents(steps), strict=False)]
+            spans |= {
+                Span.TRACE: [range(start, items[-1].stop)] if items else [],
+                Span.ITEM: items,
+                Span.ITEM_QUERY: queries(steps),
+                Span.ITEM_CONTENT: contents(steps),
+                Span.ITEM_SOURCE: example.spans[Span.NEEDLE][: len(items)],
+            }
+        spans = {**example.spans, **{str(name): runs for name, runs in spans.items()}}
         return replace(example, tokens=example.tokens[:start] + tuple(output), spans=spans)
 
     def reply(self, output: Sequence[int]) -> Reply:
-        return read_reply("".join(self.spell(output)), self._known, self.mode)
+        return self._read(self.spell(output))
+
+    def _read(self, pieces: Sequence[str]) -> Reply:
+        return read_reply("".join(pieces), self._known, self.mode, self._reader.prose)
 
     def score(self, example: Example, output: Sequence[int]) -> Score:
         assert isinstance(example, BoxExample)
@@ -144,34 +205,51 @@ class BoxesTask:
             "missed": said is not None and bool(due - said),
             "extra": bool(said and said - due),
             "malformed": said is None,
+            "not_a_list": said is None and bool(reply.answer.nouns),
         }
         return Score(said == due, None if said is None else " ".join(sorted(said)) or "nothing", exact, errors)
 
     def spell(self, tokens: Sequence[int]) -> list[str]:
-        return self._reader.speller.pieces(tokens)
+        return self._reader.tokenizer.pieces(tokens)
 
     def _example(self, told: Told, index: int, block: int) -> BoxExample:
         story, before = told.story, self._reader.opening + self._before
         prompt = before + told.context + self._between + told.query
-        encoded = self._reader.speller.encode(
-            prompt + trace_text(story.history(), self.mode) + answer_text(story.answer)
-        )
-
-        def tokens_at(characters: Sequence[range], offset: int) -> list[range]:
-            return [encoded.covering(range(offset + run.start, offset + run.stop)) for run in characters]
-
-        boxes = tokens_at(told.boxes, len(before))
-        spans = {
-            "object": tokens_at(told.objects, len(before)),
-            "box_id": boxes,
-            "earlier_box_id": [
-                span for span, (_, box) in zip(boxes, story.box_mentions(), strict=True) if box == story.query
-            ],
-            "query_box": tokens_at([told.query_box], len(prompt) - len(told.query)),
-        }
-        local = [phrase.kind for phrase in story.operations if story.query in phrase.boxes]
-        labels = {"input": index, "operations": len(story.operations), "local_operations": len(local)}
-        labels |= {f"local_{kind}s": local.count(kind) for kind in ("put", "remove", "move")}
+        in_prose = self._reader.prose and self.mode == "thinking"
+        trace = prose_trace(told) if in_prose else trace_text(story.history(), self.mode)
+        encoded = self._reader.tokenizer.encode(prompt + trace + answer_text(story.answer))
+        spans = _prompt_spans(told, encoded, len(before), len(prompt) - len(told.query))
         length = encoded.covering(range(len(prompt))).stop
-        example = BoxExample(encoded.tokens, length, spans, labels | {"size": len(story.answer)}, block, story=story)
+        example = BoxExample(encoded.tokens, length, spans, {"input": index} | _labels(story), block, story=story)
         return self.with_output(example, example.output)
+
+
+def _prompt_spans(told: Told, encoded: Encoded, story_start: int, query_start: int) -> dict[str, list[range]]:
+    def tokens_at(characters: Sequence[range], offset: int = story_start) -> list[range]:
+        return [encoded.covering(range(offset + run.start, offset + run.stop)) for run in characters]
+
+    story, phrases, boxes = told.story, tokens_at(told.phrases), tokens_at(told.boxes)
+    queried = [box == story.query for _, box in story.box_mentions()]
+    local = [index for index, phrase in enumerate(story.phrases) if story.query in phrase.boxes]
+    spans = {
+        Span.PASSAGE: tokens_at([range(len(told.context))]),
+        Span.NEEDLE: [phrases[index] for index in local],
+        BoxSpan.PHRASE: phrases,
+        BoxSpan.OBJECT: tokens_at(told.objects),
+        BoxSpan.BOX_ID: boxes,
+        BoxSpan.PUNCTUATION: tokens_at(told.punctuation),
+        BoxSpan.EARLIER_BOX_ID: list(compress(boxes, queried)),
+        BoxSpan.QUERY_BOX: tokens_at([told.query_box], query_start),
+    }
+    return {str(name): runs for name, runs in spans.items()}
+
+
+def _labels(story: Story) -> dict[str, int]:
+    local = [phrase.kind for phrase in story.local_operations]
+    return {
+        "operations": len(story.operations),
+        "local_operations": len(local),
+        **{f"local_{kind}s": local.count(kind) for kind in ("put", "remove", "move")},
+        "size": len(story.answer),
+        "query": story.query,
+    }

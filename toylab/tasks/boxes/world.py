@@ -17,12 +17,13 @@ class IllegalPhrase(ValueError):
 
 
 class Phrase(NamedTuple):
-    """Objects leave the box `source` and enter the box `target`."""
+    """Objects leave the box `source` and enter the box `target`. With `unnamed`, the text says "the contents"."""
 
     kind: Literal["description", "put", "remove", "move"]
     objects: Contents
     source: int | None = None
     target: int | None = None
+    unnamed: bool = False
 
     @property
     def boxes(self) -> tuple[int, ...]:
@@ -68,6 +69,11 @@ class Story:
         return [phrase for phrase in self.phrases if phrase.kind != "description"]
 
     @property
+    def local_operations(self) -> list[Phrase]:
+        """Those that name the queried box."""
+        return [phrase for phrase in self.operations if self.query in phrase.boxes]
+
+    @property
     def mentioned(self) -> Contents:
         return tuple(dict.fromkeys(name for phrase in self.phrases for name in phrase.objects))
 
@@ -84,8 +90,10 @@ class Story:
         return history
 
     def object_mentions(self) -> Iterator[tuple[int, str]]:
-        """Each phrase's index with each of its objects, in the order of the span `object`."""
-        return ((index, name) for index, phrase in enumerate(self.phrases) for name in phrase.objects)
+        """Each phrase's index with each object that it names, in the order of the span `object`."""
+        for index, phrase in enumerate(self.phrases):
+            if not phrase.unnamed:
+                yield from ((index, name) for name in phrase.objects)
 
     def box_mentions(self) -> Iterator[tuple[int, int]]:
         """Each phrase's index with each of its boxes, in the order of the span `box_id`."""
