@@ -1,0 +1,66 @@
+"""Aligned pairs of inputs, which patching and circuit discovery compare token by token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from toylab.errors import NotMeasurable
+from toylab.tasks.example import Example
+from toylab.tasks.task import Split, Task
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two equally long inputs, each cut after the token from which the prediction under study is made.
+
+    `right` has the token or tokens that are due after `clean`, and `wrong` those due after `corrupted` instead.
+    Only the clean example's spans and group are used. Pairs need not be as long as one another.
+    """
+
+    clean: Example
+    corrupted: Example
+    right: tuple[int, ...]
+    wrong: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """Pairs that all differ in one way. Patching shows only how that difference reaches the prediction.
+
+    `description` is a sentence for the report: what is changed, and what is predicted. `spans` names the spans at
+    which a head or an MLP is a node of its own. A token in several belongs to the first of them. Whatever is
+    named, the last token is the span `last`, and the tokens left over are the span `rest`.
+    """
+
+    name: str
+    description: str
+    spans: tuple[str, ...]
+    pairs: Sequence[Pair]
+
+    @property
+    def columns(self) -> tuple[list[Example], list[Example], list[tuple[int, ...]], list[tuple[int, ...]]]:
+        """The clean examples, the corrupted ones, and the right and the wrong tokens, as `find_circuit` takes them."""
+        pairs = self.pairs
+        return (
+            [pair.clean for pair in pairs],
+            [pair.corrupted for pair in pairs],
+            [pair.right for pair in pairs],
+            [pair.wrong for pair in pairs],
+        )
+
+
+@runtime_checkable
+class PairedTask(Protocol):
+    def contrasts(self, split: Split, count: int) -> Sequence[Contrast]:
+        """Up to `count` pairs of each kind, made from this split's inputs, and the same on every call.
+
+        Both splits have the same kinds, with the one about the final answer first.
+        """
+
+
+def contrasts_of(task: Task, split: Split, count: int) -> list[Contrast]:
+    """The task's contrasts that have any pairs."""
+    found = task.contrasts(split, count) if isinstance(task, PairedTask) else ()
+    if not (contrasts := [contrast for contrast in found if contrast.pairs]):
+        raise NotMeasurable("The task supplies no aligned pairs of clean and corrupted inputs.")
+    return contrasts
