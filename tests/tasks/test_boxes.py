@@ -91,11 +91,12 @@ def test_every_prefix_meets_every_box_and_no_world_is_in_two_splits():
     assert sum(map(len, starts)) == len(set.union(*starts))
 
 
-@given(SEEDS, st.sampled_from(sorted(DESIGNS)))
-def test_designed_stories_are_legal_but_for_two_scenarios(seed, design):
+@pytest.mark.parametrize(("seed", "design"), list(enumerate(sorted(DESIGNS) * 2)))
+def test_designed_stories_are_legal_but_for_the_scenarios_and_their_controls(seed, design):
     trial = draw_trial(design, worlds(seed), "evaluation")
     for role, story in trial.stories.items():
-        if design == "shared_label" or (design, role) in (("no_op", "original"), ("reintroduction", "without")):
+        illegal = {"shared_label": True, "no_op": role != "without", "reintroduction": role != "original"}
+        if illegal.get(design, role.endswith("mentioned")):
             with pytest.raises(IllegalPhrase):
                 play_strictly(story.phrases)
         else:
@@ -111,6 +112,9 @@ def test_in_a_scenario_the_removed_object_belongs_in_the_queried_box(scenario):
         (remove,) = (phrase for phrase in story.phrases if phrase.kind == "remove")
         assert remove.objects == (target,) and remove.source != story.query and target in story.answer
         assert trial.stories["without"].phrases == tuple(phrase for phrase in story.phrases if phrase != remove)
+        control = trial.stories["other object"]
+        (other,) = set(control.phrases) - set(story.phrases)
+        assert other.kind == "remove" and control.answer == story.answer and other.objects[0] not in story.answer
 
 
 @given(SEEDS)
@@ -253,6 +257,33 @@ def test_spans_name_their_words_under_any_tokenizer_and_prompt(kind, prompt):
         assert text.endswith(f"Box {story.query} contains") and task.score(example, example.output).correct
         assert text.count("\nStatement: ") == {"completion": 0, "instruction": 1}.get(prompt, 3)
         assert "".join(task.spell(task.cued(example).tokens)) == f"{text} the"
+
+
+@pytest.mark.parametrize("mode", ["nonthinking", "thinking"])
+def test_contrasts_align_and_differ_only_as_they_say(mode):
+    task = toy_task(mode)
+    contrasts = {contrast.name: contrast for contrast in task.contrasts("evaluation", 12)}
+    assert list(contrasts) == ["objects", "query", "removal"]
+    for name, contrast in contrasts.items():
+        assert len(contrast.pairs) == 12 and "punctuation" in contrast.spans
+        for pair in contrast.pairs:
+            clean, corrupted = pair.clean, pair.corrupted
+            changed = {i for i, (a, b) in enumerate(zip(clean.tokens, corrupted.tokens, strict=True)) if a != b}
+            allowed = ["query_box"] if name == "query" else ["object", "trace"]
+            assert changed and changed <= {position for span in allowed for position in clean.positions(span)}
+            assert not set(pair.right) & set(pair.wrong) and set(pair.wrong) <= set(clean.tokens)
+            assert {clean.tokens[position] for position in clean.positions("due_object")} == set(pair.right)
+            for example, due in ((clean, pair.right), (corrupted, pair.wrong)):
+                places = places_by_words(tell(example.story))
+                if (mode, name) == ("thinking", "query"):
+                    places = places_by_words(tell(example.story).partition(".")[0] + ".")
+                held = {noun for noun, box in places.items() if box == example.story.query}
+                assert set(task.vocabulary.spell(due)) == held
+    worlds_of = [
+        {initial_state(pair.clean.story.phrases) for pair in task.contrasts(split, 12)[0].pairs}
+        for split in ("selection", "evaluation")
+    ]
+    assert not set.intersection(*worlds_of)
 
 
 @pytest.mark.parametrize("mode", ["nonthinking", "thinking"])

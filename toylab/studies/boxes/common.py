@@ -17,7 +17,8 @@ from toylab.studies.claims import Quantity
 from toylab.studies.results import Results, Tables
 from toylab.studies.study import Context, Row, Study, measured
 from toylab.subject import Condition
-from toylab.tasks.boxes.task import BoxesTask, BoxExample, Trials
+from toylab.tasks.boxes.example import BoxExample, Trials
+from toylab.tasks.boxes.task import BoxesTask
 from toylab.tasks.boxes.world import Contents
 from toylab.tasks.task import Split
 

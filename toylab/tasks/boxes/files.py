@@ -62,7 +62,8 @@ def read_file(path: Path) -> list[Told]:
         try:
             stories += [_read_row(line)] if line.strip() else []
         except ValueError as error:
-            raise UserError(f"Cannot use line {number} of {path}: {error}. Correct or remove that line.") from None
+            cause = " ".join(str(error).split())
+            raise UserError(f"Cannot use line {number} of {path}: {cause}. Correct or remove that line.") from None
     if not stories:
         raise UserError(f"{path} has no rows. Give a JSONL file with a story on each line.")
     return stories
@@ -80,7 +81,7 @@ def _read_row(line: str) -> Told:
     for answer in filter(None, (ending[2], content)):
         stated = set(map(plain_name, NAME.findall(_BLANK.sub("", answer)))) - {"contains", "is", "empty"}
         if stated != set(story.answer):
-            raise ValueError(f"its story leaves {listing(story.answer)} in the box, and its answer is '{answer}'")
+            raise ValueError(f"its story leaves {listing(story.answer)} in the box, and its answer is '{answer[:99]}'")
     return told
 
 

@@ -47,8 +47,10 @@ class Worlds:
         return [name for name in self.nouns if name not in mentioned]
 
     def world(self, use: Use, operations: int) -> tuple[Phrase, ...]:
-        """It has fewer operations only if no more are legal."""
-        phrases = draw_for(use, self.description, initial_state)
+        return self.continued(draw_for(use, self.description, initial_state), operations)
+
+    def continued(self, phrases: tuple[Phrase, ...], operations: int) -> tuple[Phrase, ...]:
+        """A description and operations on it: fewer only if no more are legal."""
         state: State = {phrase.boxes[0]: phrase.objects for phrase in phrases}
         for _ in range(operations):
             drawn = (self._operation(phrases, state) for _ in range(ATTEMPTS))

@@ -2,13 +2,14 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from enum import StrEnum
+from dataclasses import dataclass, replace
 from itertools import compress
 from random import Random
 
 from toylab.errors import NotMeasurable
+from toylab.tasks.boxes.contrasts import KINDS
 from toylab.tasks.boxes.designs import draw_trial
+from toylab.tasks.boxes.example import BoxExample, BoxSpan, Trials
 from toylab.tasks.boxes.generator import Worlds
 from toylab.tasks.boxes.prompts import frame
 from toylab.tasks.boxes.reading import Told, read
@@ -17,6 +18,7 @@ from toylab.tasks.boxes.settings import BoxesSettings
 from toylab.tasks.boxes.wording import tell
 from toylab.tasks.boxes.world import Story
 from toylab.tasks.example import AnyExample, Example
+from toylab.tasks.pairs import Contrast
 from toylab.tasks.spans import Span
 from toylab.tasks.task import Decoding, Mode, Score, Split
 from toylab.tasks.text import Encoded, Tokenizer, continuation
@@ -25,40 +27,6 @@ BLOCKS = 100
 """A split's worlds are dealt into this many blocks."""
 Rows = Sequence[tuple[int, str]]
 """Stories that end with their query, each with the number of its world."""
-
-
-class BoxSpan(StrEnum):
-    """The spans of boxes, beside the common ones. A needle is a phrase that names the queried box."""
-
-    PHRASE = "phrase"
-    """Each description of a box and each operation, with the mark that closes it."""
-    OBJECT = "object"
-    BOX_ID = "box_id"
-    PUNCTUATION = "punctuation"
-    EARLIER_BOX_ID = "earlier_box_id"
-    """Each mention of the queried box in the story."""
-    QUERY_BOX = "query_box"
-    STEP_QUERY = "step_query"
-    """The same as `item_query`."""
-
-
-@dataclass(frozen=True)
-class BoxExample(Example):
-    story: Story = field(kw_only=True)
-
-
-@dataclass(frozen=True)
-class Trials:
-    """A design's examples and objects by role, with an entry for each trial."""
-
-    examples: dict[str, list[BoxExample]]
-    objects: dict[str, list[str]]
-
-    def only(self, kept: Sequence[int]) -> "Trials":
-        return Trials(
-            {role: [each[index] for index in kept] for role, each in self.examples.items()},
-            {role: [each[index] for index in kept] for role, each in self.objects.items()},
-        )
 
 
 @dataclass(frozen=True)
@@ -150,6 +118,13 @@ class BoxesTask:
             for role in drawn[0].stories
         }
         return Trials(examples, {role: [trial.objects[role] for trial in drawn] for role in drawn[0].objects})
+
+    def contrasts(self, split: Split, count: int) -> list[Contrast]:
+        """Pairs of generated stories. They differ in a removal only if this task's stories can have one."""
+        task = self.generated
+        removes = self.settings.operations > 0 and "remove" in self.settings.kinds
+        kinds = [kind for kind in KINDS if removes or kind.name != "removal"]
+        return [kind.contrast(task.trials(kind.design, split, count), self.mode, task.first_token) for kind in kinds]
 
     def has_first_token(self, example: BoxExample) -> bool:
         """Whether the next token could give the answer away: it has objects, and each is a single token."""
