@@ -4,6 +4,7 @@ defaults:
   - task: needles
   - mode: nonthinking
   - hf: null
+  - choices
   - no_hydra_files
 
 out: null
@@ -25,6 +26,7 @@ study:
 run: null
 step: null
 group_by: null
+test_on: null
 export: null
 
 # For a pretrained model.
@@ -54,6 +56,8 @@ hydra:
         toylab-analyze run=runs/sweep                     a run, or a folder of runs
         toylab-analyze run=runs/sweep study=heads step=400
         toylab-analyze run=runs/sweep 'group_by=[task.window]' out=by-window
+        toylab-analyze run=runs/sweep 'test_on={window:128}' out=longer
+        toylab-analyze run=reference/counting out=analysis   the runs that come with toylab
         toylab-analyze run=runs/sweep/thinking-seed1 export=exported
         toylab-analyze hf=qwen3-8b task=needles 'mode=[nonthinking,thinking]' study=behavior
         toylab-analyze hf=smollm2 task=boxes task.path=stories.jsonl
@@ -62,14 +66,7 @@ hydra:
       In a checkout, `python analyze.py` is the same command.
 
       == Choices ==
-      hf: codellama-13b, gemma2-2b, gemma4-12b, gemma4-26b-a4b, gemma4-31b, gemma4-e4b, glm4-9b, gpt2, ministral3-8b,
-          nemotron-9b, nemotron3-4b, qwen3-4b, qwen3-8b, qwen3-14b, qwen3-32b, smollm2
-      mode: nonthinking, thinking, bullet, or a list of them
-      task: needles, boxes; for an export, the task that it was trained on
-      study, for any task: all, learning, behavior, dynamics
-        for counting and needles: heads, geometry, ablation, sources, transplant, restoration, steering, removal, serial
-        for needles: laws, transfer
-        for boxes: state_probes, tag_probes, circuit, subspace, rank_shift, erase, failures
+      ${hydra.help.footer}
 
       == Settings, as key=value or group.key=value ==
       $CONFIG

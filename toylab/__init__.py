@@ -1,48 +1,47 @@
-"""Train small transformers to count, and find out how they do it. The names below are the Python API."""
+"""Train small transformers, and find out how they do what they do. The names below are the Python API."""
 
+# ruff: noqa: F401
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from toylab.errors import UserError
     from toylab.extension import register
+    from toylab.jobs.analysis import analyze
     from toylab.studies.common.behavior import evaluate
     from toylab.studies.common.heads import head_scores, plot_heads, rank_heads
-    from toylab.subject import Add, Head, Onward, Read, Replace, zero_heads
+    from toylab.studies.views import head_map, view_attention
+    from toylab.subject import Add, Edit, Head, Onward, Read, Replace, Subject, zero_heads
     from toylab.tasks.custom import CustomTask, Problem
-    from toylab.trained import load_run
+    from toylab.tasks.example import Example
+    from toylab.tasks.spans import Span
+    from toylab.tasks.task import Decoding, Score, Task
+    from toylab.trained import Run, load_run
 
-__all__ = [
-    "Add",
-    "CustomTask",
-    "Head",
-    "Onward",
-    "Problem",
-    "Read",
-    "Replace",
-    "UserError",
-    "evaluate",
-    "head_scores",
-    "load_run",
-    "plot_heads",
-    "rank_heads",
-    "register",
-    "zero_heads",
-]
-_HOMES = (
-    "errors",
-    "tasks.custom",
-    "subject",
-    "extension",
-    "studies.common.behavior",
-    "studies.common.heads",
-    "trained",
-)
+_HOMES = {
+    "errors": ("UserError",),
+    "extension": ("register",),
+    "jobs.analysis": ("analyze",),
+    "studies.common.behavior": ("evaluate",),
+    "studies.common.heads": ("head_scores", "plot_heads", "rank_heads"),
+    "studies.views": ("head_map", "view_attention"),
+    "subject": ("Add", "Edit", "Head", "Onward", "Read", "Replace", "Subject", "zero_heads"),
+    "tasks.custom": ("CustomTask", "Problem"),
+    "tasks.example": ("Example",),
+    "tasks.spans": ("Span",),
+    "tasks.task": ("Decoding", "Score", "Task"),
+    "trained": ("Run", "load_run"),
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+__all__ = sorted(_HOME_OF)
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `--help` does not wait for torch."""
-    if name not in __all__:
+    if name not in _HOME_OF:
         raise AttributeError(f"module 'toylab' has no attribute '{name}'")
-    modules = (importlib.import_module(f"toylab.{home}") for home in _HOMES)
-    return next(getattr(module, name) for module in modules if hasattr(module, name))
+    return getattr(importlib.import_module(f"toylab.{_HOME_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,23 +1,35 @@
-"""Makes a user's tasks and studies known by name."""
+"""Makes a user's tasks, studies and models known by name."""
 
+import inspect
 from typing import Any, TypeVar
 
 from toylab.errors import UserError
 from toylab.settings import settings
 from toylab.studies.common.custom import CustomStudy
-from toylab.studies.registry import OWN_STUDIES, SUITES
+from toylab.studies.registry import OWN_STUDIES, built_in_names
 from toylab.tasks.custom import CustomTask
-from toylab.tasks.custom.data import CustomData
-from toylab.tasks.custom.task import StoredCustomTask
-from toylab.tasks.registry import TASKS, TaskKind
+from toylab.tasks.registry import TASKS, Custom
+from toylab.user_code import note_definition
 
 T = TypeVar("T")
 
 
 def register(definition: T) -> T:
-    """Decorates a subclass of `CustomTask`, or a study: a function of a subject, a task and examples.
+    """Make a task or a study of your own known by name. Use it as a decorator.
 
-    A task is named by its class in lower case, unless it has a `name`, and a study by its function.
+    Args:
+        definition: A subclass of `CustomTask`, which is named by its class in lower case unless it has a `name`. Or a
+            study: a function of a subject, a task and examples that returns arrays by name.
+
+    Returns:
+        The definition itself. Registering a name again replaces what had it, as a notebook's cell needs.
+
+    >>> @toylab.register
+    ... def prompt_length(subject, task, examples):
+    ...     return {"tokens": [example.prompt_length for example in examples]}
+    >>> report = toylab.analyze("reference/counting/thinking", study="prompt_length", out="lengths")
+    >>> (report.parent / "prompt_length_summary.csv").exists()
+    True
     """
     if isinstance(definition, type) and issubclass(definition, CustomTask):
         _register_task(definition)
@@ -25,24 +37,25 @@ def register(definition: T) -> T:
         _register_study(CustomStudy(definition))
     else:
         raise UserError(f"Cannot register {definition!r}. Give a subclass of toylab.CustomTask, or a function.")
+    note_definition(definition, shapes_runs=isinstance(definition, type))
     return definition
 
 
 def _register_task(task: Any) -> None:
-    task.name = vars(task).get("name") or task.__name__.lower()
-    if task.name in SUITES or not task.name.isidentifier():
-        raise UserError(f"A task cannot be called '{task.name}'. Choose a new name of letters, digits and underscores.")
-    for method in ("tokens", "sample"):
-        if getattr(task, method) is getattr(CustomTask, method):
-            raise UserError(f"The task {task.name} has no method {method}. Write one.")
-    task.__annotations__["name"] = str
-    kind = TaskKind(settings(task), lambda _, own, mode, device: CustomData(own, mode, device), StoredCustomTask)
-    TASKS[task.name] = kind
+    name = vars(task).get("name") or task.__name__.lower()
+    if (name in TASKS and not TASKS[name].custom) or not name.isidentifier():
+        raise UserError(f"A task cannot be called '{name}'. Choose a new name of letters, digits and underscores.")
+    for methods in (["tokens"], ["sample", "fixed_splits"]):
+        if all(getattr(task, method) is getattr(CustomTask, method) for method in methods):
+            raise UserError(f"The task {name} has no method {' or '.join(methods)}. Write one.")
+    task.name, task.__annotations__["name"] = name, str
+    about = inspect.cleandoc(vars(task).get("__doc__") or "")  # Before a dataclass makes one up.
+    TASKS[name] = Custom(name, settings(task), about)
 
 
 def _register_study(study: CustomStudy) -> None:
-    built_in = {"all", "claims"} | {name for suite in SUITES.values() for name in suite.studies} - set(OWN_STUDIES)
     # A study's files all begin with its name and an underscore.
-    if any(f"{study.name}_".startswith(f"{name}_") for name in built_in) or not study.name.isidentifier():
+    taken = any(f"{study.name}_".startswith(f"{name}_") for name in ("all", "claims", "runs", *built_in_names()))
+    if taken or not study.name.isidentifier():
         raise UserError(f"A study cannot be called '{study.name}', as a built-in one begins so. Rename the function.")
     OWN_STUDIES[study.name] = study

@@ -1,63 +1,73 @@
-"""Which studies there are for each task, in the order of the report."""
+"""From the names in a task's spec to its studies. A study is imported only when asked for, as `--help` lists them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 from toylab.errors import unknown_name
-from toylab.studies.boxes.suite import TRACKING
-from toylab.studies.common.dynamics import Dynamics
-from toylab.studies.common.learning import Learning
-from toylab.studies.counting.dynamics import CountingDynamics
-from toylab.studies.counting.suite import APPENDIX_G, COUNTING, COUNTING_WHEN_NAMED, NEEDLES
-from toylab.studies.study import Study
+from toylab.tasks.registry import TASKS, TaskSpec, task_spec
 
-OWN_STUDIES: dict[str, Study] = {}
+if TYPE_CHECKING:
+    from toylab.studies.common.dynamics import Dynamics
+    from toylab.studies.study import Study
+
+COMMON = {
+    "behavior": "toylab.studies.common.behavior:Behavior",
+    "heads": "toylab.studies.common.heads:Heads",
+    "ablation": "toylab.studies.common.ablation:Ablation",
+    "sources": "toylab.studies.common.sources:Sources",
+}
+"""The studies that run on any task which has their spans."""
+OF_TRAINING = ("learning", "dynamics")
+"""The studies that need a run's log or its checkpoints."""
+OWN_STUDIES: dict[str, "Study"] = {}
 """What users have registered. These run on every task."""
 
 
 @dataclass(frozen=True)
 class Suite:
-    """`all` stands for the `usual` studies, and the others run when named. Claims are judged if there is a `paper`."""
+    """The studies of one task."""
 
-    usual: Sequence[Study]
-    others: Sequence[Study] = ()
-    paper: str | None = None
-    followed: Sequence[str] = ("behavior", "heads")
-    """What `dynamics` runs by default."""
-    dynamics_kind: type[Dynamics] = Dynamics
+    spec: TaskSpec
 
     @property
-    def dynamics(self) -> Dynamics:
-        studies = {study.name: study for study in (*self.usual, *self.others, *OWN_STUDIES.values())}
-        return self.dynamics_kind(studies, [*self.followed, *OWN_STUDIES])
+    def paper(self) -> str | None:
+        return self.spec.paper
 
     @property
-    def studies(self) -> dict[str, Study]:
-        every = (Learning(), *self.usual, *self.others, *OWN_STUDIES.values(), self.dynamics)
-        return {study.name: study for study in every}
+    def studies(self) -> dict[str, "Study"]:
+        """All that can be named, in the order of the report."""
+        from toylab.studies.common.learning import Learning
 
-    def named(self, name: str, of_a_run: bool) -> list[Study]:
+        return {"learning": Learning(), **self._of_one_model(), "dynamics": self.dynamics}
+
+    @property
+    def dynamics(self) -> "Dynamics":
+        return resolve_name(self.spec.dynamics)(self._of_one_model(), [*self.spec.followed, *OWN_STUDIES])
+
+    def named(self, name: str, of_a_run: bool) -> list["Study"]:
+        studies = self.studies
         if name == "all":
-            usual = [*self.usual, *OWN_STUDIES.values()]
-            return [Learning(), *usual, self.dynamics] if of_a_run else usual
-        if name not in self.studies:
-            raise unknown_name("study for this task", name, ["all", *self.studies])
-        return [self.studies[name]]
+            usual = [*self.spec.usual, *OWN_STUDIES]
+            return [studies[each] for each in (["learning", *usual, "dynamics"] if of_a_run else usual)]
+        if name not in studies:
+            raise unknown_name("study for this task", name, ["all", *studies])
+        return [studies[name]]
 
-
-SUITES = {
-    "counting": Suite(
-        COUNTING,
-        COUNTING_WHEN_NAMED,
-        "Appendix G of “Targeted Retrieval, Compact Representations”",
-        ("behavior", "heads", "geometry"),
-        CountingDynamics,
-    ),
-    "needles": Suite(NEEDLES),
-    "boxes": Suite(TRACKING, paper="“Do Language Models Track Entities Across State Changes?”", followed=("behavior",)),
-}
+    def _of_one_model(self) -> dict[str, "Study"]:
+        own = {study.name: study for place in self.spec.own_studies for study in resolve_name(place)}
+        names = dict.fromkeys([*self.spec.usual, *self.spec.when_named, *COMMON])
+        return {name: own.get(name) or resolve_name(COMMON[name])() for name in names} | OWN_STUDIES
 
 
 def suite_of(task: str) -> Suite:
-    """A user's own task gets the studies that do not need its answer to be a count."""
-    return SUITES.get(task) or Suite([study for study in APPENDIX_G if not study.counts_needles])
+    return Suite(task_spec(task))
+
+
+def built_in_names() -> list[str]:
+    """The name of every study that comes with toylab."""
+    of_tasks = (name for spec in TASKS.values() for name in (*spec.usual, *spec.when_named))
+    return list(dict.fromkeys([*OF_TRAINING, *COMMON, *of_tasks]))
+
+
+SUITES = {name: suite_of(name) for name in TASKS}

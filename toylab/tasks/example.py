@@ -1,8 +1,10 @@
 """One input, with names for the places in it that an experiment may look at."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeVar
+
+SHOWN_SPANS, SHOWN_CHARACTERS = 12, 40
 
 
 @dataclass(frozen=True)
@@ -12,6 +14,25 @@ class Example:
     `spans` maps a name to runs of token positions, in order. A needle is one token for a toy model and
     twenty for a pretrained one, and no method cares which. The label `input` numbers a task's inputs. Those
     of one `group` are not independent, so they stay together in cross-validation and in resampling.
+
+    Attributes:
+        tokens: The ids of the prompt's tokens and then of the output's. Positions count from 0.
+        prompt_length: How many of them are the prompt.
+        spans: For each name, runs of positions.
+        labels: Whole numbers that describe the input, such as `count`. They become columns of the tables.
+        group: The block of inputs that it belongs to.
+        spell: Gives the text of tokens, so that the example can be printed.
+
+    >>> run = toylab.load_run("reference/counting/thinking")
+    >>> example = run.example("<BOS><CountChar>abc<Sep>a cab", solved=True)
+    >>> example.positions("needle"), example.labels["count"]
+    ([6, 8, 9, 10], 4)
+    >>> print(example.prompt())
+    prompt   '<BOS><CountChar>abc<Sep>a cab<Think>'
+    labels   count=4
+    passage  6-10 'a cab'
+    needle   6 'a', 8 'c', 9 'a', 10 'b'
+    ...
     """
 
     tokens: tuple[int, ...]
@@ -19,6 +40,30 @@ class Example:
     spans: Mapping[str, Sequence[range]]
     labels: Mapping[str, int]
     group: int
+    spell: Callable[[Sequence[int]], list[str]] | None = field(default=None, kw_only=True, compare=False, repr=False)
+
+    def __str__(self) -> str:
+        pieces = self.spell(self.tokens) if self.spell else [f" {token}" for token in self.tokens]
+
+        def shown(span: range) -> str:
+            text = "".join(pieces[span.start : span.stop])
+            text = text if len(text) <= SHOWN_CHARACTERS else text[:SHOWN_CHARACTERS] + "..."
+            return f"{span.start} {text!r}" if len(span) == 1 else f"{span.start}-{span.stop - 1} {text!r}"
+
+        lines = [
+            ("prompt", repr("".join(pieces[: self.prompt_length]))),
+            ("output", repr("".join(pieces[self.prompt_length :])) if self.output else ""),
+            ("labels", ", ".join(f"{name}={value}" for name, value in self.labels.items() if name != "input")),
+        ]
+        for name, spans in self.spans.items():
+            more = [f"and {len(spans) - SHOWN_SPANS} more"] if len(spans) > SHOWN_SPANS else []
+            lines.append((name, ", ".join([*map(shown, spans[:SHOWN_SPANS]), *more])))
+        width = max(len(name) for name, text in lines if text)
+        return "\n".join(f"{name:{width}}  {text}" for name, text in lines if text)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """How IPython and Jupyter show it."""
+        printer.text(str(self))
 
     @property
     def output(self) -> tuple[int, ...]:

@@ -1,37 +1,220 @@
-"""The tasks that can be trained on, by name."""
+"""Every task, each in one spec: its settings, its data, how analysis sees it, and its studies.
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+The commands make their choices and their `--help` from these specs, so nothing here imports torch until it is called.
+"""
 
-import torch
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-from toylab.errors import UserError
-from toylab.tasks.batch import TrainingData
-from toylab.tasks.boxes.data import BoxesData, StoredBoxesTask
+from toylab.errors import UserError, did_you_mean
+from toylab.settings import parse_settings, plain
 from toylab.tasks.boxes.settings import BoxesSettings
-from toylab.tasks.counting.data import CountingData
+from toylab.tasks.boxes.words import Words, WordTokenizer
 from toylab.tasks.counting.settings import CountingSettings
-from toylab.tasks.counting.task import CountingTask
+from toylab.tasks.needles.settings import NeedlesSettings
 from toylab.tasks.task import Mode, ToyTask
+from toylab.tasks.text import Tokenizer
+from toylab.tasks.vocabulary import Vocabulary, VocabularyTokenizer
+
+if TYPE_CHECKING:
+    import torch
+
+    from toylab.tasks.batch import TrainingData
+
+Record = Mapping[str, Any]
+"""What a run stores of its task: the vocabulary and the held-out inputs."""
 
 
-@dataclass(frozen=True)
-class TaskKind:
+class TaskSpec:
+    name: str
     settings: type
-    data: Callable[[str, Any, Mode, torch.device], TrainingData]
-    """From the corpus, which is empty for a task that has none, and the settings."""
-    task: Callable[[Mapping[str, Any], Any, Mode], ToyTask]
-    """From the data's record and the settings."""
+    about: str
+    """What the task is, in a few sentences for the report's opening."""
+    trainable = True
+    text_form: str | None = None
+    """Where its `TextForm` is, as `module:CLASS`, if it can be posed to a pretrained model."""
+    custom = False
+    """Whether a user registered it."""
+
+    usual: tuple[str, ...]
+    """The studies that `study=all` stands for, in the order of the report."""
+    when_named: tuple[str, ...] = ()
+    """Its other studies. Any common study can be named too."""
+    followed: tuple[str, ...] = ("behavior", "heads")
+    """What `dynamics` runs at each checkpoint by default."""
+    own_studies: tuple[str, ...] = ()
+    """Where the studies are that only this task has, or that it has in a form of its own, as `module:TUPLE`."""
+    dynamics = "toylab.studies.common.dynamics:Dynamics"
+    paper: str | None = None
+    """The paper whose claims its studies judge."""
+
+    def data(self, text: str, settings: Any, mode: Mode, device: "torch.device") -> "TrainingData":
+        """Training batches. `text` is the corpus, which is empty for a task that has none."""
+        raise NotImplementedError
+
+    def task(self, record: Record, settings: Any, mode: Mode) -> ToyTask:
+        """The task as analysis sees it, from the record that its data wrote."""
+        raise NotImplementedError
+
+    def tokenizer(self, vocabulary: Vocabulary) -> Tokenizer:
+        """How a model that was trained here reads text that a user types."""
+        return VocabularyTokenizer(vocabulary)
+
+    def settings_shown_by(self, record: Record) -> dict[str, Any]:
+        """The settings that can be read off a record, for a run that kept no other copy of them."""
+        return {}
+
+    def changed(self, settings: Any, changes: Mapping[str, Any]) -> Any:
+        """These settings with some changed, by names with or without `task.` in front."""
+        values, changes = plain(settings), {key.removeprefix("task."): value for key, value in changes.items()}
+        known = [key for key in values if key != "name"]
+        for key in changes:
+            if key not in known:
+                hint = did_you_mean(key, known)
+                raise UserError(f"The task {self.name} has no setting {key}.{hint} Choose from: {', '.join(known)}.")
+        return parse_settings(self.settings, values | changes, "task")
+
+    def varied_data(
+        self, text: str, settings: Any, changes: Mapping[str, Any], mode: Mode, record: Record
+    ) -> "TrainingData":
+        """A run's data with some settings changed, on the CPU and in the run's own tokens."""
+        return self._data_like(text, self.changed(settings, changes), mode, record)
+
+    def varied(self, text: str, settings: Any, changes: Mapping[str, Any], mode: Mode, record: Record) -> ToyTask:
+        """A run's task with some settings changed: fresh held-out inputs, in the run's own tokens."""
+        fresh = self.varied_data(text, settings, changes, mode, record).record()
+        return self.task(fresh, self.changed(settings, changes), mode)
+
+    def _data_like(self, text: str, settings: Any, mode: Mode, record: Record) -> "TrainingData":
+        """Data whose records are words can take on the run's vocabulary once it is built."""
+        import torch
+
+        data: Any = self.data(text, settings, mode, torch.device("cpu"))
+        if unknown := [token for token in data.vocabulary.tokens if token not in record["vocabulary"]]:
+            raise UserError(
+                f"With those settings the task has the token {unknown[0]!r}, which the model lacks. "
+                "Test on others, or train with a vocabulary that has room for it."
+            )
+        data.vocabulary = type(data.vocabulary)(record["vocabulary"])
+        return data
 
 
-TASKS = {
-    "counting": TaskKind(CountingSettings, CountingData, CountingTask),
-    "boxes": TaskKind(BoxesSettings, lambda _, task, mode, device: BoxesData(task, mode, device), StoredBoxesTask),
-}
+RETRIEVAL = "the paper “Targeted Retrieval, Compact Representations”"
+PATHWAY = ("restoration", "steering", "removal", "serial")
 
 
-def task_kind(name: str) -> TaskKind:
+class Counting(TaskSpec):
+    name, settings = "counting", CountingSettings
+    about = (
+        "The prompt names a few target characters and gives a passage. Each place where a target occurs is a needle, "
+        "and the answer is the number of needles. Non-thinking answers at once. Thinking first lists the needles in "
+        "order, in a trace."
+    )
+    usual = ("behavior", "heads", "geometry", "ablation", "sources", "transplant", *PATHWAY)
+    followed = ("behavior", "heads", "geometry")
+    own_studies = ("toylab.studies.counting.suite:COUNTING", "toylab.studies.counting.suite:COUNTING_WHEN_NAMED")
+    dynamics = "toylab.studies.counting.dynamics:CountingDynamics"
+    paper = RETRIEVAL
+
+    def data(self, text: str, settings: CountingSettings, mode: Mode, device: "torch.device") -> "TrainingData":
+        from toylab.tasks.counting.data import CountingData
+
+        return CountingData(text, settings, mode, device)
+
+    def task(self, record: Record, settings: CountingSettings, mode: Mode) -> ToyTask:
+        from toylab.tasks.counting.task import CountingTask
+
+        return CountingTask(record, settings, mode)
+
+    def settings_shown_by(self, record: Record) -> dict[str, Any]:
+        rows = record["evaluation"]
+        return {
+            "window": len(rows[0]["window"]),
+            "set_size": len(rows[0]["query"]),
+            "pool_size": len(record["target_sets"]),
+            "min_count": min(row["count"] for row in rows),
+            "max_count": max(row["count"] for row in rows),
+            "selection_blocks": len({row["block"] for row in record["selection"]}),
+            "evaluation_blocks": len({row["block"] for row in rows}),
+        }
+
+
+class Boxes(TaskSpec):
+    name, settings = "boxes", BoxesSettings
+    about = (
+        "A story says what is in each box, and then puts, removes and moves objects. The model must say what one box "
+        "holds at the end. Non-thinking answers at once. Thinking first writes a trace of that box's contents."
+    )
+    usual = ("behavior", "state_probes", "tag_probes", "circuit", "subspace", "rank_shift", "erase", "failures")
+    text_form = "toylab.tasks.boxes.text_form:BoxesForm"
+    followed = ("behavior",)
+    own_studies = ("toylab.studies.boxes.suite:TRACKING",)
+    paper = "“Do Language Models Track Entities Across State Changes?”"
+
+    def data(self, text: str, settings: BoxesSettings, mode: Mode, device: "torch.device") -> "TrainingData":
+        from toylab.tasks.boxes.data import BoxesData
+
+        return BoxesData(settings, mode, device)
+
+    def task(self, record: Record, settings: BoxesSettings, mode: Mode) -> ToyTask:
+        from toylab.tasks.boxes.data import StoredBoxesTask
+
+        return StoredBoxesTask(record, settings, mode)
+
+    def tokenizer(self, vocabulary: Vocabulary) -> Tokenizer:
+        return WordTokenizer(Words(vocabulary.tokens))
+
+    def settings_shown_by(self, record: Record) -> dict[str, Any]:
+        words = Words(record["vocabulary"])
+        return {"boxes": sum(token.isdigit() for token in words.tokens), "objects": len(words.nouns)}
+
+
+class Needles(TaskSpec):
+    name, settings = "needles", NeedlesSettings
+    about = (
+        "A long passage hides a few records, the needles, and the model is asked about them: usually how many there "
+        "are. It answers at once, or after a list or reasoning of its own."
+    )
+    trainable = False
+    text_form = "toylab.tasks.needles.text_form:NeedlesForm"
+    usual = ("behavior", "laws", "heads", "geometry", "ablation", "sources", "transplant", *PATHWAY, "transfer")
+    own_studies = ("toylab.studies.counting.suite:NEEDLES",)
+    paper = RETRIEVAL
+
+
+class Custom(TaskSpec):
+    """A subclass of `CustomTask`, which is its own settings."""
+
+    custom = True
+    text_form = "toylab.tasks.custom.as_text:CustomForm"
+    usual: tuple[str, ...] = ("behavior", "heads", "ablation", "sources")
+
+    def __init__(self, name: str, settings: type, about: str) -> None:
+        self.name, self.settings, self.about = name, settings, about
+
+    def data(self, text: str, settings: Any, mode: Mode, device: "torch.device") -> "TrainingData":
+        from toylab.tasks.custom.data import CustomData
+
+        return CustomData(settings, mode, device)
+
+    def task(self, record: Record, settings: Any, mode: Mode) -> ToyTask:
+        from toylab.tasks.custom.task import StoredCustomTask
+
+        return StoredCustomTask(record, settings, mode)
+
+
+TASKS: dict[str, TaskSpec] = {spec.name: spec for spec in (Counting(), Boxes(), Needles())}
+TaskKind = TaskSpec
+
+
+def task_spec(name: str) -> TaskSpec:
     if name not in TASKS:
         raise UserError(f"The task '{name}' is not built in. Pass the file that defines it, as code=FILE.py.")
     return TASKS[name]
+
+
+def task_kind(name: str) -> TaskSpec:
+    """The spec of a task that can be trained on."""
+    if not (spec := task_spec(name)).trainable:
+        raise UserError(f"task={name} is for pretrained models, and cannot be trained on. Use it with analyze.")
+    return spec

@@ -4,6 +4,15 @@ from enum import StrEnum
 
 
 class Span(StrEnum):
+    """A name that the built-in studies look for. It can stand wherever its string can.
+
+    >>> toylab.Span.ANSWER_QUERY == "answer_query"
+    True
+    """
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
     PASSAGE = "passage"
     """The text to be searched."""
     NEEDLE = "needle"
@@ -21,3 +30,4 @@ class Span(StrEnum):
     ANSWER_QUERY = "answer_query"
     """The token from which the answer is predicted."""
     ANSWER = "answer"
+    """All the tokens of the answer."""

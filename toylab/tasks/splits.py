@@ -8,6 +8,7 @@ from toylab.errors import UserError
 from toylab.tasks.task import SPLITS, Split
 
 Use = Split | Literal["training"]
+USES: tuple[Use, ...] = ("training", *SPLITS)
 T = TypeVar("T")
 ATTEMPTS = 1000
 

@@ -1,10 +1,11 @@
 """What analysis needs of a task."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol, runtime_checkable
 
 from toylab.tasks.example import Example
+from toylab.tasks.spans import Span
 from toylab.tasks.vocabulary import Vocabulary
 
 Mode = Literal["thinking", "nonthinking"]
@@ -29,8 +30,18 @@ GREEDY = Sampling()
 class Decoding:
     """How to continue a prompt.
 
-    `force` is a harness. Given an example and the tokens generated after it, it returns the token that
-    must come next, or None to let the model choose.
+    Attributes:
+        max_tokens: The most tokens to generate.
+        stop: The ids that end an output.
+        force: A harness. Given an example and the tokens generated after it, it returns the token that must come
+            next, or None to let the model choose.
+        sampling: Greedy, unless it has a temperature.
+
+    >>> run = toylab.load_run("reference/counting/thinking")
+    >>> prompt = run.task.examples("evaluation")[0].prompt()
+    >>> (output,) = run.subject.generate([prompt], toylab.Decoding(max_tokens=2))
+    >>> len(output)
+    2
     """
 
     max_tokens: int
@@ -41,7 +52,19 @@ class Decoding:
 
 @dataclass(frozen=True)
 class Score:
-    """The verdict on one output. `answer` is None if there is none, and `exact_trace` if no trace is due."""
+    """The verdict on one output.
+
+    Attributes:
+        correct: Whether the answer is right.
+        answer: The answer that was given, or None if there is none.
+        exact_trace: Whether the trace is the gold one, or None if no trace is due.
+        errors: For each kind of error, whether the output has it.
+
+    >>> task = toylab.load_run("reference/counting/thinking").task
+    >>> score = task.score(task.examples("evaluation")[0], output=())
+    >>> score.correct, score.answer, score.errors["malformed"]
+    (False, None, True)
+    """
 
     correct: bool
     answer: int | str | None
@@ -50,8 +73,19 @@ class Score:
 
 
 class Task(Protocol):
+    """A source of examples, and the judge of what a model makes of them.
+
+    An answer is the span `answer`, of any number of tokens, and only `score` says whether it is right.
+
+    >>> task = toylab.load_run("reference/counting/thinking").task
+    >>> example = task.examples("evaluation")[0]
+    >>> task.score(example, example.output).correct
+    True
+    """
+
     @property
-    def decoding(self) -> Decoding: ...
+    def decoding(self) -> Decoding:
+        """How long an output may be, and which tokens end it."""
 
     def examples(self, split: Split) -> Sequence[Example]:
         """Examples with their gold outputs, group by group."""
@@ -59,9 +93,11 @@ class Task(Protocol):
     def with_output(self, example: Example, output: Sequence[int]) -> Example:
         """The example's prompt followed by any output, with the spans that can be found in it."""
 
-    def score(self, example: Example, output: Sequence[int]) -> Score: ...
+    def score(self, example: Example, output: Sequence[int]) -> Score:
+        """The verdict on any output that follows the example's prompt."""
 
-    def spell(self, tokens: Sequence[int]) -> list[str]: ...
+    def spell(self, tokens: Sequence[int]) -> list[str]:
+        """The text of each token."""
 
 
 class ToyTask(Task, Protocol):
@@ -69,3 +105,31 @@ class ToyTask(Task, Protocol):
 
     @property
     def vocabulary(self) -> Vocabulary: ...
+
+
+@runtime_checkable
+class TypedTask(Protocol):
+    """A task that recognises its own prompts in text that a user types."""
+
+    @property
+    def opening(self) -> int | None:
+        """The tag that is put after a prompt to start the output, if there is one."""
+
+    def posed(self, tokens: Sequence[int], text: str) -> Example | None:
+        """The example whose prompt these tokens begin with, or None if they are not in the task's form.
+
+        If the task knows the answer, the example has the gold output, and the label `input` is `TYPED`.
+        """
+
+
+TYPED = -1
+"""The number of every input that a user has typed."""
+
+
+def opened(task: Task, example: Example) -> Example:
+    """A typed prompt in the task's form with the tag that starts the output, if it lacks that."""
+    if not isinstance(task, TypedTask) or task.opening is None or task.opening in example.tokens:
+        return example
+    if example.output or Span.PASSAGE not in example.spans:
+        return example
+    return replace(example, tokens=(*example.tokens, task.opening), prompt_length=len(example.tokens) + 1)

@@ -99,7 +99,7 @@ def example_from_text(
     for name, places in (spans or {}).items():
         each = [places] if isinstance(places, str | re.Pattern | range) else places
         found[name] = sorted({run for place in each for run in tokens_of(place)}, key=lambda run: run.start)
-    return Example(prompt.tokens + tokens, length, found, {}, 0)
+    return Example(prompt.tokens + tokens, length, found, {}, 0, spell=tokenizer.pieces)
 
 
 def _find(place: Place, text: str, start: int, encoded: Encoded) -> list[range]:

@@ -1,26 +1,32 @@
-"""Does the model count? Free-running accuracy, exact traces, kinds of error, and passages of other lengths."""
+"""Can the model do the task? Free-running accuracy, by every label; exact traces, kinds of error, and other lengths."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
 
 import pandas as pd
 
 from toylab.errors import NotMeasurable
 from toylab.methods.intervals import Estimate, proportion, wilson
 from toylab.report import Block, Chart, Table
-from toylab.studies import charts
-from toylab.studies.claims import Claim, Quantity
+from toylab.studies import charts, wording
 from toylab.studies.outcomes import through_answer_query
 from toylab.studies.results import Results, Tables
 from toylab.studies.study import Context, Row, Study, identify, measured, stack
 from toylab.subject import Condition, Generator, Subject
 from toylab.tasks.example import Example
 from toylab.tasks.haystack import GridTask, ResizableTask
-from toylab.tasks.task import Task
+from toylab.tasks.spans import Span
+from toylab.tasks.task import Task, opened
 
 LENGTH_FACTORS = (0.25, 0.5, 0.75, 1, 1.5, 2)
 ERROR = "error_"
-TRACE_ERRORS = [f"{ERROR}{kind}" for kind in ("missed", "repeated", "invented")]
-TEXT = ["gold", "output"]
+TRACE_ERRORS = [f"{ERROR}{kind}" for kind in ("missed", "repeated", "reordered", "invented")]
+TEXT = ["prompt", "gold", "output"]
+NOT_BY_LABEL = ("block", "input", "solution", "count", "length")
+"""Labels that only name an input or its answer, or that have a measure of their own."""
+MOST_LEVELS = 100
+"""Accuracy is not broken down by a label with more values than this."""
 
 
 def score_outputs(task: Task, examples: Sequence[Example], outputs: Sequence[Sequence[int]]) -> pd.DataFrame:
@@ -35,8 +41,36 @@ def score_outputs(task: Task, examples: Sequence[Example], outputs: Sequence[Seq
 
 
 def evaluate(subject: Subject, task: Task, examples: Sequence[Example], edits: Condition = ()) -> pd.DataFrame:
-    """Generate from each example's prompt, and score it: a row with `correct`, `valid` and `exact_trace`."""
-    return score_outputs(task, examples, subject.generate([e.prompt() for e in examples], task.decoding, edits))
+    """Generate from each example's prompt, and let the task judge the output.
+
+    Args:
+        subject: The model.
+        task: The task that the examples are of.
+        examples: The task's own, or typed ones. Only their prompts are shown to the model.
+        edits: Edits to make while it reads and writes.
+
+    Returns:
+        A row for each example: its labels, the `answer` given, whether that is `valid` and `correct`, `exact_trace`,
+        an `error_` column for each kind of error, and as text the `prompt`, the `gold` output and the model's
+        `output`. A typed example whose answer the task does not know has its text, and no verdict.
+
+    >>> run = toylab.load_run("reference/counting/nonthinking")
+    >>> rows = toylab.evaluate(run.subject, run.task, run.task.examples("evaluation")[:3])
+    >>> rows[["count", "gold"]]
+       count      gold
+    0      1  <1><EOS>
+    1      2  <2><EOS>
+    2      3  <3><EOS>
+    """
+    examples = [opened(task, example) for example in examples]
+    outputs = subject.generate([example.prompt() for example in examples], task.decoding, edits)
+    judged = [index for index, example in enumerate(examples) if "input" in example.labels]
+    rows = scored_with_text(task, [examples[index] for index in judged], [outputs[index] for index in judged])
+    if len(judged) == len(examples):
+        return rows
+    rows = rows.astype({"valid": "boolean", "correct": "boolean"}).convert_dtypes()
+    prompts = _texts(task, [example.prompt().tokens for example in examples])
+    return rows.set_axis(judged).reindex(range(len(examples))).assign(prompt=prompts, output=_texts(task, outputs))
 
 
 def _generate(generator: Generator, task: Task, examples: Sequence[Example]) -> list[tuple[int, ...]]:
@@ -45,9 +79,14 @@ def _generate(generator: Generator, task: Task, examples: Sequence[Example]) -> 
 
 def scored_with_text(task: Task, examples: Sequence[Example], outputs: Sequence[Sequence[int]]) -> pd.DataFrame:
     return score_outputs(task, examples, outputs).assign(
-        gold=["".join(task.spell(example.output)) for example in examples],
-        output=["".join(task.spell(output)) for output in outputs],
+        prompt=_texts(task, [example.prompt().tokens for example in examples]),
+        gold=_texts(task, [example.output for example in examples]),
+        output=_texts(task, outputs),
     )
+
+
+def _texts(task: Task, outputs: Sequence[Sequence[int]]) -> list[str]:
+    return ["".join(task.spell(output)) for output in outputs]
 
 
 def grid_outputs(context: Context, grid: GridTask) -> pd.DataFrame:
@@ -68,33 +107,40 @@ def grid_outputs(context: Context, grid: GridTask) -> pd.DataFrame:
 class Behavior(Study):
     name = "behavior"
     title = "Behaviour"
-    claims = (
-        Claim(
-            "Thinking counts better than Non-thinking",
-            "0.74 (95% against 21%)",
-            Quantity("thinking", "accuracy"),
-            minus=Quantity("nonthinking", "accuracy"),
-            above=0,
-        ),
-        Claim("Thinking counts reliably", "0.95", Quantity("thinking", "accuracy"), above=0.9),
-    )
+    measures: ClassVar[Mapping[str, str]] = {
+        "accuracy": "free-running accuracy",
+        "exact_trace": "share of traces that are exactly right",
+        "accuracy_by_count": "accuracy at one number of needles",
+        "accuracy_by_label": "accuracy at one value of a label",
+        "accuracy_by_window": "accuracy at one length",
+        "accuracy_by_cell": "accuracy at one length and number of needles",
+        "error": "share of outputs with one kind of error",
+    }
 
     def measure(self, context: Context) -> Tables:
+        rows = self.outputs(context)
+        tables = {"behavior.csv": rows.drop(columns=TEXT), "behavior_outputs.jsonl": rows}
+        if isinstance(context.task, ResizableTask) and not context.brief:
+            tables["behavior_windows.csv"] = stack(list(self._other_lengths(context, context.task)))
+        return tables
+
+    def outputs(self, context: Context) -> pd.DataFrame:
+        """A row for each input, as `scored_with_text` makes it."""
         task = context.task
         if isinstance(task, GridTask):
-            rows = grid_outputs(context, task)
-        else:
-            examples = context.examples("evaluation") if context.brief else task.examples("evaluation")
-            rows = scored_with_text(task, examples, _generate(context.generator, task, examples))
-        tables = {"behavior.csv": rows.drop(columns=TEXT), "behavior_outputs.jsonl": rows}
-        if isinstance(task, ResizableTask) and not context.brief:
-            tables["behavior_windows.csv"] = stack(list(self._other_lengths(context, task)))
-        return tables
+            return grid_outputs(context, task)
+        examples = context.examples("evaluation") if context.brief else task.examples("evaluation")
+        return scored_with_text(task, examples, _generate(context.generator, task, examples))
+
+    def share(self, rows: pd.DataFrame, column: str) -> Estimate:
+        """Over a grid, the inputs of one seed share their text, and so are not independent trials."""
+        values = rows[column].astype(float)
+        return proportion(values, rows["block"]) if "length" in rows else wilson(values)
 
     def _other_lengths(self, context: Context, resizable: ResizableTask) -> Iterator[pd.DataFrame]:
         task, examples = context.task, context.examples("evaluation")
-        trained = len(examples[0].positions("passage"))
-        shortest = max(len(example.positions("needle")) for example in examples)
+        trained = len(examples[0].positions(Span.PASSAGE))
+        shortest = max(len(example.positions(Span.NEEDLE)) for example in examples)
         longest = context.generator.max_positions - max(len(example.tokens) for example in examples) + trained
         usual = {round(trained * factor) for factor in LENGTH_FACTORS}
         for length in sorted(set(context.settings.windows or (n for n in usual if shortest <= n <= longest))):
@@ -106,67 +152,89 @@ class Behavior(Study):
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         rows = tables["behavior.csv"]
-        yield measured("accuracy", _share(rows, "correct"))
+        yield measured("accuracy", self.share(rows, "correct"))
         if rows["exact_trace"].notna().any():
-            yield measured("exact_trace", _share(rows, "exact_trace"))
+            yield measured("exact_trace", self.share(rows, "exact_trace"))
         if "count" in rows:
             for count, part in rows.groupby("count"):
-                yield measured("accuracy_by_count", _share(part, "correct"), count=count)
+                yield measured("accuracy_by_count", self.share(part, "correct"), count=count)
+        for label in _varied_labels(rows):
+            for level, part in rows.groupby(label):
+                yield measured("accuracy_by_label", self.share(part, "correct"), label=label, level=level)
         if "length" in rows:
             for length, part in rows.groupby("length"):
-                yield measured("accuracy_by_window", _share(part, "correct"), window=length)
+                yield measured("accuracy_by_window", self.share(part, "correct"), window=length)
             for (length, count), part in rows.groupby(["length", "count"]):
                 yield measured("accuracy_by_cell", wilson(part["correct"]), window=length, count=count)
         for column in rows.filter(like=ERROR):
-            yield measured("error", _share(rows, column), kind=column.removeprefix(ERROR))
+            yield measured("error", self.share(rows, column), kind=column.removeprefix(ERROR))
         if "behavior_windows.csv" in tables:
             for window, part in tables["behavior_windows.csv"].groupby("window"):
                 yield measured("accuracy_by_window", wilson(part["correct"]), window=window)
 
+    def findings(self, results: Results, group: str) -> Iterator[str]:
+        accuracy, exact = (results.select(measure, group=group) for measure in ("accuracy", "exact_trace"))
+        if wording.has_value(accuracy):
+            traces = f", and the whole trace in {wording.percent(exact)}" if wording.has_value(exact) else ""
+            yield f"The answer is right in {wording.percent(accuracy)} of held-out inputs{traces}."
+
     def show(self, results: Results) -> Iterator[Block]:
         overall = pd.concat([results.select("accuracy"), results.select("exact_trace")])
-        yield Table(
-            "Accuracy",
-            charts.readable(overall, ["group", "measure", "runs", "n"]),
-            "behavior.csv",
-        )
-        figure, ((by_count, errors, by_window),) = charts.grid(1, 3)
-        charts.lines(by_count, results.select("accuracy_by_count"), "count")
-        charts.label(by_count, "Accuracy for each count", "count", "accuracy")
+        yield Table("Accuracy", charts.readable(overall, ["group", "measure", "runs", "n"]), "behavior.csv")
+        yield self.breakdown(results)
+        if groups := results.groups_with("accuracy_by_cell"):
+            yield _grid_chart(results, groups, self.cited("behavior_grid", "Accuracy over count and length"))
+
+    def breakdown(self, results: Results, name: str = "behavior") -> Chart:
+        """Accuracy against each thing that varies, and the kinds of error."""
+        by_label = results.select("accuracy_by_label")
+        curves = [
+            ("needles", "count", results.select("accuracy_by_count")),
+            ("length", "window", results.select("accuracy_by_window")),
+            *(
+                (label, "level", rows)
+                for label, rows in (by_label.groupby("label", sort=False) if len(by_label) else ())
+            ),
+        ]
+        curves = [(what, x, rows) for what, x, rows in curves if len(rows) and (x != "count" or rows[x].nunique() > 1)]
+        panel_count = len(curves) + 1
+        figure, panels = charts.grid(math.ceil(panel_count / 3), min(panel_count, 3))
+        for (what, x, rows), axes in zip(curves, panels.flat, strict=False):
+            charts.lines(axes, rows, x)
+            charts.label(axes, f"Accuracy by {charts.words(what)}", charts.words(what), "accuracy")
+        errors, *unused = panels.flat[len(curves) :]
         charts.bars(errors, results.select("error"), "kind")
         charts.label(errors, "Kinds of error", y="share of outputs")
-        errors.tick_params(axis="x", labelsize=7)
-        charts.lines(by_window, results.select("accuracy_by_window"), "window")
-        charts.label(by_window, "Accuracy for each length", "length", "accuracy")
-        yield Chart(
-            "behavior",
-            "Counting behaviour (the paper's Figure 34C)",
+        for axes in unused:
+            axes.remove()
+        reading = (
             "Outputs run freely, unless the group's name says trace=gold. A missing answer is incorrect, and one "
-            "output can have several kinds of error. On the right, the same needles lie in more or less background.",
-            "behavior_summary.csv",
-            figure,
+            "output can have several kinds of error."
         )
-        if groups := results.groups_with("accuracy_by_cell"):
-            yield _grid_chart(results, groups)
+        if results.groups_with("accuracy_by_window"):
+            reading += " At other lengths, the same needles lie in more or less background."
+        return Chart(name, self.cited(name, "Accuracy and errors"), reading, "behavior_summary.csv", figure)
 
 
-def _share(rows: pd.DataFrame, column: str) -> Estimate:
-    """Over a grid, the inputs of one seed share their text, and so are not independent trials."""
-    values = rows[column].astype(float)
-    return proportion(values, rows["block"]) if "length" in rows else wilson(values)
+def _varied_labels(rows: pd.DataFrame) -> list[str]:
+    """An example's labels are the columns before the answer."""
+    labels = rows.columns[: rows.columns.get_loc("answer")]
+    return [label for label in labels if label not in NOT_BY_LABEL and 1 < rows[label].nunique() <= MOST_LEVELS]
 
 
-def _grid_chart(results: Results, groups: Sequence[str]) -> Chart:
+def _grid_chart(results: Results, groups: Sequence[str], title: str) -> Chart:
     figure, panels = charts.grid(len(groups), 2)
     for group, (curves, cells) in zip(groups, panels, strict=True):
         rows = results.select("accuracy_by_cell", group=group).astype({"window": int, "count": int})
         charts.lines(curves, rows, "count", "window")
         charts.label(curves, group, "count", "accuracy")
-        charts.heatmap(cells, rows.pivot(index="window", columns="count", values="value"), top=1, numbers=True)
+        charts.heatmap(
+            cells, rows.pivot(index="window", columns="count", values="value"), top=1, numbers=True, quantity="accuracy"
+        )
         charts.label(cells, group, "count", "length")
     return Chart(
         "behavior_grid",
-        "Accuracy over count and length (the paper's Figures 1 and 10)",
+        title,
         "Each line is one passage length, and its band is Wilson's interval over the seeds of each cell.",
         "behavior_summary.csv",
         figure,

@@ -1,0 +1,134 @@
+"""From the settings of an analysis to its report: of runs, or of a pretrained model."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from toylab.errors import UserError
+from toylab.jobs.choices import choices
+from toylab.jobs.code import load_code
+from toylab.jobs.overrides import CONF, compose, overrides
+from toylab.settings import parse_settings
+
+if TYPE_CHECKING:
+    from toylab.trained import Run
+
+OF_RUNS = ("run", "step", "group_by", "test_on", "export")
+OF_PRETRAINED = ("hf", "task", "mode", "trace")
+OF_WEIGHTS = (
+    "hf.revision",
+    "hf.dtype",
+    "hf.device_map",
+    "hf.quantize",
+    "hf.yarn",
+    "hf.max_positions",
+    "hf.memory_mb",
+    "hf.chat",
+    "device",
+)
+OF_SERVERS = ("hf.concurrency", "hf.retries", "hf.timeout")
+
+
+def analyze(run: "str | Path | Run | None" = None, overrides: Sequence[str] = (), **settings: Any) -> Path:
+    """Do what `analyze.py` does: run studies, and write their tables and one report.
+
+    Args:
+        run: A run, its folder, or a folder of runs. Leave it out to study a pretrained model, with `hf=`.
+        overrides: Settings as the command line has them, such as `["study.blocks=5"]`.
+        **settings: The same as keywords, such as `study="heads"`, `out="tables"` or `test_on={"window": 128}`.
+
+    Returns:
+        The path of the report, beside which the tables lie; or with `export=`, that folder.
+
+    >>> toylab.analyze("reference/counting/thinking", ["study.blocks=2"], study="heads", out="heads").name
+    'report.html'
+    """
+    if isinstance(run, str | os.PathLike):
+        settings = {"run": run} | settings
+    elif run is not None:
+        settings = {"run": run.folder.path, "step": run.step} | settings
+    typed = [overrides] if isinstance(overrides, str) else overrides
+    arguments = [*(f"{key}={_written(value)}" for key, value in settings.items() if value is not None), *typed]
+    prepare(arguments)
+    with choices("analyze", CONF):
+        values = compose("analyze", arguments)
+    return carry_out(values, arguments)
+
+
+def _written(value: object) -> str:
+    """A Python value in Hydra's grammar."""
+    if isinstance(value, str | os.PathLike):
+        return QuotedString(os.fspath(value).replace("${", r"\${"), Quote.single).with_quotes()
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_written(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, Sequence):
+        return f"[{','.join(map(_written, value))}]"
+    return "null" if value is None else str(value)
+
+
+def prepare(arguments: Sequence[str]) -> None:
+    """What comes before Hydra, which would look for a run's task settings among those of a pretrained model's task."""
+    typed = [override.key_or_group for override in overrides(arguments)]
+    if "run" in typed:
+        of_the_task = [key for key in typed if key.startswith("task.")]
+        _refuse(of_the_task, ["task"], "A run has its own task, which only test_on={NAME:VALUE} changes")
+    load_code(arguments)
+
+
+def carry_out(composed: Mapping[str, Any], arguments: Sequence[str]) -> Path:
+    """The analysis that Hydra composed from these arguments. It returns the report, or the folder of an export."""
+    values = {key: value for key, value in composed.items() if key != "code"}
+    given = {override.key_or_group: override.value() for override in overrides(arguments)}
+    typed = list(given)
+    if isinstance(given.get("mode"), list):  # Hydra merges a list of choices into its last.
+        values["mode"] = given["mode"]
+    for key in ("group_by", "mode"):
+        values[key] = [values[key]] if isinstance(values[key], str) else values[key]
+    # Each imports what it needs, so that --help and a mistyped key do not wait for torch.
+    if values["run"] is not None:
+        _refuse(typed, OF_PRETRAINED, "A run has its own model, task and mode")
+        return _of_runs({key: value for key, value in values.items() if key not in OF_PRETRAINED}, typed)
+    if values["hf"]["name"] is not None:
+        _refuse(typed, OF_RUNS, "A pretrained model is not a run")
+        return _of_pretrained({key: value for key, value in values.items() if key not in OF_RUNS}, typed)
+    raise UserError("There is nothing to analyse. Give run=DIR for your runs, or hf.name=MODEL for a pretrained model.")
+
+
+def _of_runs(values: dict[str, Any], typed: Sequence[str]) -> Path:
+    from toylab.jobs import of_runs
+
+    if values["test_on"] is None:
+        del values["test_on"]
+    config = parse_settings(of_runs.AnalyzeConfig, values)
+    if config.export is None:
+        return of_runs.analyze(config)
+    _refuse(typed, ("study", "group_by", "test_on", "out"), "export only writes a model")
+    folder = Path(config.export).expanduser()
+    of_runs.export(config, folder)
+    return folder
+
+
+def _of_pretrained(values: dict[str, Any], typed: Sequence[str]) -> Path:
+    if values["hf"]["url"] is None:
+        _refuse(typed, OF_SERVERS, "There is no hf.url")
+    else:
+        _refuse(typed, OF_WEIGHTS, "The server loads the model")
+    from pretrained_bridge.export import is_export
+    from toylab.jobs.pretrained import PretrainedConfig, analyze_pretrained
+
+    if is_export(Path(str(values["hf"]["name"]))):
+        _refuse(
+            [key for key in typed if key != "task"], ("task", "mode", "trace"), "An export has its own inputs and mode"
+        )
+    elif values["task"]["name"] == "boxes":
+        _refuse(typed, ("hf.chat", "hf.reference_tokenizer"), "The boxes task is plain text")
+    task = values.pop("task")
+    return analyze_pretrained(parse_settings(PretrainedConfig, values), task)
+
+
+def _refuse(typed: Sequence[str], keys: Sequence[str], reason: str) -> None:
+    if extra := [key for key in typed if key in keys or key.partition(".")[0] in keys]:
+        raise UserError(f"{reason}, so {extra[0]} cannot apply. Leave it out.")
