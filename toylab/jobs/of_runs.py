@@ -1,68 +1,103 @@
-"""From a folder of runs to an analysis: which runs can be read, and which of them belong together."""
+"""From a folder of runs to an analysis: which runs can be read, and what the report says of each."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from toylab.config import CIRCUMSTANCES
 from toylab.devices import choose_device, keep_freed_memory
 from toylab.errors import UserError, unknown_name
+from toylab.jobs.grouping import CODE, Found, comparable, compared_keys, distinct
 from toylab.jobs.progress import Bar
 from toylab.jobs.provenance import fingerprint
-from toylab.jobs.report import measure_and_report
-from toylab.runs import RunFolder, analysis_folder, find_runs
+from toylab.jobs.report import measure_and_report, warn
+from toylab.jobs.stored import report_stored, stored_below
+from toylab.jobs.wandb_mirror import add_analysis
+from toylab.runs import RunFolder, analysis_folder, find_runs, runs_below
 from toylab.settings import flatten, plain, settings
 from toylab.studies.analysis import Analysis, Case
-from toylab.studies.registry import suite_of
+from toylab.studies.description import variant_part
+from toylab.studies.registry import Suite, suite_of
 from toylab.studies.results import RunLabel
 from toylab.studies.store import Store
-from toylab.studies.study import Context, StudySettings
+from toylab.studies.study import Context, Row, StudySettings
 from toylab.trained import Run
+
+KEPT_OPEN = 8
+"""So many runs stay in memory. Any others are opened again for each study."""
+Opened = dict[str, Run]
+
+
+@settings
+class AnalysisWandbSettings:
+    mode: Literal["disabled", "offline", "online"] = "disabled"
+    """Whether the analysis adds its summary to each run's wandb run: at once, or in a copy to sync later."""
+    project: str | None = None
+    """By default, the one that the run was trained with."""
+    entity: str | None = None
+    """By default, the one that the run was trained with."""
 
 
 @settings
 class AnalyzeConfig:
     run: str
+    """A run, a folder of runs, or `reference/TASK`. An analysis folder, or a folder of those, is drawn again."""
     step: NonNegativeInt | None = None
+    """The checkpoint. By default, each run's last that can be read."""
     group_by: tuple[str, ...] | None = None
+    """The settings that split runs into groups, beside the mode. By default, all that differ but the seed."""
+    test_on: dict[str, Any] | None = None
+    """Task settings to change, as in `{window:128}`, so that every study runs on fresh inputs of that kind."""
+    plot: Annotated[tuple[str, ...], Field(max_length=100)] | None = None
+    """Measures for `runs.csv`, to be drawn against each swept setting, as in `[heads/top_score/T_h]`."""
     out: str | None = None
+    """The folder for the tables and the report. By default, `analysis` inside `run`."""
     export: str | None = None
+    """A folder to write the run to as a transformers model, in place of any analysis."""
     device: str = "auto"
+    """`auto`, `cpu`, `cuda` or `cuda:N`."""
     study: StudySettings = field(default_factory=StudySettings)
-
-
-@dataclass(frozen=True)
-class Found:
-    """A run that can be read, at the step that will be analysed."""
-
-    name: str
-    folder: RunFolder
-    step: int
-    settings: dict[str, Any]
+    wandb: AnalysisWandbSettings = field(default_factory=AnalysisWandbSettings)
 
 
 def analyze(config: AnalyzeConfig) -> Path:
+    """Run the studies on all runs at or below `config.run`, and return the path of the report."""
+    root, out = Path(config.run).expanduser(), Path(config.out).expanduser() if config.out else None
+    if not runs_below(root) and stored_below(root):
+        _refuse_measuring(config)
+        return report_stored(root, out, config.plot)
+
     choose_device(config.device)
-    root, warnings = Path(config.run), list[str]()
-    runs = _readable_runs(root, config, warnings)
+    warnings: list[str] = []
+    runs, opened = _readable_runs(root, config, warnings)
+    runs = comparable(distinct(runs, warnings))
     if len(tasks := sorted({run.settings["task.name"] for run in runs})) > 1:
         raise UserError(f"{root} holds runs of {' and '.join(tasks)}. Give a folder with the runs of one task.")
     suite = suite_of(tasks[0])
     studies = suite.named(config.study.name, of_a_run=True)
     suite.dynamics.select(config.study.over or ())
-    keys = _compared_keys(runs, config.group_by, warnings)
-    cases = sorted((_case(run, keys, config) for run in runs), key=lambda case: case.label.mode != "thinking")
-    store = Store(Path(config.out) if config.out else analysis_folder(root))
+    _check_plot(config.plot or (), suite)
+    keys = compared_keys(runs, config.group_by, warnings)
+
+    runs.sort(key=lambda run: run.mode != "thinking")
+    cases = [_case(run, keys, config, opened) for run in runs]
+    store = Store(out or analysis_folder(root))
+    analysis = Analysis(cases, store, _fingerprint(runs, config), suite.paper)
     keep_freed_memory()
-    analysis = Analysis(cases, store, _fingerprint(runs, config.study), suite.paper)
-    return measure_and_report(analysis, suite, studies, f"toylab: {root.resolve().name}", Bar("analysis"), warnings)
+    title = f"toylab: {root.resolve().name}"
+    report = measure_and_report(analysis, suite, studies, title, Bar("analysis"), warnings, config.plot or ())
+    if config.wandb.mode != "disabled":
+        _tell_wandb(runs, analysis, suite, config)
+    return report
 
 
 def export(config: AnalyzeConfig, folder: Path) -> None:
-    found = find_runs(Path(config.run))
+    found = find_runs(Path(config.run).expanduser())
     if len(found) > 1:
         raise UserError(
             f"export takes one run, and {config.run} holds {len(found)}. Name one, such as {found[0].path}."
@@ -72,92 +107,157 @@ def export(config: AnalyzeConfig, folder: Path) -> None:
     run = Run(found[0], config.step, "cpu")
     if run.skipped:
         raise UserError(f"{run.skipped[0]} The last that can be read is step={run.step}.")
+    for warning in run.warnings:
+        warn(warning)
     export_run(run, folder)
 
 
-def _readable_runs(root: Path, config: AnalyzeConfig, warnings: list[str]) -> list[Found]:
-    runs, failures = [], []
+def _refuse_measuring(config: AnalyzeConfig) -> None:
+    defaults = AnalyzeConfig(config.run)
+    for key in ("step", "group_by", "test_on", "study", "wandb"):
+        if getattr(config, key) != getattr(defaults, key):
+            raise UserError(f"{config.run} holds stored tables and no run, so {key} cannot apply. Leave it out.")
+
+
+def _check_plot(names: Sequence[str], suite: Suite) -> None:
+    """The keys that may follow a measure's name are known only once it is measured."""
+    studies = suite.studies
+    for name in names:
+        study, measure = [*name.split("/"), ""][:2]
+        if study not in studies:
+            raise unknown_name("study in plot=[STUDY/MEASURE]", study, studies)
+        if (measures := studies[study].measures) and measure not in measures:
+            raise unknown_name(f"measure of {study}", measure, measures)
+
+
+def _readable_runs(root: Path, config: AnalyzeConfig, warnings: list[str]) -> tuple[list[Found], Opened]:
+    """A run that has learnt both modes is found once in each."""
+    runs, opened, failures = list[Found](), Opened(), list[UserError]()
     for folder in find_runs(root):
         name = folder.path.relative_to(root).as_posix() if folder.path != root else root.resolve().name
         try:
-            run = Run(folder, config.step, "cpu")
+            first = Run(folder, config.step, config.device, test_on=config.test_on)
+            others = [Run(folder, first.step, config.device, mode, config.test_on) for mode in first.modes[1:]]
         except UserError as error:
             failures.append(error)
             warnings.append(f"{name} is left out. {error}")
             continue
-        warnings += [f"{name} is analysed at step {run.step}. {reason}" for reason in run.skipped]
-        if (status := folder.info().get("status")) != "finished":
-            warnings.append(
-                f"{name} has not finished training ({status}): it is at step {run.step} of {run.config.train.steps}."
-            )
-        values = {key: value for key, value in flatten(plain(run.config)).items() if key not in CIRCUMSTANCES}
-        # A run that is behind the others, or on another text under the same name, is not one more seed of them.
-        extra = {"step": run.step, "corpus.sha256": str(folder.info().get("corpus_sha256"))[:8]}
-        runs.append(Found(name, folder, run.step, values | extra))
+        warnings += _doubts(first, name)
+        for run in (first, *others):
+            runs.append(_found(run, f"{name}/{run.mode}" if others else name))
+            if len(opened) < KEPT_OPEN:
+                opened[runs[-1].name] = run
     if not runs:
         raise failures[0]
-    return runs
+    return runs, opened
 
 
-def _compared_keys(runs: Sequence[Found], group_by: Sequence[str] | None, warnings: list[str]) -> list[str]:
-    """The settings that split runs into groups, beside the mode: by default, all that differ but the seed."""
-    known = list(runs[0].settings)
-    varied = [
-        key for key in known if key not in ("mode", "seed") and len({str(run.settings.get(key)) for run in runs}) > 1
-    ]
-    keys: list[str] = []
-    for key in group_by or ():
-        key = key if key in known or f"{key}.name" not in known else f"{key}.name"
-        if key not in known:
-            raise unknown_name("setting to group by", key, known)
-        keys += [key] * (key != "mode")
-
-    def splits_further(key: str) -> bool:
-        def groups(by: Sequence[str]) -> int:
-            return len({tuple(str(run.settings.get(name)) for name in by) for run in runs})
-
-        return groups([*keys, key]) > groups(keys)
-
-    # A key that only follows others, as the step follows train.steps, would just lengthen the labels.
-    for key in varied:
-        if group_by is None and splits_further(key):
-            keys.append(key)
-    if mixed := [key for key in varied if splits_further(key)]:
-        warnings.append(f"Runs that differ in {', '.join(mixed)} may be pooled here, as group_by leaves that out.")
-    return keys
+def _doubts(run: Run, name: str) -> list[str]:
+    doubts = [*run.warnings, *(f"{name} is analysed at step {run.step}. {reason}" for reason in run.skipped)]
+    if (status := run.folder.info().get("status")) != "finished":
+        doubts.append(
+            f"{name} has not finished training ({status}): it is at step {run.step} of {run.config.train.steps}."
+        )
+    return doubts
 
 
-def _case(run: Found, keys: Sequence[str], config: AnalyzeConfig) -> Case:
-    values, info = run.settings, run.folder.info()
-    variant = ", ".join(f"{key.removesuffix('.name')}={values.get(key)}" for key in keys)
+def _found(run: Run, name: str) -> Found:
+    info = run.folder.info()
+    values = {key: value for key, value in flatten(plain(run.config)).items() if key not in CIRCUMSTANCES}
+    # A run on another text under the same name is not one more seed of the others.
+    values["corpus.sha256"] = str(info.get("corpus_sha256"))[:8]
+    values[CODE] = "+".join(digest[:8] for digest in info.get("code_sha256", ())) or None
+    is_final = info.get("status") == "finished" and run.step >= _last_step(run.folder)
+    return Found(name, run.folder, run.mode, run.step, is_final, values)
+
+
+def _last_step(folder: RunFolder) -> int:
+    """Of training, which may have gone on beyond the last checkpoint that is left."""
+    steps = folder.steps()
+    with suppress(UserError):
+        steps += [row["step"] for row in folder.metrics()]
+    return max(steps)
+
+
+def _case(run: Found, keys: Sequence[str], config: AnalyzeConfig, opened: Opened) -> Case:
+    values = run.settings
+    tested = {f"test_on.{key}": value for key, value in flatten(config.test_on or {}).items()}
+    apart = {"mode": values["mode"]} if values["mode"] != run.mode else {}
+    apart |= {key: values.get(key) for key in keys} | tested
+    variant = ", ".join(variant_part(key, value) for key, value in apart.items())
 
     def open_context() -> Context:
-        return Run(run.folder, run.step, config.device).context(config.study)
+        model = opened.get(run.name) or Run(run.folder, run.step, config.device, run.mode, config.test_on)
+        return replace(model.context(config.study), history=partial(_history, run))
 
+    label = RunLabel(run.name, run.mode, values["seed"], variant)
+    facts = _facts(run) | {key: str(value) for key, value in tested.items()}
+    return Case(label, open_context, facts, settings=values, is_small=True)
+
+
+def _facts(run: Found) -> dict[str, str]:
+    values, info = run.settings, run.folder.info()
     trained_on = [
         f"{attempt['device']} ({attempt.get('device_name')}), {attempt.get('precision')}"
         for attempt in (info, info.get("resumed_with", {}))
         if "device" in attempt
     ]
     facts = {
-        "step": f"{run.step} of {values['train.steps']}",
+        "step": f"{run.step}, the last" if run.is_final else f"{run.step} of {values['train.steps']}",
         "task": values["task.name"],
         "model": f"{values['model.layers']} layers, {values['model.heads']} heads, width {values['model.width']}",
         "trained on": ", then ".join(dict.fromkeys(trained_on)),
     }
     if "corpus.name" in values:
-        facts |= {
-            "corpus": f"{values['corpus.name']} ({values['corpus.sha256']})",
-            "window": str(values["task.window"]),
-        }
-    return Case(RunLabel(run.name, values["mode"], values["seed"], variant), open_context, facts)
+        facts["corpus"] = f"{values['corpus.name']} ({values['corpus.sha256']})"
+        facts["window"] = str(values["task.window"])
+    return facts
 
 
-def _fingerprint(runs: Sequence[Found], study: StudySettings) -> str:
-    """Changes with the runs, their checkpoints, the study's settings, and the code."""
+def _history(run: Found) -> list[Row]:
+    """What training logged of this mode up to the step, and then a row for each level that it had `mastered`."""
+    rows = run.folder.metrics()
+    with suppress(UserError):  # Only a finished run has a summary, and only the table of levels needs it.
+        for level in run.folder.summary().get("mastered") or ():
+            rows.append({"mastered" if key == "level" else key: value for key, value in level.items()})
+    other = "nonthinking/" if run.mode == "thinking" else "thinking/"
+    return [
+        {key.removeprefix(f"{run.mode}/"): value for key, value in row.items() if not key.startswith(other)}
+        for row in rows
+        if row["step"] <= run.step
+    ]
+
+
+def _fingerprint(runs: Sequence[Found], config: AnalyzeConfig) -> str:
+    """Changes with the runs, their checkpoints, the inputs, the study's settings, and the code that measures."""
     files = [[run.folder.checkpoint(step).stat() for step in run.folder.steps() if step <= run.step] for run in runs]
     return fingerprint(
         [(run.name, run.settings) for run in runs],
         [[(file.st_size, file.st_mtime_ns) for file in checkpoints] for checkpoints in files],
-        plain(replace(study, name="all")),
+        [_logged_rows(run) for run in runs],
+        config.test_on,
+        plain(replace(config.study, name="all")),
     )
+
+
+def _logged_rows(run: Found) -> int | None:
+    """A log or a summary that has been restored changes the learning curves."""
+    with suppress(UserError):
+        return len(_history(run))
+    return None
+
+
+def _tell_wandb(runs: Sequence[Found], analysis: Analysis, suite: Suite, config: AnalyzeConfig) -> None:
+    summaries = analysis.summaries(list(suite.studies.values()))
+    chosen = {key: value for key, value in plain(config.wandb).items() if value is not None}
+    for folder in dict.fromkeys(run.folder for run in runs):
+        summary, contexts = {}, {}
+        for run, case in zip(runs, analysis.cases, strict=True):
+            if run.folder == folder:
+                mode = f"{run.mode}/" if run.settings["mode"] != run.mode else ""
+                step = "" if run.is_final else f"step={run.step}/"
+                tested = "".join(f"{key}={value}/" for key, value in flatten(config.test_on or {}).items())
+                prefix = f"analysis/{step}{tested}{mode}"
+                summary |= {prefix + name: value for name, value in summaries[run.name].items()}
+                contexts[prefix] = case.open()
+        add_analysis(folder, chosen, analysis.store.folder, summary, contexts)

@@ -8,10 +8,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 
-from toylab.jobs.code import LOADED
+from toylab import user_code
+from toylab.jobs.measuring_code import measuring_code
 from toylab.jobs.overrides import PACKAGE
 
 LIBRARIES = ("toylab", "torch", "numpy", "scipy", "scikit-learn", "pandas", "safetensors", "hydra-core")
+ONLY_PRESENTS = (
+    "toylab/cli/",
+    "toylab/report/",
+    "toylab/studies/page/",
+    "toylab/studies/claims.py",
+    "toylab/studies/verdicts.py",
+    "toylab/studies/wording.py",
+)
 
 
 def versions() -> dict[str, str | None]:
@@ -36,6 +45,19 @@ def source_hash(packages: Sequence[str] = ("toylab", "pretrained_bridge")) -> st
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
+def measuring_hash() -> str:
+    """Of all our source that a table can depend on. Editing a caption, a figure or a claim leaves it as it is."""
+    digest = hashlib.sha256()
+    for path in sorted([*PACKAGE.rglob("*.py"), *(PACKAGE.parent / "pretrained_bridge").rglob("*.py")]):
+        name = path.relative_to(PACKAGE.parent).as_posix()
+        if not name.startswith(ONLY_PRESENTS):
+            source = path.read_bytes()
+            digest.update(measuring_code(source) if name.startswith("toylab/studies/") else source)
+    return digest.hexdigest()
+
+
 def fingerprint(*inputs: object) -> str:
-    """Changes with the inputs, the libraries' versions, our source, and the user's `code`."""
-    return hashlib.sha256(json.dumps([*inputs, versions(), source_hash(), sorted(LOADED)]).encode()).hexdigest()
+    """Changes with the inputs, the libraries' versions, the source that measures, and the user's `code`."""
+    return hashlib.sha256(
+        json.dumps([*inputs, versions(), measuring_hash(), user_code.identity()]).encode()
+    ).hexdigest()

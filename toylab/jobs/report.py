@@ -1,27 +1,84 @@
-"""Takes an analysis through its studies to its report, showing progress."""
+"""Takes an analysis through its studies to its report, and says what it had to skip."""
 
+import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from toylab.devices import cpu_threads
+from toylab.errors import UserError
+from toylab.jobs.overrides import PACKAGE
 from toylab.jobs.progress import Bar
-from toylab.studies.analysis import Analysis
+from toylab.studies.analysis import Analysis, Reasons
+from toylab.studies.description import Description
+from toylab.studies.page import write_page
 from toylab.studies.registry import Suite
+from toylab.studies.store import Store
 from toylab.studies.study import Study
 
 
 def measure_and_report(
-    analysis: Analysis, suite: Suite, studies: Sequence[Study], title: str, bar: Bar, warnings: Sequence[str] = ()
+    analysis: Analysis,
+    suite: Suite,
+    studies: Sequence[Study],
+    title: str,
+    bar: Bar,
+    warnings: Sequence[str] = (),
+    plot: Sequence[str] = (),
 ) -> Path:
-    analysis.store.folder.mkdir(parents=True, exist_ok=True)
+    """Run the studies that are not yet stored, and return the report's path. Raises if none measures anything."""
+    check_folder(analysis.store, studies)
+    for warning in warnings:
+        warn(warning)
     to_do = [study for study in studies if not analysis.is_done(study)]
+    foreseen = analysis.misfits(to_do)
+    for name, reasons in foreseen.items():
+        _say_skipped(name, reasons, analysis)
+
+    analysis.store.folder.mkdir(parents=True, exist_ok=True)
     bar.start_at(0, len(to_do) * len(analysis.cases))
+    with cpu_threads(torch.get_num_threads()), bar.shown():
+        for study in to_do:
+            bar.say(study.name)
+            analysis.measure(study, partial(bar.advance, study.name))
+
+    outcomes = {study.name: analysis.skipped(study) for study in studies}
+    for name, (reasons, _) in outcomes.items():
+        _say_skipped(name, {why: runs for why, runs in reasons.items() if why not in foreseen.get(name, ())}, analysis)
+    every = list(suite.studies.values())
+    description = replace(
+        analysis.describe(title, suite.spec.name, every, warnings), about=suite.spec.about, plot=[*plot]
+    )
+    path = draw(analysis.store, description, every)
+    if not any(measured for _, measured in outcomes.values()):
+        name, (reasons, _) = next(iter(outcomes.items()))
+        raise UserError(f"Nothing could be measured. {name}: {next(iter(reasons))} Choose another study or model.")
+    return path
+
+
+def draw(store: Store, description: Description, studies: Sequence[Study]) -> Path:
+    """Make the report from the stored tables, and return its path."""
     with cpu_threads(torch.get_num_threads()):
-        with bar.shown():
-            for study in to_do:
-                bar.say(study.name)
-                analysis.measure(study, partial(bar.advance, study.name))
-        return analysis.report(title, list(suite.studies.values()), warnings)
+        path, warnings = write_page(store, description, studies)
+    for warning in (*warnings, *store.files.set_aside):
+        warn(warning)
+    return path
+
+
+def check_folder(store: Store, studies: Sequence[Study]) -> None:
+    if store.folder.resolve().is_relative_to(PACKAGE):
+        raise UserError("An analysis is never written into toylab's own package. Give a folder for it, as out=DIR.")
+    store.check_free(study.name for study in studies)
+
+
+def warn(text: str) -> None:
+    print(f"Warning: {text}", file=sys.stderr)
+
+
+def _say_skipped(study: str, reasons: Reasons, analysis: Analysis) -> None:
+    for reason, runs in reasons.items():
+        whose = "" if len(runs) == len(analysis.cases) else f" for {', '.join(runs)}"
+        print(f"Skipping {study}{whose}: {reason}", file=sys.stderr)

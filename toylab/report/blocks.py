@@ -148,7 +148,28 @@ class Attention:
         return {"missingCode": _MISSING_CODE, "examples": examples}
 
 
-Block = Note | Chart | Table | Attention
+@dataclass(frozen=True)
+class Transcript:
+    """A prompt in pieces, each with whether it is marked; a right output; and the model's, if that is known."""
+
+    title: str
+    prompt: Sequence[tuple[str, bool]]
+    gold: str
+    output: str | None = None
+    correct: bool = False
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Sentences, each with the name of the section that holds its evidence."""
+
+    title: str
+    sentences: Sequence[tuple[str, str]]
+    caption: str = ""
+    folded: bool = False
+
+
+Block = Note | Chart | Table | Attention | Transcript | Findings
 
 
 @dataclass(frozen=True)

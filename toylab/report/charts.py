@@ -57,6 +57,15 @@ def grid(rows: int, columns: int, height: float = 2.7, **options: Any) -> tuple[
     return figure, panels
 
 
+def wrapped_grid(count: int, height: float = 2.7) -> tuple[Panels, list[Axes]]:
+    """A figure with so many panels, at most three to a row."""
+    columns = 2 if count == 4 else min(max(count, 1), 3)
+    figure, panels = grid(math.ceil(count / columns), columns, height)
+    for axes in panels.flat[count:]:
+        axes.remove()
+    return figure, list(panels.flat[:count])
+
+
 def label(axes: Axes, title: str, x: str = "", y: str = "") -> None:
     """Name a panel and its axes. An axis that is not named keeps the label that its drawing gave it."""
     room = int(_inches_wide(axes) / (1.15 * LETTER_INCHES))
@@ -75,10 +84,17 @@ def lines(
     chance: float | None = None,
     log: bool = False,
 ) -> None:
-    """A line with a band for each value of `series`, over a dotted line at `chance`. `log` is for the x axis."""
+    """A line with a band for each value of `series`, over a dotted line at `chance`. `log` is for the x axis.
+
+    Where runs ended at different steps, the line joins only the steps that all reached. The others are hollow points.
+    """
     if _is_empty(axes, rows):
         return
     for name, look, line in _series(axes, rows, series):
+        if x == "step" and "runs" in line:
+            reached_by_all = line["runs"] == line["runs"].max()
+            some, line = line[~reached_by_all], line[reached_by_all]
+            axes.plot(some[x], some["value"], look.marker, ms=3, color=look.colour, fillstyle="none")
         at, value, low, high = line.sort_values(x)[[x, "value", "low", "high"]].to_numpy(float).T
         marker = look.marker if len(at) <= MOST_MARKERS else ""
         axes.plot(at, value, ls=look.dash, marker=marker, ms=3, color=look.colour, label=name)
@@ -88,6 +104,23 @@ def lines(
             axes.vlines(at, low, high, color=look.colour, alpha=0.5)
     _number_line(axes, rows[x], log)
     _finish(axes, rows, x, share, chance)
+
+
+def seeds(axes: Axes, rows: pd.DataFrame, x: str, series: str = "group", share: bool = True) -> None:
+    """A line for each run, in its series' colour, from rows that are not pooled. A lone run has its band."""
+    if _is_empty(axes, rows):
+        return
+    for name, look, of_series in _series(axes, rows, series):
+        runs = [run.sort_values(x) for _, run in of_series.groupby("run", sort=False)]
+        for run in runs:
+            at, value, low, high = run[[x, "value", "low", "high"]].to_numpy(float).T
+            weight: dict[str, Any] = {"lw": 1.5} if len(runs) == 1 else {"lw": 1, "alpha": 0.8}
+            marker = look.marker if len(at) == 1 else ""
+            axes.plot(at, value, ls=look.dash, marker=marker, ms=3, color=look.colour, label=name, **weight)
+            if len(runs) == 1:
+                axes.fill_between(at, low, high, color=look.colour, alpha=0.15, lw=0)
+    _number_line(axes, rows[x], log=False)
+    _finish(axes, rows, x, share, chance=None)
 
 
 def bars(
@@ -103,7 +136,7 @@ def bars(
         value, low, high = bar[["value", "low", "high"]].to_numpy(float).T
         axes.bar(at, value, width, color=look.colour, hatch=look.hatch, edgecolor="white", lw=0, label=name)
         axes.vlines(at, low, high, color="black", lw=1)
-    _name_categories(axes, [_tick_name(x, category) for category in categories])
+    name_categories(axes, [_tick_name(x, category) for category in categories])
     _finish(axes, rows, x, share, chance)
 
 
@@ -270,7 +303,7 @@ def _short_number(number: float) -> str:
     return f"{number:,.0f}" if 1000 <= abs(number) < 1e6 else f"{number:.3g}"
 
 
-def _name_categories(axes: Axes, names: Sequence[str]) -> None:
+def name_categories(axes: Axes, names: Sequence[str]) -> None:
     """Names wrap under their bars, or lean if a word is too long for that."""
     room = max(int(_inches_wide(axes) / len(names) / LETTER_INCHES), 1)
     names = [words(name) for name in names]

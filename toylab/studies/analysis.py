@@ -1,30 +1,24 @@
-"""Runs studies over many models, and makes one report of all that has been measured."""
+"""Runs studies over many models, and stores their tables."""
 
-import hashlib
-import json
-import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from toylab.errors import NotMeasurable
-from toylab.files import write_atomically
-from toylab.report import Block, Note, Section, Table, write_report
-from toylab.studies import charts
-from toylab.studies.claims import judge
-from toylab.studies.results import Results, RunLabel
+from toylab.studies import worked_example
+from toylab.studies.description import Description, RunFacts
+from toylab.studies.names import flat_names
+from toylab.studies.results import RunLabel
 from toylab.studies.store import Store, estimates_file
-from toylab.studies.study import Context, Part, Row, Study, stack
+from toylab.studies.study import Context, Row, Study, stack
 
-INTERVALS = (
-    "Intervals are 95%. A single run has Wilson's interval or a bootstrap over its blocks. A group of runs has "
-    "Student's t across them, or their mean interval where that is wider. Heads and layers are chosen on the "
-    "selection split, and measured on the evaluation split."
-)
+NOT_MEASURED = "Not measured. "
+Reasons = dict[str, list[str]]
+"""Each reason, with the runs that it holds for."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +30,10 @@ class Case:
     facts: Mapping[str, str]
     columns: Mapping[str, str] = field(default_factory=dict)
     """What every row of its tables must say."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """By dotted key, for a run that was trained here."""
+    is_small: bool = False
+    """Whether opening it, and generating one output, costs next to nothing."""
 
 
 @dataclass(frozen=True)
@@ -49,95 +47,98 @@ class Analysis:
     store: Store
     fingerprint: str
     paper: str | None = None
+    model: str = ""
+    """The name of a pretrained model."""
 
     def is_done(self, study: Study) -> bool:
         return self.store.has(study.name, self.fingerprint)
 
+    def misfits(self, studies: Sequence[Study]) -> dict[str, Reasons]:
+        """By study, why runs will be skipped, as far as that is known before the work."""
+        found: dict[str, Reasons] = defaultdict(lambda: defaultdict(list))
+        for case in self.cases:
+            if case.is_small and studies:
+                context = case.open()
+                for study in studies:
+                    try:
+                        study.check(context)
+                    except NotMeasurable as reason:
+                        found[study.name][str(reason)].append(case.label.name)
+        return found
+
     def measure(self, study: Study, after_each: Callable[[], None] = lambda: None) -> None:
         parts: dict[str, list[pd.DataFrame]] = defaultdict(list)
-        notes: dict[str, list[str]] = defaultdict(list)
+        notes: Reasons = defaultdict(list)
+        examples: list[Row] = []
+        needs_examples = not self.store.has(worked_example.NAME, self.fingerprint)
         for case in self.cases:
-            run = case.label.name
-            context = replace(case.open(), publish=self._publisher(study, case), keep=partial(self._keep, study, run))
-            try:
-                tables, estimates = study.run(context)
-            except NotMeasurable as reason:
-                context.notes.append(f"Not measured. {reason}")
-            else:
-                for name, table in (tables | {estimates_file(study.name): estimates}).items():
-                    if len(table):
-                        parts[name].append(table.assign(run=run, **case.columns)[["run", *case.columns, *table]])
+            context = self._open(study, case)
+            for name, table in _tables(study, context):
+                columns = {"run": case.label.name, **case.columns}
+                parts[name].append(table.assign(**columns)[[*columns, *(c for c in table if c not in columns)]])
             for note in dict.fromkeys(context.notes):
-                notes[note].append(run)
+                notes[note].append(case.label.name)
+            if needs_examples:  # Taken here, as a large model is not worth loading again for it.
+                with suppress(NotMeasurable):
+                    examples.append({"run": case.label.name} | worked_example.worked_example(context, case.is_small))
             del context  # Before the next model is loaded.
             after_each()
+        if needs_examples:
+            self.store.save(worked_example.NAME, self.fingerprint, {worked_example.FILE: pd.DataFrame(examples)}, {})
         self.store.save(study.name, self.fingerprint, {name: stack(frames) for name, frames in parts.items()}, notes)
-        shutil.rmtree(self.store.in_progress, ignore_errors=True)
+        self.store.clear_progress(study.name, [case.label.name for case in self.cases])
 
-    def _keep(self, study: Study, run: str, name: str, measure: Callable[[], Part]) -> Part:
-        key = hashlib.sha256(json.dumps([self.fingerprint, study.name, run, name]).encode()).hexdigest()
-        path = self.store.in_progress / f".{key}.json"
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, json.dumps(measure()))
-        return json.loads(path.read_bytes())
-
-    def _publisher(self, study: Study, case: Case) -> Callable[[pd.DataFrame], None]:
-        """A study that is started again gives all its rows again, the finished ones at once."""
-        path = self.store.in_progress / f"{study.name}-{Path(case.label.name).name}.jsonl"
-        path.unlink(missing_ok=True)
+    def _open(self, study: Study, case: Case) -> Context:
+        # A study that is started again gives all its rows again, the finished ones at once.
+        early_rows = self.store.early_rows(study.name, case.label.name)
+        early_rows.unlink(missing_ok=True)
 
         def publish(rows: pd.DataFrame) -> None:
-            path.parent.mkdir(exist_ok=True)
-            rows.assign(**case.columns).to_json(path, orient="records", lines=True, mode="a")
+            early_rows.parent.mkdir(exist_ok=True)
+            rows.assign(**case.columns).to_json(early_rows, orient="records", lines=True, mode="a")
 
-        return publish
+        key = [self.fingerprint, study.name, case.label.name]
+        return replace(case.open(), publish=publish, keep=lambda name, measure: self.store.keep([*key, name], measure))
 
-    def report(self, title: str, studies: Sequence[Study], warnings: Sequence[str] = ()) -> Path:
-        """Pool the finished studies, write their summaries and the claims, and make the page."""
-        sections: list[Section] = []
-        claims: list[Row] = []
+    def skipped(self, study: Study) -> tuple[Reasons, bool]:
+        """Why a finished study has no number for some runs, and whether it has one for any."""
+        record = self.store.record(study.name)
+        estimates = self.store.results(record, study.name, []).estimates
+        without = {case.label.name for case in self.cases} - set(estimates.dropna(subset="value")["run"])
+        reasons: Reasons = defaultdict(list)
+        for run in (case.label.name for case in self.cases if case.label.name in without):
+            notes = [note.removeprefix(NOT_MEASURED) for note, runs in record["notes"].items() if run in runs]
+            details = estimates[estimates["run"] == run].get("detail", pd.Series()).dropna().unique()
+            reasons[" ".join(notes) or f"It found no data{''.join(f': {why}' for why in details[:1])}."].append(run)
+        return reasons, len(without) < len(self.cases)
+
+    def summaries(self, studies: Sequence[Study]) -> dict[str, dict[str, float]]:
+        """Each run's stored measures by their flat names, but for those of single heads and of earlier steps."""
+        found: dict[str, dict[str, float]] = defaultdict(dict)
         for study in filter(self.is_done, studies):
-            blocks: list[Block] = list(self._notes(study))
-            if results := self.store.results(study.name, [case.label for case in self.cases]):
-                self.store.write({f"{study.name}_summary.csv": results.pooled, **study.derive(results)})
-                blocks += study.show(results)
-            claims += judge(study.claims if self.paper else (), results or self._no_results())
-            sections.append(Section(study.name, study.title, blocks))
-        if stale := [study.name for study in studies if self.store.has_any(study.name) and not self.is_done(study)]:
+            rows = self.store.results(self.store.record(study.name), study.name, []).estimates.dropna(subset="value")
+            rows = rows[rows.filter(["head", "step"]).isna().all(axis="columns")]
+            for name, run, value in zip(flat_names(rows), rows["run"], rows["value"], strict=True):
+                found[run][f"{study.name}/{name}"] = value
+        return found
+
+    def describe(self, title: str, task: str, studies: Sequence[Study], warnings: Sequence[str]) -> Description:
+        """All that has been measured of these studies under the fingerprint, whenever that was."""
+        names = [worked_example.NAME, *(study.name for study in studies)]
+        records = {name: self.store.record(name) for name in names if self.store.has(name, self.fingerprint)}
+        if stale := [study.name for study in studies if study.name not in records and self.store.record(study.name)]:
             earlier = f"This folder's files for {', '.join(stale)} come from other checkpoints, settings or code."
             warnings = [*warnings, f"{earlier} They are not part of this report."]
-        runs = pd.DataFrame({"run": case.label.name, "group": case.label.group, **case.facts} for case in self.cases)
-        opening: list[Block] = [
-            *(Note(text, warning=True) for text in warnings),
-            Table("Runs", runs),
-            Note(INTERVALS),
-        ]
-        overview = [Section("runs", "Runs", opening)]
-        if claims:
-            self.store.write({"claims.csv": pd.DataFrame(claims)})
-            overview.append(Section("claims", "Claims", list(_claim_tables(pd.DataFrame(claims), self.paper))))
-        return write_report(self.store.folder, title, overview + sections)
-
-    def _no_results(self) -> Results:
-        estimates = pd.DataFrame(columns=["run", "measure", "value", "low", "high", "n"])
-        return Results([case.label for case in self.cases], estimates, self.store.read)
-
-    def _notes(self, study: Study) -> Iterator[Note]:
-        for note, runs in self.store.notes(study.name).items():
-            yield Note(
-                f"{'Every run' if len(runs) == len(self.cases) > 1 else ', '.join(runs)}: {note}",
-                warning=True,
-            )
+        runs = [RunFacts(case.label, dict(case.facts), dict(case.settings)) for case in self.cases]
+        return Description(title, task, runs, records, paper=self.paper, model=self.model, warnings=[*warnings])
 
 
-def _claim_tables(claims: pd.DataFrame, paper: str | None) -> Iterator[Table]:
-    for variant, rows in claims.groupby("variant", sort=False):
-        shown = charts.readable(rows, ["claim", "paper", "rule"]).rename(columns={"estimate [95% interval]": "here"})
-        yield Table(
-            f"The paper's findings{f' ({variant})' if variant else ''}",
-            shown.assign(verdict=rows["verdict"].to_numpy(), remark=rows["remark"].to_numpy()),
-            "claims.csv",
-            f"Each finding of {paper} is one quantity. It holds if its whole "
-            "interval meets the rule, does not hold if none of the interval does, and is undecided otherwise.",
-        )
+def _tables(study: Study, context: Context) -> Iterator[tuple[str, pd.DataFrame]]:
+    try:
+        tables, estimates = study.run(context)
+    except NotMeasurable as reason:
+        context.notes.append(f"{NOT_MEASURED}{reason}")
+        return
+    for name, table in (tables | {estimates_file(study.name): estimates}).items():
+        if len(table):
+            yield name, table

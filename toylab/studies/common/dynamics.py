@@ -10,6 +10,7 @@ import pandas as pd
 from toylab.errors import NotMeasurable, unknown_name
 from toylab.report import Block, Chart
 from toylab.studies import charts
+from toylab.studies.names import flat_names
 from toylab.studies.results import ESTIMATE, Results, Tables
 from toylab.studies.study import Context, Part, Row, Study, stack
 
@@ -28,12 +29,11 @@ def live_metrics(studies: Sequence[Study], context: Context) -> dict[str, float]
     metrics = {}
     for study, estimates in snapshot(studies, context):
         prefix = ["teacher_forced"] * study.teacher_forced + [study.name] * (study.name != "behavior")
-        for row in estimates.convert_dtypes().to_dict("records"):
-            keys = [str(value) for key, value in row.items() if key not in (*ESTIMATE, "detail") and value is not None]
-            if row["value"] is not None:
-                metrics["/".join(prefix + keys).replace(" ", "_")] = float(row["value"])
-            if keys == ["accuracy"]:
-                metrics["evaluated"] = row["n"]
+        for name, row in zip(flat_names(estimates), estimates.itertuples(), strict=True):
+            if pd.notna(row.value):
+                metrics["/".join([*prefix, name])] = float(row.value)
+            if name == "accuracy":
+                metrics["evaluated"] = int(row.n)
     return metrics
 
 
@@ -51,9 +51,11 @@ class Dynamics(Study):
                 raise unknown_name("study to follow over training", name, self._studies)
         return [self._studies[name] for name in dict.fromkeys(names)]
 
-    def measure(self, context: Context) -> Tables:
+    def check(self, context: Context) -> None:
         if len(context.checkpoints) < 2:
             raise NotMeasurable("It needs at least two checkpoints.")
+
+    def measure(self, context: Context) -> Tables:
         studies = self.select(context.settings.over or self._usual)
         settings = replace(context.settings, blocks=context.settings.dynamics_blocks)
 
@@ -76,20 +78,18 @@ class Dynamics(Study):
 
 
 def other_studies(results: Results, drawn: Sequence[str]) -> Iterator[Chart]:
-    """The first few figures of each study, in the order in which it gives them."""
-    for study, rows in results.pooled.groupby("study", sort=False):
+    """The first few measures of each study, in the order in which it gives them."""
+    every = results.by_run
+    if "head" in every:
+        every = every[every["head"].isna()]
+    for study, rows in every.groupby("study", sort=False):
         if study in drawn:
             continue
-        keys = rows.drop(columns=["group", "study", "step", "runs", "detail", *ESTIMATE])
-        names = [
-            ", ".join(f"{v:g}" if isinstance(v, float) else v for v in row if pd.notna(v)) for row in keys.to_numpy()
-        ]
+        names = flat_names(rows.drop(columns=["group", "seed", "study", "step"]))
         curves = list(rows.groupby(pd.Series(names, index=rows.index), sort=False))[:MOST_CURVES]
-        figure, panels = charts.grid(math.ceil(len(curves) / 3), min(len(curves), 3), height=2.3)
-        for axes in panels.flat[len(curves) :]:
-            axes.set_axis_off()
-        for (name, curve), axes in zip(curves, panels.flat, strict=False):
-            charts.lines(axes, curve, "step", share=curve["value"].dropna().between(0, 1).all())
-            charts.label(axes, name, "step")
-        reading = f"Up to {MOST_CURVES} of the study's figures at each checkpoint. The table has them all."
-        yield Chart(f"dynamics_{study}", f"During training: {study}", reading, "dynamics_summary.csv", figure)
+        figure, panels = charts.wrapped_grid(len(curves), height=2.3)
+        for (name, curve), axes in zip(curves, panels, strict=True):
+            charts.seeds(axes, curve, "step", share=curve["value"].dropna().between(0, 1).all())
+            charts.label(axes, charts.words(name.replace("/", ", ")), "step")
+        reading = f"Up to {MOST_CURVES} of the study's measures at each checkpoint, for each run. The table has all."
+        yield Chart(f"dynamics_{study}", f"During training: {study}", reading, "dynamics_by_run.csv", figure)

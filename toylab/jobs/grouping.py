@@ -1,0 +1,84 @@
+"""Which runs are seeds of one recipe, and which are the same seed over again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from toylab.errors import unknown_name
+from toylab.runs import RunFolder
+from toylab.tasks.task import Mode
+
+CODE = "code.sha256"
+FINAL = "final"
+
+
+@dataclass(frozen=True)
+class Found:
+    """A run that can be read, in one mode, at the step that will be analysed."""
+
+    name: str
+    folder: RunFolder
+    mode: Mode
+    step: int
+    is_final: bool
+    """Whether training ended at that step."""
+    settings: dict[str, Any]
+
+
+def distinct(runs: Sequence[Found], warnings: list[str]) -> list[Found]:
+    """One run for each seed of each recipe: the one that is furthest on, and of those the first."""
+    kept: dict[str, Found] = {}
+    for run in sorted(runs, key=lambda run: (-run.step, len(run.name))):
+        first = kept.setdefault(_recipe_and_seed(run), run)
+        if first is not run:
+            is_copy = first.folder.info().get("id") == run.folder.info().get("id")
+            relation = "is a copy of" if is_copy else "has the same settings and seed as"
+            warnings.append(f"{run.name} {relation} {first.name}. They count once, so only {first.name} is analysed.")
+    return [run for run in runs if kept[_recipe_and_seed(run)] is run]
+
+
+def comparable(runs: Sequence[Found]) -> list[Found]:
+    """The runs with just those settings that may set them apart.
+
+    A run that is behind the others is not one more seed of them, but finished runs are, wherever each ended. An edit
+    of a `code` file between two seeds may be anything; one seed trained under both versions is a comparison.
+    """
+    final_steps = {run.step for run in runs if run.is_final}
+    compares_code = len({_recipe_and_seed(run, ignoring=CODE) for run in runs}) < len(runs)
+
+    def settings(run: Found) -> dict[str, Any]:
+        kept = {key: value for key, value in run.settings.items() if key != CODE or compares_code}
+        return kept | {"step": FINAL if run.is_final and len(final_steps) > 1 else run.step}
+
+    return [replace(run, settings=settings(run)) for run in runs]
+
+
+def compared_keys(runs: Sequence[Found], group_by: Sequence[str] | None, warnings: list[str]) -> list[str]:
+    """The settings that split runs into groups, beside the mode: by default, all that differ but the seed."""
+    known = list(dict.fromkeys(key for run in runs for key in run.settings))
+
+    def groups(keys: Sequence[str]) -> int:
+        return len({tuple(str(run.settings.get(key)) for key in keys) for run in runs})
+
+    keys: list[str] = []
+    for given in group_by or ():
+        key = f"{given}.name" if given not in known and f"{given}.name" in known else given
+        if key not in known:
+            raise unknown_name("setting to group by", key, known)
+        if key != "mode":
+            keys.append(key)
+
+    # A key that only follows others, as the step follows train.steps, would just lengthen the labels.
+    varied = [key for key in known if key not in ("mode", "seed")]
+    if group_by is None:
+        for key in varied:
+            if groups([*keys, key]) > groups(keys):
+                keys.append(key)
+    if mixed := [key for key in varied if groups([*keys, key]) > groups(keys)]:
+        warnings.append(f"Runs that differ in {', '.join(mixed)} may be pooled here, as group_by leaves that out.")
+    return keys
+
+
+def _recipe_and_seed(run: Found, ignoring: str = "") -> str:
+    """`experiment` only names the preset from which the other settings came."""
+    return str([run.mode, *(item for item in sorted(run.settings.items()) if item[0] not in ("experiment", ignoring))])

@@ -1,0 +1,131 @@
+"""A report from stored tables alone: one analysis drawn again, or those of several models joined."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pandas as pd
+
+from toylab.errors import UserError
+from toylab.jobs.report import check_folder, draw, warn
+from toylab.runs import analysis_folder
+from toylab.studies import worked_example
+from toylab.studies.description import Description, RunFacts
+from toylab.studies.registry import suite_of
+from toylab.studies.results import RunLabel
+from toylab.studies.store import DESCRIPTION, Store
+from toylab.studies.study import stack
+
+JOINED = "joined"
+"""The fingerprint of tables that were copied, which no analysis will take for its own."""
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    store: Store
+    description: Description
+
+    def run_name(self, run: str) -> str:
+        return f"{self.name}/{run}"
+
+
+def stored_below(root: Path) -> list[Path]:
+    """The analysis folder at `root`, or else all below it."""
+    found = []
+    for directory, subdirectories, files in os.walk(root, followlinks=True):
+        subdirectories[:] = sorted(name for name in subdirectories if not name.startswith("."))
+        if DESCRIPTION in files:
+            found.append(Path(directory))
+            subdirectories.clear()
+    return found
+
+
+def report_stored(root: Path, out: Path | None = None, plot: Sequence[str] | None = None) -> Path:
+    """One report on the analysis at `root`, or on all below it, for which no model is needed. Returns its path."""
+    sources = _sources(root)
+    if len(tasks := sorted({source.description.task for source in sources})) > 1:
+        raise UserError(f"{root} holds analyses of {' and '.join(tasks)}. Give a folder with those of one task.")
+    studies = list(suite_of(tasks[0]).studies.values())
+    first = sources[0]
+    store = Store(out or (first.store.folder if len(sources) == 1 else analysis_folder(root)))
+    is_source = any(store.folder.resolve() == source.store.folder.resolve() for source in sources)
+    if is_source and len(sources) > 1:
+        raise UserError(f"{store.folder} is one of the analyses to be joined. Choose another out.")
+    stored = dict.fromkeys(name for source in sources for name in source.description.records)
+    check_folder(store, [] if is_source else [study for study in studies if study.name in stored])
+
+    if len(sources) > 1:
+        description = _join(sources, store, f"toylab: {root.resolve().name}")
+    else:
+        description = first.description if is_source else _copy(first, store)
+    if unknown := stored.keys() - {worked_example.NAME, *(study.name for study in studies)}:
+        warn(f"The stored study {', '.join(sorted(unknown))} cannot be drawn without its file. Pass it as code=FILE.py.")
+    for warning in description.warnings:
+        warn(warning)
+    return draw(store, description if plot is None else replace(description, plot=[*plot]), studies)
+
+
+def _sources(root: Path) -> list[Source]:
+    found = {folder: Description.read(folder / DESCRIPTION) for folder in stored_below(root)}
+    # An earlier joined report holds nothing but copies of the others.
+    found = {folder: description for folder, description in found.items() if not description.sources} or found
+    if not found:
+        raise UserError(f"There is no analysis in {root}. Give a folder that analyze wrote, or one that holds several.")
+    outputs = [(d.model, label.group) for d in found.values() for label in d.labels]
+    by_model = all(description.model for description in found.values()) and len(set(outputs)) == len(outputs)
+    sources: list[Source] = []
+    for folder, description in found.items():
+        store = Store(folder)
+        if changed := [name for name, record in description.records.items() if not store.is_intact(record)]:
+            raise UserError(
+                f"The tables of {changed[0]} in {folder} have changed since its report was made. Analyse that again."
+            )
+        if twin := next((source for source in sources if source.description.records == description.records), None):
+            warn(f"{folder} is a copy of {twin.store.folder}, and is counted once.")
+            continue
+        sources.append(Source(description.model if by_model else folder.relative_to(root).as_posix(), store, description))
+    return sources
+
+
+def _copy(source: Source, store: Store) -> Description:
+    names = [name for record in source.description.records.values() for name in record["tables"]]
+    store.files.write({Path(name).name: (source.store.folder / Path(name).name).read_bytes() for name in names})
+    return replace(source.description, sources=[source.name])
+
+
+def _join(sources: Sequence[Source], store: Store, title: str) -> Description:
+    """Each source becomes a variant of its own, so that no two models are pooled as seeds."""
+    records = {}
+    for study in dict.fromkeys(name for source in sources for name in source.description.records):
+        tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
+        notes: dict[str, list[str]] = defaultdict(list)
+        for source in sources:
+            runs = [label.name for label in source.description.labels]
+            absent = {"tables": {}, "notes": {"This study was not run.": runs}}
+            record = source.description.records.get(study, absent)
+            for name in (Path(name).name for name in record["tables"]):
+                if len(rows := source.store.read(name)):
+                    tables[name].append(rows.assign(run=rows["run"].map(source.run_name)))
+            for note, whose in record["notes"].items():
+                notes[note] += map(source.run_name, whose)
+        store.save(study, JOINED, {name: stack(frames) for name, frames in tables.items()}, notes)
+        records[study] = store.record(study)
+    return replace(
+        sources[0].description,
+        title=title,
+        model="",
+        runs=[_renamed(run, source) for source in sources for run in source.description.runs],
+        records=records,
+        warnings=[f"{source.name}: {text}" for source in sources for text in source.description.warnings],
+        sources=[source.name for source in sources],
+    )
+
+
+def _renamed(run: RunFacts, source: Source) -> RunFacts:
+    label = run.label
+    variant = ", ".join(filter(None, [f"model={source.name}", label.variant]))
+    renamed = RunLabel(source.run_name(label.name), label.mode, label.seed, variant)
+    return RunFacts(renamed, run.facts, run.settings | {"model": source.name})
