@@ -27,7 +27,8 @@ Part = dict[str, list[Any]]
 """A piece of a long study, as JSON can hold it."""
 FEW_HEADS = 64
 """Up to this many, a model's heads are tried one by one."""
-Size = Annotated[int, Field(ge=1, le=100_000)]
+LARGEST_SIZE = 100_000
+Size = Annotated[int, Field(ge=1, le=LARGEST_SIZE)]
 
 
 @settings
@@ -48,6 +49,12 @@ class StudySettings:
     """The studies that `dynamics` runs at each checkpoint. By default, the task's own choice."""
     dynamics_blocks: Size = 10
     """How many blocks `dynamics` uses at each checkpoint."""
+    labels: tuple[str, ...] | None = None
+    """The labels that `probes` looks for; `index` numbers the runs of a span. By default, every label that varies."""
+    spans: tuple[str, ...] | None = None
+    """The spans at which `probes` reads states. By default, `answer_query`."""
+    pairs: Annotated[int, Field(ge=2, le=10_000)] = 40
+    """How many pairs of each kind `discovery` searches on, and how many others it tests on."""
     path_score: Literal["relative", "difference"] = "relative"
     """Whether path patching divides the change in log-probability by the clean one, as the boxes paper does."""
     sparsity: Annotated[float, Field(gt=0, le=1000)] = 0.05
