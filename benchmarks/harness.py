@@ -8,22 +8,17 @@ import time
 from collections.abc import Callable, Mapping
 
 import torch
-from hydra import compose, initialize_config_dir
 
 from toylab.config import RunConfig
 from toylab.devices import choose_device, keep_freed_memory
-from toylab.jobs.overrides import CONF, resolved
-from toylab.settings import parse_settings
+from toylab.jobs.overrides import compose
+from toylab.jobs.request import run_config
 
 DEVICE = choose_device("auto")
 
 
 def preset(*overrides: str) -> RunConfig:
-    with initialize_config_dir(str(CONF), version_base="1.3"):
-        values = resolved(compose("train", [*overrides]))
-    return parse_settings(
-        RunConfig, {key: value for key, value in values.items() if key not in ("out", "resume", "code")}
-    )
+    return run_config(compose("train", overrides))
 
 
 def median_seconds(contestants: Mapping[str, Callable[[], object]], rounds: int, warmup: int = 1) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """A full training step beside transformers' GPT-NeoX of the same shape, with the same loss and optimizer.
 
-GPT-NeoX has no QK-norm and no Muon, so the quick shape is timed without them.
+GPT-NeoX has no QK-norm and no Muon, so the small shapes are timed without them.
 """
 
 import sys
@@ -19,7 +19,7 @@ from toylab.tasks.batch import Batch
 from toylab.tasks.counting.corpus import CorpusSettings, load_corpus
 from toylab.tasks.counting.data import CountingData
 from toylab.training.hardware import Hardware, choose_hardware
-from toylab.training.objective import full_sequence_objective, task_objective, weighted_losses
+from toylab.training.objective import full_sequence_objective, task_objective, teacher_force
 from toylab.training.step import Stepper
 
 PHASES = {"first": 1, "task": 2}
@@ -39,7 +39,7 @@ class Peer(nn.Module):
 def peer_step(model: Decoder, config: RunConfig, hardware: Hardware, compiled: bool) -> Callable[[int, Batch], None]:
     peer = Peer(model).to(DEVICE)
     mode = "reduce-overhead" if DEVICE.type == "cuda" else "default"
-    losses = torch.compile(weighted_losses, mode=mode, dynamic=False) if compiled else weighted_losses
+    losses = torch.compile(teacher_force, mode=mode, dynamic=False) if compiled else teacher_force
     optimizer = torch.optim.AdamW(peer.parameters(), 1e-6, fused=True)
     weights = list(config.train.loss_weights.values())
 
@@ -48,8 +48,8 @@ def peer_step(model: Decoder, config: RunConfig, hardware: Hardware, compiled: b
         first = number == PHASES["first"]
         objective = full_sequence_objective(batch, len(weights)) if first else task_objective(batch, weights)
         with hardware.autocast():
-            loss = losses(peer, batch.tokens, objective.weights, objective.first_target)[0]
-        loss.backward()
+            terms, _ = losses(peer, batch.tokens, objective.weights, objective.first_target)
+        terms[0].backward()
         nn.utils.clip_grad_norm_(peer.parameters(), config.optim.clip, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
@@ -103,5 +103,5 @@ def compare(shape: str) -> None:
 
 if __name__ == "__main__":
     print(machine())
-    for name in sys.argv[1:] or ("quick", "paper"):
+    for name in sys.argv[1:] or ("standard", "paper"):
         compare(name)

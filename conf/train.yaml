@@ -3,7 +3,7 @@ defaults:
   - _self_
   - mode: thinking
   - task: counting
-  - experiment: quick
+  - experiment: standard
   - preset: ${task}_${experiment}
   - no_hydra_files
 
@@ -12,13 +12,19 @@ out: null
 resume: null
 init_from: null
 code: null
+objective: validation/loss
 
 train:
   steps: 10000
   lm_steps: 1500
   loss_weights: {}
   batch_size: 128
+  batch_tokens: null
   accumulation: 1
+  mastery: 0.6
+  mixed_every: 2
+  stop_at: null
+  tests: null
   checkpoints: 100
   checkpoint_spacing: linear
   evaluations: 20
@@ -40,7 +46,7 @@ hydra:
     template: |
       Train a small decoder to count or to track boxes, with or without a chain of thought.
 
-        toylab-train mode=thinking                        the quick preset, on generated text
+        toylab-train mode=thinking                        the standard preset, on generated text
         toylab-train mode=nonthinking experiment=paper    the paper's run, for a GPU
         toylab-train -m mode=thinking,nonthinking seed=1,2,3 hydra/launcher=joblib out=runs/sweep
         toylab-train task=boxes mode=nonthinking          entity tracking

@@ -32,8 +32,11 @@ CIRCUMSTANCES = (
 @settings
 class WandbSettings:
     mode: Literal["offline", "online", "disabled"] = "offline"
+    """Where the mirror of `metrics.jsonl` goes. `offline` needs no account, and `wandb sync` uploads it later."""
     project: str = "toylab"
+    """The wandb project."""
     entity: str | None = None
+    """The wandb user or team."""
 
 
 def _task_settings(values: object) -> object:
@@ -44,10 +47,14 @@ def _task_settings(values: object) -> object:
 
 @settings
 class RunConfig:
-    mode: Mode = "thinking"
+    mode: Literal["thinking", "nonthinking", "both"] = "thinking"
+    """With a chain of thought, without one, or one model for both formats."""
     experiment: str = "paper"
+    """The preset that the other settings started from."""
     seed: Seed = 1234
+    """Chooses the initial weights and the training batches."""
     init_from: str | None = None
+    """A checkpoint file whose weights a new run starts from."""
     task: Annotated[Any, BeforeValidator(_task_settings)] = field(default_factory=CountingSettings)
     corpus: CorpusSettings | None = None
     model: ModelSettings = field(default_factory=ModelSettings)
@@ -58,6 +65,13 @@ class RunConfig:
     def __post_init__(self) -> None:
         if isinstance(self.task, CountingSettings) and self.mode == "nonthinking" and self.task.trace != "paper":
             raise UserError(f"task.trace={self.task.trace} cannot apply without a trace. Use mode=thinking.")
+        if self.mode == "both" and self.train.batch_size < 2:
+            raise UserError("mode=both needs a row for each mode in a batch. Raise train.batch_size.")
+
+    @property
+    def gated(self) -> bool:
+        """Whether the curriculum waits for mastery."""
+        return getattr(self.task, "curriculum", None) == "mastery"
 
     @property
     def kind(self) -> TaskKind:
@@ -66,7 +80,7 @@ class RunConfig:
     @property
     def modes(self) -> tuple[Mode, ...]:
         """The formats that the model learns."""
-        return (self.mode,)
+        return ("thinking", "nonthinking") if self.mode == "both" else (self.mode,)
 
     def untrained(self, vocabulary: Vocabulary) -> Decoder:
         return Decoder(self.model, len(vocabulary), vocabulary.untied, self.seed)

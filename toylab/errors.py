@@ -1,6 +1,7 @@
 """The failures that are not bugs."""
 
 import difflib
+import shlex
 from collections.abc import Iterable
 
 
@@ -13,7 +14,14 @@ class NotMeasurable(Exception):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    return "".join(f" Did you mean {nearest}?" for nearest in difflib.get_close_matches(name, known, n=1))
+    by_lower_case = {option.lower(): option for option in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def as_argument(key: str, path: object) -> str:
+    """`key=path` as it can be pasted into a shell."""
+    return f"{key}={shlex.quote(str(path))}"
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UserError:

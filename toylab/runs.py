@@ -18,8 +18,11 @@ from torch import Tensor
 
 from toylab.errors import UserError
 from toylab.files import write_atomically
+from toylab.settings import flatten
 
 FORMAT_VERSION = 1
+REFERENCE_RUNS = Path(__file__).with_name("reference")
+FILES = ("config.yaml", "run.json", "task.json", "metrics.jsonl", "summary.json")
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,26 @@ class RunFolder:
     def exists(self) -> bool:
         return (self.path / "config.yaml").is_file()
 
-    def has_results(self) -> bool:
-        return bool(self.steps()) or self._metrics.exists() or (self.path / "summary.json").exists()
+    @property
+    def is_reference(self) -> bool:
+        """Whether it ships in the package, where nothing may be written."""
+        return self.path.resolve().is_relative_to(REFERENCE_RUNS.resolve())
+
+    def check_free(self) -> None:
+        """Refuse a folder in which a new run would replace a file. One whose creation was cut short is free."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.path} is a file. Choose a folder as out.")
+        if self.steps() or self._metrics.exists() or self._summary.exists():
+            raise UserError(f"{self.path} has checkpoints or metrics but no configuration. Choose another out.")
+        present = [name for name in FILES if (self.path / name).exists()]
+        if present and not self._marked():
+            raise UserError(f"{self.path} has a {present[0]} that toylab did not write. Choose another out.")
+
+    def _marked(self) -> bool:
+        try:
+            return {"format_version", "id", "corpus_sha256"} <= set(self.info())
+        except UserError:
+            return False
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -82,19 +103,28 @@ class RunFolder:
             lock.release()
 
     def create(self, config: Mapping[str, Any], info: Mapping[str, Any], task: Mapping[str, Any]) -> None:
-        """The configuration is written last, so a folder that has one is complete."""
-        write_atomically(self.path / "task.json", json.dumps(task))
+        """`run.json` comes first, and marks the folder as ours. One that has a configuration is complete."""
         self._write_json("run.json", {"format_version": FORMAT_VERSION, **info})
+        write_atomically(self.path / "task.json", json.dumps(task))
         self.write_config(config)
 
     def config(self) -> dict[str, Any]:
         if not self.exists():
             raise UserError(f"There is no run in {self.path}. Give a folder that training wrote.")
-        if (version := self.info().get("format_version")) != FORMAT_VERSION:
+        info = self.info()
+        if (version := info.get("format_version")) != FORMAT_VERSION:
             raise UserError(
                 f"{self.path} has format {version}, and this toylab reads {FORMAT_VERSION}. Upgrade toylab."
             )
-        return self._read("config.yaml", yaml.safe_load)
+        config = self._read("config.yaml", yaml.safe_load)
+        stated = flatten(config)
+        for key, value in info.get("trained_with", {}).items():
+            if stated.get(key) != value:
+                raise UserError(
+                    f"{self.path / 'config.yaml'} has {key}={stated.get(key)}, but the run and its stored inputs "
+                    f"were made with {value}. Put that back; test_on analyses a run under other task settings."
+                )
+        return config
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         write_atomically(self.path / "config.yaml", yaml.safe_dump(dict(config), sort_keys=False))
@@ -113,6 +143,21 @@ class RunFolder:
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self._write_json("summary.json", summary)
+
+    def change_steps(self, config: Mapping[str, Any]) -> None:
+        """Give a run another `train.steps`, in an order that leaves it readable after a crash at any point."""
+        fixed = {key: value for key, value in self.info().get("trained_with", {}).items() if key != "train.steps"}
+        self.update_info(status="stopped", trained_with=fixed)
+        self._summary.unlink(missing_ok=True)
+        self.write_config(config)
+        self.update_info(trained_with=fixed | {"train.steps": config["train"]["steps"]})
+
+    def has_summary(self) -> bool:
+        return self._summary.exists()
+
+    @property
+    def _summary(self) -> Path:
+        return self.path / "summary.json"
 
     @property
     def wandb(self) -> Path:
@@ -162,6 +207,13 @@ class RunFolder:
     def _read(self, name: str, parse: Callable[[bytes], Any]) -> dict[str, Any]:
         try:
             contents = parse((self.path / name).read_bytes())
+        except yaml.MarkedYAMLError as error:
+            line = f", at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            raise UserError(f"{self.path / name} is damaged{line}: {error.problem}. Correct it.") from None
+        except json.JSONDecodeError as error:
+            raise UserError(
+                f"{self.path / name} is damaged, at line {error.lineno}. Restore it from a copy of the run."
+            ) from None
         except (OSError, ValueError, yaml.YAMLError):
             contents = None
         if not isinstance(contents, dict):
@@ -170,6 +222,14 @@ class RunFolder:
 
     def _write_json(self, name: str, contents: Mapping[str, Any]) -> None:
         write_atomically(self.path / name, json.dumps(contents, indent=2) + "\n")
+
+
+def locate(path: str | Path) -> Path:
+    """A run's folder as a user names it. `reference/...` is in the package, unless there is such a folder here."""
+    path = Path(path).expanduser()
+    if path.parts[:1] == ("reference",) and not path.exists():
+        return REFERENCE_RUNS.joinpath(*path.parts[1:])
+    return path
 
 
 def runs_below(path: Path) -> list[RunFolder]:

@@ -6,3 +6,5 @@ eps: 1.0e-8
 weight_decay: 0.01
 clip: 1.0
 warmup_steps: 500
+schedule: cosine
+decay_steps: 1000

@@ -2,6 +2,8 @@ name: counting
 window: 256
 min_count: 1
 max_count: 10
+held_out_counts: []
+count_tokens: null
 set_size: 3
 pool_size: 100
 permute: true

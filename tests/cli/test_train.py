@@ -59,7 +59,7 @@ def test_the_paper_preset_is_table_10():
     assert (optim.weight_decay, optim.clip, optim.muon_lr, config.model.qk_norm) == (0.01, 1, None, False)
 
 
-@pytest.mark.parametrize("preset", ["quick", "laptop"])
+@pytest.mark.parametrize("preset", ["standard", "long", "quick", "laptop"])
 def test_a_preset_treats_both_modes_alike(preset):
     thinking, nonthinking = (composed(f"experiment={preset}", f"mode={mode}") for mode in ("thinking", "nonthinking"))
     for group in ("corpus", "task", "model", "optim", "train"):
@@ -69,11 +69,11 @@ def test_a_preset_treats_both_modes_alike(preset):
 def test_the_laptop_presets_lookback_heads_follow_the_model():
     assert composed("experiment=laptop").model.lookback_heads == 3
     assert composed("experiment=laptop", "model.heads=2").model.lookback_heads == 2
-    assert composed("experiment=laptop", "model=quick").model == composed().model
+    assert composed("experiment=laptop", "model=quick").model == composed("experiment=quick").model
 
 
 def test_an_override_beats_any_preset():
-    assert (composed().experiment, composed().corpus.name) == ("quick", "letters")
+    assert (composed().experiment, composed().corpus.name) == ("standard", "letters")
     assert composed("experiment=smoke", "model=paper", "optim=paper").model == RunConfig().model
     assert composed("optim=paper").optim == RunConfig().optim
     config = composed("experiment=paper", "corpus=letters", "task.window=40", "train.steps=7", "model.width=64")
@@ -214,7 +214,7 @@ def test_a_loss_that_is_not_finite_keeps_only_good_checkpoints(tmp_path):
     ("arguments", "message"),
     [
         ("mode=thinkng", "Did you mean thinking?"),
-        ("experiment=fast", "paper, quick, smoke"),
+        ("experiment=fast", "paper, quick, smoke, standard"),
         ("task=countin", "Did you mean counting?"),
         ("train.step=5", "no setting train.step. Did you mean train.steps?"),
         ("+train.step=5", "no setting train.step"),
@@ -235,12 +235,31 @@ def test_a_loss_that_is_not_finite_keeps_only_good_checkpoints(tmp_path):
         ("train.device=cuda:99", "no device"),
         ("resume=run", "no run in"),
         ("seed=1,2", "Add -m"),
+        ("mode=Thinking", "Did you mean thinking?"),
+        ("corpus=shakespeare corpus.path=unmarked.txt", "Save it as UTF-8"),
+        ("corpus=shakespeare corpus.path=dna.txt", "task.set_size"),
+        ("out=", "out= is empty"),
+        ("out=short.txt", "is a file"),
+        ("train.mastery=0.8", "without task.curriculum=mastery"),
+        ("optim.decay_steps=5", "without optim.schedule=wsd"),
+        ("task.held_out_counts=[9]", "not a count of the task"),
+        ("objective=accuracy", "Did you mean train/accuracy?"),
+        ("train.tests={many:{max_count:7}}", "task.count_tokens=7"),
+        ("train.tests={train:{window:30}}", "cannot be called"),
+        ("train.checkpoints=1e9", "10000"),
+        ("train.evaluations=1e9", "10000"),
+        ("train.batch_size=100000000", "65536"),
+        ("task.evaluation_blocks=1e8", "10000"),
+        ("task.evaluation_blocks=10000 task.window=100000", "the limit is"),
+        ("task.pool_size=1e9", "100000"),
     ],
 )
 def test_bad_input_gets_one_line_and_writes_nothing(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "short.txt").write_text("To be, or not to be")
     (tmp_path / "utf16.txt").write_text(letters(), encoding="utf-16")
+    (tmp_path / "unmarked.txt").write_text(letters(), encoding="utf-16-le")
+    (tmp_path / "dna.txt").write_text("GATTACA" * 1000)
     assert message in refusal(*BRIEF, "out=run", *arguments.split())
     assert not (tmp_path / "run").exists()
 

@@ -9,9 +9,11 @@ from support import random_model, small_data
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from toylab.model.decoder import Hook
+from toylab.training.curriculum import Gate
 from toylab.training.hardware import Hardware
-from toylab.training.objective import task_objective, weighted_losses
-from toylab.training.optimizers import Muon, OptimSettings, orthogonalise, schedule
+from toylab.training.objective import task_objective, teacher_force
+from toylab.training.optimizers import Muon, OptimSettings, orthogonalise
+from toylab.training.schedule import Schedule
 from toylab.training.settings import TrainSettings
 from toylab.training.step import Stepper
 
@@ -58,7 +60,7 @@ def test_loss_and_gradients_equal_a_plain_loop(seed, mode, step, accumulation, q
     plain = copy.deepcopy(model)
     expected = plain_loss(data, plain, batch, first_phase=step == 1)
     expected.backward()
-    loss, *components = stepper(data, model, accumulation=accumulation).backward(step, batch).tolist()
+    loss, *components = stepper(data, model, accumulation=accumulation).backward(step, batch).losses.tolist()
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     if step == 2:
         assert loss == pytest.approx(sum(w * c for w, c in zip(WEIGHTS.values(), components, strict=True)), rel=1e-5)
@@ -67,7 +69,7 @@ def test_loss_and_gradients_equal_a_plain_loop(seed, mode, step, accumulation, q
 
 
 def test_the_papers_schedule():
-    rates = [3e-4 * schedule(step, 500, 10_000) for step in (1, 500, 5_250, 10_000)]
+    rates = [3e-4 * Schedule(OptimSettings(), 10_000).share(step) for step in (1, 500, 5_250, 10_000)]
     assert rates == pytest.approx([6e-7, 3e-4, 1.5e-4, 0], abs=1e-15)
 
 
@@ -81,7 +83,7 @@ def test_steps_equal_stock_adamw_with_clipping_and_decay_on_everything():
     adamw = torch.optim.AdamW(plain.parameters(), weight_decay=0.5)
     for step in (1, 2, 3):
         batch = data.batch(0, step, 4)
-        _, norm = ours(step, batch)
+        _, norm = ours(step, batch, Schedule(ours.optim, 10).share(step))
         adamw.param_groups[0]["lr"] = 1e-3 * step / 4
         adamw.zero_grad()
         plain_loss(data, plain, batch, first_phase=step == 1).backward()
@@ -125,9 +127,12 @@ def test_nothing_in_a_step_reads_a_tensor_back_or_has_a_shape_that_depends_on_da
 
     data = small_data(trace="jittered", curriculum=0.5)
     step = stepper(data, random_model(data.vocabulary), optim=OptimSettings(muon_lr=0.01))
+    gate = Gate(data, 0, step.train, CPU, modes=1)
     with Record(), RecordMethods():
         for number in (1, 2):
             step(number, data.batch(0, number, 4, progress=0.2))
+            batch = gate.batch(number)
+            gate.observe(number, batch, step(number, batch)[0].predicted)
     assert {"_fused_adamw_", "backward"} <= called and not called & {"tolist", "cpu", "numpy"}
     assert not called & {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "masked_select", "_unique2", "equal"}
 
@@ -137,15 +142,15 @@ def test_the_loss_compiles_as_one_graph():
     model, batch = random_model(data.vocabulary, layers=2), data.batch(0, 1, 4)
     objective = task_objective(batch, [8, 8, 16])
     arguments = (model, batch.tokens, objective.weights, objective.first_target)
-    compiled = torch.compile(weighted_losses, backend="eager", fullgraph=True)
-    torch.testing.assert_close(compiled(*arguments), weighted_losses(*arguments), atol=1e-4, rtol=1e-5)
+    compiled = torch.compile(teacher_force, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(*arguments), teacher_force(*arguments), atol=1e-4, rtol=1e-5)
 
 
 def test_bfloat16_keeps_float32_weights_and_nearly_the_same_loss():
     data = small_data()
     model, batch = random_model(data.vocabulary, qk_norm=True), data.batch(0, 1, 4)
-    exact = stepper(data, copy.deepcopy(model)).backward(2, batch)[0].item()
-    rough = stepper(data, model, Hardware(torch.device("cpu"), bf16=True))(2, batch)[0][0].item()
+    exact = stepper(data, copy.deepcopy(model)).backward(2, batch).losses[0].item()
+    rough = stepper(data, model, Hardware(torch.device("cpu"), bf16=True))(2, batch)[0].losses[0].item()
     assert rough != exact and rough == pytest.approx(exact, rel=0.02)
     assert all(parameter.dtype == torch.float32 for parameter in model.parameters())
 

@@ -2,15 +2,12 @@
 
 import errno
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hydra.errors import HydraException, MissingConfigException
-from omegaconf.errors import OmegaConfBaseException
+from toylab.errors import UserError
 
-from toylab.errors import UserError, unknown_name
-
-PRETRAINED_EXTRA = ("transformers", "accelerate", "httpx", "psutil", "tenacity")
+PRETRAINED_EXTRA = ("transformers", "accelerate", "httpx", "tenacity")
 
 
 @contextmanager
@@ -46,21 +43,4 @@ def explain(error: Exception) -> str | None:
         )
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error)):
         return "There is too little memory for this. Choose a smaller model, batch or length."
-    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
-        return _unknown_choice(error.missing_cfg_file, error.options or [])
-    if isinstance(error, HydraException | OmegaConfBaseException):
-        cause = str(error).strip().splitlines()[0].rstrip(".")
-        if cause.startswith("Ambiguous value"):
-            return f"{cause}. Add -m to sweep over several values, or write a list as [a,b]."
-        return f"Cannot read the command line: {cause}. --help shows how to write it; quote a path with odd characters."
     return None
-
-
-def _unknown_choice(path: str, options: Sequence[str]) -> str:
-    group, _, name = path.rpartition("/")
-    if group == "preset":
-        task, _, experiment = name.rpartition("_")
-        if presets := [option.rpartition("_")[2] for option in options if option.rpartition("_")[0] == task]:
-            return f"task={task} has no experiment={experiment}. Choose from: {', '.join(presets)}."
-        return f"task={task} is for pretrained models, and cannot be trained on. Use it with analyze."
-    return str(unknown_name(group, name, options))

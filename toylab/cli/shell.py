@@ -1,43 +1,37 @@
 """Starts Hydra for a command."""
 
 import os
-import re
 import sys
 from collections.abc import Callable
 
 import hydra
-from hydra.errors import ConfigCompositionException
 from omegaconf import DictConfig
 
 from toylab.cli.messages import one_line_errors
-from toylab.errors import UserError, did_you_mean
-from toylab.jobs.overrides import CONF, compose
-from toylab.settings import flatten
-
-PATH_KEYS = r"out|resume|run|export|init_from|corpus\.path|hf\.name|hf\.revision|task\.haystack|task\.path|code"
+from toylab.jobs.mistakes import hydra_errors
+from toylab.jobs.overrides import CONF, with_quoted_paths
 
 
-def quote_numeric_paths() -> None:
-    """Hydra would read out=2024_01 as the number 202401."""
-    sys.argv[1:] = [re.sub(rf"^({PATH_KEYS})=([\d_.eE+-]+)$", r"\1='\2'", argument) for argument in sys.argv[1:]]
+def tidy_command_line() -> None:
+    """Quote paths for Hydra, and put the settings together before any option, as argparse needs them."""
+    settings = [argument for argument in sys.argv[1:] if _is_setting(argument)]
+    options = [argument for argument in sys.argv[1:] if not _is_setting(argument)]
+    sys.argv[1:] = [*with_quoted_paths(settings, is_sweep()), *options]
 
 
-def run_hydra(config_name: str, job: Callable[[DictConfig], None]) -> None:
+quote_numeric_paths = tidy_command_line
+
+
+def _is_setting(argument: str) -> bool:
+    return not argument.startswith("-") and ("=" in argument or argument.startswith("~"))
+
+
+def run_hydra(command: str, job: Callable[[DictConfig], object]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the wording to us.
     if not is_sweep():  # Hydra prints a line of its own for any error that leaves a job.
-        job = one_line_errors()(job)
-    try:
-        hydra.main(str(CONF), config_name, version_base="1.3")(job)()
-    except ConfigCompositionException as error:
-        if key := re.match("Could not override '(.+?)'", str(error)):
-            hint = did_you_mean(key[1], _keys(config_name))
-            raise UserError(f"There is no setting {key[1]}.{hint} --help lists the settings.") from None
-        raise
-
-
-def _keys(config_name: str) -> list[str]:
-    task = [argument for argument in sys.argv if re.fullmatch(r"task=\w+", argument)]
-    return list(flatten(compose(config_name, task)))
+        job = one_line_errors()(hydra_errors(command, sys.argv[1:])(job))
+    with hydra_errors(command, sys.argv[1:]):
+        hydra.main(str(CONF), command, version_base="1.3")(job)()
 
 
 def is_sweep() -> bool:

@@ -28,7 +28,7 @@ class Bar:
             refresh_per_second=2,
         )
         self._task = self._progress.add_task(title, total=None, status="")
-        self._status = ""
+        self._status = self._bound = ""
 
     @contextmanager
     def shown(self) -> Iterator["Bar"]:
@@ -38,8 +38,11 @@ class Bar:
             with self._progress:
                 yield self
 
-    def start_at(self, done: int, total: int) -> None:
-        self._progress.reset(self._task, completed=done, total=total, status="")
+    def start_at(self, done: int, total: int, at_most: bool = False) -> None:
+        """`at_most` says that the work may end before the total."""
+        self._bound = "at most " * at_most
+        title = f"{self._title}, at most" if at_most else self._title
+        self._progress.reset(self._task, completed=done, total=total, description=title, status="")
 
     def advance(self, status: str) -> None:
         self._progress.advance(self._task)
@@ -56,5 +59,7 @@ class Bar:
         self._progress.update(self._task, status=status)
         if self._lines and time.monotonic() - self._printed > SECONDS_BETWEEN_LINES:
             self._printed, task = time.monotonic(), self._progress.tasks[0]
-            left = "" if task.time_remaining is None else f", {timedelta(seconds=task.time_remaining)} left"
+            left = (
+                "" if task.time_remaining is None else f", {self._bound}{timedelta(seconds=task.time_remaining)} left"
+            )
             self._console.out(f"{self._title}: {task.completed:.0f}/{task.total:.0f}{left}, {status}", highlight=False)

@@ -1,61 +1,136 @@
 """Which configuration to train in which folder, given what Hydra composed and what the folder already holds."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from toylab.config import CIRCUMSTANCES, RunConfig
 from toylab.errors import UserError
-from toylab.jobs.overrides import overrides
+from toylab.jobs.overrides import compose, overrides
 from toylab.jobs.sweep import Sweep
-from toylab.runs import RunFolder
+from toylab.runs import RunFolder, locate
 from toylab.settings import flatten, parse_settings, plain
+from toylab.training.loop import Progress
+from toylab.training.schedule import Schedule
+
+OF_THE_COMMAND = ("out", "resume", "code", "objective")
+"""Keys that are no part of a run."""
+PATHS = ("corpus.path", "init_from")
 
 
-def read_request(values: dict[str, Any], arguments: Sequence[str], sweep: Sweep | None) -> tuple[RunConfig, RunFolder]:
-    del values["code"]
-    out, resume = values.pop("out"), values.pop("resume")
-    if out is None and resume is None:
-        raise UserError("out=null names no folder. Give one, or leave out out.")
-    if resume is not None:
-        if out is not None and Path(str(out)).resolve() != Path(str(resume)).resolve():
-            raise UserError("resume continues a run in its own folder. Leave out out.")
-        folder = RunFolder(Path(str(resume)))
-        return _resumed(folder, flatten(values), [override.key_or_group for override in overrides(arguments)]), folder
-    # Absolute paths, so that the run can be resumed from any folder.
-    for holder, key in ((values.get("corpus", {}), "path"), (values, "init_from")):
-        if holder.get(key) is not None:
-            holder[key] = str(Path(str(holder[key])).expanduser().resolve())
-    config = parse_settings(RunConfig, values)
-    if sweep is None:
-        return config, RunFolder(Path(str(out)))
+@dataclass(frozen=True)
+class Request:
+    """Only one that is `resumed` by name may change the length of its run."""
+
+    config: RunConfig
+    folder: RunFolder
+    resumed: bool = False
+
+    def check_against_folder(self) -> None:
+        """Refuse a folder that holds another run, or files that a new run would replace."""
+        if self.folder.is_reference:
+            raise UserError(f"{self.folder.path} is part of the package. Start from its weights with init_from.")
+        if not self.folder.exists():
+            self.folder.check_free()
+            return
+        stored = stored_config(self.folder)
+        ours, theirs = flatten(plain(self.config)), flatten(plain(stored))
+        keys = [key for key in {**ours, **theirs} if key not in CIRCUMSTANCES and ours.get(key) != theirs.get(key)]
+        if keys == ["train.steps"] and self.resumed:
+            _check_new_length(stored, self.config.train.steps, self.folder)
+        elif keys:
+            conflicts = ", ".join(f"{key}={theirs.get(key)} and not {ours.get(key)}" for key in keys[:3])
+            remedy = "Lengthen it with resume" if keys == ["train.steps"] else "Drop those overrides"
+            raise UserError(f"{self.folder.path} holds another run, with {conflicts}. {remedy}, or choose another out.")
+
+
+def stored_config(folder: RunFolder) -> RunConfig:
+    return parse_settings(RunConfig, folder.config())
+
+
+def run_config(values: Mapping[str, Any]) -> RunConfig:
+    """From what Hydra composed. Paths become absolute, so that the run can be resumed from any folder."""
+    own = {key: value for key, value in values.items() if key not in OF_THE_COMMAND}
+    for key, value in flatten(own).items():
+        if key in PATHS and value is not None:
+            _set(own, key, str(locate(str(value)).resolve()))
+    return parse_settings(RunConfig, own)
+
+
+def read_request(values: Mapping[str, Any], arguments: Sequence[str], sweep: Sweep | None) -> Request:
     typed = {override.key_or_group: override.value() for override in overrides(arguments)}
-    return config, RunFolder(sweep.job_folder(config.mode, config.seed, typed))
+    out, resume = (None if values[key] is None else Path(str(values[key])) for key in ("out", "resume"))
+    if resume is not None:
+        if out is not None and out.resolve() != resume.resolve():
+            raise UserError("resume continues a run in its own folder. Leave out out.")
+        folder = RunFolder(locate(resume))
+        return Request(_resumed(folder, flatten(values), list(typed)), folder, resumed=True)
+    if out is None:
+        raise UserError("out=null names no folder. Give one, or leave out out.")
+    folder = RunFolder(sweep.job_folder(values["mode"], values["seed"], typed) if sweep else out)
+    # The default preset may have changed since the run began.
+    if "experiment" not in typed and folder.exists():
+        values = compose("train", [*arguments, f"experiment={stored_config(folder).experiment}"])
+    config = run_config(values)
+    _refuse_idle_keys(config, list(typed))
+    return Request(config, folder)
+
+
+def _refuse_idle_keys(config: RunConfig, typed: Sequence[str]) -> None:
+    needs = {}
+    if not config.gated:
+        needs |= dict.fromkeys(("train.mastery", "train.mixed_every", "train.batch_tokens"), "task.curriculum=mastery")
+    if config.optim.schedule != "wsd":
+        needs["optim.decay_steps"] = "optim.schedule=wsd"
+    for key in typed:
+        if key in needs:
+            raise UserError(f"{key} cannot apply without {needs[key]}. Add that, or leave it out.")
 
 
 def _resumed(folder: RunFolder, composed: Mapping[str, Any], typed: Sequence[str]) -> RunConfig:
     """The stored configuration, with only those keys that the user typed laid over it."""
-    values = plain(parse_settings(RunConfig, folder.config()))
-    for key, value in composed.items():
+
+    def was_typed(key: str, name: str) -> bool:
         # A group stands for its name if it has one, and otherwise for all that it sets.
-        if any(
-            key in (name, f"{name}.name") or (key.startswith(f"{name}.") and f"{name}.name" not in composed)
-            for name in typed
-        ):
-            *parents, leaf = key.split(".")
-            holder = values
-            for parent in parents:
-                holder[parent] = holder.get(parent) or {}
-                holder = holder[parent]
-            holder[leaf] = str(Path(str(value)).resolve()) if key in ("corpus.path", "init_from") and value else value
-    return parse_settings(RunConfig, values)
+        if f"{name}.name" in composed:
+            return key == f"{name}.name"
+        return key == name or key.startswith(f"{name}.")
+
+    values = plain(stored_config(folder))
+    for key, value in composed.items():
+        if key not in OF_THE_COMMAND and any(was_typed(key, name) for name in typed):
+            _set(values, key, value)
+    return run_config(values)
 
 
-def check_same_run(config: RunConfig, folder: RunFolder) -> None:
-    stored, asked = flatten(plain(parse_settings(RunConfig, folder.config()))), flatten(plain(config))
-    different = [key for key in asked if key not in CIRCUMSTANCES and asked[key] != stored.get(key)]
-    if different:
-        conflicts = ", ".join(f"{key}={stored.get(key)} and not {asked[key]}" for key in different[:3])
-        raise UserError(
-            f"{folder.path} holds another run, with {conflicts}. Drop those overrides, or choose another out."
+def _set(values: dict[str, Any], key: str, value: Any) -> None:
+    *parents, leaf = key.split(".")
+    for parent in parents:
+        values[parent] = dict(values.get(parent) or {})
+        values = values[parent]
+    values[leaf] = value
+
+
+def _check_new_length(stored: RunConfig, steps: int, folder: RunFolder) -> None:
+    """A run may get another length only if it would have taken the very same steps so far."""
+
+    def refusal(reason: str) -> UserError:
+        return UserError(
+            f"{folder.path} holds another run than train.steps={steps} would give: {reason}. "
+            "Start a new run from its last checkpoint with init_from."
         )
+
+    done = max(folder.steps(), default=0)
+    if steps <= done:
+        raise refusal(f"it has already taken {done} steps")
+    if not done:
+        return
+    progress = Progress.saved_in(folder)
+    old, new = (Schedule(stored.optim, n, stored.gated, progress.mastered_at) for n in (stored.train.steps, steps))
+    if progress.stopped_at is not None or new.last_step <= done:
+        raise refusal(f"it ended at step {done} because it had learnt the task")
+    if not stored.gated and getattr(stored.task, "curriculum", 0):
+        raise refusal("its task.curriculum is a share of its steps")
+    if step := old.first_difference(new, through=done):
+        raise refusal(f"with optim.schedule={stored.optim.schedule} the learning rate would differ from step {step} on")

@@ -4,31 +4,42 @@ import os
 import re
 import secrets
 import signal
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import filelock
 import joblib
+import psutil
 
 from toylab.files import write_atomically
 
 
+def launch_name() -> str:
+    """The random part keeps apart two launches in one second."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
 @dataclass(frozen=True)
 class Sweep:
-    """`name` is that of one launch. `keys` take several values, and `jobs` is how many runs that makes."""
+    """`name` is that of one launch, in which the `fixed` keys have one value. `jobs` is how many runs it makes."""
 
     name: str
     folder: Path
-    keys: tuple[str, ...]
+    fixed: tuple[str, ...]
     jobs: int
+    launcher: int = field(default_factory=os.getpid)
+    """The process that started it."""
 
     def job_folder(self, mode: str, seed: int, values: Mapping[str, Any]) -> Path:
         """Named like `thinking-seed1-window_64`, with nothing in it that Hydra could not parse as a path."""
-        extras = [f"{key.rpartition('.')[2]}_{values[key]}" for key in self.keys if key not in ("mode", "seed")]
+        swept = [key for key in values if key not in (*self.fixed, "mode", "seed")]
+        extras = [f"{key.rpartition('.')[2]}_{values[key]}" for key in swept]
         return self.folder / re.sub(r"[^\w.-]+", "_", "-".join([f"{mode}-seed{seed}", *extras]))
 
     def group(self) -> str:
@@ -63,6 +74,23 @@ class Sweep:
         return False
 
 
+@cache
+def end_with(launcher: int) -> None:
+    """Have this worker save its job and end if the sweep's launcher dies, even by a signal that cannot be caught."""
+
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(launcher)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.5)
+        while True:  # A job takes the signal as a request to save, and an idle worker dies of it.
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.5)
+
+    if launcher != os.getpid():
+        threading.Thread(target=watch, daemon=True).start()
+
+
 class StopRequest:
     """Set by Ctrl-C or SIGTERM, in this process or in any other of its sweep."""
 
@@ -79,7 +107,12 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator["StopRequest"]:
-        previous = {number: signal.signal(number, self._receive) for number in (signal.SIGINT, signal.SIGTERM)}
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if "SUBMITIT_EXECUTOR" in os.environ:  # submitit announces its time limit so.
+            numbers.append(signal.SIGUSR2)
+        if threading.current_thread() is not threading.main_thread():  # Only that one can have handlers.
+            numbers.clear()
+        previous = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield self
         finally:
@@ -88,6 +121,7 @@ class StopRequest:
 
     def _receive(self, number: int, frame: object) -> None:
         self._signal = number
-        # On a cluster, one job's time limit is no reason to stop the others.
-        if self._file is not None and self._file.parent.is_dir() and "SLURM_JOB_ID" not in os.environ:
+        # One job's time limit is no reason to stop the others.
+        for_all = number in (signal.SIGINT, signal.SIGTERM) and "SLURM_JOB_ID" not in os.environ
+        if for_all and self._file is not None and self._file.parent.is_dir():
             self._file.touch()

@@ -5,52 +5,61 @@ import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import joblib
 import torch
 
-from toylab.config import RunConfig
+from toylab.config import CIRCUMSTANCES
 from toylab.devices import choose_device, cpu_threads, keep_freed_memory
-from toylab.errors import UserError
+from toylab.errors import UserError, as_argument
 from toylab.jobs.code import LOADED
 from toylab.jobs.progress import Bar
 from toylab.jobs.provenance import git_commit, versions
-from toylab.jobs.request import check_same_run
+from toylab.jobs.request import Request, stored_config
 from toylab.jobs.sweep import StopRequest, Sweep
 from toylab.jobs.wandb_mirror import Tracker
 from toylab.model.decoder import Decoder
-from toylab.runs import RunFolder, runs_below
-from toylab.settings import plain
+from toylab.runs import runs_below
+from toylab.settings import flatten, plain
 from toylab.studies.common.dynamics import live_metrics
 from toylab.studies.registry import suite_of
 from toylab.studies.study import Context, StudySettings
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
+from toylab.tasks.batch import Batch, GradedData, TrainingData
 from toylab.tasks.counting.corpus import SHAKESPEARE_SHA256, load_corpus, text_hash
 from toylab.training.checkpoints import check_disk_space, load_weights
+from toylab.training.curriculum import Gate
 from toylab.training.hardware import choose_hardware
 from toylab.training.loop import Metrics, Trainer
+from toylab.training.modes import BothModes
 from toylab.training.step import Stepper
+
+Summary = dict[str, Any]
+ALL_BLOCKS = 100_000
+SHOWN = ("window", "level", "mastery", "loss", "accuracy")
 
 
 class Job:
     """Also the training loop's `Callbacks`. All that can be refused is refused before the folder is touched."""
 
-    def __init__(
-        self, config: RunConfig, folder: RunFolder, sweep: Sweep | None, threads: int | None, stop: StopRequest
-    ) -> None:
-        self.config, self.folder, self.sweep, self.stop = config, folder, sweep, stop
+    def __init__(self, request: Request, sweep: Sweep | None, threads: int | None, stop: StopRequest) -> None:
+        config, folder = request.config, request.folder
+        self.request, self.config, self.folder, self.sweep, self.stop = request, config, folder, sweep, stop
         self.studies = suite_of(config.task.name).dynamics.select(["behavior", *config.train.track])
-        if folder.exists():
-            check_same_run(config, folder)
+        request.check_against_folder()
         # Gradients differ in their last bits between thread counts, so a resumed run keeps its own.
         earlier = min(folder.info()["threads"], joblib.cpu_count()) if folder.exists() else None
         self.threads = config.train.threads or threads or earlier or torch.get_num_threads()
 
         text = load_corpus(config.corpus) if config.corpus else ""
         self.corpus_hash = text_hash(text) if config.corpus else None
-        self.data = config.kind.data(text, config.task, config.mode, choose_device(config.train.device))
+        device = choose_device(config.train.device)
+        by_mode = {mode: config.kind.data(text, config.task, mode, device) for mode in config.modes}
+        self.data: TrainingData = BothModes(by_mode) if config.mode == "both" else by_mode[config.modes[0]]
         self.hardware = choose_hardware(config.train, self.data.fixed_shapes)
         self._check_fit()
         for surprise in self._surprises():
@@ -59,7 +68,8 @@ class Job:
         for name, value in self.data.fixtures().items():
             if self.record.get(name) != value:
                 raise UserError(f"This code makes another {name} than {folder.path} began with. See its run.json.")
-        self.task = config.kind.task(self.record, config.task, config.mode)
+        self.tasks = {mode: config.kind.task(self.record, config.task, mode) for mode in config.modes}
+        self.monitored = self.data.monitored() | dict(self._test_sets(text))
 
         vocabulary = self.data.vocabulary
         self.model = config.untrained(vocabulary).to(self.hardware.device)
@@ -71,16 +81,28 @@ class Job:
         self._latest: Metrics = {}
 
     def _check_fit(self) -> None:
-        config, needed = self.config, self.data.longest_sequence
-        if needed > config.model.max_positions:
-            raise UserError(
-                f"A sequence can have {needed} tokens, and the model has {config.model.max_positions} positions. "
-                "Raise model.max_positions or shorten the task's inputs."
-            )
-        if set(config.train.loss_weights) != set(self.data.components):
+        self._check_positions(self.data, "A sequence")
+        if set(self.config.train.loss_weights) != set(self.data.components):
             raise UserError(f"train.loss_weights needs exactly the keys {', '.join(self.data.components)}. Give those.")
         if self.folder.exists() and self.folder.info()["corpus_sha256"] != self.corpus_hash:
             raise UserError(f"The corpus is not the text that {self.folder.path} began on. Give that as corpus.path.")
+
+    def _check_positions(self, data: TrainingData, what: str) -> None:
+        if data.longest_sequence > (positions := self.config.model.max_positions):
+            raise UserError(
+                f"{what} can have {data.longest_sequence} tokens, and the model has {positions} positions. "
+                "Raise model.max_positions or shorten the task's inputs."
+            )
+
+    def _test_sets(self, text: str) -> Iterator[tuple[str, Batch]]:
+        config = self.config
+        for name, changes in (config.train.tests or {}).items():
+            by_mode = {m: config.kind.varied_data(text, config.task, changes, m, self.record) for m in config.modes}
+            data: TrainingData = BothModes(by_mode) if config.mode == "both" else by_mode[config.modes[0]]
+            self._check_positions(data, f"A sequence of the test set {name}")
+            for key, batch in data.monitored().items():
+                if key.endswith("validation"):
+                    yield key.removesuffix("validation") + name, batch
 
     def _surprises(self) -> Iterator[str]:
         corpus, train = self.config.corpus, self.config.train
@@ -98,57 +120,99 @@ class Job:
         if train.device == "auto" and os.environ.get("CUDA_VISIBLE_DEVICES") == "" and torch.version.cuda:
             yield "any GPU is hidden from this job. With submitit, add hydra.launcher.gpus_per_node=1."
 
+    def _lost_steps(self) -> Iterator[str]:
+        """Stretches of steps, up to the last checkpoint, whose rows are missing from the metrics."""
+        train, done = self.config.train, max(self.folder.steps(), default=-1)
+        present = {row["step"] for row in self.folder.metrics()}
+        for is_there, stretch in groupby(range(0, done + 1, train.log_every), key=present.__contains__):
+            if not is_there:
+                first, *rest = stretch
+                yield f"{first} to {rest[-1]}" if rest else str(first)
+
     def _checkpoints_to_come(self) -> int:
         """This run's, and if it has any, those of its sweep's runs that have not begun."""
         steps, done = self.config.train.checkpoint_steps(), max(self.folder.steps(), default=-1)
-        waiting = self.sweep.jobs - len({*runs_below(self.sweep.folder), self.folder}) if self.sweep else 0
         own = sum(step > done for step in steps)
-        return own and own + max(waiting, 0) * len(steps)
+        if not own or not self.sweep:
+            return own
+        begun = {*runs_below(self.sweep.folder), self.folder}
+        return own + max(self.sweep.jobs - len(begun), 0) * len(steps)
 
-    def run(self) -> bool:
-        """Train to the end and return True, or save and return False once asked to stop."""
-        config = self.config
+    def run(self) -> Summary | None:
+        """Train to the end and return the summary, or save and return None once asked to stop."""
         keep_freed_memory()
-        stepper = Stepper(self.model, self.data.components, config.train, config.optim, self.hardware)
-        trainer = Trainer(stepper, self.data, config.seed, self.folder, self)
+        trainer = self._trainer()
         with cpu_threads(self.threads), self.stop.listening():
             if not self.hardware.leads:
-                return trainer.run()
+                return {} if trainer.run() else None
             with self.folder.held():
                 self._open_folder()
-                done = self.folder.info()["status"] == "finished" and config.train.steps in self.folder.steps()
-                summary = self.folder.summary() if done else self._train(trainer)
+                summary = self.folder.summary() if self._is_finished() else self._train(trainer)
         if summary is None:
-            print(f"Stopped and saved at step {self.folder.steps()[-1]}. Go on with resume={self.folder.path}")
+            resume = as_argument("resume", self.folder.path)
+            print(f"Stopped and saved at step {self.folder.steps()[-1]}. Go on with {resume}")
+        else:
+            self._announce(summary)
+        return summary
+
+    def _trainer(self) -> Trainer:
+        config, gate = self.config, None
+        if config.gated:
+            if not isinstance(self.data, GradedData):
+                raise UserError(f"The task {config.task.name} has no levels, so task.curriculum cannot be mastery.")
+            gate = Gate(self.data, config.seed, config.train, self.hardware, len(config.modes))
+        stepper = Stepper(self.model, self.data.components, config.train, config.optim, self.hardware)
+        return Trainer(stepper, self.data, gate, self.monitored, config.seed, self.folder, self)
+
+    def _is_finished(self) -> bool:
+        if self.folder.info()["status"] != "finished" or not self.folder.has_summary():
             return False
+        return self.folder.summary().get("steps", self.config.train.steps) in self.folder.steps()
+
+    def _announce(self, summary: Summary) -> None:
+        config, steps = self.config, summary.get("steps", self.config.train.steps)
+        if config.gated and summary["mastered_at"] is None:
+            longer = f"{as_argument('resume', self.folder.path)} train.steps={2 * config.train.steps}"
+            remedy = f" Give it longer with {longer}" if steps == config.train.steps else ""
+            name = "window" if config.task.name == "counting" else "level"
+            print(
+                f"Warning: the run never mastered the full task: it ended at {name} {summary['level']}.{remedy}",
+                file=sys.stderr,
+            )
         data = f"corpus {config.corpus.name}" if config.corpus else f"task {config.task.name}"
+        if config.mode == "both":
+            accuracy = " and ".join(f"{summary[f'{mode}/accuracy']:.1%} {mode}" for mode in config.modes)
+        else:
+            accuracy = f"{summary['accuracy']:.1%}"
         print(
-            f"{config.mode}, seed {config.seed}, {data}: {summary['accuracy']:.1%} free-running "
-            f"accuracy after {config.train.steps:,} steps in {summary['train_seconds']:.0f} s. "
-            f"The run is in {self.folder.path}"
+            f"{config.mode}, seed {config.seed}, {data}: {accuracy} free-running accuracy after {steps:,} steps "
+            f"in {summary['train_seconds']:.0f} s. The run is in {self.folder.path}"
         )
-        return True
 
     def _open_folder(self) -> None:
-        if self.folder.exists():  # Again, now that nobody else can write here.
-            check_same_run(self.config, self.folder)
-            self.folder.write_config(plain(self.config))
-            return
-        if self.folder.has_results():
-            raise UserError(f"{self.folder.path} has checkpoints or metrics but no configuration. Choose another out.")
-        info = {
-            "status": "running",
-            "id": secrets.token_hex(6),
-            "sweep": self.sweep.group() if self.sweep else None,
-            "corpus_sha256": self.corpus_hash,
-        }
-        self.folder.create(plain(self.config), info | self._provenance(), self.record)
+        self.request.check_against_folder()  # Again, now that nobody else can write here.
+        values = plain(self.config)
+        if not self.folder.exists():
+            info = {
+                "status": "running",
+                "id": _new_id(),
+                "sweep": self.sweep.group() if self.sweep else None,
+                "corpus_sha256": self.corpus_hash,
+                "trained_with": {key: value for key, value in flatten(values).items() if key not in CIRCUMSTANCES},
+            }
+            self.folder.create(values, info | self._provenance(), self.record)
+        elif stored_config(self.folder).train.steps != self.config.train.steps:
+            self.folder.change_steps(values)
+        else:
+            self.folder.write_config(values)
+        if lost := ", ".join(self._lost_steps()):
+            print(f"Warning: metrics.jsonl has lost the rows of steps {lost}. They stay missing.", file=sys.stderr)
 
     def _provenance(self) -> dict[str, object]:
         code = {"versions": versions(), "git_commit": git_commit(), "code_sha256": sorted(LOADED)}
         return {**code, **self.hardware.describe()}
 
-    def _train(self, trainer: Trainer) -> dict[str, float | None] | None:
+    def _train(self, trainer: Trainer) -> Summary | None:
         summary = None
         try:
             now = self._provenance()
@@ -169,17 +233,21 @@ class Job:
 
     def evaluate(self, model: Decoder, final: bool) -> Metrics:
         """The studies of `analyze.py`, on a few blocks; the final accuracy is on all of them."""
-
-        def context(blocks: int) -> Context:
-            return Context(Subject(ToyBackend(model)), self.task, StudySettings(blocks=blocks))
-
         behavior, *tracked = self.studies
-        few = self.config.train.eval_blocks
-        accuracy = live_metrics([behavior], context(sys.maxsize if final else few))
-        return accuracy | live_metrics(tracked, context(few))
+        few = StudySettings(blocks=self.config.train.eval_blocks)
+        every = StudySettings(blocks=ALL_BLOCKS)
+        subject, metrics = Subject(ToyBackend(model)), {}
+        for mode, task in self.tasks.items():
+            own = live_metrics([behavior], Context(subject, task, every if final else few))
+            own |= live_metrics(tracked, Context(subject, task, few))
+            prefix = f"{mode}/" if len(self.tasks) > 1 else ""
+            metrics |= {prefix + key: value for key, value in own.items()}
+        return metrics
 
     def begin(self, step: int) -> None:
-        self.bar.start_at(step, self.config.train.steps)
+        self.bar.start_at(
+            step, self.config.train.steps, at_most=self.config.gated and self.config.optim.schedule == "wsd"
+        )
         if self.hardware.leads:
             self.tracker.start()
 
@@ -188,9 +256,13 @@ class Job:
             self.tracker.log(row)
             self._latest |= row
         if step:
-            self.bar.advance(
-                ", ".join(f"{key} {self._latest[key]:.3f}" for key in ("loss", "accuracy") if key in self._latest)
-            )
+            self.bar.advance(", ".join(f"{key} {self._latest[key]:.3g}" for key in SHOWN if key in self._latest))
 
     def should_stop(self) -> bool:
         return bool(self.stop)
+
+
+def _new_id() -> str:
+    """`wandb agent` has already made a wandb run for its job, and names it in the environment."""
+    agents = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
+    return agents or secrets.token_hex(6)

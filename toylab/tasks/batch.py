@@ -1,14 +1,16 @@
 """What training needs of a task: batches of plain tensors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Int
 from torch import Tensor
 
+from toylab.tasks.levels import Levels
 from toylab.tasks.vocabulary import PAD, Vocabulary
 
 UNSUPERVISED = 0
@@ -25,6 +27,10 @@ class Batch:
     tokens: Int[Tensor, "batch token"]
     roles: Int[Tensor, "batch token"]
     output_from: int
+    lookahead: Int[Tensor, "batch token"] | None = None
+    """How many of the following tokens would be as right here, in a list whose order is free."""
+    modes: Int[Tensor, " batch"] | None = None
+    """Which of the run's modes each row is in, if it has several."""
 
     @classmethod
     def of_rows(cls, rows: Sequence[Sequence[tuple[Sequence[int], int]]], device: torch.device) -> "Batch":
@@ -37,6 +43,30 @@ class Batch:
         output_from = int((table[1] >= FIRST_COMPONENT).any(axis=0).argmax())
         on_device = torch.from_numpy(table).to(device, non_blocking=True)
         return cls(on_device[0], on_device[1], output_from)
+
+    @classmethod
+    def of_modes(cls, batches: Sequence["Batch"]) -> "Batch":
+        """The rows of one batch for each mode."""
+        length = max(batch.tokens.shape[1] for batch in batches)
+
+        def padded(table: Tensor, filler: int) -> Tensor:
+            return F.pad(table, (0, length - table.shape[1]), value=filler)
+
+        return cls(
+            tokens=torch.cat([padded(batch.tokens, PAD) for batch in batches]),
+            roles=torch.cat([padded(batch.roles, UNSUPERVISED) for batch in batches]),
+            output_from=min(batch.output_from for batch in batches),
+            modes=torch.cat([torch.full_like(batch.tokens[:, 0], mode) for mode, batch in enumerate(batches)]),
+        )
+
+    def rows(self, which: slice) -> "Batch":
+        return replace(self, **{name: table[which] for name, table in self._tables().items()})
+
+    def to(self, device: torch.device) -> "Batch":
+        return replace(self, **{name: table.to(device) for name, table in self._tables().items()})
+
+    def _tables(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
 class TrainingData(Protocol):
@@ -58,10 +88,24 @@ class TrainingData(Protocol):
         """The batch of a one-based step, `progress` of the way through training: a pure function of its arguments."""
 
     def monitored(self) -> dict[str, Batch]:
-        """Fixed batches, by name, on which to follow the full-sequence loss."""
+        """Fixed batches of the full task, named `train` and `validation`, on which to follow loss and accuracy."""
 
     def fixtures(self) -> dict[str, Any]:
         """The part of `record` on which training depends, and which a resumed run must therefore find unchanged."""
 
     def record(self) -> dict[str, Any]:
         """All that analysis needs, as plain data."""
+
+
+@runtime_checkable
+class GradedData(Protocol):
+    """Training data that `task.curriculum=mastery` can make easier."""
+
+    @property
+    def levels(self) -> Levels: ...
+
+    def length_at(self, level: int) -> int:
+        """About how many tokens a row has at a level."""
+
+    def batch_at(self, level: int, seed: int, step: int, size: int) -> Batch:
+        """Like `batch`, at any whole level from the first to the last."""

@@ -1,5 +1,6 @@
 """Where and how a step runs: the device, the precision, the compiler, and the processes of `torchrun`."""
 
+import importlib.util
 import os
 import platform
 from dataclasses import dataclass
@@ -29,6 +30,11 @@ class Hardware:
         """Whether this is the one process that writes the run."""
         return self.rank == 0
 
+    @property
+    def own_rows(self) -> slice:
+        """This process's part of a batch."""
+        return slice(self.rank, None, self.processes)
+
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 
@@ -56,8 +62,10 @@ def choose_hardware(train: TrainSettings, fixed_shapes: bool) -> Hardware:
     cuda = device.type == "cuda"
     if cuda:
         torch.cuda.set_device(device)
+        # cuDNN's attention makes a plan for each new shape.
+        torch.backends.cuda.enable_cudnn_sdp(fixed_shapes)
     native_bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-    repaid = cuda and fixed_shapes and train.steps >= STEPS_THAT_REPAY_COMPILING
+    repaid = cuda and fixed_shapes and train.steps >= STEPS_THAT_REPAY_COMPILING and _can_compile(device)
     processes = int(os.environ.get("WORLD_SIZE", 1)) if dist.is_torchelastic_launched() else 1
     if train.batch_size < processes * train.accumulation:
         raise UserError(
@@ -73,3 +81,7 @@ def choose_hardware(train: TrainSettings, fixed_shapes: bool) -> Hardware:
         rank=dist.get_rank() if processes > 1 else 0,
         processes=processes,
     )
+
+
+def _can_compile(gpu: torch.device) -> bool:
+    return importlib.util.find_spec("triton") is not None and torch.cuda.get_device_capability(gpu) >= (7, 0)

@@ -3,8 +3,9 @@
 import math
 import statistics
 import time
-from dataclasses import asdict, dataclass
-from typing import Protocol
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,7 +15,9 @@ from toylab.model.decoder import Decoder
 from toylab.runs import RunFolder, TensorFile
 from toylab.tasks.batch import FIRST_COMPONENT, Batch, TrainingData
 from toylab.training.checkpoints import load_weights, weights_file
-from toylab.training.objective import full_sequence_objective, weighted_losses
+from toylab.training.curriculum import Gate
+from toylab.training.monitor import monitor
+from toylab.training.schedule import Schedule
 from toylab.training.step import Stepper
 
 Metrics = dict[str, float]
@@ -34,11 +37,27 @@ class Callbacks(Protocol):
 
 
 @dataclass
-class Clock:
-    """Seconds over all attempts at a run: in the loop, and of those, in optimizer steps."""
+class Progress:
+    """What has been spent and reached, over all attempts at a run. It is saved with the optimizer's state."""
 
     train_seconds: float = 0.0
     step_seconds: float = 0.0
+    """The part of `train_seconds` in optimizer steps."""
+    tokens: int = 0
+    flops: float = 0.0
+    compute_known: bool = True
+    """False for a run that was begun by a release which did not count those two."""
+    mastered: list[dict[str, float]] = field(default_factory=list)
+    """The step, tokens and operations at which each level of the curriculum was passed."""
+    mastered_at: int | None = None
+    """The step at which the last level was."""
+    stopped_at: int | None = None
+    """The step at which `train.stop_at` was reached."""
+    gate: dict[str, Any] | None = None
+
+    @classmethod
+    def saved_in(cls, folder: RunFolder) -> "Progress":
+        return cls(**TensorFile.read(folder.optimizer_state(folder.steps()[-1])).notes)
 
 
 @dataclass
@@ -55,70 +74,119 @@ class Trainer:
         self,
         stepper: Stepper,
         data: TrainingData,
+        gate: Gate | None,
+        monitored: Mapping[str, Batch],
         seed: int,
         folder: RunFolder,
         callbacks: Callbacks,
     ) -> None:
-        self.stepper, self.data, self.vocabulary, self.seed = stepper, data, data.vocabulary.tokens, seed
-        self.folder, self.callbacks = folder, callbacks
+        self.stepper, self.data, self.gate, self.monitored = stepper, data, gate, monitored
+        self.seed, self.folder, self.callbacks = seed, folder, callbacks
         self.model, self.train, self.hardware = stepper.model, stepper.train, stepper.hardware
-        self.clock = Clock()
+        self.progress = Progress()
         self._checkpoints, self._evaluations = self.train.checkpoint_steps(), self.train.evaluation_steps()
-        self._monitored = data.monitored()
+        self._block_parameters = sum(parameter.numel() for parameter in self.model.blocks.parameters())
+        self._interval = Interval()
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.stepper.optim, self.train.steps, self.gate is not None, self.progress.mastered_at)
+
+    @property
+    def last_step(self) -> int:
+        return self.schedule.last_step if self.progress.stopped_at is None else self.progress.stopped_at
 
     def run(self) -> bool:
         """Train from the folder's last checkpoint. Returns False if it stopped early, on request."""
-        done = self._restore()
+        step = self._restore()
         if self.hardware.leads:
-            self.folder.drop_metrics_after(done)
-        self.callbacks.begin(max(done, 0))
-        began, interval = time.perf_counter() - self.clock.train_seconds, Interval()
-        for step in range(done + 1, self.train.steps + 1):
-            row: Metrics = self._step(step, interval) if step else {"step": 0}
-            if row:
-                interval = Interval()
+            self.folder.drop_metrics_after(step)
+        self.callbacks.begin(max(step, 0))
+        began = time.perf_counter() - self.progress.train_seconds
+        while step < self.last_step:
+            step += 1
+            row: Metrics = self._step(step) if step else {"step": 0}
             stopping = self._stopping(logged=bool(row))
+            if self._evaluates(step):
+                row |= self._evaluate(step)
             if self.hardware.leads:
-                if step in self._evaluations:
-                    row |= self._evaluate(step)
                 if row:
                     self.folder.append_metrics(row)
-                self.clock.train_seconds = time.perf_counter() - began
-                if stopping or step in self._checkpoints:
+                self.progress.train_seconds = time.perf_counter() - began
+                if stopping or step in self._checkpoints or step == self.last_step:
                     self._save(step)
                 self.callbacks.advance(step, row or None)
-            if stopping and step < self.train.steps:
+            if stopping and step < self.last_step:
                 return False
         return True
 
-    def summary(self) -> dict[str, float | None]:
-        rows = self.folder.metrics()
-        return {
+    def summary(self) -> dict[str, Any]:
+        """Of a run at its last step. Its final evaluation is repeated if the metrics have lost it."""
+        rows, progress = self.folder.metrics(), self.progress
+        final = rows[-1] if rows and rows[-1]["step"] == self.last_step else self._evaluate_again()
+        timings = [row["seconds_per_step"] for row in rows if row["step"]]
+        headlines = {key: value for key, value in final.items() if key.endswith(("accuracy", "exact_trace", "/loss"))}
+        summary = {
             "parameters": sum(parameter.numel() for parameter in self.model.parameters()),
-            "accuracy": rows[-1].get("accuracy"),
-            "exact_trace": rows[-1].get("exact_trace"),
-            **asdict(self.clock),
-            "seconds_per_step": statistics.median(row["seconds_per_step"] for row in rows if row["step"]),
+            "steps": self.last_step,
+            "accuracy": None,
+            "exact_trace": None,
+            **headlines,
+            "train_seconds": progress.train_seconds,
+            "step_seconds": progress.step_seconds,
+            "seconds_per_step": statistics.median(timings) if timings else None,
+            **self._compute(),
         }
+        if self.gate:
+            summary |= {"mastered": progress.mastered, "mastered_at": progress.mastered_at, "level": self.gate.level}
+        return summary
 
-    def _step(self, step: int, interval: Interval) -> Metrics:
+    def _evaluates(self, step: int) -> bool:
+        return step in self._evaluations or step == self.last_step
+
+    def _step(self, step: int) -> Metrics:
         """Take a step. Only one that is logged waits for the device, and returns a row."""
-        began = time.perf_counter()
-        batch = self.data.batch(self.seed, step, self.train.batch_size, step / self.train.steps)
+        began, gate = time.perf_counter(), self.gate
+        if gate:
+            batch = gate.batch(step)
+        else:
+            batch = self.data.batch(self.seed, step, self.train.batch_size, step / self.train.steps)
         if self.hardware.device.type == "cpu":  # A GPU is still on the last step while this one is sampled.
             began = time.perf_counter()
-        losses, norm = self.stepper(step, batch)
-        logged = step % self.train.log_every == 0 or step in self._evaluations
-        row = self._row(step, batch, losses, norm) if logged else {}
-        seconds = time.perf_counter() - began
-        self.clock.step_seconds += seconds
+        outcome, norm = self.stepper(step, batch, self.schedule.share(step))
+        self._count_compute(batch)
+        if gate:
+            self._observe(gate, step, batch, outcome.predicted)
+        logged = step % self.train.log_every == 0 or self._evaluates(step)
+        row = self._row(step, batch, outcome.losses, norm) if logged else {}
+
+        seconds, interval = time.perf_counter() - began, self._interval
+        self.progress.step_seconds += seconds
         interval.steps += 1
         interval.tokens += batch.tokens.numel()
         interval.seconds += seconds
         if logged:
             row["seconds_per_step"] = interval.seconds / interval.steps
             row["tokens_per_second"] = interval.tokens / interval.seconds
+            self._interval = Interval()
         return row
+
+    def _count_compute(self, batch: Batch) -> None:
+        """The usual estimate: six operations for each token and weight of the blocks, and those of attention."""
+        config = self.model.shape
+        attention = config.layers * config.width * batch.tokens.shape[1]
+        self.progress.tokens += batch.tokens.numel()
+        self.progress.flops += 6.0 * batch.tokens.numel() * (self._block_parameters + attention)
+
+    def _compute(self) -> Metrics:
+        return {"tokens": self.progress.tokens, "flops": self.progress.flops} if self.progress.compute_known else {}
+
+    def _observe(self, gate: Gate, step: int, batch: Batch, predicted: Tensor) -> None:
+        level, progress = gate.level, self.progress
+        if gate.observe(step, batch.rows(self.hardware.own_rows), predicted):
+            progress.mastered.append({"level": level, "step": step, "tokens": progress.tokens, "flops": progress.flops})
+            if gate.finished:
+                progress.mastered_at = step
 
     def _row(self, step: int, batch: Batch, losses: Tensor, norm: Tensor) -> Metrics:
         loss, *components = self.hardware.total(losses).tolist()
@@ -129,51 +197,61 @@ class Trainer:
             for role, (name, value) in enumerate(zip(self.data.components, components, strict=True), FIRST_COMPONENT)
             if (batch.roles == role).any()
         }
-        return {
-            "step": step,
-            "loss": loss,
-            **named,
-            "grad_norm": norm.item(),
-            **self.stepper.optimizers.rates(),
-        }
+        row = {"step": step, "loss": loss, **named, "grad_norm": norm.item(), **self.stepper.optimizers.rates()}
+        row |= self._compute()
+        if self.gate:
+            row |= {self.gate.levels.name: self.gate.level, "mastery": self.gate.mastery()}
+        return row
 
     def _stopping(self, logged: bool) -> bool:
         if self.hardware.processes == 1:
             return self.callbacks.should_stop()
         # All processes must agree, and asking makes them wait, so only steps that wait anyway ask.
-        if not logged:
-            return False
-        return bool(self.hardware.total(torch.tensor(int(self.callbacks.should_stop()), device=self.hardware.device)))
+        return logged and self._anyone(self.callbacks.should_stop())
+
+    def _anyone(self, says: bool) -> bool:
+        return bool(self.hardware.total(torch.tensor(int(says), device=self.hardware.device)))
 
     @torch.no_grad()
     def _evaluate(self, step: int) -> Metrics:
-        losses = {}
-        for name, batch in self._monitored.items():
-            objective = full_sequence_objective(batch, 0)
-            tokens, weights = (rows.to(self.hardware.device) for rows in (batch.tokens, objective.weights))
-            loss = weighted_losses(self.model, tokens, weights, objective.first_target).item()
-            if not math.isfinite(loss):
-                raise _diverged(step)
-            losses[f"teacher_forced/{name}_loss"] = loss
-        return self.callbacks.evaluate(self.model, final=step == self.train.steps) | losses
+        """Every process comes here, to learn whether `train.stop_at` is reached. Only the leader measures."""
+        metrics = monitor(self.model, self.monitored, self.hardware.device) if self.hardware.leads else {}
+        if self.train.stop_at is not None and step:
+            accuracies = [value for key, value in metrics.items() if key.split("/")[-2:] == ["validation", "accuracy"]]
+            if self._anyone(min(accuracies, default=-1) >= self.train.stop_at):
+                self.progress.stopped_at = step
+        if not self.hardware.leads:
+            return {}
+        if not math.isfinite(sum(metrics.values())):
+            raise _diverged(step)
+        return self.callbacks.evaluate(self.model, final=step == self.last_step) | metrics
+
+    @torch.no_grad()
+    def _evaluate_again(self) -> Metrics:
+        metrics = monitor(self.model, self.monitored, self.hardware.device)
+        return self.callbacks.evaluate(self.model, final=True) | metrics
 
     def _save(self, step: int) -> None:
         if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
             raise _diverged(step)
-        state = TensorFile(self.stepper.optimizers.state(), asdict(self.clock))
-        self.folder.save(step, weights_file(self.model, self.vocabulary), state)
+        self.progress.gate = self.gate.state() if self.gate else None
+        state = TensorFile(self.stepper.optimizers.state(), asdict(self.progress))
+        self.folder.save(step, weights_file(self.model, self.data.vocabulary.tokens), state)
 
     def _restore(self) -> int:
         """Load the last checkpoint and return its step: -1 if not even step 0 was saved."""
         step = max(self.folder.steps(), default=-1)
-        if step >= 0:
-            try:
-                load_weights(self.model, self.vocabulary, self.folder.checkpoint(step))
-                state = TensorFile.read(self.folder.optimizer_state(step))
-            except UserError as error:
-                raise UserError(f"Cannot resume; init_from can start a new run from a checkpoint. {error}") from None
-            self.stepper.optimizers.load_state(state.tensors)
-            self.clock = Clock(**state.notes)
+        if step < 0:
+            return step
+        try:
+            load_weights(self.model, self.data.vocabulary.tokens, self.folder.checkpoint(step))
+            state = TensorFile.read(self.folder.optimizer_state(step))
+        except UserError as error:
+            raise UserError(f"Cannot resume; init_from can start a new run from a checkpoint. {error}") from None
+        self.stepper.optimizers.load_state(state.tensors)
+        self.progress = Progress(**{"compute_known": False} | state.notes)
+        if self.gate and self.progress.gate:
+            self.gate.load_state(self.progress.gate)
         return step
 
 

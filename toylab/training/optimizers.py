@@ -1,13 +1,13 @@
-"""AdamW, optionally with Muon on the blocks' matrices, under one schedule. The defaults are the paper's."""
+"""AdamW, optionally with Muon on the blocks' matrices. The defaults are the paper's."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from jaxtyping import Float
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from toylab.model.decoder import Decoder
@@ -19,20 +19,25 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 @settings
 class OptimSettings:
     lr: PositiveFloat = 3e-4
+    """AdamW's peak learning rate."""
     muon_lr: PositiveFloat | None = None
+    """Muon's peak rate, for the blocks' matrices. With null, AdamW trains those too."""
     beta1: Fraction = 0.9
+    """AdamW's momentum."""
     beta2: Fraction = 0.999
+    """AdamW's decay of squared gradients."""
     eps: PositiveFloat = 1e-8
+    """AdamW's floor under the denominator."""
     weight_decay: NonNegativeFloat = 0.01
+    """Decoupled decay, on all parameters."""
     clip: PositiveFloat = 1.0
+    """The largest norm of the whole gradient."""
     warmup_steps: NonNegativeInt = 500
-
-
-def schedule(step: int, warmup_steps: int, steps: int) -> float:
-    """The share of the peak rate at a one-based step: a linear rise, then a cosine down to zero."""
-    if step <= warmup_steps:
-        return step / warmup_steps
-    return 0.5 * (1 + math.cos(math.pi * (step - warmup_steps) / (steps - warmup_steps)))
+    """The rate rises linearly over these steps."""
+    schedule: Literal["cosine", "constant", "wsd"] = "cosine"
+    """After the warm-up: a cosine down to zero, a constant rate, or a constant rate and then a short linear decay."""
+    decay_steps: PositiveInt = 1000
+    """The length of `wsd`'s decay. It ends the run; with `task.curriculum=mastery` it begins on mastery."""
 
 
 def orthogonalise(matrices: Float[Tensor, "matrix row column"]) -> Float[Tensor, "matrix row column"]:
@@ -72,8 +77,8 @@ class Muon(torch.optim.Optimizer):
 
 
 class Optimizers:
-    def __init__(self, model: Decoder, optim: OptimSettings, steps: int) -> None:
-        self._optim, self._steps = optim, steps
+    def __init__(self, model: Decoder, optim: OptimSettings) -> None:
+        self._optim = optim
         self._parameters = list(model.parameters())
         matrices = [p for p in model.blocks.parameters() if p.ndim == 2] if optim.muon_lr else []
         rest = [p for p in self._parameters if not any(p is matrix for matrix in matrices)]
@@ -89,12 +94,12 @@ class Optimizers:
         keys = {"adamw": "lr", "muon": "muon_lr"}
         return {keys[name]: optimizer.param_groups[0]["lr"] for name, optimizer in self._optimizers.items()}
 
-    def step(self, step: int) -> Float[Tensor, ""]:
-        """Clip, update and clear the gradients. Returns their norm before clipping."""
+    def step(self, share: float) -> Float[Tensor, ""]:
+        """Clip, update at this share of the peak rates, and clear the gradients. Returns their norm before clipping."""
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._optim.clip, foreach=True)
         for optimizer in self._optimizers.values():
             for group in optimizer.param_groups:
-                group["lr"] = optimizer.defaults["lr"] * schedule(step, self._optim.warmup_steps, self._steps)
+                group["lr"] = optimizer.defaults["lr"] * share
             optimizer.step()
             optimizer.zero_grad()
         return norm

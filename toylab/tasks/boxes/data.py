@@ -1,10 +1,13 @@
 """Training batches of the boxes task, and the held-out stories that a run stores."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from random import Random
 from typing import Any
 
 import torch
+from jaxtyping import Int
+from torch import Tensor
 
 from toylab.errors import UserError
 from toylab.tasks.batch import FIRST_COMPONENT, PROMPT, Batch
@@ -16,6 +19,7 @@ from toylab.tasks.boxes.task import BoxesTask, Reader
 from toylab.tasks.boxes.wording import context_of, query_of, tell
 from toylab.tasks.boxes.words import Words, WordTokenizer
 from toylab.tasks.boxes.world import Contents, Phrase, Story
+from toylab.tasks.levels import Levels
 from toylab.tasks.splits import Use
 from toylab.tasks.task import SPLITS, Mode
 from toylab.tasks.vocabulary import BOS, COMMON_TAGS, EOS
@@ -43,10 +47,21 @@ class BoxesData:
         statements = task.boxes + (task.boxes + 2 * task.operations + 4) * (mode == "thinking")
         phrases = task.boxes + max(task.operations, 2)
         self.longest_sequence = 1 + (phrases + statements) * (task.max_objects + 4)
+        self._all_phrases = task.boxes + task.operations
+        self.levels = Levels("level", tuple(range(2, self._all_phrases + 1)))
 
     def batch(self, seed: int, step: int, size: int, progress: float = 1.0) -> Batch:
-        """The curriculum begins with descriptions alone: among operations, binding is learnt far later."""
-        return self._batch(f"training {seed} {step}", size, "training", operations=progress >= self.task.curriculum)
+        """The timed curriculum begins with descriptions alone: among operations, binding is learnt far later."""
+        begun = self.task.curriculum == "mastery" or progress >= self.task.curriculum
+        return self._batch(f"training {seed} {step}", size, "training", None if begun else self.task.boxes)
+
+    def length_at(self, level: int) -> int:
+        """A phrase, and a query with its answer, each have about four tokens."""
+        return 4 * (level + min(level, self.task.boxes))
+
+    def batch_at(self, level: int, seed: int, step: int, size: int) -> Batch:
+        """A level is the most phrases in a story: first more boxes are described, and then come more operations."""
+        return self._batch(f"training {seed} {step}", size, "training", None if level == self._all_phrases else level)
 
     def monitored(self) -> dict[str, Batch]:
         uses: dict[str, Use] = {"train": "training", "validation": "selection"}
@@ -64,14 +79,31 @@ class BoxesData:
     def _worlds(self, seed: str) -> Worlds:
         return Worlds(self.task, self.vocabulary.nouns, Random(seed))
 
-    def _batch(self, seed: str, size: int, use: Use, operations: bool = True) -> Batch:
+    def _batch(self, seed: str, size: int, use: Use, level: int | None = None) -> Batch:
         # The orders have a stream of their own, so that both modes get the same stories.
         worlds, orders = self._worlds(seed), Random(f"{seed} orders")
         rows = []
         for _ in range(size):
-            story = Story(self._phrases(worlds, use) if operations else worlds.world(use, 0), 0)
-            rows.append(self._row(story, worlds.rng.sample(range(self.task.boxes), self.task.boxes), orders))
-        return Batch.of_rows(rows, self.device)
+            phrases = self._phrases(worlds, use) if level is None else self._shortened(worlds, use, level)
+            described = {phrase.target for phrase in phrases if phrase.kind == "description"}
+            queried = [box for box in worlds.rng.sample(range(self.task.boxes), self.task.boxes) if box in described]
+            rows.append(self._row(Story(phrases, 0), queried, orders))
+        batch = Batch.of_rows(rows, self.device)
+        return replace(batch, lookahead=self._objects_to_come(batch))
+
+    def _shortened(self, worlds: Worlds, use: Use, phrases: int) -> tuple[Phrase, ...]:
+        most_operations = phrases - self.task.boxes
+        operations = worlds.rng.randint(0, most_operations) if most_operations > 0 else 0
+        return worlds.world(use, operations)[:phrases]
+
+    def _objects_to_come(self, batch: Batch) -> Int[Tensor, "batch token"]:
+        """At each object, how many more its statement lists. Nouns are the last tokens of the vocabulary."""
+        is_noun = batch.tokens >= len(self.vocabulary) - len(self.vocabulary.nouns)
+        unbroken, to_come = is_noun, torch.zeros_like(batch.tokens)
+        for distance in range(1, self.task.max_objects):
+            unbroken = unbroken & is_noun.roll(-distance, dims=1)
+            to_come += unbroken
+        return to_come
 
     def _phrases(self, worlds: Worlds, use: Use) -> tuple[Phrase, ...]:
         if (index := int(worlds.rng.random() / SCENARIO_SHARE)) < len(self.task.scenarios):

@@ -35,7 +35,9 @@ OCCURRENCES = {
 @settings
 class CorpusSettings:
     name: Literal["letters", "shakespeare"] = "shakespeare"
+    """`letters` is generated, with Tiny Shakespeare's frequencies. `shakespeare` is downloaded, or read from `path`."""
     path: str | None = None
+    """Any UTF-8 text, of at most 200 MB."""
 
     def __post_init__(self) -> None:
         if self.name == "letters" and self.path is not None:
@@ -51,11 +53,16 @@ def load_corpus(corpus: CorpusSettings) -> str:
     try:
         if path.stat().st_size > LARGEST_CORPUS:
             raise UserError(f"The corpus {path} has over {LARGEST_CORPUS // 10**6} MB, the limit. Use a part of it.")
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise UserError(f"Cannot read the corpus {path}: {error.strerror}. Check corpus.path.") from None
     except UnicodeDecodeError:
         raise UserError(f"The corpus {path} is not UTF-8 text. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise UserError(
+            f"The corpus {path} is not UTF-8 text: it has NUL characters, as UTF-16 does. Save it as UTF-8."
+        )
+    return text
 
 
 def _download_shakespeare() -> str:

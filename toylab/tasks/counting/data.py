@@ -1,5 +1,7 @@
 """From a corpus to training batches and to the held-out inputs that a run stores."""
 
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +17,8 @@ from toylab.tasks.counting.layout import COMPONENTS, LONGEST_GAP, Inputs, Layout
 from toylab.tasks.counting.pool import choose_pool
 from toylab.tasks.counting.sampler import Draw, WindowSampler
 from toylab.tasks.counting.settings import CountingSettings
-from toylab.tasks.counting.vocabulary import CountingVocabulary
+from toylab.tasks.counting.vocabulary import FILLER, CountingVocabulary
+from toylab.tasks.levels import Levels
 from toylab.tasks.task import Mode
 
 CPU = torch.device("cpu")
@@ -27,36 +30,65 @@ TRAINING, MONITORING, HELD_OUT = range(3)
 class CountingData:
     components: tuple[str, ...] = COMPONENTS
 
-    def __init__(self, text: str, task: CountingSettings, mode: Mode, device: torch.device = CPU) -> None:
+    def __init__(
+        self,
+        text: str,
+        task: CountingSettings,
+        mode: Mode,
+        device: torch.device = CPU,
+        trained: Mapping[str, Any] | None = None,
+    ) -> None:
+        """With the record of a `trained` run, the data is only for testing it: it keeps that run's tokens and sets."""
         self.task, self.device = task, device
         self.regions = split_regions(len(text), task.window)
-        self.vocabulary = CountingVocabulary.build(text, task)
+        self.vocabulary = _trained_vocabulary(trained, task) if trained else CountingVocabulary.build(text, task)
         self.layout = Layout(task, mode, self.vocabulary)
         self.longest_sequence, self.fixed_shapes = self.layout.longest_sequence, task.curriculum == 0
-        ids = np.array(self.vocabulary.encode(text), dtype=np.int32)
-        self.pool = choose_pool(ids[self.regions["train"]], task)
+        self.levels = Levels("window", task.windows_to_master())
+        ids = _encode(text, self.vocabulary)
+        if trained:
+            self.pool = np.array([self.vocabulary.encode(members) for members in trained["target_sets"]])
+        else:
+            self.pool = choose_pool(ids[self.regions["train"]], task)
+        if self.pool.shape != (task.pool_size, task.set_size):
+            raise UserError("A test keeps the run's own target sets, so set_size and pool_size cannot change.")
         # Held-out inputs are drawn on the CPU, so that they are the same on every machine.
         self.samplers = {
             name: WindowSampler(name, ids[region], self.pool, task, device if name == "train" else CPU)
             for name, region in self.regions.items()
         }
-        if np.abs(self.samplers["train"].joint.sum(axis=1) * task.pool_size - 1).max() > 0.01:
+        share_of_each_set = self.samplers["train"].joint.sum(axis=1)
+        if not trained and np.abs(share_of_each_set * task.pool_size - 1).max() > 0.01:
             raise UserError(
                 "Too few target sets reach some of the counts in this corpus for both to be sampled "
                 "uniformly. Narrow the range of counts or use a longer corpus."
             )
 
     def batch(self, seed: int, step: int, size: int, progress: float = 1.0) -> Batch:
+        return self._batch(self.task.window_at(progress), self.task.drawn_counts, seed, step, size)
+
+    def length_at(self, level: int) -> int:
+        """With the paper's trace, whatever the mode, so that all get the same inputs."""
+        return self.layout.window_start + level + 2 * self.task.counts_in(level)[-1] + 5
+
+    def batch_at(self, level: int, seed: int, step: int, size: int) -> Batch:
+        return self._batch(level, self.task.counts_in(level), seed, step, size)
+
+    def _batch(self, window: int, counts: Sequence[int], seed: int, step: int, size: int) -> Batch:
+        """`counts` are the task's first few, or all of them."""
         generator = _generator(self.device, TRAINING, seed, step)
-        counts = torch.randint(len(self.task.counts), (size,), generator=generator, device=self.device)
-        _, inputs = self._draw("train", counts, generator)
-        return self.layout.render(_shorten(inputs, self.task.window_at(progress), generator))
+        count_index = torch.randint(len(counts), (size,), generator=generator, device=self.device)
+        _, inputs = self._draw("train", count_index, generator)
+        # A layout for the largest count that can occur spares the padding.
+        fitted = replace(self.task, min_count=1, max_count=counts[-1], held_out_counts=())
+        inputs = replace(inputs, gaps=inputs.gaps[:, : counts[-1] + 1])
+        return replace(self.layout, task=fitted).render(_shorten(inputs, window, generator))
 
     def monitored(self) -> dict[str, Batch]:
         batches = {}
         for region in ("train", "validation"):
             device = self.samplers[region].text.device
-            counts = torch.arange(len(self.task.counts), device=device).repeat(MONITORED_BLOCKS)
+            counts = torch.arange(len(self.task.drawn_counts), device=device).repeat(MONITORED_BLOCKS)
             _, inputs = self._draw(region, counts, _generator(device, MONITORING, self.task.seed))
             batches[region] = self.layout.render(inputs)
         return batches
@@ -66,13 +98,13 @@ class CountingData:
 
     def record(self) -> dict[str, Any]:
         """`CountingTask` reads it back without the corpus."""
-        rows, edge = self._held_out(), self.task.selection_blocks * len(self.task.counts)
+        rows, edge = self._held_out(), self.task.selection_blocks * len(self.task.drawn_counts)
         return self.fixtures() | {"selection": rows[:edge], "evaluation": rows[edge:]}
 
     def _held_out(self) -> list[dict[str, Any]]:
         """Blocks of one input for each count from the test region. No two share a source or an input."""
         generator = _generator(CPU, HELD_OUT, self.task.seed)
-        counts = self.task.counts
+        counts = self.task.drawn_counts
         rows: list[dict[str, Any]] = []
         seen: set[tuple[str, int | str]] = set()
         for block in range(self.task.selection_blocks + self.task.evaluation_blocks):
@@ -118,6 +150,26 @@ class CountingData:
 
     def _text(self, ids: Tensor | np.ndarray) -> str:
         return "".join(self.vocabulary.spell(ids.tolist()))
+
+
+def _trained_vocabulary(record: Mapping[str, Any], task: CountingSettings) -> CountingVocabulary:
+    vocabulary = CountingVocabulary(record["vocabulary"])
+    if task.max_count > len(vocabulary.counts):
+        raise UserError(
+            f"The model has no token for a count above {len(vocabulary.counts)}. "
+            f"Train it with task.count_tokens={task.max_count}."
+        )
+    if task.trace in ("filler", "jittered") and FILLER not in vocabulary.ids:
+        raise UserError(f"The model has no filler token, which trace={task.trace} needs. Keep its own trace.")
+    return vocabulary
+
+
+def _encode(text: str, vocabulary: CountingVocabulary) -> Int[np.ndarray, " character"]:
+    """By a table over code points: a list of ids would take seconds and gigabytes for a large corpus."""
+    code_points = np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32)
+    table = np.zeros(sys.maxunicode + 1, dtype=np.int32)
+    table[[ord(character) for character in vocabulary.spell(vocabulary.characters)]] = vocabulary.characters
+    return table[code_points]
 
 
 def _shorten(inputs: Inputs, length: int, generator: torch.Generator) -> Inputs:

@@ -90,7 +90,8 @@ class Layout:
         trace, filler = self.task.trace, self.vocabulary.filler
         index = torch.arange(self.task.max_count, device=count.device)
         listed = (index < count)[:, :, None]
-        needles = inputs.window.gather(1, (~inputs.hits()).argsort(dim=1, stable=True)[:, : len(index)])[:, :, None]
+        hits_first = (~inputs.hits()).argsort(dim=1, stable=True)
+        needles = inputs.window.gather(1, hits_first[:, : len(index)])[:, :, None]
         item = [_slots(listed, SEP, STRUCTURE), _slots(listed, filler if trace == "filler" else needles, MARKER)]
         if trace == "numbered":
             item.insert(0, _slots(listed, self.vocabulary.counts.start + index[:, None], STRUCTURE))

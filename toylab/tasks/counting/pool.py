@@ -26,7 +26,11 @@ def choose_pool(text: Int[np.ndarray, " character"], task: CountingSettings) -> 
         raise UserError(
             f"The corpus has only {len(allowed)} sets of {task.set_size} characters that occur at most "
             f"{task.max_count} times in {task.window} on average, and task.pool_size is {task.pool_size}. "
-            "Lower task.pool_size or task.window, or raise task.max_count."
+            + (
+                "Lower task.pool_size or task.window, or raise task.max_count."
+                if len(allowed)
+                else "Its characters are too few or too common: lower task.set_size, task.pool_size and task.window."
+            )
         )
     bins = np.ceil((total[allowed] - floor) / (cap - floor) * BINS).clip(1, BINS) - 1
     quotas = np.bincount((2 * np.arange(task.pool_size) + 1) * BINS // (2 * task.pool_size), minlength=BINS)

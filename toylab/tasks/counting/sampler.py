@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from toylab.errors import UserError
+from toylab.reporting import reported
 from toylab.tasks.counting.settings import CountingSettings
 
 STRETCH = 1024
@@ -49,9 +50,10 @@ class WindowSampler:
         task: CountingSettings,
         device: torch.device,
     ) -> None:
-        tally = np.stack([_tally(text, members, task) for members in pool])
+        sets = reported(pool, f"Indexing the corpus's {name} region")
+        tally = np.stack([_tally(text, members, task) for members in sets])
         windows = tally.sum(axis=2)
-        for count, available in zip(task.counts, windows.sum(axis=0), strict=True):
+        for count, available in zip(task.drawn_counts, windows.sum(axis=0), strict=True):
             if not available:
                 raise UserError(
                     f"A count of {count} cannot be reached: no window of {task.window} characters in the "
@@ -61,11 +63,12 @@ class WindowSampler:
         self.text = torch.from_numpy(text).to(device)
         self.pool = torch.from_numpy(pool).to(device)
         self._set_cdf = torch.from_numpy((self.joint / self.joint.sum(axis=0)).cumsum(axis=0).T.copy()).to(device)
+        self._drawn_counts = torch.tensor(task.drawn_counts, device=device)
         self._cell_size = torch.from_numpy(windows).to(device)
         self._windows_before = torch.from_numpy(tally.cumsum().reshape(tally.shape) - tally).to(device)
 
     def draw(self, count_index: Int[Tensor, " batch"], generator: torch.Generator) -> Draw:
-        """A set and a window for each count, given by its index among the task's counts."""
+        """A set and a window for each count, given by its index among the task's drawn counts."""
         u, v = torch.rand(2, len(count_index), generator=generator, device=generator.device, dtype=torch.float64)
         cdf = self._set_cdf[count_index]
         target_set = (cdf <= u[:, None] * cdf[:, -1:]).sum(dim=1)
@@ -74,7 +77,7 @@ class WindowSampler:
         rank = self._windows_before[..., 0][cell] + (v * self._cell_size[cell]).long()
         entry = torch.searchsorted(before, rank, right=True) - 1
         first = entry % self._windows_before.shape[2] * STRETCH
-        in_cell = self._counts(first, target_set) == self.task.min_count + count_index[:, None]
+        in_cell = self._counts(first, target_set) == self._drawn_counts[count_index, None]
         return Draw(target_set, first + (in_cell.cumsum(dim=1) <= (rank - before[entry])[:, None]).sum(dim=1))
 
     def _counts(self, first: Int[Tensor, " batch"], target_set: Int[Tensor, " batch"]) -> Int[Tensor, "batch window"]:
@@ -91,4 +94,5 @@ def _tally(text: np.ndarray, members: np.ndarray, task: CountingSettings) -> Int
     hit = np.logical_or.reduce([text == member for member in members]).view(np.int8)
     counts = np.concatenate([[hit[: task.window].sum()], hit[task.window :] - hit[: -task.window]]).cumsum()
     stretches = np.split(counts, range(STRETCH, len(counts), STRETCH))
-    return np.stack([np.bincount(each, minlength=task.counts.stop)[task.counts] for each in stretches], axis=1)
+    drawn = np.array(task.drawn_counts)
+    return np.stack([np.bincount(each, minlength=task.counts.stop)[drawn] for each in stretches], axis=1)

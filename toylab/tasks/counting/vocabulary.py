@@ -20,7 +20,7 @@ class CountingVocabulary(Vocabulary):
 
     @classmethod
     def build(cls, characters: Iterable[str], task: CountingSettings) -> "CountingVocabulary":
-        counts = [f"<{count}>" for count in range(1, task.max_count + 1)]
+        counts = [f"<{count}>" for count in range(1, max(task.max_count, task.count_tokens or 0) + 1)]
         filler = [FILLER] if task.trace in ("filler", "jittered") else []
         return cls([*TAGS, *sorted(set(characters)), *counts, *filler])
 

@@ -1,0 +1,7 @@
+defaults:
+  - quick
+  - _self_
+
+layers: 4
+heads: 4
+width: 64

@@ -1,0 +1,6 @@
+defaults:
+  - quick
+  - _self_
+
+schedule: wsd
+decay_steps: 800
