@@ -107,18 +107,18 @@ def stock_model(model: Decoder) -> transformers.PreTrainedModel:
 def _block_weights(block: Block, attention: str) -> dict[str, Tensor]:
     same = {
         "input_layernorm": block.attn_norm,
-        f"{attention}.dense": block.attn_out,
+        f"{attention}.dense": block.attn.out,
         "post_attention_layernorm": block.mlp_norm,
-        "mlp.dense_h_to_4h": block.mlp_in,
-        "mlp.dense_4h_to_h": block.mlp_out,
+        "mlp.dense_h_to_4h": block.mlp.up,
+        "mlp.dense_4h_to_h": block.mlp.down,
     }
     weights = {f"{name}.{kind}": value for name, module in same.items() for kind, value in module.state_dict().items()}
-    for name, norm in (("q_layernorm", block.query_norm), ("k_layernorm", block.key_norm)):
+    for name, norm in (("q_layernorm", block.attn.query_norm), ("k_layernorm", block.attn.key_norm)):
         weights |= {f"{attention}.{name}.{kind}": _half_split(value, 1) for kind, value in norm.state_dict().items()}
     for kind in ("weight", "bias"):
-        q, k, v = (getattr(linear, kind) for linear in (block.query, block.key, block.value))
-        parts = [_half_split(q, block.heads), _half_split(k, block.heads), v]
-        fused = rearrange(parts, "part (head dim) ... -> (head part dim) ...", head=block.heads)
+        q, k, v = (getattr(linear, kind) for linear in (block.attn.query, block.attn.key, block.attn.value))
+        parts = [_half_split(q, block.config.heads), _half_split(k, block.config.heads), v]
+        fused = rearrange(parts, "part (head dim) ... -> (head part dim) ...", head=block.config.heads)
         weights[f"{attention}.query_key_value.{kind}"] = fused
     return weights
 

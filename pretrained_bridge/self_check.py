@@ -1,4 +1,12 @@
-"""Holds a back end against its model's own eager pass, so that an unknown family is never silently wrong."""
+"""Holds a back end against its model's own eager pass, so that an unknown family is never silently wrong.
+
+In half precision no two kernels agree closely, and how far they part depends on the model and the text. So the
+back end may differ from the model by a few times what the model's own rounding does to it.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
 
 import torch
 import transformers
@@ -8,20 +16,44 @@ from pretrained_bridge.backend import TransformersBackend, Unsupported, attentio
 from toylab.subject import Add, Read, Subject
 from toylab.tasks.example import Example
 
+TEXT = (
+    "The ferry left the harbour at six in the morning, with twelve people on board. By noon the wind had "
+    "dropped, and the captain said that they would reach the island before dark."
+)
 TOKENS = 24
-TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.06}
-"""Relative errors. Half precision rounds differently in each attention kernel."""
+TOLERANCE = 1e-3
+"""A relative error that is always allowed."""
+TIMES_OWN_ROUNDING = 3
+LAYOUT_ERRORS = (TypeError, AttributeError, LookupError, ValueError)
+
+Results = Mapping[str, Tensor]
 
 
-def checked_backend(model: transformers.PreTrainedModel, max_positions: int) -> TransformersBackend:
-    """Raises `Unsupported` with the reason, if the model fails."""
+def checked_backend(
+    model: transformers.PreTrainedModel, max_positions: int, tokenizer: Any = None
+) -> TransformersBackend:
+    """Raises `Unsupported` with the reason, if the model fails. Without a tokenizer, the input is random tokens."""
     try:
         backend = TransformersBackend(model, max_positions)
         _check_long_range(backend)
-        _check_short_input(backend)
-    except (TypeError, AttributeError, LookupError, ValueError) as error:
+        tokens = _tokens(tokenizer, backend.vocabulary_size)[: min(TOKENS, max_positions)]
+        # The second half runs on a cached prefix, beside another branch, as it does in a study.
+        example = Example(tuple(tokens), len(tokens), {"later": [range(len(tokens) // 2, len(tokens))]}, {}, 0)
+        with torch.no_grad():
+            _check_results(backend, example)
+            _check_sites(backend, example)
+    except LAYOUT_ERRORS as error:
         raise Unsupported(f"its blocks are not laid out as expected ({type(error).__name__}: {error})") from error
     return backend
+
+
+def _tokens(tokenizer: Any, vocabulary_size: int) -> Sequence[int]:
+    """A trained model is far more sensitive to rounding on random tokens than on text."""
+    # The tokenizer of an exported run lacks most of the text, and says so with a plain Exception.
+    with suppress(Exception):
+        if tokenizer is not None and len(tokens := tokenizer(TEXT)["input_ids"]) >= TOKENS:
+            return tokens
+    return torch.randint(vocabulary_size // 2, (TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
 def _check_long_range(backend: TransformersBackend) -> None:
@@ -39,38 +71,81 @@ def _check_long_range(backend: TransformersBackend) -> None:
             raise Unsupported("its rotary angles change with the input's length, so a cached prefix would go stale")
 
 
-@torch.no_grad()
-def _check_short_input(backend: TransformersBackend) -> None:
-    """The input's second half runs on a cached prefix, beside another branch, as it does in a study."""
-    model, subject = backend.model, Subject(backend)
-    length = min(TOKENS, backend.max_positions)
-    tokens = torch.randint(backend.config.vocab_size // 2, (1, length), generator=torch.Generator().manual_seed(0))
-    with attention_implementation(backend.config, "eager"):
-        own = model(tokens.to(backend.device), use_cache=False, output_attentions=True)
+def _check_results(backend: TransformersBackend, example: Example) -> None:
+    own = _own_pass(backend, example)
+    rounding = dict.fromkeys(own, 0.0)
+    if backend.model.dtype != torch.float32:
+        rounding = _errors(_own_pass(backend, example, rounded_otherwise=True), own)
+    allowed = {name: max(TOLERANCE, TIMES_OWN_ROUNDING * error) for name, error in rounding.items()}
 
-    later = range(length // 2, length)
-    example = Example(tuple(tokens[0].tolist()), length, {"later": [later]}, {}, 0)
-    reads = {site: Read(site, "later", 1) for site in ("resid_mid", "mlp_out", "resid_post")}
-    reads |= {"logits": Read("logits", "later")} | {str(n): Read("attention", "later", n) for n in subject.layers}
-    push = torch.linspace(-100, 100, backend.width)
-    both = subject.run_each([example], reads, [[], [Add("resid_mid", "later", 1, push)]])
-    ours, pushed = ({name: values[condition, 0] for name, values in both.items()} for condition in range(2))
+    subject, logits = Subject(backend), {"logits": Read("logits", "later")}
+    rows = {str(layer): Read("attention", "later", layer) for layer in subject.layers}
+    both = subject.run_each([example], logits | rows, [[], [Add("embed", "later", 0, _push(backend))]])
+    ours = {"attention rows": torch.stack([both[name][0, 0] for name in rows]), "logits": both["logits"][0, 0]}
+    for name, error in _errors(ours, own).items():
+        if not error <= allowed[name]:
+            beside = f", and its own rounding explains {rounding[name]:.2%}" if rounding[name] else ""
+            raise Unsupported(f"its {name} differ from the model's own by {error:.2%}{beside}")
 
-    tolerance = TOLERANCES[model.dtype]
+    if backend.can_skip:  # It only saves time, so a model that fails this merely goes without.
+        try:
+            skipped = subject.run_each([example], logits, [[]] * 3)["logits"][0, 0]
+            backend.can_skip = _error(skipped, own["logits"]) <= allowed["logits"]
+        except (*LAYOUT_ERRORS, RuntimeError):
+            backend.can_skip = False
+
+
+def _own_pass(backend: TransformersBackend, example: Example, rounded_otherwise: bool = False) -> Results:
+    """With `rounded_otherwise`, what goes into each block is moved by up to one unit in its last place."""
+    generator = torch.Generator().manual_seed(0)
+
+    def nudge(_: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        x = inputs[0]
+        share = torch.finfo(backend.model.dtype).eps * (torch.rand(x.shape, generator=generator) - 0.5)
+        return (x * (1 + share.to(x.device))).to(x.dtype), *inputs[1:]
+
+    with ExitStack() as hooks, attention_implementation(backend.config, "eager"):
+        for block in backend.blocks if rounded_otherwise else ():
+            hooks.enter_context(block.register_forward_pre_hook(nudge))
+        tokens = torch.tensor([example.tokens], device=backend.device)
+        own = backend.model(tokens, use_cache=False, output_attentions=True)
+    later = example.positions("later")
     rows = torch.stack([weights[0, :, later].transpose(0, 1).float().cpu() for weights in own.attentions])
-    errors = {
-        "attention rows": _error(torch.stack([ours[str(layer)] for layer in subject.layers]), rows),
-        "logits": _error(ours["logits"].log_softmax(1), own.logits[0, later].float().cpu().log_softmax(1)),
-    }
+    return {"attention rows": rows, "logits": own.logits[0, later].float().cpu()}
+
+
+def _check_sites(backend: TransformersBackend, example: Example) -> None:
+    """See in the first block whether each site is what its name says. One that is not is refused alone."""
+    sites = ("attn_input", "attn_out", "resid_mid", "mlp_input", "mlp_out", "resid_post")
+    reads = {site: Read(site, "later", 1) for site in sites if not backend.why_not(site, 1)}
+    reads["embed"] = Read("embed", "later")
+    both = Subject(backend).run_each([example], reads, [[], [Add("resid_mid", "later", 1, _push(backend))]])
+    clean, pushed = ({name: values[condition, 0] for name, values in both.items()} for condition in range(2))
+    allowed = max(TOLERANCE, 4 * torch.finfo(backend.model.dtype).eps)
+
     if not hasattr(backend.blocks[0], "layer_scalar"):  # Gemma 4 adds the token again, and scales the sum.
-        errors["residual sums"] = _error(ours["resid_mid"] + ours["mlp_out"], ours["resid_post"])
-    for name, error in errors.items():
-        if not error <= tolerance:
-            raise Unsupported(f"its {name} differ from the model's own by {error:.2%}")
-    if torch.equal(ours["mlp_out"], pushed["mlp_out"]) and ours["mlp_out"].any():
-        raise Unsupported("its MLP runs beside its attention, and not after it")
+        error = _error(clean["embed"] + clean["attn_out"] + clean["mlp_out"], clean["resid_post"])
+        if not error <= allowed:
+            raise Unsupported(f"its residual sums differ from the model's own by {error:.2%}")
+    parallel = _error(pushed["mlp_out"], clean["mlp_out"]) <= allowed and clean["mlp_out"].any()
+    if parallel:
+        backend.refused["resid_mid"] = "its MLP runs beside its attention, and not after it"
+        if "mlp_input" not in clean:
+            backend.refused["attn_input"] = "its attention and its MLP share one normalised input"
+    for site, stream in (("attn_input", "embed"), ("mlp_input", "embed" if parallel else "resid_mid")):
+        if site in clean and not _error(clean[site], clean[stream]) <= allowed:
+            backend.refused[site] = "what its block reads there is not the residual stream"
+
+
+def _push(backend: TransformersBackend) -> Tensor:
+    return torch.linspace(-100, 100, backend.width)
+
+
+def _errors(ours: Results, own: Results) -> dict[str, float]:
+    return {name: _error(ours[name], own[name]) for name in own}
 
 
 def _error(ours: Tensor, own: Tensor) -> float:
-    """Against the spread along the last axis, which is all that a softmax sees."""
-    return float((ours - own).norm() / (own - own.mean(dim=-1, keepdim=True)).norm().clamp(min=1e-12))
+    """Without the mean along the last axis, which neither a softmax nor a LayerNorm sees."""
+    ours, own = (x - x.mean(dim=-1, keepdim=True) for x in (ours, own))
+    return float((ours - own).norm() / own.norm().clamp(min=1e-12))

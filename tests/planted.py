@@ -67,9 +67,12 @@ class Circuit:
         """`matches` are (query, key) pairs that add up to the logit, and `moves` are (from, to) pairs."""
         block, first = self.model.blocks[layer - 1], (head - 1) * self.shape.head_dim
         for row, (query, key) in enumerate(matches, first + STILL):
-            block.query.weight[row], block.key.weight[row] = self.read(query) * self.shape.head_dim**0.5, self.read(key)
+            block.attn.query.weight[row], block.attn.key.weight[row] = (
+                self.read(query) * self.shape.head_dim**0.5,
+                self.read(key),
+            )
         for row, (source, target) in enumerate(moves, first):
-            block.value.weight[row], block.attn_out.weight[:, row] = self.read(source), self.write(target)
+            block.attn.value.weight[row], block.attn.out.weight[:, row] = self.read(source), self.write(target)
 
     def counter(self, layer, head, tokens, feature, offset=0):
         """Counts tokens: next to a heavy sink on <BOS>, their share of attention is almost linear in their number."""
@@ -81,14 +84,14 @@ class Circuit:
         """The first rotary pair turns one radian a token, so a query turned back by one matches the token before."""
         self.head(layer, head, [], moves)
         block, first = self.model.blocks[layer - 1], (head - 1) * self.shape.head_dim
-        block.query.bias[first : first + 2] = (
+        block.attn.query.bias[first : first + 2] = (
             2000 * self.shape.head_dim**0.5 * torch.tensor([math.cos(back), -math.sin(back)])
         )
-        block.key.bias[first] = 1
+        block.attn.key.bias[first] = 1
 
     def relu(self, layer, source, target):
         block, neuron = self.model.blocks[layer - 1], self.neurons[layer - 1]
-        block.mlp_in.weight[neuron], block.mlp_out.weight[:, neuron] = 50 * self.read(source), self.write(target) / 50
+        block.mlp.up.weight[neuron], block.mlp.down.weight[:, neuron] = 50 * self.read(source), self.write(target) / 50
         self.neurons[layer - 1] += 1
 
     def equals(self, layer, feature, value, target, only):

@@ -7,3 +7,6 @@ max_positions: 384
 qk_norm: false
 init_std: 0.02
 lookback_heads: 0
+positions: rope
+block: standard
+decoder: standard

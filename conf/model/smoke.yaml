@@ -7,3 +7,6 @@ max_positions: 1024
 qk_norm: true
 init_std: 0.06
 lookback_heads: 0
+positions: rope
+block: standard
+decoder: standard

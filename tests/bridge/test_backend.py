@@ -117,7 +117,6 @@ HYBRID = {"layer_types": ["conv", "full_attention", "conv"], "num_key_value_head
     ("family", "changes", "reason"),
     [
         ("lfm2", HYBRID, "only 1 of its 3 layers"),
-        ("gpt_neox", {"use_parallel_residual": True}, "beside its attention"),
         ("granite", {"logits_scaling": 3.0}, "logits differ"),
         ("granite", {"residual_multiplier": 0.3}, "residual sums differ"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rotary angles"),

@@ -4,7 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import random_model, small_data
 
-from toylab.model.decoder import Decoder, Hook, KVCache, Linear, ModelSettings, rotary_angles, rotate
+from toylab.model import Decoder, Hook, ModelSettings
+from toylab.model.cache import KVCache
+from toylab.model.positions import rotary_angles, rotate
+from toylab.model.shortcuts import Linear
 
 DATA = small_data()
 TOKENS = DATA.batch(0, 1, 4).tokens

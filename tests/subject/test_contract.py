@@ -10,8 +10,9 @@ from families import FAMILIES, tiny_model
 from support import random_model, small_data, task_of
 
 from pretrained_bridge.self_check import checked_backend
-from toylab.model.decoder import Hook
-from toylab.subject import Add, Head, Onward, Read, Replace, Subject, zero_heads
+from toylab.errors import UserError
+from toylab.model import Hook
+from toylab.subject import EVERYWHERE, Add, Head, Onward, Read, Replace, Subject, knock_out, zero_heads
 from toylab.subject.interventions import SITES
 from toylab.subject.toy import ToyBackend
 from toylab.tasks.counting.vocabulary import SEP
@@ -22,7 +23,10 @@ EXAMPLES = TASK.examples("evaluation")[:7]
 PROMPTS = [example.through(example.prompt_length + index) for index, example in enumerate(EXAMPLES[2:5])]
 BACKENDS = {
     "toy": lambda: ToyBackend(random_model(TASK.vocabulary).requires_grad_(False)),
-    "toy with QK-norm": lambda: ToyBackend(random_model(TASK.vocabulary, qk_norm=True).requires_grad_(False)),
+    "toy with QK-norm and ALiBi": lambda: ToyBackend(
+        random_model(TASK.vocabulary, qk_norm=True, positions="alibi").requires_grad_(False)
+    ),
+    "pythia": lambda: checked_backend(tiny_model("gpt_neox", use_parallel_residual=True), 2048),
     **{family: lambda family=family: checked_backend(tiny_model(family), 2048) for family in FAMILIES},
 }
 MANY_BATCHES = ("toy", "gemma2")
@@ -45,12 +49,12 @@ class Plain(Hook):
     """Records every site of one whole pass, with eager attention, and changes them by `change`."""
 
     def __init__(self, backend, tokens, change=lambda site, layer, x: None):
-        self.seen, self.change, self.rules = {}, change, backend.rules
+        self.seen, self.change = {}, change
         backend.forward(
             torch.tensor([tokens]),
             torch.arange(len(tokens))[None],
             self,
-            set(itertools.product(SITES, range(backend.layers + 1))),
+            {("embed", 0), *itertools.product(sites_of(backend), range(1, backend.layers + 1))},
         )
         self.seen["logits", 0] = backend.unembed(self.seen["resid_post", backend.layers])
 
@@ -60,14 +64,22 @@ class Plain(Hook):
         self.seen[site, layer] = activation[0]
         return activation
 
-    def attend(self, layer, q, k, v):
-        logits = torch.einsum("qhd,khd->hqk", q[0], k[0]) * self.rules[layer].scale
-        if cap := self.rules[layer].softcap:
-            logits = cap * torch.tanh(logits / cap)
-        hidden = torch.full_like(logits, -math.inf)
-        weights = (logits + hidden.triu(1) + hidden.tril(-(self.rules[layer].window or 999))).softmax(-1)
-        self.seen["attention", layer] = weights.transpose(0, 1)
-        return torch.einsum("hqk,khd->qhd", weights, v[0])[None]
+    def attend(self, layer, q, k, v, rule):
+        logits = torch.einsum("qhd,khd->qhk", q[0], k[0]) * rule.scale
+        if rule.softcap:
+            logits = rule.softcap * torch.tanh(logits / rule.softcap)
+        distance = torch.arange(len(logits))[:, None, None] - torch.arange(len(logits))
+        if rule.bias:  # ALiBi's slopes for four heads.
+            logits = logits - torch.tensor([1 / 4, 1 / 16, 1 / 64, 1 / 256])[:, None] * distance
+        hidden = (distance < 0) | (distance >= (rule.window or 999))
+        logits = self.visit("attention_logits", layer, logits.masked_fill(hidden, -math.inf)[None])[0]
+        weights = logits.masked_fill(hidden, -math.inf).softmax(-1).nan_to_num()
+        weights = self.visit("attention", layer, weights[None])[0].masked_fill(hidden, 0)
+        return torch.einsum("qhk,khd->qhd", weights, v[0])[None]
+
+
+def sites_of(backend):
+    return [site for site in Subject(backend).sites if site in SITES]
 
 
 def close(a, b):
@@ -76,7 +88,7 @@ def close(a, b):
 
 @pytest.mark.parametrize("span", ["needle", "item"])
 def test_a_row_in_a_ragged_batch_reads_as_it_does_alone(subject, backend, span):
-    sites = [(site, 0 if site in ("embed", "logits") else 2) for site in (*SITES, "attention", "logits")]
+    sites = [(site, 0 if site in ("embed", "logits") else 2) for site in subject.sites]
     together = subject.run(EXAMPLES, {site: Read(site, span, layer) for site, layer in sites})
     for index, example in enumerate(EXAMPLES):
         plain, positions = Plain(backend, example.tokens).seen, example.positions(span)
@@ -97,7 +109,11 @@ def test_a_shallow_read_alone_is_the_same(subject, site):
 
 
 def test_conditions_side_by_side_equal_plain_edited_passes(subject, backend):
-    cases = [(site, 0 if site == "embed" else 2, span) for site in SITES for span in ("needle", "item", "answer_query")]
+    cases = [
+        (site, 0 if site == "embed" else 2, span)
+        for site in sites_of(backend)
+        for span in ("needle", "item", "answer_query")
+    ]
     sizes = {place: values.shape[-1] for place, values in Plain(backend, EXAMPLES[0].tokens).seen.items()}
     conditions = [[], *([Add(site, span, n, torch.linspace(-1, 2, sizes[site, n]))] for site, n, span in cases)]
     logits = subject.run_each(EXAMPLES, {"logits": Read("logits", "answer_query")}, conditions)["logits"]
@@ -111,6 +127,75 @@ def test_conditions_side_by_side_equal_plain_edited_passes(subject, backend):
                     x[example.positions(edit.where)] += edit.value
 
             close(result, Plain(backend, example.tokens, change).seen["logits", 0][query])
+
+
+def test_a_sweep_that_skips_blocks_equals_plain_edited_passes(subject, backend):
+    cases = list(itertools.product(("k", "z", "resid_post"), ("needle", "item", "answer_query"), subject.layers))
+    conditions = [[Add(site, span, layer, torch.tensor(0.5))] for site, span, layer in cases]
+    logits = subject.run_each(EXAMPLES[:3], {"logits": Read("logits", "answer_query")}, conditions)["logits"]
+    example = EXAMPLES[1]
+    for result, (edit,) in zip(logits[:, 1, 0], conditions, strict=True):
+
+        def change(site, layer, x, edit=edit):
+            if (site, layer) == (edit.site, edit.layer):
+                x[example.positions(edit.where)] += edit.value
+
+        close(result, Plain(backend, example.tokens, change).seen["logits", 0][example.ends("answer_query")[0]])
+
+
+def test_one_call_reads_every_site_at_every_position(subject, backend):
+    everything, example = subject.read_all(EXAMPLES[:2]), EXAMPLES[0]
+    plain = {place: x for place, x in Plain(backend, example.tokens).seen.items() if place[0] in subject.sites}
+    assert everything.keys() == plain.keys() >= {("neurons", 2), ("attention_logits", 1), ("logits", 0)}
+    for place, expected in plain.items():
+        close(everything[place][0, : len(example.tokens), ..., : expected.shape[-1]], expected)
+        assert everything[place][0, len(example.tokens) :].isnan().all()
+
+
+def test_edits_of_attention_and_of_neurons_equal_plain_edited_passes(subject, backend):
+    def knocked_out(x, example):
+        for query in example.positions("item"):
+            x[query, 1, example.positions("trace")] = -math.inf
+
+    def blind(x, example):
+        x[example.positions("answer_query")] = -math.inf
+
+    def uniform(x, _):
+        x[:, 0] = 0
+
+    def unnormalised(x, example):
+        x[example.ends("answer_query")[0], :, example.positions("answer_query")] += 2
+
+    def silent(x, example):
+        x[example.positions("item"), 2] = 9
+
+    cases = [
+        (knock_out([Head(1, 2)], "item", keys="trace"), knocked_out),
+        (knock_out([head for head in subject.heads if head.layer == 2], "answer_query", EVERYWHERE), blind),
+        ([Replace("attention_logits", EVERYWHERE, 2, 0.0, heads=[1])], uniform),
+        ([Add("attention", "answer_query", 2, 2.0, keys="answer_query")], unnormalised),
+        ([Replace("neurons", "item", 1, 9.0, neurons=[3])], silent),
+    ]
+    reads = {"logits": Read("logits", "answer_query"), "attention": Read("attention", "answer_query", 2)}
+    results = subject.run_each(EXAMPLES[:3], reads, [[], *(edits for edits, _ in cases)])
+    example, (query,) = EXAMPLES[1], EXAMPLES[1].positions("answer_query")
+    for index, ((edit,), by_hand) in enumerate(cases, start=1):
+
+        def change(site, layer, x, edit=edit, by_hand=by_hand):
+            if (site, layer) == (edit.site, edit.layer):
+                by_hand(x, example)
+
+        plain = Plain(backend, example.tokens, change).seen
+        close(results["logits"][index, 1, 0], plain["logits", 0][query])
+        close(results["attention"][index, 1, 0, :, : len(example.tokens)], plain["attention", 2][query])
+        assert not torch.allclose(results["logits"][index], results["logits"][0], atol=1e-5)
+
+
+def test_a_pattern_can_be_frozen_at_what_a_read_gave(subject):
+    reads = {"attention": Read("attention", "item", 2), "z": Read("z", "item", 2)}
+    clean = subject.run(EXAMPLES, reads)
+    edits = [Replace("q", "item", 2, 1.0), Replace("attention", "item", 2, clean["attention"])]
+    close(subject.run(EXAMPLES, reads, edits)["z"].nan_to_num(), clean["z"].nan_to_num())
 
 
 def test_each_example_gets_its_own_values_in_the_named_head_only(subject):
@@ -211,12 +296,20 @@ def test_nothing_outlives_an_edit_that_raises(subject):
         (Replace("z", "item", 0, 0.0), "layers 1 to"),
         (Replace("z", "item", 1, 0.0, heads=[0]), "count from 1"),
         (Replace("resid_post", "item", 1, 0.0, heads=[1]), "has no heads"),
-        (Replace("attention", "item", 1, 0.0), "no site"),
+        (Replace("logits", "item", 1, 0.0), "no site"),
+        (Replace("z", "item", 1, 0.0, keys="needle"), "has no keys"),
+        (Replace("z", "item", 1, 0.0, neurons=[1]), "has no neurons"),
+        (Replace("neurons", "item", 1, 0.0, neurons=[0]), "count from 1 to 64"),
+        (Replace("z", "item", 1, torch.zeros(8, 5, 4, 8)), "values for 8 examples"),
+        (Replace("z", "item", 1, torch.zeros(7, 2, 4, 8)), "and 2 positions"),
+        (Replace("z", Onward("trace", after=0), 1, 0.0), "No token follows"),
+        (Replace("attention", "item", 1, 0.0, keys="neddle"), "Did you mean needle"),
         (Replace("z", "itme", 1, 0.0), "No example has a span"),
         (Replace("z", [[1]], 1, 0.0), "positions for 1"),
         (Replace("z", [[-1]] * 7, 1, 0.0), "not all inside"),
     ],
 )
-def test_an_edit_that_would_miss_is_refused(backend, edit, message):
-    with pytest.raises(ValueError, match=message):
-        Subject(backend).run(EXAMPLES, {"x": Read("logits", "answer_query")}, [edit])
+def test_an_edit_that_would_miss_is_refused(edit, message):
+    with pytest.raises(UserError, match=message) as refusal:
+        Subject(BACKENDS["toy"]()).run(EXAMPLES, {"x": Read("logits", "answer_query")}, [edit])
+    assert isinstance(refusal.value, ValueError)

@@ -1,243 +1,220 @@
-"""A pre-LayerNorm decoder with rotary positions: Table 10 of "Targeted Retrieval, Compact Representations"."""
+"""A pre-LayerNorm decoder. This file is the whole model: what is changed here holds in training and in every study.
+
+Two rules keep that so. Tokens meet only in `hook.attend`, and a token's place is given only by `positions`.
+"""
 
 import math
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from jaxtyping import Float, Int
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from toylab.errors import UserError
-from toylab.settings import settings
+from toylab.model.attention_rule import AttentionRule
+from toylab.model.hook import Hook
+from toylab.model.positions import Alibi, Positions, looking_back, rotary_angles, rotate
+from toylab.model.registry import PARTS, part_named
+from toylab.model.settings import STANDARD, ModelSettings
+from toylab.model.shortcuts import Linear, Shortcuts
+from toylab.model.stored_names import use_stored_names
 
+Tokens = Int[Tensor, "batch token"]
 Stream = Float[Tensor, "batch token width"]
-Heads = Float[Tensor, "batch token head dim"]
 
 
-@settings
-class ModelSettings:
-    layers: PositiveInt = 4
-    heads: PositiveInt = 8
-    width: PositiveInt = 512
-    mlp_ratio: PositiveInt = 4
-    rope_base: PositiveFloat = 10_000.0
-    max_positions: PositiveInt = 384
-    qk_norm: bool = False
-    init_std: PositiveFloat = 0.02
-    lookback_heads: NonNegativeInt = 0
+class Attention(nn.Module):
+    """Multi-head causal attention. Replace its `rule` to give it a window, another scale or a bias.
 
-    def __post_init__(self) -> None:
-        if self.width % (2 * self.heads):
-            raise UserError(
-                f"model.heads={self.heads} does not divide model.width={self.width} into heads of an even "
-                f"size, which rotary positions need. Make model.width a multiple of {2 * self.heads}."
-            )
-        if self.lookback_heads > self.heads:
-            raise UserError(f"model.lookback_heads={self.lookback_heads} is above model.heads={self.heads}. Lower it.")
+    Args:
+        layer: Its block's number, from 1.
+        config: The model's settings.
 
-    @property
-    def head_dim(self) -> int:
-        return self.width // self.heads
-
-
-class Hook:
-    """What a forward pass calls at each named site, and for attention. This one changes nothing.
-
-    A hook is an argument of one pass, so nothing ever stays attached to the model. Layers count from 1.
+    >>> attention = Attention(1, ModelSettings(heads=2, width=8))
+    >>> attention(torch.ones(1, 5, 8), torch.arange(5)[None], Hook()).shape
+    torch.Size([1, 5, 8])
     """
 
-    def visit(self, site: str, layer: int, activation: Tensor) -> Tensor:
-        return activation
+    def __init__(self, layer: int, config: ModelSettings) -> None:
+        super().__init__()
+        self.layer, self.config = layer, config
+        self.query = Linear(config.width, config.width)
+        self.key = Linear(config.width, config.width)
+        self.value = Linear(config.width, config.width)
+        self.query_norm = nn.LayerNorm(config.head_dim) if config.qk_norm else nn.Identity()
+        self.key_norm = nn.LayerNorm(config.head_dim) if config.qk_norm else nn.Identity()
+        self.out = Linear(config.width, config.width)
+        bias = Alibi(config.heads) if config.positions == "alibi" else None
+        self.rule = AttentionRule(scale=1 / math.sqrt(config.head_dim), bias=bias)
 
-    def attend(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
-        """Causal attention, in which the queries belong to the last of the keys' tokens."""
-        queries, keys = q.shape[1], k.shape[1]
-        # is_causal would align fewer queries with the first tokens.
-        mask = None if queries == keys else q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2)
-
-
-class KVCache(Hook):
-    """Keeps keys and values, so that each pass continues the one before it."""
-
-    def __init__(self) -> None:
-        self._buffers: dict[int, Float[Tensor, "2 batch head slot dim"]] = {}
-        self._lengths: dict[int, int] = {}
-
-    def extend(self, layer: int, k: Heads, v: Heads) -> tuple[Heads, Heads]:
-        """Append the new tokens' keys and values, and return all of the layer's."""
-        new = rearrange([k, v], "kv batch token head dim -> kv batch head token dim")
-        start = self._lengths.get(layer, 0)
-        end = start + new.shape[3]
-        buffer = self._buffers.get(layer, new[:, :, :, :0])
-        # Spare slots save a copy for each token, but autograd needs earlier contents left untouched.
-        if end > buffer.shape[3] or torch.is_grad_enabled():
-            spare = new.new_empty(*new.shape[:3], end - start + min(end // 4, 512), new.shape[4])
-            buffer = torch.cat([buffer[:, :, :, :start], spare], dim=3)
-        buffer[:, :, :, start:end] = new
-        self._buffers[layer], self._lengths[layer] = buffer, end
-        k, v = buffer[:, :, :, :end].transpose(2, 3)
-        return k, v
-
-    def rewind(self, length: int) -> None:
-        """Forget all but the first tokens."""
-        self._lengths = dict.fromkeys(self._lengths, length)
-
-    def attend(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
-        return super().attend(layer, q, *self.extend(layer, k, v))
+    def forward(self, x: Stream, positions: Positions, hook: Hook) -> Stream:
+        layer, heads = self.layer, (self.config.heads, self.config.head_dim)
+        q = self.query(hook.wanted(layer, x)).unflatten(-1, heads)
+        k = self.key(x).unflatten(-1, heads)
+        v = self.value(x).unflatten(-1, heads)
+        q = hook.visit("q_unrotated", layer, self.query_norm(q))
+        k = hook.visit("k_unrotated", layer, self.key_norm(k))
+        if self.config.positions == "rope":
+            angles = rotary_angles(positions, self.config)
+            q, k = rotate(q, hook.wanted(layer, angles)), rotate(k, angles)
+        q, k, v = hook.visit("q", layer, q), hook.visit("k", layer, k), hook.visit("v", layer, v)
+        z = hook.visit("z", layer, hook.attend(layer, q, k, v, self.rule))
+        return hook.visit("attn_out", layer, self.out(z.flatten(-2)))
 
 
-def rotary_angles(positions: Int[Tensor, "#batch token"], shape: ModelSettings) -> Tensor:
-    # Always float32: bfloat16 cannot tell positions beyond 256 apart.
-    exponents = torch.arange(0, shape.head_dim, 2, device=positions.device) / shape.head_dim
-    return positions[:, :, None, None].float() * shape.rope_base**-exponents
+class MLP(nn.Module):
+    """Two linear maps with a GELU between them.
 
+    Args:
+        layer: Its block's number, from 1.
+        config: The model's settings.
 
-def rotate(x: Heads, angles: Float[Tensor, "#batch token 1 pair"]) -> Heads:
-    """Turn each pair of neighbouring coordinates by its angle."""
-    pairs = x.float().unflatten(-1, (-1, 2))
-    if torch.compiler.is_compiling():  # The compiler fuses real arithmetic only.
-        (a, b), cos, sin = pairs.unbind(-1), angles.cos(), angles.sin()
-        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1)
-    else:
-        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.polar(angles.new_ones(()), angles))
-    return turned.flatten(-2).type_as(x)
+    >>> MLP(1, ModelSettings(heads=2, width=8))(torch.ones(1, 5, 8), Hook()).shape
+    torch.Size([1, 5, 8])
+    """
 
+    def __init__(self, layer: int, config: ModelSettings) -> None:
+        super().__init__()
+        self.layer = layer
+        self.up = Linear(config.width, config.mlp_ratio * config.width)
+        self.down = Linear(config.mlp_ratio * config.width, config.width)
 
-class Linear(nn.Linear):
-    """In training on a CPU, a large product runs as a 1 x 1 convolution. Given 16 rows or two threads, torch sends
-    that to oneDNN, and a plain product to MKL, which leaves AVX-512 unused on AMD's processors."""
-
-    # Only AMD's have SSE4a. On Intel's, and with AVX2 alone, MKL is the faster.
-    convolves = all(torch.cpu.get_capabilities().get(feature) for feature in ("sse4a", "avx512_f"))
-
-    def forward(self, x: Stream) -> Stream:
-        large = x.is_cpu and x.requires_grad and not torch.compiler.is_compiling() and x.shape[:-1].numel() >= 1024
-        if not (large and self.convolves):
-            return super().forward(x)
-        image = x.unsqueeze(2).permute(0, 3, 1, 2)
-        return F.conv2d(image, self.weight[:, :, None, None], self.bias).permute(0, 2, 3, 1).squeeze(2)
+    def forward(self, x: Stream, hook: Hook) -> Stream:
+        neurons = hook.visit("neurons", self.layer, F.gelu(self.up(x), approximate="tanh"))
+        return hook.visit("mlp_out", self.layer, self.down(neurons))
 
 
 class Block(nn.Module):
-    def __init__(self, layer: int, shape: ModelSettings) -> None:
+    """Attention, then an MLP unless `config.mlp_ratio` is 0. Each reads a normalised stream and adds to it.
+
+    Register a subclass, and `model.block=NAME` uses it in every layer.
+
+    Args:
+        layer: The block's number, from 1.
+        config: The model's settings.
+
+    >>> block = Block(1, ModelSettings(heads=2, width=8))
+    >>> block(torch.ones(1, 5, 8), torch.arange(5)[None], Hook()).shape
+    torch.Size([1, 5, 8])
+    """
+
+    part = "block"
+
+    def __init__(self, layer: int, config: ModelSettings) -> None:
         super().__init__()
-        self.layer, self.heads = layer, shape.heads
-        self.attn_norm = nn.LayerNorm(shape.width)
-        self.query = Linear(shape.width, shape.width)
-        self.key = Linear(shape.width, shape.width)
-        self.value = Linear(shape.width, shape.width)
-        self.query_norm = nn.LayerNorm(shape.head_dim) if shape.qk_norm else nn.Identity()
-        self.key_norm = nn.LayerNorm(shape.head_dim) if shape.qk_norm else nn.Identity()
-        self.attn_out = Linear(shape.width, shape.width)
-        self.mlp_norm = nn.LayerNorm(shape.width)
-        self.mlp_in = Linear(shape.width, shape.mlp_ratio * shape.width)
-        self.mlp_out = Linear(shape.mlp_ratio * shape.width, shape.width)
+        self.layer, self.config = layer, config
+        # Stored optimizer state follows the order of the parameters, so new ones go last.
+        self.attn_norm = nn.LayerNorm(config.width)
+        self.attn = Attention(layer, config)
+        if config.mlp_ratio:
+            self.mlp_norm = nn.LayerNorm(config.width)
+            self.mlp = MLP(layer, config)
+        use_stored_names(self)
 
-    def look_back(self, head: int, distance: int, shape: ModelSettings) -> None:
-        """Start a head off on the token so far back: its query is its key turned back, in the pairs that turn fast."""
-        angles = rotary_angles(torch.tensor([[1]]), shape)
-        # Alternating signs keep the mean near zero, which QK-norm would take out.
-        amounts = 2.0 * (angles > 0.05) * (-1) ** torch.arange(shape.head_dim // 2)
-        key = torch.stack([amounts, torch.zeros_like(amounts)], dim=-1).flatten(-2)
-        self.key.bias.view(self.heads, -1)[head] = key.flatten()
-        self.query.bias.view(self.heads, -1)[head] = rotate(key, -distance * angles).flatten()
+    def forward(self, x: Stream, positions: Positions, hook: Hook) -> Stream:
+        layer = self.layer
+        x = hook.wanted(layer, x) + self.attn(self.attn_norm(hook.visit("attn_input", layer, x)), positions, hook)
+        x = hook.visit("resid_mid", layer, x)
+        if self.config.mlp_ratio:
+            x = x + self.mlp(self.mlp_norm(hook.visit("mlp_input", layer, x)), hook)
+        return x
 
-    def project(self, x: Stream, keep_from: int = 0) -> tuple[Heads, Heads, Heads]:
-        """Queries, keys and values before rotation."""
-        x = self.attn_norm(x)
-        q, k, v = self.query(x[:, keep_from:]), self.key(x), self.value(x)
-        q, k, v = (y.unflatten(-1, (self.heads, -1)) for y in (q, k, v))
-        return self.query_norm(q), self.key_norm(k), v
-
-    def forward(self, x: Stream, q: Heads, k: Heads, v: Heads, angles: Tensor, hook: Hook) -> Stream:
-        """The stream after this block, at the tokens that have a query."""
-        first = x.shape[1] - q.shape[1]
-        q = hook.visit("q", self.layer, rotate(q, angles[:, first:]))
-        k = hook.visit("k", self.layer, rotate(k, angles))
-        v = hook.visit("v", self.layer, v)
-        z = hook.visit("z", self.layer, hook.attend(self.layer, q, k, v))
-        x = x[:, first:] + hook.visit("attn_out", self.layer, self.attn_out(z.flatten(-2)))
-        x = hook.visit("resid_mid", self.layer, x)
-        hidden = F.gelu(self.mlp_in(self.mlp_norm(x)), approximate="tanh")
-        x = x + hook.visit("mlp_out", self.layer, self.mlp_out(hidden))
-        return hook.visit("resid_post", self.layer, x)
-
-
-def _look_up(tokens: Int[Tensor, "batch token"], table: Float[Tensor, "vocabulary head dim"]) -> Heads:
-    # A CPU would add up the gradients of a bfloat16 table in bfloat16, and lose most of them.
-    rows = table.flatten(1).to(torch.promote_types(table.dtype, torch.float32))
-    return F.embedding(tokens, rows).type_as(table).unflatten(-1, table.shape[1:])
+    def initialise(self, generator: torch.Generator) -> None:
+        """Draw the weights of every linear map."""
+        for name, module in self.named_modules():
+            if isinstance(module, nn.Linear):
+                module.weight.normal_(0, self.config.init_std, generator=generator)
+                if module.bias is not None:
+                    module.bias.zero_()
+            elif isinstance(module, nn.LayerNorm) and name.endswith(("query_norm", "key_norm")):
+                module.weight.fill_(math.sqrt(2))  # Doubles the logits, so a head can be sharp from the start.
+        for head in range(self.config.lookback_heads if self.layer == 1 else 0):
+            query, key = looking_back(head + 1, self.config)
+            self.attn.query.bias.view(self.config.heads, -1)[head] = query
+            self.attn.key.bias.view(self.config.heads, -1)[head] = key
 
 
 class Decoder(nn.Module):
-    """Input and output embeddings are tied, but for the tokens in `untied` (the counts)."""
+    """Embeddings, the blocks, a last LayerNorm and the logits.
 
+    Register a subclass, and `model.decoder=NAME` uses it.
+
+    Args:
+        config: The model's settings.
+        vocabulary_size: The number of tokens.
+        untied: The tokens that have output vectors of their own. Every other token's is its embedding.
+        seed: Decides the initial weights.
+
+    >>> model = Decoder(ModelSettings(layers=2, heads=2, width=8), vocabulary_size=10, untied=[])
+    >>> model(torch.tensor([[1, 2, 3]])).shape
+    torch.Size([1, 3, 10])
+    """
+
+    part = "decoder"
     untied: Tensor
 
-    def __init__(self, shape: ModelSettings, vocabulary_size: int, untied: Sequence[int], seed: int = 0) -> None:
+    def __init__(self, config: ModelSettings, vocabulary_size: int, untied: Sequence[int], seed: int = 0) -> None:
         super().__init__()
-        self.shape = shape
+        self.config = self.shape = config
+        block = part_named("block", config.block)
         self.register_buffer("untied", torch.tensor(untied, dtype=torch.long), persistent=False)
-        self.embedding = nn.Embedding(vocabulary_size, shape.width)
-        self.blocks = nn.ModuleList(Block(layer, shape) for layer in range(1, shape.layers + 1))
-        self.final_norm = nn.LayerNorm(shape.width)
-        self.untied_output = nn.Parameter(torch.empty(len(untied), shape.width))
+        self.embedding = nn.Embedding(vocabulary_size, config.width)
+        self.blocks = nn.ModuleList(block(layer, config) for layer in range(1, config.layers + 1))
+        self.final_norm = nn.LayerNorm(config.width)
+        self.untied_output = nn.Parameter(torch.empty(len(untied), config.width))
+        if config.positions == "learned":
+            self.position_embedding = nn.Embedding(config.max_positions, config.width)
         self._initialise(torch.Generator().manual_seed(seed))
 
-    @torch.no_grad()
-    def _initialise(self, generator: torch.Generator) -> None:
-        for name, module in self.blocks.named_modules():
-            if isinstance(module, nn.Linear):
-                module.weight.normal_(0, self.shape.init_std, generator=generator)
-                module.bias.zero_()
-            elif isinstance(module, nn.LayerNorm) and name.endswith(("query_norm", "key_norm")):
-                module.weight.fill_(math.sqrt(2))  # Doubles the logits, so a head can be sharp from the start.
-        first = self.blocks[0]
-        assert isinstance(first, Block)
-        for head in range(self.shape.lookback_heads):
-            first.look_back(head, distance=head + 1, shape=self.shape)
-        # Drawn last, so that traces with a larger vocabulary start from the same blocks.
-        self.embedding.weight.normal_(0, self.shape.init_std, generator=generator)
-        self.untied_output.copy_(self.embedding.weight[self.untied])
+    def embed(self, tokens: Tokens, positions: Positions, hook: Hook) -> Stream:
+        """The stream before the first block."""
+        x = hook.visit("token_embed", 0, self.embedding(tokens))
+        if self.config.positions == "learned":
+            x = x + self.position_embedding(positions)
+        return x
+
+    def run(self, tokens: Tokens, positions: Positions, hook: Hook) -> Stream:
+        """The stream after the last block."""
+        x = hook.visit("embed", 0, self.embed(tokens, positions, hook))
+        for layer, block in enumerate(self.blocks, start=1):
+            x = hook.visit("resid_post", layer, block(x, positions, hook))
+        return x
+
+    def unembed(self, x: Float[Tensor, "*token width"]) -> Float[Tensor, "*token vocabulary"]:
+        """The logits of states after the last block."""
+        return F.linear(self.final_norm(x), self.unembedding())
 
     def unembedding(self) -> Float[Tensor, "vocabulary width"]:
         return self.embedding.weight.index_copy(0, self.untied, self.untied_output)
 
-    def unembed(self, x: Float[Tensor, "*token width"]) -> Float[Tensor, "*token vocabulary"]:
-        return F.linear(self.final_norm(x), self.unembedding())
-
     def forward(
-        self,
-        tokens: Int[Tensor, "batch token"],
-        *,
-        positions: Int[Tensor, "#batch token"] | None = None,
-        keep_from: int = 0,
-        hook: Hook | None = None,
+        self, tokens: Tokens, *, positions: Positions | None = None, keep_from: int = 0, hook: Hook | None = None
     ) -> Float[Tensor, "batch kept vocabulary"]:
-        """Logits for the tokens from index `keep_from` on. To continue a `KVCache`, give the `positions`.
-
-        Without a hook nobody looks inside, which allows two exact savings. The first block's projections
-        depend on the token alone, so they are a table over the vocabulary. And the last block needs queries
-        and an MLP only where logits are kept.
-        """
-        shortcuts, hook = hook is None, hook or Hook()
+        """Logits for the tokens from index `keep_from` on. To continue a `KVCache`, give the `positions`."""
         if positions is None:
             positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-        angles = rotary_angles(positions, self.shape)
-        x = hook.visit("embed", 0, self.embedding(tokens))
+        if hook is None and self.config.is_standard:
+            hook = Shortcuts(tokens, self.embedding.weight, self.config.layers, keep_from)
+        x = self.run(tokens, positions, hook or Hook())
+        return self.unembed(x[:, keep_from - tokens.shape[1] :])
+
+    @torch.no_grad()
+    def _initialise(self, generator: torch.Generator) -> None:
         for block in self.blocks:
             assert isinstance(block, Block)
-            first = keep_from if shortcuts and block.layer == self.shape.layers else 0
-            if shortcuts and block.layer == 1:
-                tables = block.project(self.embedding.weight[None])
-                q, k, v = (_look_up(tokens, table[0]) for table in tables)
-                q = q[:, first:]
-            else:
-                q, k, v = block.project(x, first)
-            x = block(x, q, k, v, angles, hook)
-        return self.unembed(x[:, keep_from - tokens.shape[1] :])
+            block.initialise(generator)
+        # Drawn last, so that traces with a larger vocabulary start from the same blocks.
+        self.embedding.weight.normal_(0, self.config.init_std, generator=generator)
+        self.untied_output.copy_(self.embedding.weight[self.untied])
+        if self.config.positions == "learned":
+            self.position_embedding.weight.normal_(0, self.config.init_std, generator=generator)
+
+
+PARTS["block"][STANDARD], PARTS["decoder"][STANDARD] = Block, Decoder
+
+
+def build_decoder(config: ModelSettings, vocabulary_size: int, untied: Sequence[int], seed: int = 0) -> Decoder:
+    """The untrained decoder that `config.decoder` names. The seed also decides any weights that a subclass adds."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return part_named("decoder", config.decoder)(config, vocabulary_size, untied, seed)

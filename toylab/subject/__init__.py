@@ -1,12 +1,27 @@
 """The model interface: read and edit activations at named sites, on any back end."""
 
 from toylab.subject.backend import Backend, Generator
-from toylab.subject.interventions import Add, Condition, Edit, Head, Onward, Read, Remove, Replace, zero_heads
+from toylab.subject.errors import BadRequest, Unreachable
+from toylab.subject.interventions import (
+    EVERYWHERE,
+    Add,
+    Condition,
+    Edit,
+    Head,
+    Onward,
+    Read,
+    Remove,
+    Replace,
+    knock_out,
+    zero_heads,
+)
 from toylab.subject.subject import Subject
 
 __all__ = [
+    "EVERYWHERE",
     "Add",
     "Backend",
+    "BadRequest",
     "Condition",
     "Edit",
     "Generator",
@@ -16,5 +31,7 @@ __all__ = [
     "Remove",
     "Replace",
     "Subject",
+    "Unreachable",
+    "knock_out",
     "zero_heads",
 ]

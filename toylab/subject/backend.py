@@ -1,14 +1,15 @@
 """The little that a model must offer. Caching, masking, reading and editing are written once, above it."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
-from toylab.model.decoder import Hook
-from toylab.subject.attention import AttentionRule
+from toylab.model import AttentionRule, Hook
+from toylab.subject.parts import Parts
 from toylab.tasks.example import Example
 from toylab.tasks.task import Decoding
 
@@ -31,11 +32,17 @@ class Backend(Protocol):
     layers: int
     heads: int
     width: int
+    vocabulary_size: int
     max_positions: int
     device: torch.device
     rules: Mapping[int, AttentionRule]
     last_writer: int
     """The last layer that computes keys and values of its own."""
+    can_skip: bool
+    """Whether a block depends on earlier ones through the residual stream alone."""
+
+    def why_not(self, site: str, layer: int) -> str | None:
+        """Why the model has no such site, or None if it has."""
 
     def forward(
         self,
@@ -43,12 +50,32 @@ class Backend(Protocol):
         positions: Int[Tensor, "#batch token"],
         hook: Hook,
         sites: Container[tuple[str, int]],
+        skip: int = 0,
     ) -> None:
         """Run the blocks, calling the hook for all attention, and at least at these sites. It may raise to end early.
 
         Tokens must meet in `hook.attend` alone: a row may hold several branches of one example side by side. Keys
         and values may be shared by groups of heads, but in a layer whose `k` or `v` is named, each head has its own.
+        The first `skip` blocks pass the stream on unchanged.
         """
 
     def unembed(self, states: Float[Tensor, "*token width"]) -> Float[Tensor, "*token vocabulary"]:
         """Logits from states after the last block."""
+
+    def parts(self) -> Parts:
+        """The pieces that read and write the stream. Raises `NotMeasurable` if they cannot be found."""
+
+
+@contextmanager
+def skipping(blocks: Iterable[nn.Module]) -> Iterator[None]:
+    """Within this, the blocks return the stream that they are given."""
+    own = {block: vars(block).get("forward") for block in blocks}  # accelerate gives a module a forward of its own.
+    try:
+        for block in own:
+            vars(block)["forward"] = lambda stream, *_, **__: stream
+        yield
+    finally:
+        for block, forward in own.items():
+            vars(block).pop("forward", None)
+            if forward is not None:
+                vars(block)["forward"] = forward

@@ -1,7 +1,7 @@
-"""Checks a request against the model and the examples, and turns its places into tables of positions."""
+"""Works out how little of each example, and of the model, each condition has to run."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import fields
 
 import torch
@@ -9,36 +9,24 @@ from jaxtyping import Int
 from torch import Tensor
 
 from toylab.subject.backend import Backend
-from toylab.subject.interventions import (
-    HEAD_SITES,
-    READ_ONLY_SITES,
-    SITES,
-    Condition,
-    Edit,
-    Onward,
-    Positions,
-    Read,
-)
+from toylab.subject.checks import check_edit, check_read, check_values
+from toylab.subject.errors import BadRequest
+from toylab.subject.interventions import Condition, Edit, Onward, Positions, Read
+from toylab.subject.places import Places, padded
 from toylab.tasks.example import Example
 
-ABSENT = -1
-
-
-def padded(rows: Sequence[Sequence[int]], fill: int) -> Int[Tensor, "row column"]:
-    width = max(1, *(len(row) for row in rows))
-    return torch.tensor([[*row, *[fill] * (width - len(row))] for row in rows])
-
-
-def unpadded(rows: Int[Tensor, "row column"]) -> list[tuple[int, ...]]:
-    return [tuple(token for token in row if token != ABSENT) for row in rows.tolist()]
-
-
-def site_of(request: Read | Edit, backend: Backend) -> tuple[str, int]:
-    return ("resid_post", backend.layers) if request.site == "logits" else (request.site, request.layer)
+SEEN_BY_OTHERS = ("attn_input", "k", "v")
+"""The sites at which an edit reaches other tokens within its own layer."""
+FEWEST_SHARED_TOKENS = 16
+FEWEST_CONDITIONS_TO_SKIP = 3
 
 
 class Plan:
-    """`new_tokens` is about how many tokens will follow the examples; none if they are only read."""
+    """A checked request.
+
+    `new_tokens` is about how many tokens will be run after the examples. `awaited` names spans that lie among
+    those. With `cached`, the examples' beginnings are at hand already, and are worth starting from.
+    """
 
     def __init__(
         self,
@@ -47,47 +35,34 @@ class Plan:
         conditions: Sequence[Condition],
         reads: Mapping[str, Read],
         new_tokens: int = 0,
+        *,
+        awaited: Collection[str] = (),
+        cached: bool = False,
     ) -> None:
         if not examples or not conditions:
-            raise ValueError("A run needs at least one example and one condition.")
-        self.examples, self.conditions, self.reads, self.new_tokens = examples, conditions, reads, new_tokens
+            raise BadRequest("A run needs at least one example and one condition.")
+        self.backend, self.examples, self.conditions, self.reads = backend, examples, conditions, reads
+        self.new_tokens, self.places = new_tokens, Places(examples, awaited)
         self.tokens = padded([example.tokens for example in examples], 0)
         self.lengths = torch.tensor([len(example.tokens) for example in examples])
-        if self.lengths.max() > backend.max_positions:
-            raise ValueError(f"An example has {self.lengths.max()} tokens, and the model {backend.max_positions}.")
-        self._tables: dict[str | int, Tensor] = {}
-        self._bounds: dict[str, Tensor] = {}
-        requests: list[Read | Edit] = [*reads.values(), *self.edits()]
-        for request in requests:
-            _check(request, backend)
-        self.depth = max((site_of(read, backend)[1] for read in reads.values()), default=backend.layers)
+        self._check()
+
+        self.depth = max((self.site_of(read)[1] for read in reads.values()), default=backend.layers)
         """The last layer that must run."""
-        last = ("resid_post" if self.depth else "embed", self.depth)
-        self.sites = {last, *(site_of(request, backend) for request in requests)}
-        read_from = self._first([read.where for read in reads.values()], self.lengths - 1)
-        if not new_tokens and not any(conditions):
-            read_from = torch.zeros_like(read_from)  # Nothing shares a prefix, so one pass with no cache does.
-        self.starts = torch.stack([self._first([edit.where for edit in edits], read_from) for edits in conditions])
+        self.shared = self._shared_tokens()
+        """How many first tokens are computed once for all examples."""
+        self.starts = self._starts(cached)
         """For each condition and example, the first position that must be recomputed."""
+        self.skips = [self._skip(edits) for edits in conditions]
+        """For each condition, how many first blocks give what they give in the clean run."""
+        requests: list[Read | Edit] = [*reads.values(), *self.edits()]
+        self.sites = {*map(self.site_of, requests), *map(stream_after, (0, *self.skips, self.depth))}
 
     def edits(self) -> Iterator[Edit]:
         return (edit for condition in self.conditions for edit in condition)
 
-    def table(self, where: Positions | Onward) -> Int[Tensor, "example position"]:
-        """Each example's positions, padded with `ABSENT`. For a rule, those that it starts from."""
-        place = where.start if isinstance(where, Onward) else where
-        key = place if isinstance(place, str) else id(place)
-        if key not in self._tables:
-            self._tables[key] = padded(self._positions(place), ABSENT)
-        return self._tables[key]
-
-    def bounds(self, name: str) -> Int[Tensor, "2 example span"]:
-        """Where each span of this name starts and stops; padded with empty spans."""
-        if name not in self._bounds:
-            spans = [example.spans.get(name, ()) for example in self.examples]
-            ends = [padded([[getattr(span, end) for span in row] for row in spans], 0) for end in ("start", "stop")]
-            self._bounds[name] = torch.stack(ends)
-        return self._bounds[name]
+    def site_of(self, request: Read | Edit) -> tuple[str, int]:
+        return stream_after(self.backend.layers) if request.site == "logits" else (request.site, request.layer)
 
     def digest(self) -> str:
         """A hash of all that the results depend on."""
@@ -107,47 +82,61 @@ class Plan:
             add(value)
         requests: list[Read | Edit] = [*self.reads.values(), *self.edits()]
         for request in requests:
-            add((type(request).__name__, isinstance(request.where, Onward) and ["after", request.where.after]))
-            add(self.table(request.where))
-            add(isinstance(request, Read) and request.onto is not None and self.bounds(request.onto))
+            add(type(request).__name__)
             for field in fields(request):
-                add(field.name == "where" or getattr(request, field.name))
+                value = getattr(request, field.name)
+                if field.name in ("where", "keys", "onto") and value is not None:
+                    add(("after", value.after) if isinstance(value, Onward) else isinstance(value, str) and value)
+                    value = self.places.bounds(value) if field.name == "onto" else self.places.table(value)
+                add(value)
         return digest.hexdigest()
 
-    def _positions(self, place: Positions) -> Sequence[Sequence[int]]:
-        if isinstance(place, str):
-            if not any(place in example.spans for example in self.examples):
-                raise ValueError(f"No example has a span '{place}'. They have: {', '.join(self.examples[0].spans)}.")
-            return [example.positions(place) for example in self.examples]
-        if len(place) != len(self.examples):
-            raise ValueError(f"There are {len(self.examples)} examples, and positions for {len(place)}.")
-        for positions, example in zip(place, self.examples, strict=True):
-            if not all(0 <= position < len(example.tokens) for position in positions):
-                raise ValueError(f"Positions {list(positions)} are not all inside {len(example.tokens)} tokens.")
-        return place
+    def _check(self) -> None:
+        if not 0 < self.lengths.min() <= self.lengths.max() <= self.backend.max_positions:
+            length = self.lengths.max() if self.lengths.min() else 0
+            raise BadRequest(f"An example has {length} tokens, and the model takes 1 to {self.backend.max_positions}.")
+        for read in self.reads.values():
+            check_read(read, self.backend)
+            self.places.table(read.where)
+            if read.onto is not None:
+                self.places.table(read.onto)
+        for edit in self.edits():
+            check_edit(edit, self.backend)
+            positions = self.places.table(edit.where).shape[1]
+            check_values(edit, len(self.examples), 1 if isinstance(edit.where, Onward) else positions)
+            if edit.keys is not None:
+                self.places.table(edit.keys)
 
-    def first(self, where: Positions | Onward) -> Int[Tensor, " example"]:
-        """Each example's earliest position; if it has none, one that is never reached."""
-        table = self.table(where)
-        return table.where(table != ABSENT, torch.iinfo(torch.int32).max).amin(dim=1)
+    def _shared_tokens(self) -> int:
+        """What follows a cache needs a mask, which is slower, so a small share is not worth it."""
+        same = (self.tokens == self.tokens[0]).all(dim=0)
+        count = min(int(same.cumprod(dim=0).sum()), int(self.lengths.min()) - 1)
+        worthwhile = len(self.examples) > 1 and count >= max(FEWEST_SHARED_TOKENS, self.tokens.shape[1] // 4)
+        return count if worthwhile else 0
+
+    def _starts(self, cached: bool) -> Int[Tensor, "condition example"]:
+        needed = self._first([read.where for read in self.reads.values()], self.lengths - 1)
+        if not (self.new_tokens or cached or any(self.conditions)):
+            # No two conditions share a prefix, so one pass does all that the examples do not share.
+            needed = needed.clamp(max=self.shared)
+        felt = [[edit.where for edit in edits if self._reaches_others(edit)] for edits in self.conditions]
+        return torch.stack([self._first(places, needed) for places in felt])
+
+    def _reaches_others(self, edit: Edit) -> bool:
+        return edit.layer < self.depth or (edit.layer == self.depth and edit.site in SEEN_BY_OTHERS)
 
     def _first(self, places: Sequence[Positions | Onward], latest: Tensor) -> Int[Tensor, " example"]:
-        return torch.stack([latest, *(self.first(place) for place in places)]).amin(dim=0)
+        return torch.stack([latest, *(self.places.first(place) for place in places)]).amin(dim=0)
+
+    def _skip(self, edits: Condition) -> int:
+        """Skipping costs one clean pass for the states to start from. New tokens would need every block."""
+        if self.new_tokens or not self.backend.can_skip or len(self.conditions) < FEWEST_CONDITIONS_TO_SKIP:
+            return 0
+        requests: list[Read | Edit] = [*self.reads.values(), *edits]
+        untouched = [layer if site == "resid_post" else layer - 1 for site, layer in map(self.site_of, requests)]
+        return max(0, min([self.depth - 1, *untouched]))
 
 
-def _check(request: Read | Edit, backend: Backend) -> None:
-    sites = SITES + READ_ONLY_SITES if isinstance(request, Read) else SITES
-    if request.site not in sites:
-        raise ValueError(f"There is no site '{request.site}' for this. Choose from: {', '.join(sites)}.")
-    layers = range(1) if request.site in ("embed", "logits") else range(1, backend.layers + 1)
-    if request.layer not in layers:
-        raise ValueError(f"The site '{request.site}' has the layers {layers[0]} to {layers[-1]}, not {request.layer}.")
-    if isinstance(request, Read) and isinstance(request.where, Onward):
-        raise ValueError("A read needs a span's name or positions, not a rule.")
-    if isinstance(request, Read) and request.onto is not None and request.site != "attention":
-        raise ValueError("Only attention can be summed onto spans.")
-    if isinstance(request, Edit) and request.heads is not None:
-        if request.site not in HEAD_SITES:
-            raise ValueError(f"The site '{request.site}' has no heads. Choose from: {', '.join(HEAD_SITES)}.")
-        if not all(1 <= head <= backend.heads for head in request.heads):
-            raise ValueError(f"Heads count from 1 to {backend.heads}, so {list(request.heads)} cannot be edited.")
+def stream_after(layers: int) -> tuple[str, int]:
+    """The site of the residual stream after so many blocks."""
+    return ("resid_post" if layers else "embed", layers)

@@ -1,46 +1,65 @@
 """Runs and continues examples under conditions, within a memory budget."""
 
+import copy
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from toylab.subject import generation
 from toylab.subject.backend import Backend
-from toylab.subject.branches import Branches, Prefix
-from toylab.subject.interventions import Condition, Head, Read
+from toylab.subject.branches import Branches
+from toylab.subject.interventions import EVERYWHERE, PATTERN_SITES, SITES, Condition, Head, Onward, Positions, Read
 from toylab.subject.journal import Journal, Tensors
-from toylab.subject.plan import ABSENT, Plan, padded, unpadded
-from toylab.subject.sampling import choose_tokens
+from toylab.subject.output_spans import Outputs, generate_following_spans
+from toylab.subject.places import ABSENT, padded, unpadded
+from toylab.subject.plan import Plan
+from toylab.subject.prefix import Prefix, Prefixes, PromptMemory
+from toylab.subject.schedule import schedule, slices
 from toylab.tasks.example import Example
-from toylab.tasks.task import Decoding
+from toylab.tasks.task import Decoding, Task
 
-BRANCH_TOKENS = 256
-"""Branches of one row attend over each other's masked slots, so only this many tokens of them share a pass."""
 USUAL_OUTPUT = 16
 
 Continuations = Sequence[Sequence[Sequence[int]]]
 """For each example, equally many sequences of tokens that could follow it."""
+Work = Callable[[Branches], Tensors]
 
 
 class Subject:
-    """A model under study. `memory_mb` bounds a pass's working memory, down to one example at a time."""
+    """A model under study, toy or pretrained. It has `layers`, `heads`, `width`, `vocabulary_size` and `sites`.
+
+    Args:
+        backend: The model. `load_run(...).subject` and `load_pretrained(...).subject` come with theirs.
+        memory_mb: Bounds a pass's working memory, down to one example at a time. 256 on a CPU, 4,096 on a GPU.
+        journal: Keeps finished passes on disk.
+
+    >>> import toylab
+    >>> run = toylab.load_run("reference/counting/thinking")
+    >>> examples = run.task.examples("evaluation")[:2]
+    >>> states = run.subject.run(examples, {"x": toylab.Read("resid_post", "answer_query", 1)})["x"]
+    >>> states.shape == (2, 1, run.subject.width)
+    True
+    """
 
     limit = ""
 
     def __init__(self, backend: Backend, memory_mb: float | None = None, journal: Journal | None = None) -> None:
-        self.backend, self._journal, self._memory_mb = backend, journal, memory_mb
+        self.backend, self._journal = backend, journal
         self.layers = range(1, backend.layers + 1)
         self.reaching_layers = range(1, backend.last_writer)
         """The layers after which a state can still reach other tokens."""
         self.heads = [Head(layer, head) for layer in self.layers for head in range(1, backend.heads + 1)]
-        self.max_positions = backend.max_positions
+        self.heads_per_layer, self.width, self.vocabulary_size = backend.heads, backend.width, backend.vocabulary_size
+        self.max_positions, self.device = backend.max_positions, backend.device
+        self.sites = [site for site in (*SITES, *PATTERN_SITES, "logits") if self._layers_with(site)]
+        """The sites that this model has."""
         memory_mb = memory_mb or (256 if backend.device.type == "cpu" else 4096)
-        # For each token: keys and values in every layer, and about 16 vectors of one block's workings.
-        self._token_budget = int(memory_mb * 2**20) // (4 * backend.width * (2 * backend.layers + 16))
+        self._budget = int(memory_mb * 2**20) // 4
+        self._memory: PromptMemory | None = None
 
     def run(self, examples: Sequence[Example], reads: Mapping[str, Read], edits: Condition = ()) -> dict[str, Tensor]:
         """What each read asks for, as `[example, position, ...]`. A read sees the edits at its own site."""
@@ -50,32 +69,27 @@ class Subject:
         self, examples: Sequence[Example], reads: Mapping[str, Read], conditions: Sequence[Condition]
     ) -> dict[str, Tensor]:
         """`run` under each condition, as `[condition, example, position, ...]`."""
-        return self._gather(Plan(self.backend, examples, conditions, reads), "read", _read)
+        plan = self._plan(examples, conditions, reads)
+        self._check_rules(plan, lambda _: [[()]] * len(examples))
+        return self._gather(plan, "read", _read)
 
-    def without_journal(self) -> "Subject":
-        """For reads that are too bulky to be worth keeping."""
-        return Subject(self.backend, self._memory_mb)
+    def read_all(
+        self,
+        examples: Sequence[Example],
+        edits: Condition = (),
+        sites: Iterable[str] | None = None,
+        where: Positions = EVERYWHERE,
+    ) -> dict[tuple[str, int], Tensor]:
+        """Every site of every layer at every position, or only the `sites` and the place given.
 
-    @torch.no_grad()
-    def unembed(self, states: Float[Tensor, "*token width"]) -> Float[Tensor, "*token vocabulary"]:
-        """The logits that these states would give after the last layer."""
-        return self.backend.unembed(states.to(self.backend.device)).float().cpu()
-
-    def repeatable(
-        self, examples: Sequence[Example], reads: Mapping[str, Read], conditions: Sequence[Condition]
-    ) -> list[tuple[list[int], slice, Callable[[], Tensors]]]:
-        """`run_each` in parts that keep their prefixes, for edits whose values are being optimised in place.
-
-        Each part has its conditions, its examples, and a function that runs it.
+        The result maps `(site, layer)` to `[example, position, ...]`. `embed` and `logits` are under layer 0.
         """
-        plan = Plan(self.backend, examples, conditions, reads)
-        groups, batches = self._parts(plan)
-        prefixes = [Prefix(self.backend, plan, rows) for rows in batches]
-
-        def run(prefix: Prefix, group: list[int]) -> Tensors:
-            return _read(Branches(prefix, group))
-
-        return [(group, p.rows, functools.partial(run, p, group)) for p in prefixes for group in groups]
+        sites = self.sites if sites is None else [sites] if isinstance(sites, str) else sites
+        # A site that no layer has is still asked for, so that it is refused with the reason.
+        wanted = [(site, layer) for site in sites for layer in self._layers_with(site) or [1]]
+        reads = {f"{site} {layer}": Read(site, where, layer) for site, layer in wanted}
+        readings = self.without_journal().run(examples, reads, edits)
+        return {(read.site, read.layer): readings[name] for name, read in reads.items()}
 
     def score_each(
         self, examples: Sequence[Example], continuations: Continuations, conditions: Sequence[Condition]
@@ -85,102 +99,171 @@ class Subject:
         table = table.unflatten(0, (len(examples), -1))
 
         def score(branches: Branches) -> Tensors:
-            def log_probabilities(states: Tensor, tokens: Tensor) -> Tensor:
-                every = self.backend.unembed(states).float().log_softmax(dim=2)
-                index = tokens[:, None].expand(-1, branches.count, -1).to(every.device)
-                return every.gather(2, index.clamp(min=0)).where(index != ABSENT, 0).cpu()
+            scores = generation.score(branches, branches.run_examples(), table[branches.examples])
+            return {"score": scores.transpose(0, 1)}
 
-            options = table[branches.rows]
-            totals = list(log_probabilities(branches.run_examples(), options[:, :, 0]).unbind(2))
-            for index, option in enumerate(options.unbind(1)):
-                with branches.detour():
-                    for given, due in itertools.pairwise(option.unbind(1)):
-                        if (due != ABSENT).any():
-                            states = branches.run_next(given.clamp(min=0)[:, None].expand(-1, branches.count))
-                            totals[index] = totals[index] + log_probabilities(states, due[:, None])[:, :, 0]
-            return {"score": torch.stack(totals, dim=2).transpose(0, 1)}
-
-        plan = Plan(self.backend, examples, conditions, {}, new_tokens=table.shape[2])
+        plan = self._plan(examples, conditions, {}, new_tokens=table.shape[2] - 1)
+        self._check_rules(plan, lambda _: [[tokens[:-1] for tokens in options] for options in continuations])
         return self._gather(plan, f"score {table.tolist()}", score)["score"]
 
-    def generate(self, examples: Sequence[Example], decoding: Decoding, edits: Condition = ()) -> list[tuple[int, ...]]:
-        """The tokens that follow each example, up to and including a stop token, or until the context is full."""
-        return self.generate_each(examples, decoding, [edits])[0]
+    def generate(
+        self, examples: Sequence[Example], decoding: Decoding, edits: Condition = (), *, task: Task | None = None
+    ) -> Outputs:
+        """The tokens that follow each example, up to and including a stop token, or until the context is full.
+
+        With a `task` to find them, the spans that edits name also reach generated tokens.
+        """
+        return self.generate_each(examples, decoding, [edits], task=task)[0]
 
     @torch.no_grad()
     def generate_each(
-        self, examples: Sequence[Example], decoding: Decoding, conditions: Sequence[Condition]
-    ) -> list[list[tuple[int, ...]]]:
+        self,
+        examples: Sequence[Example],
+        decoding: Decoding,
+        conditions: Sequence[Condition],
+        *,
+        task: Task | None = None,
+    ) -> list[Outputs]:
         """`generate` under each condition, as `[condition][example]`."""
-        plan = Plan(self.backend, examples, conditions, {}, new_tokens=min(decoding.max_tokens, USUAL_OUTPUT))
-        results: list[list[tuple[int, ...]]] = [[] for _ in conditions]
-        purpose = f"generate {replace(decoding, force=None)} {decoding.force is None}"
-        for chosen, _, result in self._passes(plan, purpose, functools.partial(self._continue, decoding)):
+        if task is None:
+            return self._generate(examples, decoding, conditions)
+
+        def once(marked: Sequence[Example], edits: Condition, awaited: Collection[str]) -> Outputs:
+            return self._generate(marked, decoding, [edits], awaited)[0]
+
+        return [generate_following_spans(once, task, examples, edits) for edits in conditions]
+
+    @torch.no_grad()
+    def generate_and_follow(
+        self, examples: Sequence[Example], decoding: Decoding, continuations: Sequence[Sequence[int]]
+    ) -> tuple[Outputs, Float[Tensor, "example width"]]:
+        """`generate`, and the last state after each example and its own continuation, with each example run once."""
+        table = padded(continuations, ABSENT)
+
+        def both(branches: Branches) -> Tensors:
+            states = followed = branches.run_examples()
+            tokens = table[branches.examples]
+            if (given := tokens[:, 0] != ABSENT).any():
+                with branches.detour():
+                    followed = branches.run_more(tokens).where(given[:, None, None].to(states.device), states)
+            return {"states": followed[:, 0].float().cpu(), "tokens": generation.generate(branches, states, decoding)}
+
+        plan = self._plan(examples, [[]], {}, max(table.shape[1], min(decoding.max_tokens, USUAL_OUTPUT)))
+        results = [result for _, _, result in self._passes(plan, f"{_purpose(decoding)} {table.tolist()}", both)]
+        outputs = [output for result in results for output in unpadded(result["tokens"][:, 0])]
+        return outputs, torch.cat([result["states"] for result in results])
+
+    @torch.no_grad()
+    def unembed(self, states: Float[Tensor, "*token width"]) -> Float[Tensor, "*token vocabulary"]:
+        """The logits that these states would give after the last layer."""
+        return self.backend.unembed(states.to(self.device)).float().cpu()
+
+    def chunks(self, count: int, numbers: int) -> list[slice]:
+        """Slices over `count` things, so that a slice's things fit the memory budget at `numbers` floats each."""
+        return slices(count, self._budget // max(1, numbers))
+
+    def repeatable(
+        self, examples: Sequence[Example], reads: Mapping[str, Read], conditions: Sequence[Condition]
+    ) -> list[tuple[list[int], slice, Callable[[], Tensors]]]:
+        """`run_each` in parts that keep their prefixes, for edits whose values are being optimised in place.
+
+        Each part has its conditions, its examples, and a function that runs it.
+        """
+        plan = self._plan(examples, conditions, reads)
+        groups, batches = schedule(plan, self._budget)
+        prefixes = map(Prefixes(plan, self._memory).of, batches)
+
+        def run(prefix: Prefix, group: list[int]) -> Tensors:
+            return _read(Branches(prefix, group))
+
+        return [(group, p.rows, functools.partial(run, p, group)) for p in prefixes for group in groups]
+
+    def without_journal(self) -> "Subject":
+        """For reads that are too bulky to be worth keeping."""
+        other = copy.copy(self)
+        other._journal = None
+        return other
+
+    def remembering(self) -> "Subject":
+        """A subject that keeps prompts' keys and values between calls, in as much memory again as a pass may take.
+
+        The model must not change while it is in use.
+        """
+        other = copy.copy(self)
+        other._memory = self._memory or PromptMemory(self._budget)
+        return other
+
+    def _layers_with(self, site: str) -> list[int]:
+        if site in ("embed", "logits"):
+            return [0]
+        return [layer for layer in self.layers if self.backend.why_not(site, layer) is None]
+
+    def _plan(
+        self,
+        examples: Sequence[Example],
+        conditions: Sequence[Condition],
+        reads: Mapping[str, Read],
+        new_tokens: int = 0,
+        awaited: Collection[str] = (),
+    ) -> Plan:
+        cached = self._memory is not None
+        return Plan(self.backend, examples, conditions, reads, new_tokens, awaited=awaited, cached=cached)
+
+    def _generate(
+        self,
+        examples: Sequence[Example],
+        decoding: Decoding,
+        conditions: Sequence[Condition],
+        awaited: Collection[str] = (),
+    ) -> list[Outputs]:
+        def work(branches: Branches) -> Tensors:
+            return {"tokens": generation.generate(branches, branches.run_examples(), decoding)}
+
+        plan = self._plan(examples, conditions, {}, min(decoding.max_tokens - 1, USUAL_OUTPUT), awaited)
+        results: list[Outputs] = [[] for _ in conditions]
+        for group, _, result in self._passes(plan, _purpose(decoding), work):
             for outputs in result["tokens"]:
-                for condition, output in zip(chosen, unpadded(outputs), strict=True):
+                for condition, output in zip(group, unpadded(outputs), strict=True):
                     results[condition].append(output)
+        self._check_rules(plan, lambda condition: [[output[:-1]] for output in results[condition]])
         return results
 
-    def _continue(self, decoding: Decoding, branches: Branches) -> Tensors:
-        examples, numbers = branches.plan.examples[branches.rows], range(len(branches.plan.examples))[branches.rows]
-        budgets = [min(decoding.max_tokens, self.max_positions + 1 - len(example.tokens)) for example in examples]
-        outputs: list[list[list[int]]] = [[[] for _ in range(branches.count)] for _ in examples]
-        unfinished = [(row, branch) for row in range(len(examples)) for branch in range(branches.count)]
-        states = branches.run_examples()
-        for step in itertools.count(1):
-            chosen = choose_tokens(self.backend.unembed(states), decoding.sampling, numbers, step).tolist()
-            for row, branch in unfinished:
-                forced = decoding.force(examples[row], outputs[row][branch]) if decoding.force else None
-                if forced is not None:
-                    chosen[row][branch] = forced
-                outputs[row][branch].append(chosen[row][branch])
-            unfinished = [(r, b) for r, b in unfinished if chosen[r][b] not in decoding.stop and step < budgets[r]]
-            if not unfinished:
-                break
-            states = branches.run_next(torch.tensor(chosen))
-        return {
-            "tokens": padded([output for row in outputs for output in row], ABSENT).unflatten(0, (len(outputs), -1))
-        }
+    def _check_rules(self, plan: Plan, following: Callable[[int], Continuations]) -> None:
+        for condition, edits in enumerate(plan.conditions):
+            for rule in (edit.where for edit in edits):
+                if isinstance(rule, Onward) and rule.after is not None:
+                    plan.places.check_rule(rule, following(condition))
 
-    def _gather(self, plan: Plan, purpose: str, work: Callable[[Branches], Tensors]) -> Tensors:
+    def _gather(self, plan: Plan, purpose: str, work: Work) -> Tensors:
         """The results of all passes, each `[branch, row, ...]`, as `[condition, example, ...]`."""
         results: Tensors = {}
         with torch.set_grad_enabled(any(torch.as_tensor(edit.value).requires_grad for edit in plan.edits())):
-            for chosen, rows, result in self._passes(plan, purpose, work):
+            for group, rows, result in self._passes(plan, purpose, work):
                 for name, values in result.items():
                     if name not in results:
                         results[name] = values.new_empty(len(plan.conditions), len(plan.examples), *values.shape[2:])
-                    results[name][chosen, rows] = values
+                    results[name][group, rows] = values
         return results
 
-    def _parts(self, plan: Plan) -> tuple[list[list[int]], list[slice]]:
-        groups, row_tokens = _groups(plan)
-        size = max(1, self._token_budget // row_tokens)
-        return groups, [slice(first, first + size) for first in range(0, len(plan.examples), size)]
-
-    def _passes(
-        self, plan: Plan, purpose: str, work: Callable[[Branches], Tensors]
-    ) -> Iterator[tuple[list[int], slice, Tensors]]:
+    def _passes(self, plan: Plan, purpose: str, work: Work) -> Iterator[tuple[list[int], slice, Tensors]]:
         """Do some work for each batch of examples and each group of conditions, unless the journal has its result."""
-        groups, batches = self._parts(plan)
+        groups, batches = schedule(plan, self._budget)
         journal = None if torch.is_grad_enabled() else self._journal
         request = f"{purpose} {plan.digest()}" if journal else ""
+        prefixes = Prefixes(plan, self._memory)
 
-        @functools.lru_cache(maxsize=1)
-        def prefix(start: int, stop: int) -> Prefix:
-            return Prefix(self.backend, plan, slice(start, stop))
+        def compute(prefix: Callable[[], Prefix], group: list[int]) -> Tensors:
+            return work(Branches(prefix(), group))
 
-        def compute(rows: slice, group: list[int]) -> Tensors:
-            return work(Branches(prefix(rows.start, rows.stop), group))
-
-        for done, (rows, group) in enumerate(itertools.product(batches, groups), start=1):
-            if group is groups[0]:
-                prefix.cache_clear()  # Before the next is made, or two would be held at once.
-            if journal is None:
-                yield group, rows, compute(rows, group)
-            else:
-                yield group, rows, journal.recall(f"{request} {rows} {group}", functools.partial(compute, rows, group))
-                journal.on_progress(done, len(batches) * len(groups))
+        for batch, rows in enumerate(batches):
+            prefix = functools.cache(functools.partial(prefixes.of, rows))  # A journal may make it needless.
+            for done, group in enumerate(groups, start=batch * len(groups) + 1):
+                if journal is None:
+                    yield group, rows, compute(prefix, group)
+                else:
+                    key = f"{request} {rows} {group}"
+                    yield group, rows, journal.recall(key, functools.partial(compute, prefix, group))
+                    journal.on_progress(done, len(batches) * len(groups))
 
 
 def _read(branches: Branches) -> Tensors:
@@ -188,13 +271,5 @@ def _read(branches: Branches) -> Tensors:
     return branches.readings
 
 
-def _groups(plan: Plan) -> tuple[list[list[int]], int]:
-    """Groups of conditions that recompute about as much, and the most tokens that a row then holds."""
-    widths = ((plan.lengths - plan.starts).amax(dim=1) + plan.new_tokens).tolist()
-    groups: list[list[int]] = [[]]
-    for condition in sorted(range(len(widths)), key=widths.__getitem__):
-        group, width = groups[-1], widths[condition]
-        if group and ((len(group) + 1) * width > BRANCH_TOKENS or width > 2 * widths[group[0]]):
-            groups.append([])
-        groups[-1].append(condition)
-    return groups, int(plan.starts.max()) + max(len(group) * widths[group[-1]] for group in groups)
+def _purpose(decoding: Decoding) -> str:
+    return f"generate {replace(decoding, force=None)} {decoding.force is None}"

@@ -1,0 +1,120 @@
+"""Work that examples, conditions and calls share is done once, and changes no result."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from families import tiny_model
+from support import random_model, small_data, task_of
+
+from pretrained_bridge.self_check import checked_backend
+from toylab.subject import Add, Read, Subject
+from toylab.subject.toy import ToyBackend
+from toylab.tasks.task import Decoding
+
+TASK = task_of(small_data())
+EXAMPLES = TASK.examples("evaluation")[:6]
+PROMPTS = [example.prompt() for example in EXAMPLES]
+OPENING = 20
+ALIKE = [replace(e, tokens=EXAMPLES[0].tokens[:OPENING] + e.tokens[OPENING:]) for e in EXAMPLES]
+LOGITS = {"logits": Read("logits", "answer_query")}
+
+
+def counted(backend):
+    """Notes the tokens of each pass, and the blocks that it skips."""
+    backend.passes, forward = [], backend.forward
+
+    def noting(tokens, positions, hook, sites, skip=0):
+        backend.passes.append((tokens.shape, skip))
+        forward(tokens, positions, hook, sites, skip)
+
+    backend.forward = noting
+    return backend
+
+
+@pytest.fixture(params=["toy", "gemma2"], scope="module")
+def model(request):
+    if request.param == "toy":
+        return counted(ToyBackend(random_model(TASK.vocabulary, positions="alibi").requires_grad_(False)))
+    return counted(checked_backend(tiny_model(request.param), 2048))
+
+
+@pytest.fixture
+def backend(model):
+    model.passes.clear()
+    return model
+
+
+def tokens_run(backend):
+    return sum(shape.numel() for shape, _ in backend.passes)
+
+
+def close(a, b):
+    torch.testing.assert_close(a, b, atol=1e-4, rtol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("memory_mb", [None, 0.01])
+def test_an_opening_that_all_examples_share_is_run_once(backend, memory_mb):
+    subject, prompts = Subject(backend, memory_mb), [example.prompt() for example in ALIKE]
+    outputs = subject.generate(prompts, Decoding(3))
+    assert tokens_run(backend) == OPENING + len(prompts) * (len(prompts[0].tokens) - OPENING + 2)
+    assert outputs == [subject.generate([prompt], Decoding(3))[0] for prompt in prompts]
+
+
+@pytest.mark.parametrize("spans", [[], ["item"], ["passage"], ["item", "passage", "answer_query"]])
+def test_reads_and_edits_are_the_same_after_a_shared_opening_and_from_memory(backend, spans):
+    conditions = [[Add("v", span, 2, 1.0)] for span in spans] or [[]]
+    alone = torch.cat([Subject(backend).run_each([e], LOGITS, conditions)["logits"] for e in ALIKE[:3]], dim=1)
+    close(Subject(backend).run_each(ALIKE[:3], LOGITS, conditions)["logits"], alone)
+    remembering = Subject(backend).remembering()
+    remembering.run(ALIKE[1:2], LOGITS)
+    for _ in range(2):
+        close(remembering.run_each([*ALIKE[:3], EXAMPLES[4]], LOGITS, conditions)["logits"][:, :3], alone)
+
+
+def test_remembered_prompts_are_not_run_again_unless_memory_is_short(backend):
+    for memory_mb, each in ((None, 1), (0.001, len(PROMPTS[0].tokens))):
+        subject = Subject(backend, memory_mb).remembering()
+        first = subject.generate(PROMPTS, Decoding(1))
+        backend.passes.clear()
+        assert subject.generate(PROMPTS, Decoding(1)) == first
+        assert tokens_run(backend) == each * len(PROMPTS)
+
+
+def test_a_layer_sweep_skips_the_blocks_before_each_edit(backend):
+    Subject(backend).run_each(EXAMPLES * 4, LOGITS, [[Add("z", "passage", layer, 1.0)] for layer in (1, 2, 3)])
+    assert [skip for _, skip in backend.passes] == [0, 2, 1, 0]
+
+
+def test_rows_that_have_stopped_are_dropped(backend):
+    lengths = dict(zip([prompt.tokens for prompt in PROMPTS], [2, 9, 2, 5, 2, 2], strict=True))
+
+    free = Subject(backend).generate(PROMPTS, Decoding(9))
+    stop = next(token for token in range(backend.vocabulary_size) if not any(token in output for output in free))
+
+    def force(example, output):
+        return stop if len(output) + 1 == lengths[example.tokens] else None
+
+    backend.passes.clear()
+    outputs = Subject(backend).generate(PROMPTS, Decoding(9, frozenset({stop}), force))
+    assert outputs == [(*output[: n - 1], stop) for output, n in zip(free, lengths.values(), strict=True)]
+    assert [shape[0] for shape, _ in backend.passes[1:]] == [6, 6, 2, 2, 2, 1, 1, 1, 1]
+
+
+def test_generating_and_following_runs_each_prompt_once(backend):
+    subject, continuations = Subject(backend), [(), (9,), (9, 12, 20)]
+    outputs, states = subject.generate_and_follow(PROMPTS[:3], Decoding(4), continuations)
+    assert tokens_run(backend) == 3 * (len(PROMPTS[0].tokens) + 3 + 3)
+    assert outputs == subject.generate(PROMPTS[:3], Decoding(4))
+    wholes = [
+        replace(prompt, tokens=prompt.tokens + more) for prompt, more in zip(PROMPTS, continuations, strict=False)
+    ]
+    last = Read("resid_post", [[len(whole.tokens) - 1] for whole in wholes], subject.layers[-1])
+    close(states, subject.run(wholes, {"x": last})["x"][:, 0])
+
+
+def test_chunks_cover_everything_within_the_budget(backend):
+    subject = Subject(backend, memory_mb=1)
+    assert subject.chunks(5, 2**17) == [slice(0, 2), slice(2, 4), slice(4, 5)]
+    assert subject.chunks(2, 2**30) == [slice(0, 1), slice(1, 2)]
+    assert subject.chunks(0, 0) == []

@@ -1,0 +1,57 @@
+"""Ways to make a training step faster that change no result. `Decoder.run` with a plain `Hook` takes none."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from toylab.model.hook import Hook
+
+
+class Shortcuts(Hook):
+    """Two savings for a pass that nobody looks into.
+
+    The last block needs queries and an MLP only where logits are kept. And if the first block is handed the token
+    embeddings themselves, its projections depend on the token alone: they are worked out once for each token of
+    the vocabulary, and looked up.
+    """
+
+    def __init__(self, tokens: Int[Tensor, "batch token"], embeddings: Tensor, layers: int, keep_from: int) -> None:
+        self._tokens, self._embeddings, self._layers, self._keep_from = tokens, embeddings, layers, keep_from
+        self._embedded: Tensor | None = None
+        self._tabled = False
+
+    def wanted(self, layer: int, per_token: Tensor) -> Tensor:
+        return per_token[:, self._keep_from :] if layer == self._layers else per_token
+
+    def visit(self, site: str, layer: int, activation: Tensor) -> Tensor:
+        if site == "token_embed":
+            self._embedded = activation
+        elif site == "attn_input":
+            self._tabled = activation is self._embedded and layer < self._layers
+            if self._tabled:
+                return self._embeddings[None]
+        elif site in ("q_unrotated", "k_unrotated", "v") and self._tabled:
+            return _look_up(self._tokens, activation[0])
+        return activation
+
+
+def _look_up(tokens: Int[Tensor, "batch token"], table: Float[Tensor, "vocabulary head dim"]) -> Tensor:
+    # A CPU would add up the gradients of a bfloat16 table in bfloat16, and lose most of them.
+    rows = table.flatten(1).to(torch.promote_types(table.dtype, torch.float32))
+    return F.embedding(tokens, rows).type_as(table).unflatten(-1, table.shape[1:])
+
+
+class Linear(nn.Linear):
+    """In training on a CPU, a large product runs as a 1 x 1 convolution. Given 16 rows or two threads, torch sends
+    that to oneDNN, and a plain product to MKL, which leaves AVX-512 unused on AMD's processors."""
+
+    # Only AMD's have SSE4a. On Intel's, and with AVX2 alone, MKL is the faster.
+    convolves = all(torch.cpu.get_capabilities().get(feature) for feature in ("sse4a", "avx512_f"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        large = x.is_cpu and x.requires_grad and not torch.compiler.is_compiling() and x.shape[:-1].numel() >= 1024
+        if not (large and self.convolves and x.ndim == 3):
+            return super().forward(x)
+        image = x.unsqueeze(2).permute(0, 3, 1, 2)
+        return F.conv2d(image, self.weight[:, :, None, None], self.bias).permute(0, 2, 3, 1).squeeze(2)

@@ -1,0 +1,97 @@
+"""Attention worked out in full for the few queries at which it is read or edited. All others use a fused kernel."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from einops import einsum
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from toylab.model.attention_rule import AttentionRule, Heads, Pattern, View, mix, softmax
+from toylab.subject.interventions import Edit, Read
+from toylab.subject.mask import QUERIES_AT_ONCE, Mask
+from toylab.subject.places import ABSENT
+from toylab.subject.stretch import Stretch, pick
+
+HIDDEN = {"attention_logits": -math.inf, "attention": 0.0}
+"""What each site has for a key that the query cannot see. No edit changes that."""
+
+
+@dataclass(frozen=True)
+class Patterns:
+    """One layer's attention in one pass. `edits` has, for each site, pairs of a branch and an edit.
+
+    Inside, keys are in the order of the cache's slots. Reads and edits see them in the order of `length` positions.
+    """
+
+    stretch: Stretch
+    mask: Mask
+    rule: AttentionRule
+    q: Heads
+    k: Heads
+    edits: Mapping[str, Sequence[tuple[int, Edit]]]
+    length: int
+
+    def read(self, read: Read) -> Float[Tensor, "row query head key"]:
+        values, view = self._at(read.site, self.stretch.columns(read.where))
+        positions = view.key_positions[:, None]
+        if read.onto is None:
+            return self._by_position(read.site, values, positions, view.visible)
+        start, stop = self.stretch.places.bounds(read.onto)[:, self.stretch.examples, :, None].to(values.device)
+        inside = (start <= positions) & (positions < stop)
+        return einsum(values, inside.float(), "row query head slot, row span slot -> row query head span")
+
+    def with_edits(self, z: Heads, v: Heads) -> Heads:
+        """The heads' outputs, worked out again wherever attention is edited."""
+        edited = torch.zeros(z.shape[:2], dtype=torch.bool)
+        for branch, edit in (pair for pairs in self.edits.values() for pair in pairs):
+            row, column, _ = self.stretch.locate(edit.where, branch)
+            edited[row, column] = True
+        if not edited.any():
+            return z
+        z, most = z.clone(), int(edited.sum(dim=1).max())
+        # Each row's edited columns come first. A row with fewer has some others worked out too, which does no harm.
+        for columns in edited.byte().argsort(dim=1, descending=True)[:, :most].split(QUERIES_AT_ONCE, dim=1):
+            z[torch.arange(len(z))[:, None], columns] = mix(self._at("attention", columns)[0], v).to(z.dtype)
+        return z
+
+    def _at(self, site: str, columns: Int[Tensor, "row query"]) -> tuple[Pattern, View]:
+        view = self.mask.view(columns, self.rule.window).to(self.q.device)
+        values = self._edited("attention_logits", self.rule.logits(pick(self.q, columns), self.k, view), columns, view)
+        if site == "attention":
+            values = self._edited("attention", softmax(values), columns, view)
+        return values, view
+
+    def _edited(self, site: str, values: Pattern, columns: Int[Tensor, "row query"], view: View) -> Pattern:
+        if self.edits[site]:
+            values = values.clone()
+        for branch, edit in self.edits[site]:
+            indices = torch.full(self.q.shape[:2], ABSENT)
+            row, column, index = self.stretch.locate(edit.where, branch)
+            indices[row, column] = index
+            indices = indices.gather(1, columns)
+            row, query = (indices != ABSENT).nonzero(as_tuple=True)
+            examples = self.stretch.examples[row]
+
+            old, positions, visible = values[row, query], view.key_positions[row], view.visible[row, query]
+            in_order = self._by_position(site, old, positions, visible)
+            new = edit.apply(in_order, examples, indices[row, query])
+            if edit.keys is not None:
+                named = self.stretch.places.covered(edit.keys, self.length)[examples]
+                new = new.where(named[:, None].to(new.device), in_order)
+            in_slots = new.gather(2, positions.clamp(max=self.length - 1)[:, None].expand_as(old))
+            values[row, query] = in_slots.where(visible[:, None], old)
+        return values
+
+    def _by_position(
+        self,
+        site: str,
+        values: Float[Tensor, "*query head slot"],
+        positions: Int[Tensor, "*#query slot"],
+        visible: Bool[Tensor, "*query slot"],
+    ) -> Float[Tensor, "*query head position"]:
+        spare = self.length  # Hidden slots all go to one more position, which is dropped.
+        targets = positions.where(visible, spare).unsqueeze(-2).expand_as(values)
+        return values.new_full((*values.shape[:-1], spare + 1), HIDDEN[site]).scatter(-1, targets, values)[..., :spare]
