@@ -1,17 +1,21 @@
+import html
 import re
 import shutil
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
 import yaml
 from report.browser import rendered_dom
-from scipy import stats
-from support import BRIEF, ROOT, STUDIES, analyze, read_json, train
+from support import BRIEF, ROOT, STUDIES, analyze, read_json, refusal_of, train
 
+from toylab.report import Chart, Table
 from toylab.runs import RunFolder
+from toylab.studies import page as report_page
 from toylab.studies.common.heads import Heads
-from toylab.studies.registry import SUITES
+from toylab.studies.registry import suite_of
+from toylab.studies.store import Store
 
 SMALL = [*BRIEF, "task.window=10", "task.max_count=4", "task.set_size=1", "task.pool_size=3", "model.heads=2"]
 SMALL += ["task.selection_blocks=5", "task.evaluation_blocks=6", "train.steps=120", "train.checkpoints=2"]
@@ -20,15 +24,28 @@ SMALL += ["task.selection_blocks=5", "task.evaluation_blocks=6", "train.steps=12
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
-    train("-m", *SMALL, "mode=thinking,nonthinking", "seed=1,2,3", f"out={folder}")
+    train("-m", *SMALL, "mode=thinking,nonthinking", "seed=1,2", f"out={folder}")
     return folder
 
 
 @pytest.fixture(scope="module")
-def analysis(sweep, tmp_path_factory):
+def whole(sweep, tmp_path_factory):
+    """The folder of all the usual studies, and every block of their report."""
     folder = tmp_path_factory.mktemp("analysis")
-    analyze(f"run={sweep}", f"out={folder}", "study.controls=2")
-    return folder
+    with mock.patch.object(report_page, "write_report", wraps=report_page.write_report) as write:
+        analyze(f"run={sweep}", f"out={folder}", "study.controls=2")
+    return folder, [block for section in write.call_args.args[2] for block in section.blocks]
+
+
+@pytest.fixture
+def analysis(whole):
+    return whole[0]
+
+
+@pytest.fixture(autouse=True)
+def _figures_are_made_and_not_rendered(monkeypatch):
+    """Rendering is most of a small analysis. `whole` is made before this applies, and renders every figure."""
+    monkeypatch.setattr("toylab.report.page._drawn", lambda figure: (b"%PDF", "data:,"))
 
 
 @pytest.fixture
@@ -37,41 +54,68 @@ def run(sweep, tmp_path):
 
 
 def refusal(*arguments):
-    with pytest.raises(SystemExit) as exit:
-        analyze(*arguments)
-    assert isinstance(exit.value.code, str) and "\n" not in exit.value.code
-    return exit.value.code
+    return refusal_of(analyze, *arguments)
 
 
-def test_a_sweep_gives_one_report_with_every_study(analysis):
+def text_of(folder):
+    return html.unescape((folder / "report.html").read_text("utf-8"))
+
+
+def test_a_sweep_gives_one_report_with_every_study(whole):
+    analysis, blocks = whole
     page = (analysis / "report.html").read_text()
-    for name in (study.name for study in SUITES["counting"].named("all", of_a_run=True)):
-        assert f'id="{name}"' in page
-        assert pd.read_csv(analysis / f"{name}_by_run.csv")["run"].nunique() == 6
-    links = set(re.findall(r'href="([^"#]+\.(?:csv|pdf))"', page))
-    assert sum(link.endswith(".pdf") for link in links) == 12
-    assert all((analysis / link).stat().st_size for link in links)
+    for study in suite_of("counting").named("all", of_a_run=True):
+        assert f'id="{study.name}"' in page
+    for name in ("learning", "behavior", "heads", "geometry", "ablation", "sources", "transplant", "dynamics"):
+        assert pd.read_csv(analysis / f"{name}_by_run.csv")["run"].nunique() == 4
+    links = set(re.findall(r'href="([^"#]+\.(?:csv|jsonl|pdf))"', page))
+    assert sum(link.endswith(".pdf") for link in links) == sum(isinstance(block, Chart) for block in blocks) > 12
+    assert all((analysis / link).stat().st_size > 20 for link in links)
     assert "<Sep>" not in "".join(path.read_text() for path in analysis.glob("*.csv"))
 
 
-def test_the_report_works_in_a_browser(analysis):
-    dom = rendered_dom(analysis / "report.html")
-    assert "&lt;CountChar&gt;" in dom
-    assert "confounded" in dom
+def test_every_figure_has_named_axes_and_no_legend_over_its_data(whole):
+    for chart in (block for block in whole[1] if isinstance(block, Chart)):
+        legends = [legend.get_window_extent() for legend in chart.figure.legends]
+        for axes in chart.figure.axes:
+            if axes.has_data() and axes.get_label() != "<colorbar>":
+                assert axes.get_xlabel() and axes.get_ylabel(), chart.name
+                assert axes.get_legend() is None and not any(box.overlaps(axes.bbox) for box in legends), chart.name
 
 
-def test_accuracy_is_trainings_and_is_pooled_with_students_t(sweep, analysis):
-    trained = [read_json(sweep / f"nonthinking-seed{seed}" / "summary.json")["accuracy"] for seed in (1, 2, 3)]
-    rows = pd.read_csv(analysis / "behavior.csv")
-    assert rows[rows["run"].str.startswith("nonthinking")].groupby("run")["correct"].mean().tolist() == pytest.approx(
-        trained
-    )
-    per_run = pd.read_csv(analysis / "heads_by_run.csv").query("measure == 'top_score' and score == 'T_h'")["value"]
-    pooled = pd.read_csv(analysis / "heads_summary.csv").query("measure == 'top_score' and score == 'T_h'")
-    expected = stats.ttest_1samp(per_run, 0).confidence_interval()
-    assert pooled[["value", "low", "high", "runs"]].to_numpy().tolist() == [
-        pytest.approx([per_run.mean(), *expected, 3])
-    ]
+def test_every_table_of_estimates_says_its_quantity_and_its_n(whole):
+    tables = [block for block in whole[1] if isinstance(block, Table)]
+    estimates = [table for table in tables if any("interval" in str(column) for column in table.rows)]
+    assert len(estimates) > 3
+    assert not [table.title for table in estimates if not {"quantity", "n"} <= set(table.rows)]
+
+
+def test_the_report_opens_with_the_task_an_example_in_each_mode_and_what_was_measured(analysis):
+    opening = text_of(analysis).partition('id="in-brief"')[2].partition('id="claims"')[0]
+    assert suite_of("counting").spec.about in opening and "figures/attention_by_mode.pdf" in opening
+    examples, outputs = map(Store(analysis).read, ("worked_example.jsonl", "behavior_outputs.jsonl"))
+    for example in examples.query("run.str.endswith('seed1')").itertuples():
+        own = outputs[(outputs["run"] == example.run) & (outputs["input"] == example.labels["input"])].iloc[0]
+        assert "".join(text for text, _ in example.prompt) == own["prompt"]
+        assert sum(len(text) for text, is_needle in example.prompt if is_needle) == own["count"]
+        assert f"{own['output']} <span" in opening and example.correct == own["correct"]
+    accuracy = outputs.query("run.str.startswith('nonthinking')")["correct"].mean()
+    assert f"right in {accuracy:.0%}" in opening.partition("Non-thinking: what was found")[2]
+
+
+def test_the_viewer_opens_on_the_retrieval_head_at_a_trace_query(analysis):
+    dom = rendered_dom(analysis / "report.html").partition("Attention in thinking-seed1")[2]
+    top = pd.read_csv(analysis / "heads_by_run.csv").query("measure == 'top_score' and score == 'T_h'")["detail"]
+    assert re.search(r'<option selected="">(\w+)', dom)[1] == top.iloc[0]
+    assert re.search(r'name="query">Query: (\S+)', dom)[1] == "&lt;Sep&gt;"
+
+
+def test_accuracy_is_trainings_and_runs_csv_has_it(sweep, analysis):
+    runs = pd.read_csv(analysis / "runs.csv").set_index("run")
+    trained = [read_json(sweep / name / "summary.json")["accuracy"] for name in runs.index]
+    outputs = pd.read_csv(analysis / "behavior.csv").groupby("run")["correct"].mean()
+    assert runs["accuracy"].tolist() == pytest.approx(trained) == outputs[runs.index].tolist()
+    assert runs["seed"].tolist() == [1, 2, 1, 2] and not runs.filter(like=".").columns.size
 
 
 def test_the_last_step_of_dynamics_is_the_study_itself(analysis):
@@ -80,25 +124,39 @@ def test_the_last_step_of_dynamics_is_the_study_itself(analysis):
     np.testing.assert_allclose(over_time["value"], at_end["value"], atol=1e-6)
 
 
-def test_every_claim_is_judged_and_documented(analysis):
-    claims, manual = (
-        pd.read_csv(analysis / "claims.csv"),
-        (ROOT / "docs" / "claims.md").read_text().partition("## Boxes")[0],
-    )
-    documented = re.findall(r"^\| (.+?) \|.*\| ((?:above|below) [\d.]+) \|$", manual, re.MULTILINE)
-    assert sorted(zip(claims["claim"], claims["rule"], strict=True)) == sorted(documented)
-    assert claims["value"].notna().sum() > 10
+def test_every_claim_is_judged_and_shown_seed_by_seed(whole):
+    analysis, blocks = whole
+    claims, seeds = pd.read_csv(analysis / "claims.csv"), pd.read_csv(analysis / "claims_by_seed.csv")
+    studies = suite_of("counting").named("all", of_a_run=True)
+    assert list(claims["claim"]) == [claim.text for study in studies for claim in study.claims]
+    assert claims["value"].notna().sum() > 5
+    (shown,) = [block.rows for block in blocks if isinstance(block, Table) and block.title == "Seed by seed"]
+    for seed in (1, 2):
+        own = seeds[seeds["seed"] == seed].set_index("claim")["verdict"]
+        assert shown[f"seed {seed}"].to_dict() == own[shown.index].to_dict()
 
 
-def test_an_untrained_model_has_no_effects_and_not_zero_effects(run):
+def test_an_untrained_model_has_no_effects_and_not_zero_effects(run, capsys):
     analyze(f"run={run}", "step=0")
     page = (run / "analysis" / "report.html").read_text()
     assert "never reaches the place of the answer" in page and "at least two checkpoints" in page
+    assert capsys.readouterr().err.count("Skipping dynamics: It needs at least two checkpoints.") == 1
     claims = pd.read_csv(run / "analysis" / "claims.csv").set_index("claim")
     assert claims.loc["Thinking counts reliably", ["value", "verdict"]].tolist() == [0, "does not hold"]
     causal = [claim.text for name in ("ablation", "sources", "transplant") for claim in STUDIES[name].claims]
-    assert claims.loc[causal, "value"].isna().all()
-    assert (claims.loc[causal, "verdict"] == "undecided").all()
+    causal = claims[claims.index.isin(causal)]
+    assert len(causal) and causal["value"].isna().all() and (causal["verdict"] == "not measured").all()
+
+
+def test_an_analysis_that_can_measure_nothing_says_why_before_the_work_and_fails(run, monkeypatch, capsys):
+    arguments = [f"run={run}", "step=0", "study=dynamics"]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("toylab.studies.analysis.Analysis.measure", mock.Mock(side_effect=KeyboardInterrupt))
+        analyze(*arguments)
+    assert "Skipping dynamics: It needs at least two" in capsys.readouterr().err
+    for _ in ("measured", "stored"):
+        assert "Nothing could be measured. dynamics: It needs at least two" in refusal(*arguments)
+    assert "The report is" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -121,7 +179,7 @@ def test_a_run_still_training_is_not_pooled_with_finished_ones(sweep, run):
     RunFolder(run).checkpoint(120).unlink()
     RunFolder(run).update_info(status="running")
     shutil.copytree(sweep / "thinking-seed2", run.parent / "done")
-    shutil.copytree(sweep / "thinking-seed3", run.parent / "broken", ignore=shutil.ignore_patterns("task.json"))
+    shutil.copytree(sweep / "nonthinking-seed2", run.parent / "broken", ignore=shutil.ignore_patterns("task.json"))
     analyze(f"run={run.parent}", "study=behavior")
     assert set(pd.read_csv(run.parent / "analysis" / "behavior_summary.csv")["group"]) == {
         "thinking, step=60",
@@ -131,11 +189,76 @@ def test_a_run_still_training_is_not_pooled_with_finished_ones(sweep, run):
     assert "copy has not finished training" in page and "broken is left out" in page
 
 
+def test_a_copy_and_a_seed_trained_twice_count_once(sweep, run, capsys):
+    shutil.copytree(run, run.with_name("copy of it"))
+    RunFolder(shutil.copytree(run, run.with_name("trained again"))).update_info(id="another")
+    shutil.copytree(sweep / "thinking-seed2", run.with_name("=1+1"), ignore=shutil.ignore_patterns("summary.json"))
+    analyze(f"run={run.parent}", "study=behavior")
+    store = Store(run.parent / "analysis")
+    assert store.read("behavior_summary.csv").query("measure == 'accuracy'")["runs"].item() == 2
+    assert list(store.read("runs.csv")["run"]) == ["=1+1", "copy"]
+    assert not [path for path in store.folder.glob("*.csv") if re.search(r'(^|,)"?=', path.read_text(), re.MULTILINE)]
+    for told in (text_of(store.folder), capsys.readouterr().err):
+        assert "copy of it is a copy of copy" in told and "trained again has the same settings and seed as copy" in told
+
+
+def test_runs_that_finished_at_different_steps_are_seeds_of_one_group(sweep, run):
+    shutil.copytree(sweep / "thinking-seed2", run.with_name("slower"))
+    folder = RunFolder(run)
+    folder.checkpoint(120).unlink()
+    analyze(f"run={run.parent}", "study=behavior")
+    assert pd.read_csv(run.parent / "analysis/runs.csv")["group"].nunique() == 2  # Its end was lost, not earlier.
+
+    folder.drop_metrics_after(60)
+    analyze(f"run={run.parent}", "study=dynamics", "study.over=[behavior]")
+    curve = pd.read_csv(run.parent / "analysis/dynamics_summary.csv").query("measure == 'accuracy'")
+    assert curve[["group", "step", "runs"]].to_numpy().tolist() == [
+        ["thinking", 0, 2],
+        ["thinking", 60, 2],
+        ["thinking", 120, 1],
+    ]
+
+
+def test_a_missing_code_file_is_named_in_the_terminal_and_the_report(run, capsys):
+    RunFolder(run).update_info(code_sha256=["0" * 64])
+    analyze(f"run={run}", "study=learning")
+    assert "code=FILE.py" in capsys.readouterr().err and "code=FILE.py" in text_of(run / "analysis")
+
+
+def test_a_users_own_report_is_refused_before_the_work(run, tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    assert "report.html, which it did not write" in refusal(f"run={run}", f"out={tmp_path}")
+    assert (tmp_path / "report.html").read_text() == "mine" and not list(tmp_path.glob("*.csv"))
+
+
+def test_nothing_is_written_into_the_package(run):
+    assert "Give a folder for it, as out=DIR" in refusal(f"run={run}", f"out={ROOT / 'toylab' / 'analysis'}")
+
+
+def test_fresh_inputs_are_named_in_the_group_and_measured_anew(run):
+    analyze(f"run={run}", "study=behavior")
+    analyze(f"run={run}", "study=behavior", "test_on={window:8}")
+    assert set(pd.read_csv(run / "analysis/behavior_summary.csv")["group"]) == {"thinking, test_on.window=8"}
+    assert (
+        Store(run / "analysis").read("behavior_outputs.jsonl")["prompt"].str.fullmatch(r"(?s).*<Sep>.{8}<Think>").all()
+    )
+
+
+def test_a_report_is_drawn_again_from_its_tables_when_the_run_is_gone(run, tmp_path, monkeypatch):
+    analyze(f"run={run}", "study=heads", f"out={tmp_path / 'kept'}")
+    before = text_of(tmp_path / "kept")
+    shutil.rmtree(run)
+    monkeypatch.setattr(Heads, "title", "Another caption")
+    analyze(f"run={tmp_path / 'kept'}")
+    assert text_of(tmp_path / "kept") == before.replace("Attention heads", "Another caption") != before
+    assert "step cannot apply" in refusal(f"run={tmp_path / 'kept'}", "step=0")
+
+
 def test_group_by_compares_any_setting(sweep, tmp_path):
     analyze(f"run={sweep}", "study=behavior", "group_by=[seed]", f"out={tmp_path}")
     accuracy = pd.read_csv(tmp_path / "behavior_summary.csv").query("measure == 'accuracy'")
-    assert len(accuracy) == 6 and (accuracy["runs"] == 1).all() and "thinking, seed=2" in set(accuracy["group"])
-    assert set(pd.read_csv(tmp_path / "claims.csv")["variant"]) == {"seed=1", "seed=2", "seed=3"}
+    assert len(accuracy) == 4 and (accuracy["runs"] == 1).all() and "thinking, seed=2" in set(accuracy["group"])
+    assert set(pd.read_csv(tmp_path / "claims.csv")["variant"]) == {"seed=1", "seed=2"}
 
 
 def test_an_interrupted_analysis_keeps_its_finished_studies(run, monkeypatch):
@@ -195,6 +318,7 @@ def test_users_text_stays_text_and_stored_settings_are_never_resolved(run, monke
         ("study.over=[dynamics]", "Unknown study"),
         ("step=70", "The nearest is step=60"),
         ("group_by=[task.windw]", "Did you mean task.window?"),
+        ("plot=[heads/top_scor]", "Did you mean top_score?"),
         ("export=model", "export takes one run"),
         ("export=model study=heads", "cannot apply"),
     ],

@@ -112,3 +112,11 @@ def test_a_full_size_viewer_stays_under_two_megabytes(tmp_path):
     weights = np.random.default_rng(0).dirichlet(np.ones(290), size=(25, 32))
     example = AttentionExample("example", "a" * 290, np.arange(265, 290), weights, np.arange(10))
     assert len(page(tmp_path, Attention("viewer", [str(h) for h in range(32)], [example] * 3))) < 2_000_000
+
+
+def test_workers_draw_the_same_files(tmp_path):
+    written = []
+    for workers in (1, 2):
+        charts = [Chart(str(width), "", "", "a.csv", Figure(figsize=(width, 1))) for width in range(1, 5)]
+        write_report(tmp_path, "Report", [Section("a", "A", charts)], written.append, workers)
+    assert written[0] == written[1] and len(set(written[0].values())) == 5

@@ -62,7 +62,7 @@ def measure_and_report(
 def draw(store: Store, description: Description, studies: Sequence[Study]) -> Path:
     """Make the report from the stored tables, and return its path."""
     with cpu_threads(torch.get_num_threads()):
-        path, warnings = write_page(store, description, studies)
+        path, warnings = write_page(store, description, studies, workers=torch.get_num_threads())
     for warning in (*warnings, *store.files.set_aside):
         warn(warning)
     return path

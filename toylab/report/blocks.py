@@ -51,6 +51,7 @@ class Table:
     """Cells already formatted as strings. A missing cell reads "no data"; the index shows if it has a name.
 
     `file` names a CSV beside the report to link to. A folded table stays closed until the reader opens it.
+    `remarks` has a text for each row, which is shown beneath it across the whole table.
     """
 
     title: str
@@ -58,6 +59,7 @@ class Table:
     file: str | None = None
     caption: str = ""
     folded: bool = False
+    remarks: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.file is not None:

@@ -195,12 +195,10 @@ def heatmap(
         axis.set_ticks(range(0, len(names), every), [literal(_tick_name(names.name, name)) for name in names[::every]])
     _name_axes(axes, words(cells.columns.name or ""), words(cells.index.name or ""))
     if numbers and values.size <= MOST_NUMBERS:
-        # A later panel may widen the scale, so each number brings its own background.
-        patch = {"facecolor": "white", "alpha": 0.75, "lw": 0, "pad": 1}
+        style: dict[str, Any] = {"ha": "center", "va": "center", "fontsize": SMALL_TYPE - 1, "in_layout": False}
         for (row, column), value in np.ndenumerate(values):
             if not math.isnan(value):
-                style: dict[str, Any] = {"fontsize": SMALL_TYPE - 1, "bbox": patch, "in_layout": False}
-                axes.text(column, row, f"{value:.2f}", ha="center", va="center", **style)
+                scale.numbers[axes.text(column, row, f"{value:z.2f}", **style)] = value
 
 
 def colour(axes: Axes, name: str) -> str:

@@ -1,8 +1,11 @@
 """Write sections as one HTML page that needs neither a network nor any other file to display."""
 
 import io
+import multiprocessing
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import matplotlib
@@ -13,21 +16,30 @@ from toylab.report.blocks import Chart, Section
 from toylab.report.markup import render
 from toylab.report.panels import SAVING, svg_uri
 
+MOST_WORKERS = 8
+_INHERITED: list[Figure] = []
+"""In a worker, the figures of the process that forked it."""
+
 
 def write_report(
-    folder: Path, title: str, sections: Sequence[Section], write: Callable[[dict[str, bytes]], None] | None = None
+    folder: Path,
+    title: str,
+    sections: Sequence[Section],
+    write: Callable[[dict[str, bytes]], None] | None = None,
+    workers: int = 1,
 ) -> Path:
     """Write `folder/report.html` and a PDF of each chart in `folder/figures`. Return the page's path.
 
-    If `write` is given, it is the one to put the files there: it gets their contents by name.
+    If `write` is given, it is the one to put the files there: it gets their contents by name. On Linux, up to
+    `workers` processes share the drawing.
     """
     charts = [block for section in sections for block in section.blocks if isinstance(block, Chart)]
     _check_distinct("section", (section.name for section in sections))
     _check_distinct("chart", (chart.name for chart in charts))
 
     files, images = {}, {}
-    for chart in charts:
-        files[f"figures/{chart.name}.pdf"], images[chart.name] = _drawn(chart.figure)
+    for chart, (pdf, image) in zip(charts, _draw_all([chart.figure for chart in charts], workers), strict=True):
+        files[f"figures/{chart.name}.pdf"], images[chart.name] = pdf, image
     files["report.html"] = render("page.html", title=title, sections=sections, images=images).encode()
     if write:
         write(files)
@@ -40,6 +52,19 @@ def write_report(
 def _check_distinct(kind: str, names: Iterable[str]) -> None:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"Each {kind} of a report needs a name of its own, but these repeat: {repeated}.")
+
+
+def _draw_all(figures: Sequence[Figure], workers: int) -> list[tuple[bytes, str]]:
+    """Matplotlib draws on one core. Only a forked worker pays, as it has the figures and the imports already."""
+    workers = min(workers, len(figures) // 2, MOST_WORKERS)
+    if workers < 2 or sys.platform != "linux" or multiprocessing.current_process().daemon:
+        return list(map(_drawn, figures))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _INHERITED.extend, (figures,)) as pool:
+        return list(pool.map(_drawn_in_worker, range(len(figures))))
+
+
+def _drawn_in_worker(index: int) -> tuple[bytes, str]:
+    return _drawn(_INHERITED[index])
 
 
 def _drawn(figure: Figure) -> tuple[bytes, str]:

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
 from toylab.report.palette import Look, current_palette
@@ -41,6 +43,8 @@ class Scale:
     colour_map: str
     norm: Normalize
     panels: list[Axes] = field(default_factory=list)
+    numbers: dict[Text, float] = field(default_factory=dict)
+    """The values that are written on their cells."""
     has_bar: bool = False
 
 
@@ -88,6 +92,9 @@ class Panels(Figure):
                 bar = self.colorbar(colours, ax=scale.panels, aspect=18 * len(rows), pad=0.02, ticks=MaxNLocator(4))
                 bar.set_label(scale.label, fontsize=SMALL_TYPE)
                 bar.ax.tick_params(labelsize=SMALL_TYPE - 1)
+                for text, value in scale.numbers.items():
+                    red, green, blue, _ = colours.to_rgba(np.array([value]))[0]
+                    text.set_color("white" if 0.3 * red + 0.6 * green + 0.1 * blue < 0.5 else "black")
 
     def _repr_html_(self) -> str:
         return f'<img src="{svg_uri(self)}" alt="A figure" style="max-width: 100%">'

@@ -24,7 +24,9 @@ INTERVALS = (
 SOMETIMES_WRITTEN = {"claims.csv", "claims_by_seed.csv", models.FILE}
 
 
-def write_page(store: Store, description: Description, studies: Sequence[Study]) -> tuple[Path, Sequence[str]]:
+def write_page(
+    store: Store, description: Description, studies: Sequence[Study], workers: int = 1
+) -> tuple[Path, Sequence[str]]:
     """Pool the stored studies, write their summaries and the verdicts, and draw the report.
 
     Returns its path, and the warnings that arose on the way.
@@ -57,7 +59,7 @@ def write_page(store: Store, description: Description, studies: Sequence[Study])
         for study in stored:
             blocks = _study(study, found[study.name], records[study.name]["notes"])
             sections.append(Section(study.name, study.title, list(blocks)))
-    return write_report(store.folder, description.title, sections, store.files.write), swept.warnings
+    return write_report(store.folder, description.title, sections, store.files.write, workers), swept.warnings
 
 
 def _summaries(studies: Sequence[Study], found: Mapping[str, Results]) -> Tables:

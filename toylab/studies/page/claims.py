@@ -32,11 +32,14 @@ def _verdicts(claims: pd.DataFrame, of: str) -> Table:
     shown = claims[["claim", "verdict"]].copy()
     if (claims["seeds"] > 1).any():
         shown["holds in [95% interval]"] = [
-            f"{claim.holds_in} [{claim.share_low:.0%}, {claim.share_high:.0%}]" for claim in claims.itertuples()
+            f"{claim.holds_in}\n[{claim.share_low:.0%}, {claim.share_high:.0%}]" for claim in claims.itertuples()
         ]
     numbers = charts.readable(claims.assign(runs=claims["seeds"]), []).drop(columns="runs", errors="ignore")
-    shown = shown.join(claims[["quantity", "rule"]]).join(numbers).join(claims[["paper", "remark"]])
-    return Table(f"The paper's findings{of}", shown, "claims.csv")
+    shown = shown.join(claims[["quantity", "rule"]]).join(numbers)
+    remarks = [
+        f"In the paper: {claim.paper}." + f" Here: {claim.remark}" * bool(claim.remark) for claim in claims.itertuples()
+    ]
+    return Table(f"The paper's findings{of}", shown, "claims.csv", remarks=remarks)
 
 
 def _by_seed(seeds: pd.DataFrame, claims: pd.DataFrame, of: str) -> Iterator[Table]:
@@ -47,5 +50,5 @@ def _by_seed(seeds: pd.DataFrame, claims: pd.DataFrame, of: str) -> Iterator[Tab
     cells = cells.reindex(index=seeds["claim"].unique(), columns=names.unique())
     yield Table(f"Seed by seed{of}", cells, "claims_by_seed.csv")
     rows = seeds.merge(claims[["claim", "quantity"]], on="claim")
-    shown = charts.readable(rows, ["claim", "run", "verdict", "quantity"]).join(rows["remark"])
-    yield Table(f"The numbers of each seed{of}", shown, "claims_by_seed.csv", folded=True)
+    shown = charts.readable(rows, ["claim", "run", "verdict", "quantity"])
+    yield Table(f"The numbers of each seed{of}", shown, "claims_by_seed.csv", folded=True, remarks=list(rows["remark"]))

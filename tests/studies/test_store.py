@@ -1,0 +1,119 @@
+import csv
+import json
+import zlib
+
+import pandas as pd
+import pytest
+
+from toylab.errors import UserError
+from toylab.jobs.measuring_code import measuring_code
+from toylab.studies.store import Store
+
+TABLE = pd.DataFrame({"run": ["a"], "value": [-1.5]})
+FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(1)", "\t=1", " =1"]
+PLAIN = ["'=1+1", "''=1", "'a'", "-3", "'-3", "007", "NA", "a=b"]
+
+
+def test_text_stays_text_in_a_spreadsheet_and_reads_back_unchanged(tmp_path):
+    table = pd.DataFrame({"run": FORMULAS + PLAIN, "=heading": FORMULAS + PLAIN, "value": -1.5})
+    Store(tmp_path).write({"table.csv": table})
+    with (tmp_path / "table.csv").open(newline="") as file:
+        heading, *rows = csv.reader(file)
+    assert heading[1] == "'=heading"
+    assert [row[1] for row in rows[: len(FORMULAS)]] == [f"'{text}" for text in FORMULAS]
+    assert [row[0] for row in rows[-6:]] == PLAIN[2:] and rows[0][2] == "-1.5"
+    assert Store(tmp_path).read("table.csv").to_dict("list") == table.to_dict("list")
+
+
+def test_a_users_file_stops_the_whole_write(tmp_path):
+    (tmp_path / "b.csv").write_text("mine")
+    with pytest.raises(UserError, match=r"b\.csv, which it did not write"):
+        Store(tmp_path).save("study", "1", {"a.csv": TABLE, "b.csv": TABLE}, {})
+    assert [path.name for path in tmp_path.iterdir()] == ["b.csv"] and (tmp_path / "b.csv").read_text() == "mine"
+
+
+def test_only_its_own_files_go_and_an_edited_one_is_kept(tmp_path):
+    store = Store(tmp_path)
+    store.save("study", "1", dict.fromkeys(["edited.csv", "dropped.csv", "edited_and_dropped.csv"], TABLE), {})
+    store.keep(["key"], lambda: {"rows": []})
+    mine = ["edited.csv", "edited_and_dropped.csv", "study_summary.csv", "in_progress/notes.txt"]
+    for name in mine:
+        (tmp_path / name).write_text(name)
+    assert not store.has("study", "1")
+    store.save("study", "1", {"edited.csv": TABLE}, {})
+    store.clear_progress("study", ["a"])
+    left = {path.read_text() for path in tmp_path.rglob("[!.]*.*")}
+    assert left == {*mine, "run,value\na,-1.5\n"} and len(store.files.set_aside) == 2
+    assert store.has("study", "1") and not (tmp_path / "dropped.csv").exists()
+    assert len(list(store.in_progress.iterdir())) == 1
+
+
+def test_a_folder_of_the_first_release_is_updated(tmp_path):
+    theirs = {
+        "geometry.csv": "old",
+        "geometry_summary.csv": "old",
+        "geometry_probes.csv": "old",
+        "figures/geometry_pca.pdf": "old",
+        "claims.csv": "variant,claim,paper,rule,value",
+        "report.html": "<meta content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">",
+    }
+    record = {"fingerprint": "0", "tables": {"geometry.csv": zlib.crc32(b"old")}, "notes": {}}
+    (tmp_path / "figures").mkdir()
+    for name, text in (theirs | {".geometry.json": json.dumps(record), "heads_summary.csv": "mine"}).items():
+        (tmp_path / name).write_text(text)
+    store = Store(tmp_path)
+    store.files.write({"runs.csv": b"new"})
+    store.files.write(dict.fromkeys(theirs, b"new"))
+    assert all((tmp_path / name).read_text() == "new" for name in theirs) and not store.files.set_aside
+    with pytest.raises(UserError, match="heads_summary"):
+        store.check_free(["heads"])
+
+
+STUDY = '''
+"""A study."""
+from toylab.report import Chart
+from here import score
+
+LIMIT = 3
+_CAPTION = "How to read it"
+CLAIMS = (Claim("It holds"),)
+
+class Mine(Study):
+    title = "A title"
+
+    def measure(self, context: Context) -> Tables:
+        return _shared(score(context)) + self._factor(2)  # A comment.
+
+    def _factor(self, by):
+        return 4 * by
+
+    def show(self, results: Results):
+        yield _figure(_shared(results))
+
+def _shared(rows):
+    return rows + 1
+
+def _figure(rows):
+    return Chart("Figure 1", _CAPTION)
+
+ALL = (Mine().citing(mine="Figure 2"),)
+'''
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "matters"),
+    [
+        *((text, "Other", False) for text in ("A study", "How to read it", "It holds", "A title", "A comment")),
+        *((text, "Other", False) for text in ("Figure 1", "Figure 2", "toylab.report")),
+        ("yield _figure(", "yield 2 * _figure(", False),
+        ("LIMIT = 3", "LIMIT = 4", True),
+        ("rows + 1", "rows + 2", True),
+        ("4 * by", "5 * by", True),
+        ("_factor(2)", "_factor(3)", True),
+        ("from here", "from there", True),
+        ("Mine(Study)", "Mine(Other)", True),
+    ],
+)
+def test_tables_depend_on_the_code_that_measures_and_not_on_captions(old, new, matters):
+    assert old in STUDY
+    assert (measuring_code(STUDY.replace(old, new).encode()) != measuring_code(STUDY.encode())) == matters
