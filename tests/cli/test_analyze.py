@@ -1,4 +1,5 @@
 import html
+import json
 import re
 import shutil
 from unittest import mock
@@ -6,7 +7,9 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import pytest
+import wandb
 import yaml
+from cli.test_sweeps_and_tracking import wandb_records
 from report.browser import rendered_dom
 from support import BRIEF, ROOT, STUDIES, analyze, read_json, refusal_of, train
 
@@ -252,6 +255,43 @@ def test_a_report_is_drawn_again_from_its_tables_when_the_run_is_gone(run, tmp_p
     analyze(f"run={tmp_path / 'kept'}")
     assert text_of(tmp_path / "kept") == before.replace("Attention heads", "Another caption") != before
     assert "step cannot apply" in refusal(f"run={tmp_path / 'kept'}", "step=0")
+
+
+def test_a_model_of_both_modes_is_two_subjects_apart_from_the_others(run):
+    train(*SMALL, "mode=both", "seed=1", "train.steps=20", f"out={run.with_name('one for both')}")
+    analyze(f"run={run.parent}", "study=learning", "group_by=[]")
+    runs = pd.read_csv(run.parent / "analysis/runs.csv").set_index("run")["group"]
+    assert runs.to_dict() == {
+        "copy": "thinking",
+        "one for both/thinking": "thinking, mode=both",
+        "one for both/nonthinking": "nonthinking, mode=both",
+    }
+    curves, logged = (
+        pd.read_csv(run.parent / "analysis/learning.csv"),
+        RunFolder(run.with_name("one for both")).metrics(),
+    )
+    for mode in ("thinking", "nonthinking"):
+        losses = curves.loc[curves["run"] == f"one for both/{mode}", "validation/loss"]
+        assert losses.iloc[-1] == pytest.approx(logged[-1][f"{mode}/validation/loss"])
+
+
+def test_wandb_gets_the_summary_samples_and_head_maps_in_the_runs_own_id(run, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_RUN_ID", "agents")
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    before, out = sorted(run.rglob("*")), tmp_path / "out"
+    try:
+        analyze(f"run={run}", "study=behavior", "wandb.mode=offline", f"out={out}")
+    finally:
+        wandb.teardown()
+    assert "wandb failed" not in capsys.readouterr().err and sorted(run.rglob("*")) == before
+    records = list(wandb_records(out))
+    assert {record.run.run_id for record in records if record.HasField("run")} == {RunFolder(run).info()["id"]}
+    summary = {item.key: json.loads(item.value_json) for record in records for item in record.summary.update}
+    assert summary["analysis/behavior/accuracy"] == pytest.approx(summary["accuracy"])
+    (samples,) = out.glob("wandb/offline-run-*/files/media/table/**/samples*.json")
+    outputs = Store(out).read("behavior_outputs.jsonl")[["prompt", "gold", "output", "correct"]]
+    assert read_json(samples)["data"] == outputs.head(10).to_numpy().tolist()
+    assert len(list(out.glob("wandb/offline-run-*/files/media/images/**/?_h*.png"))) == 3
 
 
 def test_group_by_compares_any_setting(sweep, tmp_path):

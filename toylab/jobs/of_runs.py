@@ -18,7 +18,7 @@ from toylab.jobs.provenance import fingerprint
 from toylab.jobs.report import measure_and_report, warn
 from toylab.jobs.stored import report_stored, stored_below
 from toylab.jobs.wandb_mirror import add_analysis
-from toylab.runs import RunFolder, analysis_folder, find_runs, runs_below
+from toylab.runs import RunFolder, analysis_folder, find_runs, locate, runs_below
 from toylab.settings import flatten, plain, settings
 from toylab.studies.analysis import Analysis, Case
 from toylab.studies.description import variant_part
@@ -67,7 +67,7 @@ class AnalyzeConfig:
 
 def analyze(config: AnalyzeConfig) -> Path:
     """Run the studies on all runs at or below `config.run`, and return the path of the report."""
-    root, out = Path(config.run).expanduser(), Path(config.out).expanduser() if config.out else None
+    root, out = locate(config.run), Path(config.out).expanduser() if config.out else None
     if not runs_below(root) and stored_below(root):
         _refuse_measuring(config)
         return report_stored(root, out, config.plot)
@@ -97,7 +97,7 @@ def analyze(config: AnalyzeConfig) -> Path:
 
 
 def export(config: AnalyzeConfig, folder: Path) -> None:
-    found = find_runs(Path(config.run).expanduser())
+    found = find_runs(locate(config.run))
     if len(found) > 1:
         raise UserError(
             f"export takes one run, and {config.run} holds {len(found)}. Name one, such as {found[0].path}."
