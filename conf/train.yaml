@@ -5,6 +5,7 @@ defaults:
   - task: counting
   - experiment: standard
   - preset: ${task}_${experiment}
+  - choices
   - no_hydra_files
 
 seed: 1234
@@ -56,12 +57,7 @@ hydra:
       In a checkout, `python train.py` is the same command.
 
       == Choices ==
-      mode: thinking, nonthinking
-      task: counting, boxes
-      experiment: quick, smoke; laptop and paper, for counting
-      model: quick, laptop, paper, smoke, boxes
-      optim: quick, paper, smoke, boxes
-      corpus: letters, shakespeare
+      ${hydra.help.footer}
 
       == Settings, as key=value or group.key=value ==
       $CONFIG

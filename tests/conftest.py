@@ -27,11 +27,13 @@ def boxes_sample():
 
 @pytest.fixture
 def forget_registered():
+    from toylab import user_code
     from toylab.studies.registry import OWN_STUDIES
     from toylab.tasks.registry import TASKS
 
     built_in = dict(TASKS)
     yield
+    user_code.forget()
     OWN_STUDIES.clear()
     TASKS.clear()
     TASKS.update(built_in)

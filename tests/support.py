@@ -16,14 +16,14 @@ import torch
 from toylab.cli import analyze as analyze_command
 from toylab.cli import train as train_command
 from toylab.model.decoder import Decoder, ModelSettings
-from toylab.studies.registry import SUITES
+from toylab.studies.registry import suite_of
 from toylab.tasks.counting.corpus import CorpusSettings, load_corpus
 from toylab.tasks.counting.data import CountingData
 from toylab.tasks.counting.settings import CountingSettings
 from toylab.tasks.counting.task import CountingTask
 
-STUDIES = SUITES["needles"].studies | SUITES["counting"].studies
-TRACKING = SUITES["boxes"].studies
+STUDIES = suite_of("needles").studies | suite_of("counting").studies
+TRACKING = suite_of("boxes").studies
 ROOT = Path(__file__).parents[1]
 SMALL = {"window": 24, "max_count": 5, "pool_size": 20, "selection_blocks": 4, "evaluation_blocks": 4}
 BRIEF = ["experiment=smoke", "wandb.mode=disabled", "train.track=[]", "train.evaluations=1", "task.pool_size=5"]

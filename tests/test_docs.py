@@ -7,9 +7,6 @@ import pytest
 from families import saved
 from support import ROOT, analyze, train
 
-from toylab.jobs.overrides import CONF
-from toylab.studies.registry import SUITES
-
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMOKE = ["experiment=smoke", "train.steps=2", "train.evaluations=1", "train.track=[]", "wandb.mode=disabled"]
 FEW = {
@@ -55,9 +52,3 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-
-
-def test_every_study_and_model_can_be_named_and_is_in_the_help():
-    studies, words = {name for suite in SUITES.values() for name in suite.studies}, (CONF / "analyze.yaml").read_text()
-    assert {path.stem for path in CONF.glob("study/*")} == studies | {"all"}
-    assert studies | {path.stem for path in CONF.glob("hf/*")} <= set(re.findall(r"[\w-]+", words))

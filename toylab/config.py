@@ -11,7 +11,7 @@ from toylab.model.decoder import Decoder, ModelSettings
 from toylab.settings import Seed, parse_settings, settings
 from toylab.tasks.counting.corpus import CorpusSettings
 from toylab.tasks.counting.settings import CountingSettings
-from toylab.tasks.registry import TaskKind, task_kind
+from toylab.tasks.registry import TaskSpec, task_kind
 from toylab.tasks.task import Mode
 from toylab.tasks.vocabulary import Vocabulary
 from toylab.training.optimizers import OptimSettings
@@ -74,7 +74,7 @@ class RunConfig:
         return getattr(self.task, "curriculum", None) == "mastery"
 
     @property
-    def kind(self) -> TaskKind:
+    def kind(self) -> TaskSpec:
         return task_kind(self.task.name)
 
     @property

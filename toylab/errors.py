@@ -13,10 +13,10 @@ class NotMeasurable(Exception):
     """This model or this task offers no data for a measurement. Its message says why."""
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
+def did_you_mean(name: str, known: Iterable[str], prefix: str = "") -> str:
     by_lower_case = {option.lower(): option for option in known}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
-    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+    return f" Did you mean {prefix}{by_lower_case[nearest[0]]}?" if nearest else ""
 
 
 def as_argument(key: str, path: object) -> str:

@@ -8,6 +8,7 @@ import hydra
 from omegaconf import DictConfig
 
 from toylab.cli.messages import one_line_errors
+from toylab.jobs.choices import choices
 from toylab.jobs.mistakes import hydra_errors
 from toylab.jobs.overrides import CONF, with_quoted_paths
 
@@ -30,7 +31,7 @@ def run_hydra(command: str, job: Callable[[DictConfig], object]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the wording to us.
     if not is_sweep():  # Hydra prints a line of its own for any error that leaves a job.
         job = one_line_errors()(hydra_errors(command, sys.argv[1:])(job))
-    with hydra_errors(command, sys.argv[1:]):
+    with hydra_errors(command, sys.argv[1:]), choices(command, CONF):
         hydra.main(str(CONF), command, version_base="1.3")(job)()
 
 

@@ -19,6 +19,7 @@ from toylab.cli.shell import is_sweep, run_hydra, tidy_command_line
 from toylab.errors import UserError, as_argument, unknown_name
 from toylab.jobs.code import load_code
 from toylab.jobs.overrides import overrides, resolved, text_of
+from toylab.jobs.resuming import with_stored_task
 from toylab.jobs.sweep import StopRequest, Sweep, end_with, launch_name
 
 MOST_JOBS = 10_000
@@ -28,6 +29,7 @@ def main() -> None:
     with one_line_errors():
         tidy_command_line()
         load_code(sys.argv[1:])
+        sys.argv[1:] = with_stored_task(sys.argv[1:])
         given = {override.key_or_group: override for override in overrides(sys.argv[1:])}
         if "mode" in given and isinstance(given["mode"].value(), list):
             raise UserError("A run has one mode. To train both, write -m mode=thinking,nonthinking.")
@@ -51,9 +53,6 @@ def _sweep(name: str, given: Mapping[str, Override]) -> None:
         raise UserError(f"The sweep has more than {MOST_JOBS:,} jobs, the limit. Give fewer values.")
     fixed = ("out", *(key for key, override in given.items() if not override.is_sweep_override()))
     sweep = Sweep(name, Path(text_of(given["out"]) if "out" in given else f"runs/{name}"), fixed, jobs)
-    # These name one wandb run, which the jobs would then share.
-    for variable in ("WANDB_RUN_ID", "WANDB_SWEEP_ID"):
-        os.environ.pop(variable, None)
     stop = StopRequest(sweep)
     try:
         # Jobs on a cluster outlive this process, so there Ctrl-C only ends the wait.

@@ -27,11 +27,20 @@ def _explain(error: Exception, command: str, arguments: Sequence[str]) -> str:
     if key := re.match("Could not override '(.+?)'", str(error)):
         # Which keys there are depends on the task.
         keys = flatten(compose(command, [argument for argument in arguments if re.fullmatch(r"task=\w+", argument)]))
-        return f"There is no setting {key[1]}.{did_you_mean(key[1], keys)} --help lists the settings."
+        return f"There is no setting {key[1]}.{_nearest_key(key[1], list(keys))} --help lists the settings."
     cause = str(error).strip().splitlines()[0].rstrip(".")
     if cause.startswith("Ambiguous value"):
         return f"{cause}. Add -m to sweep over several values, or write a list as [a,b]."
     return f"Cannot read the settings: {cause}. --help shows how to write them."
+
+
+def _nearest_key(typed: str, keys: Sequence[str]) -> str:
+    """A shared group would make any two keys look alike, so within one only the last parts are compared."""
+    group, dot, name = typed.rpartition(".")
+    siblings = [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == group]
+    if elsewhere := [key for key in keys if key.rpartition(".")[2] == name]:
+        return f" Did you mean {elsewhere[0]}?"
+    return did_you_mean(name, siblings, prefix=group + dot) if siblings else did_you_mean(typed, keys)
 
 
 def _unknown_choice(path: str, options: Sequence[str]) -> str:

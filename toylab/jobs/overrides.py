@@ -16,6 +16,7 @@ from hydra.errors import OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 
 from toylab.errors import UserError
+from toylab.jobs.choices import choices
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configuration inside the package, and a checkout beside it.
@@ -51,7 +52,7 @@ def compose(command: str, arguments: Sequence[str]) -> dict[str, Any]:
     """
     outer = Singleton._instances.pop(GlobalHydra, None)
     try:
-        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        with choices(command, CONF), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
             return resolved(hydra.compose(command, with_quoted_paths(arguments)))
     finally:
         if outer is not None:

@@ -52,6 +52,10 @@ class Bar:
         self._status = status
         self._show(status)
 
+    def remark(self, text: str) -> None:
+        """Say how the present step is going."""
+        self._show(f"{self._status}, {text}")
+
     def within_step(self, done: int, due: int) -> None:
         self._show(f"{self._status}, pass {done} of {due} in this part")
 
@@ -59,7 +63,6 @@ class Bar:
         self._progress.update(self._task, status=status)
         if self._lines and time.monotonic() - self._printed > SECONDS_BETWEEN_LINES:
             self._printed, task = time.monotonic(), self._progress.tasks[0]
-            left = (
-                "" if task.time_remaining is None else f", {self._bound}{timedelta(seconds=task.time_remaining)} left"
-            )
+            seconds = task.time_remaining
+            left = "" if seconds is None else f", {self._bound}{timedelta(seconds=seconds)} left"
             self._console.out(f"{self._title}: {task.completed:.0f}/{task.total:.0f}{left}, {status}", highlight=False)

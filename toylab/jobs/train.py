@@ -8,6 +8,7 @@ from toylab.jobs.code import load_code
 from toylab.jobs.mistakes import hydra_errors
 from toylab.jobs.overrides import compose, overrides, with_quoted_paths
 from toylab.jobs.request import read_request
+from toylab.jobs.resuming import with_stored_task
 from toylab.jobs.sweep import StopRequest, launch_name
 from toylab.jobs.training import Job
 from toylab.trained import Run, load_run
@@ -44,6 +45,7 @@ def train(arguments: Sequence[str] = (), out: str | Path | None = None) -> Run:
         if any(override.is_sweep_override() for override in overrides(arguments)):
             raise UserError("toylab.train makes one run. For several values, call it in a loop.")
         load_code(arguments)
+        arguments = with_stored_task(arguments)
         request = read_request(compose("train", arguments), arguments, sweep=None)
     if Job(request, sweep=None, threads=None, stop=StopRequest(None)).run() is None:
         raise KeyboardInterrupt

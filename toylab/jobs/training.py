@@ -1,10 +1,10 @@
 """One training job: builds the data and the model, opens the run folder, and reports as training goes."""
 
 import os
-import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -15,18 +15,17 @@ import torch
 from toylab.config import CIRCUMSTANCES
 from toylab.devices import choose_device, cpu_threads, keep_freed_memory
 from toylab.errors import UserError, as_argument
-from toylab.jobs.code import LOADED
 from toylab.jobs.progress import Bar
 from toylab.jobs.provenance import git_commit, versions
 from toylab.jobs.request import Request, stored_config
 from toylab.jobs.sweep import StopRequest, Sweep
-from toylab.jobs.wandb_mirror import Tracker
+from toylab.jobs.wandb_mirror import Tracker, new_run_id
 from toylab.model.decoder import Decoder
 from toylab.runs import runs_below
 from toylab.settings import flatten, plain
 from toylab.studies.common.dynamics import live_metrics
 from toylab.studies.registry import suite_of
-from toylab.studies.study import Context, StudySettings
+from toylab.studies.study import LARGEST_SIZE, Context, StudySettings
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
 from toylab.tasks.batch import Batch, GradedData, TrainingData
@@ -35,11 +34,11 @@ from toylab.training.checkpoints import check_disk_space, load_weights
 from toylab.training.curriculum import Gate
 from toylab.training.hardware import choose_hardware
 from toylab.training.loop import Metrics, Trainer
-from toylab.training.modes import BothModes
+from toylab.training.modes import in_modes
 from toylab.training.step import Stepper
+from toylab.user_code import LOADED
 
 Summary = dict[str, Any]
-ALL_BLOCKS = 100_000
 SHOWN = ("window", "level", "mastery", "loss", "accuracy")
 
 
@@ -58,8 +57,7 @@ class Job:
         text = load_corpus(config.corpus) if config.corpus else ""
         self.corpus_hash = text_hash(text) if config.corpus else None
         device = choose_device(config.train.device)
-        by_mode = {mode: config.kind.data(text, config.task, mode, device) for mode in config.modes}
-        self.data: TrainingData = BothModes(by_mode) if config.mode == "both" else by_mode[config.modes[0]]
+        self.data = in_modes(config.modes, partial(config.kind.data, text, config.task, device=device))
         self.hardware = choose_hardware(config.train, self.data.fixed_shapes)
         self._check_fit()
         for surprise in self._surprises():
@@ -97,8 +95,8 @@ class Job:
     def _test_sets(self, text: str) -> Iterator[tuple[str, Batch]]:
         config = self.config
         for name, changes in (config.train.tests or {}).items():
-            by_mode = {m: config.kind.varied_data(text, config.task, changes, m, self.record) for m in config.modes}
-            data: TrainingData = BothModes(by_mode) if config.mode == "both" else by_mode[config.modes[0]]
+            varied = partial(config.kind.varied_data, text, config.task, changes, record=self.record)
+            data = in_modes(config.modes, varied)
             self._check_positions(data, f"A sequence of the test set {name}")
             for key, batch in data.monitored().items():
                 if key.endswith("validation"):
@@ -195,7 +193,7 @@ class Job:
         if not self.folder.exists():
             info = {
                 "status": "running",
-                "id": _new_id(),
+                "id": new_run_id(in_sweep=self.sweep is not None),
                 "sweep": self.sweep.group() if self.sweep else None,
                 "corpus_sha256": self.corpus_hash,
                 "trained_with": {key: value for key, value in flatten(values).items() if key not in CIRCUMSTANCES},
@@ -235,13 +233,15 @@ class Job:
         """The studies of `analyze.py`, on a few blocks; the final accuracy is on all of them."""
         behavior, *tracked = self.studies
         few = StudySettings(blocks=self.config.train.eval_blocks)
-        every = StudySettings(blocks=ALL_BLOCKS)
+        every = StudySettings(blocks=LARGEST_SIZE)
         subject, metrics = Subject(ToyBackend(model)), {}
         for mode, task in self.tasks.items():
             own = live_metrics([behavior], Context(subject, task, every if final else few))
             own |= live_metrics(tracked, Context(subject, task, few))
             prefix = f"{mode}/" if len(self.tasks) > 1 else ""
             metrics |= {prefix + key: value for key, value in own.items()}
+            if final:
+                self.tracker.show(Context(subject, task, few), prefix)
         return metrics
 
     def begin(self, step: int) -> None:
@@ -260,9 +260,3 @@ class Job:
 
     def should_stop(self) -> bool:
         return bool(self.stop)
-
-
-def _new_id() -> str:
-    """`wandb agent` has already made a wandb run for its job, and names it in the environment."""
-    agents = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
-    return agents or secrets.token_hex(6)

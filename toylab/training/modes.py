@@ -1,6 +1,6 @@
 """`mode=both`: one model learns both formats, and the output's first token says which is wanted."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -12,6 +12,10 @@ from toylab.tasks.levels import Levels
 from toylab.tasks.task import Mode
 
 OPENING_TAGS = ("<Think>", "<Ans>")
+
+
+def in_modes(modes: Sequence[Mode], data_in: Callable[[Mode], TrainingData]) -> TrainingData:
+    return BothModes({mode: data_in(mode) for mode in modes}) if len(modes) > 1 else data_in(modes[0])
 
 
 class BothModes:
