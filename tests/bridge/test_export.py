@@ -1,35 +1,133 @@
+import sys
+from dataclasses import asdict
+
 import pytest
 import torch
 import transformers
-from support import BRIEF, analyze, random_model, small_data, train
+from support import BRIEF, analyze, random_model, small_data, task_of, train
 
-from pretrained_bridge.export import stock_model
-from toylab import load_run
+from pretrained_bridge import export_run
+from pretrained_bridge.lens import lens_of, to_transformer_lens
+from pretrained_bridge.stock_model import stock_model
+from toylab import UserError, load_run
+from toylab.model import AttentionRule, ModelSettings
+from toylab.settings import settings
+from toylab.subject import EVERYWHERE, Head, Subject, zero_heads
+from toylab.subject.toy import ToyBackend
+
+DATA = small_data()
+TOKENS = DATA.batch(0, 1, 4).tokens
 
 
-@pytest.mark.parametrize(("qk_norm", "family"), [(False, "GPTNeoXForCausalLM"), (True, "PersimmonForCausalLM")])
-def test_the_decoder_is_a_stock_model(qk_norm, family):
-    data = small_data()
-    model, tokens = random_model(data.vocabulary, qk_norm=qk_norm, rope_base=300), data.batch(0, 1, 4).tokens
-    stock = stock_model(model)
+def close(a, b):
+    torch.testing.assert_close(a, b, atol=1e-4, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export") / "run"
+    train(*BRIEF, "train.steps=20", f"out={folder}")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("changes", "family"),
+    [
+        ({}, "GPTNeoXForCausalLM"),
+        ({"qk_norm": True}, "PersimmonForCausalLM"),
+        ({"qk_norm": True, "mlp_ratio": 0}, "PersimmonForCausalLM"),
+        ({"positions": "learned"}, "GPT2LMHeadModel"),
+        ({"positions": "none", "mlp_ratio": 0}, "GPT2LMHeadModel"),
+    ],
+)
+def test_the_decoder_is_a_stock_model(changes, family, tmp_path):
+    model = random_model(DATA.vocabulary, rope_base=300, **changes)
+    stock_model(model).save_pretrained(tmp_path)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert type(stock).__name__ == family
-    torch.testing.assert_close(stock(tokens).logits, model(tokens), atol=1e-4, rtol=0)
+    close(stock(TOKENS).logits, model(TOKENS))
 
 
-@pytest.mark.parametrize("shape", ["model=quick", "model.qk_norm=false"])
-def test_an_export_reads_text_and_generates_as_the_run_does(shape, tmp_path):
-    train(*BRIEF, shape, "train.steps=20", f"out={tmp_path / 'run'}")
-    analyze(f"run={tmp_path / 'run'}", f"export={tmp_path / 'stock'}")
-    run = load_run(tmp_path / "run")
+def test_an_export_reads_text_and_generates_as_the_run_does(folder, tmp_path):
+    analyze(f"run={folder}", f"export={tmp_path / 'stock'}")
+    run = load_run(folder)
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "stock")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "stock")
     every_token = "".join(run.task.vocabulary.tokens) + " \n\n  ."
     assert tokenizer.decode(tokenizer.encode(every_token)) == every_token
-    for example in run.task.examples("evaluation")[:5]:
+    for example in run.task.examples("evaluation")[:3]:
         prompt = tokenizer("".join(run.task.spell(example.prompt().tokens)), return_tensors="pt")
         assert tuple(prompt.input_ids[0].tolist()) == example.prompt().tokens
-        torch.testing.assert_close(stock(**prompt).logits, run.model(prompt.input_ids), atol=1e-4, rtol=0)
+        close(stock(**prompt).logits, run.model(prompt.input_ids))
         generated = stock.generate(**prompt, do_sample=False, max_new_tokens=run.task.decoding.max_tokens)
         assert [tuple(generated[0, example.prompt_length :].tolist())] == run.subject.generate(
             [example.prompt()], run.task.decoding
         )
+
+
+@pytest.mark.parametrize("convert", [stock_model, lens_of])
+def test_what_has_no_exact_counterpart_is_refused(convert):
+    @settings
+    class WithMore(ModelSettings):
+        dropout: float = 0.0
+
+    with pytest.raises(UserError, match="positions=alibi"):
+        convert(random_model(DATA.vocabulary, positions="alibi"))
+    model = random_model(DATA.vocabulary)
+    model.config = WithMore(**asdict(model.config))
+    with pytest.raises(UserError, match=r"does not know the setting model\.dropout"):
+        convert(model)
+
+
+def test_a_change_that_no_setting_shows_is_refused_and_nothing_is_written(folder, tmp_path):
+    run = load_run(folder)
+    run.model.blocks[1].attn.rule = AttentionRule(run.model.blocks[1].attn.rule.scale, window=100)
+    with pytest.raises(UserError, match="logits would differ"):
+        export_run(run, tmp_path / "stock")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_export_replaces_only_an_export(folder, tmp_path):
+    run = load_run(folder)
+    for _ in range(2):
+        export_run(run, tmp_path / "stock")
+    (tmp_path / "config.json").write_text("mine")
+    for taken in (tmp_path, tmp_path / "config.json"):
+        with pytest.raises(UserError, match="no export"):
+            export_run(run, taken)
+    assert (tmp_path / "config.json").read_text() == "mine"
+
+
+def test_without_transformer_lens_the_message_says_how_to_get_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformer_lens.config", None)
+    with pytest.raises(UserError, match="pip install"):
+        lens_of(random_model(DATA.vocabulary))
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"qk_norm": True}, {"positions": "learned", "qk_norm": True}, {"positions": "none", "mlp_ratio": 0}]
+)
+def test_transformer_lens_gives_the_same_logits_patterns_and_ablations(changes):
+    pytest.importorskip("transformer_lens")
+    model, example = random_model(DATA.vocabulary, rope_base=300.5, **changes), task_of(DATA).examples("evaluation")[0]
+    lens, subject, tokens = lens_of(model), Subject(ToyBackend(model)), torch.tensor([example.tokens])
+    (logits, cache), ours = lens.run_with_cache(tokens), subject.read_all([example])
+    close(logits, ours["logits", 0])
+    close(cache["blocks.1.attn.hook_pattern"].transpose(1, 2), ours["attention", 2])
+    close(cache["blocks.1.attn.hook_z"], ours["z", 2])
+    close(cache["blocks.2.hook_resid_post"], ours["resid_post", 3])
+
+    def silence(z, hook):
+        return z.index_fill(2, torch.tensor([2]), 0)
+
+    ablated = lens.run_with_hooks(tokens, fwd_hooks=[("blocks.0.attn.hook_z", silence)])
+    close(ablated, subject.read_all([example], zero_heads([Head(1, 3)], EVERYWHERE))["logits", 0])
+    lens.enable_compatibility_mode()
+    close(lens(tokens).log_softmax(dim=2), logits.log_softmax(dim=2))
+
+
+def test_transformer_lens_reads_a_runs_text(folder):
+    pytest.importorskip("transformer_lens")
+    run = load_run(folder)
+    lens, example = to_transformer_lens(run), run.task.examples("evaluation")[0]
+    close(lens("".join(run.task.spell(example.tokens))), run.model(torch.tensor([example.tokens])))

@@ -4,10 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import random_model, small_data
 
-from toylab.model import Decoder, Hook, ModelSettings
+from toylab.errors import UserError
+from toylab.model import AttentionRule, Decoder, Hook, ModelSettings
 from toylab.model.cache import KVCache
-from toylab.model.positions import rotary_angles, rotate
+from toylab.model.positions import Alibi, rotary_angles, rotate
 from toylab.model.shortcuts import Linear
+from toylab.settings import parse_settings
 
 DATA = small_data()
 TOKENS = DATA.batch(0, 1, 4).tokens
@@ -73,3 +75,65 @@ def test_a_large_product_in_training_equals_the_plain_one(monkeypatch):
     torch.testing.assert_close(ours, plain)
     for a, b in zip(*(torch.autograd.grad((y * upstream).mean(), inputs) for y in (ours, plain)), strict=True):
         torch.testing.assert_close(a, b, atol=1e-7, rtol=1e-4)
+
+
+def test_alibi_has_the_published_slopes():
+    """Eight heads halve from 1/2. Twelve add four more, half a step above the first four."""
+    halves = [2.0**-n for n in range(1, 9)]
+    for heads, slopes in ((8, halves), (12, halves + [slope * 2**0.5 for slope in halves[:4]]), (1, [2.0**-8])):
+        assert Alibi(heads)(torch.tensor([[[3]]])).flatten().tolist() == pytest.approx([-3 * x for x in slopes])
+
+
+@pytest.mark.parametrize("positions", ["rope", "none", "learned", "alibi"])
+def test_each_kind_of_position_tells_what_it_should(positions):
+    """One layer, so that without positions the last token sees a bag of tokens."""
+    model, at = random_model(DATA.vocabulary, layers=1, positions=positions), torch.arange(TOKENS.shape[1])[None]
+    swapped = torch.cat([TOKENS[:, :-1].flip(1), TOKENS[:, -1:]], dim=1)
+    sees_order = not torch.allclose(model(TOKENS)[:, -1], model(swapped)[:, -1], atol=1e-3)
+    sees_a_shift = not torch.allclose(model(TOKENS), model(TOKENS, positions=at + 7), atol=1e-3)
+    assert (sees_order, sees_a_shift) == (positions != "none", positions == "learned")
+
+
+def test_stored_names_and_the_order_of_parameters_stay_as_checkpoints_have_them():
+    model = random_model(DATA.vocabulary, layers=1, qk_norm=True)
+    stored = {tensor.data_ptr(): name for name, tensor in model.state_dict().items()}
+    parts = "attn_norm query key value query_norm key_norm attn_out mlp_norm mlp_in mlp_out".split()  # noqa: SIM905
+    assert [stored[parameter.data_ptr()] for parameter in model.parameters()] == [
+        "untied_output",
+        "embedding.weight",
+        *(f"blocks.0.{part}.{kind}" for part in parts for kind in ("weight", "bias")),
+        "final_norm.weight",
+        "final_norm.bias",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"heads": 4, "width": 12}, "a multiple of 8"),
+        ({"heads": 4, "width": 14, "positions": "none"}, "a multiple of 4"),
+        ({"lookback_heads": 1, "positions": "alibi"}, "needs rotary positions"),
+        ({"layers": 10**9}, "model.layers=1000000000 is not valid"),
+        ({"layers": 200, "width": 8192}, "the limit is 2,000,000,000"),
+        ({"positions": "sinusoidal"}, "'rope', 'none', 'learned' or 'alibi'"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(changes, message):
+    with pytest.raises(UserError, match=message):
+        parse_settings(ModelSettings, changes, "model")
+
+
+def test_attention_on_a_gpu_is_kept_off_cudnn(monkeypatch):
+    class OnGpu(torch.Tensor):
+        is_cuda = True
+
+    allowed, x = [], torch.zeros(1, 3, 1, 4).as_subclass(OnGpu)
+
+    def kernel(q, *_, **__):
+        allowed.append((torch.backends.cuda.cudnn_sdp_enabled(), torch.backends.cuda.flash_sdp_enabled()))
+        return q
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", kernel)
+    for queries in (x, x[:, -1:]):
+        AttentionRule(1.0).attend_causally(queries, x, x)
+    assert allowed == [(False, True)] * 2 and torch.backends.cuda.cudnn_sdp_enabled()
