@@ -51,7 +51,7 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         large = x.is_cpu and x.requires_grad and not torch.compiler.is_compiling() and x.shape[:-1].numel() >= 1024
-        if not (large and self.convolves and x.ndim == 3):
+        if not (large and self.convolves and x.ndim == 3 and (len(x) >= 16 or torch.get_num_threads() > 1)):
             return super().forward(x)
         image = x.unsqueeze(2).permute(0, 3, 1, 2)
         return F.conv2d(image, self.weight[:, :, None, None], self.bias).permute(0, 2, 3, 1).squeeze(2)

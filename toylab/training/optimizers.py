@@ -64,16 +64,17 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            directions = []
-            for matrix in group["params"]:
+            matrices, momentum = group["params"], group["momentum"]
+            for matrix in matrices:
                 if not self.state[matrix]:
                     self.state[matrix]["velocity"] = torch.zeros_like(matrix)
-                velocity = self.state[matrix]["velocity"].lerp_(matrix.grad, 1 - group["momentum"])
-                directions.append(matrix.grad.lerp(velocity, group["momentum"]))
-            rows, columns = directions[0].shape
-            rate = group["lr"] * math.sqrt(max(1, rows / columns))
-            for matrix, update in zip(group["params"], orthogonalise(torch.stack(directions)), strict=True):
-                matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
+            gradients = [matrix.grad for matrix in matrices]
+            velocities = [self.state[matrix]["velocity"] for matrix in matrices]
+            torch._foreach_lerp_(velocities, gradients, 1 - momentum)
+            updates = orthogonalise(torch.stack(gradients).lerp_(torch.stack(velocities), momentum))
+            rows, columns = matrices[0].shape
+            torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
+            torch._foreach_sub_(matrices, updates.unbind(), alpha=group["lr"] * math.sqrt(max(1, rows / columns)))
 
 
 class Optimizers:
