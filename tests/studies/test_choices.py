@@ -27,7 +27,7 @@ def test_no_change_in_few_trials_is_not_certainty():
 def test_the_top_head_is_chosen_on_the_selection_split():
     def table(first, second):
         rows = [{"block": i, "input": i, "head": h, "value": v} for i in range(4) for h, v in ((1, first), (2, second))]
-        return pd.DataFrame(rows).assign(score="B_h", layer=1, chance=0.1)
+        return pd.DataFrame(rows).assign(score="B_h", layer=1, chance=0.1, control=0.1, needles=3, coverage=1)
 
     estimates = pd.DataFrame(
         STUDIES["heads"].estimate({"heads.csv": table(0.2, 0.9), "heads_selection.csv": table(0.6, 0.5)})

@@ -6,7 +6,6 @@ import torch
 from planted import TASK, broad_counter, found, targeted_counter
 from support import STUDIES
 
-from toylab.studies.claims import judge
 from toylab.studies.counting.transplant import counter
 from toylab.studies.results import matching
 from toylab.subject import Read
@@ -104,11 +103,6 @@ def test_a_backup_head_is_seen_to_take_over():
 def test_a_successor_head_that_the_trace_needs_is_found():
     ablation = found(targeted_counter, "ablation", needs_successor=True)
     assert ablation.rows("successor", outcome="correct")["value"].tolist() == pytest.approx([1, 0.2, 1])
-
-
-def test_a_claim_says_when_its_controls_share_its_heads():
-    rows = judge(STUDIES["ablation"].claims[:1], found(broad_counter, "ablation").results)
-    assert "controls share up to" in next(rows)["remark"]
 
 
 def test_the_random_push_is_as_large_as_the_transplant():

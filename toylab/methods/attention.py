@@ -14,6 +14,8 @@ from toylab.subject.interventions import by_layer
 from toylab.tasks.example import Example
 
 Masses = Float[np.ndarray, "query head span"]
+TIE = 1e-5
+"""Masses this close, as a share of the larger, may differ by rounding alone."""
 
 
 class HeadScore(Protocol):
@@ -53,11 +55,30 @@ class Paired:
 
 
 @dataclass(frozen=True)
+class Total:
+    """The mass on all targets together, averaged over the queries."""
+
+    query: str
+    target: str
+
+    def __call__(self, masses: Masses) -> Float[np.ndarray, " head"]:
+        return masses.sum(axis=2).mean(axis=0)
+
+
+@dataclass(frozen=True)
 class Scores:
-    """`chance` is the score of a head that attends evenly to all tokens so far. NaN marks missing spans."""
+    """`chance` is the score of a head that attends evenly to all tokens so far. NaN and None mark missing spans."""
 
     values: Float[np.ndarray, "example head"]
     chance: Float[np.ndarray, " example"]
+    masses: Sequence[Masses | None]
+
+
+def favours(masses: Masses, right: Sequence[int]) -> Float[np.ndarray, " head"]:
+    """The share of queries whose `right` target gets the most attention. Targets that tie share the credit."""
+    favourite = masses >= masses.max(axis=2, keepdims=True) * (1 - TIE)
+    credit = favourite / np.maximum(favourite.sum(axis=2, keepdims=True), 1)
+    return credit[np.arange(len(right)), :, right].mean(axis=0)
 
 
 def attention_rows(
@@ -72,22 +93,39 @@ def score_heads(
     subject: Subject, examples: Sequence[Example], scores: Mapping[str, HeadScore], edits: Condition = ()
 ) -> dict[str, Scores]:
     """Each score of each head on each example, from one pass that keeps only the mass on each target."""
-    queries = {name: [example.ends(score.query) for example in examples] for name, score in scores.items()}
+    pairs = dict.fromkeys((score.query, score.target) for score in scores.values())
+    found = _masses(subject, examples, list(pairs), edits)
+    results = {}
+    for name, score in scores.items():
+        values, chance = np.full((len(examples), len(subject.heads)), np.nan), np.full(len(examples), np.nan)
+        masses = found[score.query, score.target]
+        for index, (example, own) in enumerate(zip(examples, masses, strict=True)):
+            if own is not None:
+                values[index] = score(own.astype(float))
+                (chance[index],) = score(_even_masses(example.ends(score.query), example.spans[score.target]))
+        results[name] = Scores(values, chance, masses)
+    return results
+
+
+def _masses(
+    subject: Subject, examples: Sequence[Example], pairs: Sequence[tuple[str, str]], edits: Condition
+) -> dict[tuple[str, str], list[Masses | None]]:
+    """For each pair of a query span and a target span, the masses of each example that has both."""
+    queries = {query: [example.ends(query) for example in examples] for query, _ in pairs}
+    present = [(q, t) for q, t in pairs if any(e.spans.get(q) and e.spans.get(t) for e in examples)]
     reads = {
-        f"{name} {layer}": Read("attention", queries[name], layer, onto=score.target)
-        for name, score in scores.items()
+        f"{query} {target} {layer}": Read("attention", queries[query], layer, onto=target)
+        for query, target in present
         for layer in subject.layers
     }
-    readings, results = subject.run(examples, reads, edits), {}
-    for name, score in scores.items():
-        masses = torch.cat([readings[f"{name} {layer}"] for layer in subject.layers], dim=2).numpy()
-        values, chance = np.full((len(examples), len(subject.heads)), np.nan), np.full(len(examples), np.nan)
-        for index, (example, ends) in enumerate(zip(examples, queries[name], strict=True)):
-            if ends and (targets := example.spans.get(score.target)):
-                values[index] = score(masses[index, : len(ends), :, : len(targets)].astype(float))
-                (chance[index],) = score(_even_masses(ends, targets))
-        results[name] = Scores(values, chance)
-    return results
+    readings = subject.run(examples, reads, edits) if reads else {}
+    found: dict[tuple[str, str], list[Masses | None]] = {pair: [None] * len(examples) for pair in pairs}
+    for query, target in present:
+        padded = torch.cat([readings[f"{query} {target} {layer}"] for layer in subject.layers], dim=2).numpy()
+        for index, (example, ends) in enumerate(zip(examples, queries[query], strict=True)):
+            if ends and (targets := example.spans.get(target)):
+                found[query, target][index] = padded[index, : len(ends), :, : len(targets)]
+    return found
 
 
 def _even_masses(queries: Sequence[int], targets: Sequence[range]) -> Masses:

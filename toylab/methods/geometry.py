@@ -1,6 +1,8 @@
 """How hidden states are laid out: their principal components, the noise between adjacent labels, and CKA."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -28,28 +30,74 @@ def principal_components(
     return coordinates, float(projection.variances.sum() / projection.total_variance) if rank else math.nan
 
 
-def relative_noise(fit: States, held_out: States) -> dict[int, Estimate]:
-    """Eq. 1 of "Targeted Retrieval, Compact Representations" for each label and the next one that occurs.
+@dataclass(frozen=True)
+class PairNoise:
+    """Two adjacent labels along the line through their means: first in the data as they are, then in each draw."""
 
-    Held-out states are projected onto the line through the two fitted class means. The noise is their
-    pooled standard deviation over the distance between their means, or 1 / |d'|. The bootstrap resamples
-    groups independently in the two splits and refits the line. A pair is keyed by its lower label, and is
-    `NO_DATA` unless each label has a fitted state and two held-out states.
+    spread: Float[np.ndarray, " samples"]
+    separation: Float[np.ndarray, " samples"]
+    n: int
+
+    @property
+    @np.errstate(divide="ignore", invalid="ignore")
+    def noise(self) -> Float[np.ndarray, " samples"]:
+        return self.spread / self.separation
+
+    def estimate(self, part: str = "noise") -> Estimate:
+        values = getattr(self, part)
+        return percentile_estimate(values[0], values[1:], self.n)
+
+
+def adjacent_noise(fit: States, held_out: States) -> dict[int, PairNoise]:
+    """The parts of Eq. 1 of "Targeted Retrieval, Compact Representations", for each label and the next that occurs.
+
+    Held-out states are projected onto the line through the two fitted class means. The spread is their pooled
+    standard deviation, and the separation is the distance between their means. The bootstrap resamples groups
+    independently in the two splits and refits the line. A pair is keyed by its lower label, and is NaN unless
+    each label has a fitted state and two held-out states.
     """
+    labels = np.union1d(fit.labels, held_out.labels)
     if not len(fit.labels) or not len(held_out.labels):
-        return {int(label): NO_DATA for label in np.union1d(fit.labels, held_out.labels)[:-1]}
+        return {int(label): PairNoise(*np.full((2, 1), np.nan), n=0) for label in labels[:-1]}
     # Different draws, or splits with equally many groups would be resampled in step.
     fit_weights = _row_weights(fit.groups, slice(0, NOISE_DRAWS))
     held_weights = _row_weights(held_out.groups, slice(NOISE_DRAWS, 2 * NOISE_DRAWS))
-    noise = {}
-    for pair in pairwise(np.union1d(fit.labels, held_out.labels)):
+    pairs = {}
+    for pair in pairwise(labels):
         in_fit, in_held = np.isin(fit.labels, pair), np.isin(held_out.labels, pair)
         fit_pair, held_pair = fit[in_fit], held_out[in_held]
-        values = _pair_noise(pair, fit_pair, fit_weights[:, in_fit], held_pair, held_weights[:, in_held])
         resampled = all(len(np.unique(states.groups)) >= FEWEST_GROUPS for states in (fit_pair, held_pair))
-        draws = values[1:] if resampled else np.empty(0)
-        noise[int(pair[0])] = percentile_estimate(values[0], draws, len(held_pair.labels))
-    return noise
+        samples = slice(None if resampled else 1)
+        parts = _pair_noise(pair, fit_pair, fit_weights[samples, in_fit], held_pair, held_weights[samples, in_held])
+        pairs[int(pair[0])] = PairNoise(*parts, n=len(held_pair.labels))
+    return pairs
+
+
+def relative_noise(fit: States, held_out: States) -> dict[int, Estimate]:
+    """Eq. 1 itself: spread over separation, or 1 / |d'|."""
+    return {label: pair.estimate() for label, pair in adjacent_noise(fit, held_out).items()}
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def noise_ratios(pairs: Sequence[PairNoise]) -> dict[str, Estimate]:
+    """Appendix C.2: each part's root mean square over the two highest pairs, over that of the two lowest.
+
+    Noise can rise because the means close in or because the states spread. `closing over spreading` is above 1 if
+    the first does more. Of two or three pairs, only the highest and the lowest are compared.
+    """
+    if len(pairs) < 2:
+        return {}
+    ends = min(2, len(pairs) // 2)
+    low, high = pairs[:ends], pairs[-ends:]
+    samples = min(len(pair.spread) for pair in (*low, *high))
+
+    def size(some: Sequence[PairNoise], part: str) -> np.ndarray:
+        return np.sqrt(sum(getattr(pair, part)[:samples] ** 2 for pair in some))
+
+    ratios = {part: size(high, part) / size(low, part) for part in ("noise", "separation", "spread")}
+    ratios["closing over spreading"] = 1 / (ratios["separation"] * ratios["spread"])
+    n = sum(pair.n for pair in (*low, *high))
+    return {part: percentile_estimate(values[0], values[1:], n) for part, values in ratios.items()}
 
 
 def centroid_cka(first: States, second: States) -> Estimate:
@@ -88,16 +136,16 @@ def _pair_noise(
     fit_weights: Float[np.ndarray, "samples n"],
     held_out: States,
     held_weights: Float[np.ndarray, "samples m"],
-) -> Float[np.ndarray, " samples"]:
-    """Eq. 1 under each weighting of the rows; NaN where a label has too few states."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """The spread and the separation under each weighting of the rows; NaN where a label has too few states."""
     if not np.isin(pair, fit.labels).all():
-        return np.full(len(fit_weights), np.nan)
+        return np.full(len(fit_weights), np.nan), np.full(len(fit_weights), np.nan)
     lower, upper = (fit_weights * (fit.labels == label) for label in pair)
     contrast = upper / upper.sum(axis=1, keepdims=True) - lower / lower.sum(axis=1, keepdims=True)
     # Measuring from one of the states makes identical states exactly zero, not rounding error.
     origin = fit.features[0].astype(float)
-    # The direction, contrast @ fit.features, needs no normalising: its length cancels in the ratio.
-    projected = contrast @ ((fit.features - origin) @ (held_out.features - origin).T)
+    direction = contrast @ (fit.features - origin)
+    projected = direction / np.linalg.norm(direction, axis=1, keepdims=True) @ (held_out.features - origin).T
     means, variances = [], []
     for label in pair:
         member = held_out.labels == label
@@ -107,4 +155,4 @@ def _pair_noise(
         means.append(mean)
         squares = (weights * (values - mean[:, None]) ** 2).sum(axis=1)
         variances.append(np.where(size > 1, squares / (size - 1), np.nan))
-    return np.sqrt((variances[0] + variances[1]) / 2) / np.abs(means[1] - means[0])
+    return np.sqrt((variances[0] + variances[1]) / 2), np.abs(means[1] - means[0])

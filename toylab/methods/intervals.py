@@ -90,6 +90,20 @@ def difference(a: Estimate, b: Estimate) -> Estimate:
     return Estimate(value, value - below, value + above, a.n + b.n)
 
 
+def least(estimates: Sequence[Estimate]) -> Estimate:
+    """The smallest of several quantities. Its interval lies above a bound only if all of theirs do."""
+    if not estimates:
+        return NO_DATA
+    value, low, high = np.min([(each.value, each.low, each.high) for each in estimates], axis=0)
+    return Estimate(float(value), float(low), float(high), sum(each.n for each in estimates))
+
+
+def greatest(estimates: Sequence[Estimate]) -> Estimate:
+    """The largest of several quantities. Its interval lies below a bound only if all of theirs do."""
+    lowest = least([Estimate(-each.value, -each.high, -each.low, each.n) for each in estimates])
+    return Estimate(-lowest.value, -lowest.high, -lowest.low, lowest.n)
+
+
 def bootstrap_mean(values: ArrayLike, groups: ArrayLike, *, within_groups: bool = False) -> Estimate:
     """The mean, with a percentile bootstrap over groups; too few groups give no interval.
 

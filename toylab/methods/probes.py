@@ -169,10 +169,11 @@ def cross_validate(probes: Sequence[Probe], states: States, folds: int = 5) -> d
     return scores
 
 
-def choose_layer(states_by_layer: Mapping[int, States]) -> int:
+def choose_layer(states_by_layer: Mapping[int, States], ncc: Mapping[int, float] | None = None) -> int:
     """The layer with the best cross-validated NCC; ties go to the better logistic probe, then the earlier.
 
-    A layer that cannot be scored loses to any that can; if none can, the earliest is returned.
+    A layer that cannot be scored loses to any that can; if none can, the earliest is returned. `ncc` has
+    the first of those scores, if they are known.
     """
     if not states_by_layer:
         raise ValueError("There are no layers to choose from.")
@@ -180,8 +181,9 @@ def choose_layer(states_by_layer: Mapping[int, States]) -> int:
     criteria: tuple[Probe, ...] = ("ncc", "logistic")
     for probe in criteria:
         if len(layers) > 1:
-            scores = np.array([cross_validate([probe], states_by_layer[layer])[probe] for layer in layers])
-            scores = np.nan_to_num(scores, nan=-1)
+            known = ncc if probe == "ncc" else None
+            found = [known[n] if known else cross_validate([probe], states_by_layer[n])[probe] for n in layers]
+            scores = np.nan_to_num(found, nan=-1)
             # Equal accuracies can differ in the last bit when they are sums of different recalls.
             layers = [layers[i] for i in np.flatnonzero(scores > scores.max() - 1e-12)]
     return layers[0]

@@ -1,8 +1,12 @@
-"""What the causal studies share: the two things that they ask a model for, and how an effect is estimated."""
+"""What the causal studies share: the two things that they ask a model for, and how an effect is estimated.
 
-from collections.abc import Iterator, Sequence
+Any task can be asked, since it judges whole outputs. A `HaystackTask` is asked for fewer tokens, as it can read them.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 
 import pandas as pd
 
@@ -11,59 +15,115 @@ from toylab.methods.intervals import NO_DATA, paired_change, proportion, wilson
 from toylab.studies.study import Context, Row, identify, measured
 from toylab.subject import Condition
 from toylab.tasks.example import Example
+from toylab.tasks.haystack import HaystackTask
+from toylab.tasks.spans import Span
+from toylab.tasks.task import SPLITS, Task
 
 AT_CHANCE = "the clean run is no better than chance"
+RATES = {
+    "accuracy": "the share of right outputs",
+    "wrong": "the share of well-formed but wrong outputs",
+    "invalid": "the share of invalid outputs",
+    "final_accuracy": "the share of right final answers",
+}
+"""The measures that `rates` gives."""
+T = TypeVar("T")
+Tokens = tuple[int, ...]
 
 
 def through_answer_query(examples: Sequence[Example]) -> list[Example]:
-    asked = [example.through(example.ends("answer_query")[0]) for example in examples if example.ends("answer_query")]
+    asked = [example.through(ends[0]) for example in examples if (ends := example.ends(Span.ANSWER_QUERY))]
     if not asked:
         raise NotMeasurable("The model never reaches the place of the answer.")
     return asked
 
 
+def golds(task: Task, examples: Sequence[Example]) -> list[Example]:
+    """For examples with any output, or part of one, the task's own with the right output."""
+    by_prompt = {e.tokens[: e.prompt_length]: e for split in SPLITS for e in task.examples(split)}
+    return [by_prompt[example.tokens[: example.prompt_length]] for example in examples]
+
+
 def answers(context: Context, asked: Sequence[Example], conditions: Sequence[Condition]) -> list[pd.DataFrame]:
     """For each condition, the answer to examples that end at the answer query."""
-    task, who, frames = context.haystack, identify(asked), []
-    for outputs in context.subject.generate_each(
-        asked, replace(task.decoding, max_tokens=task.budgets.answer), conditions
-    ):
-        given = pd.Series(map(task.following_answer, asked, outputs), dtype="Int64")
-        correct = (given == who.get("solution", who["count"])).fillna(False).astype(bool)
-        frames.append(who.assign(prediction=given, valid=given.notna(), correct=correct))
-    return frames
+    task, who = context.task, identify(asked)
+    if isinstance(task, HaystackTask):
+        decoding = replace(task.decoding, max_tokens=task.budgets.answer)
+        given = read_each(task.following_answer, asked, context.subject.generate_each(asked, decoding, conditions))
+        return [_frame(who, pd.array(own, dtype="Int64"), who["count"]) for own in given]
+
+    right = golds(task, asked)
+    longest = max(len(gold.tokens) - gold.ends(Span.ANSWER_QUERY)[0] for gold in right)
+    decoding = replace(task.decoding, max_tokens=min(task.decoding.max_tokens, 2 * longest))
+    generated = context.subject.generate_each(asked, decoding, conditions)
+    due = _quoted([task.score(gold, gold.output).answer for gold in right])
+    return [
+        _frame(who, _quoted([score.answer for score in scores]), due).assign(correct=[s.correct for s in scores])
+        for scores in read_each(lambda prefix, tokens: task.score(prefix, prefix.output + tokens), asked, generated)
+    ]
 
 
 def next_needles(
     context: Context, asked: Sequence[Example], conditions: Sequence[Condition], to_the_end: bool = False
 ) -> list[pd.DataFrame]:
-    """For each condition, the needle named after examples that end at an item's query.
+    """For each condition, the item written after examples that end at an item's query.
 
     `to_the_end` adds `final_correct`, if the task has a budget for that.
     """
-    task, frames = context.haystack, []
-    ending = task.budgets.ending if to_the_end else None
+    task, ending = context.task, None
+    if isinstance(task, HaystackTask):
+        ending = task.budgets.ending if to_the_end else None
+        due, budget = [_needle_due(task, prefix) for prefix in asked], ending or task.budgets.next_item
+    else:
+        right = golds(task, asked)
+        due = [_content(task, gold, _item_asked(prefix)) for prefix, gold in zip(asked, right, strict=True)]
+        budget = 1 + max(len(item) for gold in right for item in gold.spans[Span.ITEM])
 
-    def due(prefix: Example) -> str:
-        item = len(prefix.spans["item_query"]) - 1
-        needle = item if task.lists_every_needle else prefix.spans["needle"].index(prefix.spans["item_source"][item])
-        return task.names(prefix, "needle")[needle]
+    def written(prefix: Example, tokens: Tokens) -> str | None:
+        if isinstance(task, HaystackTask):
+            return next(iter(task.following_items(prefix, tokens)), None)
+        return _content(task, task.with_output(prefix, prefix.output + tokens), _item_asked(prefix))
 
-    who = identify(asked).assign(due=list(map(due, asked)))
-    decoding = replace(task.decoding, max_tokens=ending or task.budgets.next_item, force=None)
-    for outputs in context.subject.generate_each(asked, decoding, conditions):
-        named = [next(iter(items), None) for items in map(task.following_items, asked, outputs)]
-        rows = who.assign(prediction=pd.array(named, dtype="string"), valid=[name is not None for name in named])
-        rows["correct"] = (rows["prediction"] == rows["due"]).fillna(False).astype(bool)
-        if ending:
-            rows["final_correct"] = [
-                task.score(e, e.output + out).correct for e, out in zip(asked, outputs, strict=True)
-            ]
-        # Users' text stays out of the cells of a CSV.
-        frames.append(
-            rows.assign(due=rows["due"].map(repr), prediction=rows["prediction"].map(repr, na_action="ignore"))
-        )
-    return frames
+    generated = context.subject.generate_each(asked, replace(task.decoding, max_tokens=budget, force=None), conditions)
+    who = identify(asked)
+    frames = [_frame(who, _quoted(own), _quoted(due)) for own in read_each(written, asked, generated)]
+    if not ending:
+        return frames
+    finals = read_each(lambda prefix, tokens: task.score(prefix, prefix.output + tokens).correct, asked, generated)
+    return [frame.assign(final_correct=final) for frame, final in zip(frames, finals, strict=True)]
+
+
+def read_each(
+    read: Callable[[Example, Tokens], T], asked: Sequence[Example], generated: list[list[Tokens]]
+) -> list[list[T]]:
+    """Most conditions leave most outputs as they were, so each is read once."""
+    once = cache(lambda index, tokens: read(asked[index], tokens))
+    return [[once(index, tokens) for index, tokens in enumerate(outputs)] for outputs in generated]
+
+
+def _frame(who: pd.DataFrame, prediction: Any, due: Any) -> pd.DataFrame:
+    correct = pd.array(prediction == due).to_numpy(bool, na_value=False)
+    return who.assign(due=due, prediction=prediction, valid=~prediction.isna(), correct=correct)
+
+
+def _quoted(values: Sequence[object]) -> Any:
+    """In quotes, users' text cannot pass for a number or a formula in a CSV."""
+    return pd.array([None if value is None else repr(value) for value in values], dtype="string")
+
+
+def _item_asked(prefix: Example) -> int:
+    return len(prefix.spans[Span.ITEM_QUERY]) - 1
+
+
+def _needle_due(task: HaystackTask, prefix: Example) -> str | None:
+    item = _item_asked(prefix)
+    needle = item if task.lists_every_needle else prefix.spans[Span.NEEDLE].index(prefix.spans[Span.ITEM_SOURCE][item])
+    return task.names(prefix, "needle")[needle]
+
+
+def _content(task: Task, example: Example, item: int) -> str | None:
+    contents = example.spans.get(Span.ITEM_CONTENT, ())
+    return "".join(task.spell([example.tokens[p] for p in contents[item]])) if item < len(contents) else None
 
 
 def rates(rows: pd.DataFrame, **keys: Any) -> Iterator[Row]:
@@ -78,8 +138,7 @@ def rates(rows: pd.DataFrame, **keys: Any) -> Iterator[Row]:
 
 def beats_chance(clean: pd.DataFrame) -> bool:
     """Whether a clean run does better than any constant output. If not, no damage could show."""
-    due = clean["due"] if "due" in clean and clean["due"].notna().all() else clean.get("solution", clean["count"])
-    return wilson(clean["correct"].astype(float)).low > due.value_counts(normalize=True).max()
+    return wilson(clean["correct"].astype(float)).low > clean["due"].value_counts(normalize=True).max()
 
 
 def effect(
@@ -97,3 +156,10 @@ def effect(
     first, second = (side[outcome].astype(float).groupby([side[key] for key in trial]).mean() for side in (rows, minus))
     change = first - second
     return measured(measure, paired_change(change, change.index.get_level_values("block")), **keys)
+
+
+def damage(rows: pd.DataFrame, control: pd.DataFrame, informative: bool, **keys: Any) -> Iterator[Row]:
+    """The accuracy that an intervention costs beyond its control, and the part of that in well-formed outputs."""
+    yield effect("effect", control, rows, informative, **keys)
+    rows, control = (side.assign(wrong=side["valid"] & ~side["correct"]) for side in (rows, control))
+    yield effect("wrong_effect", rows, control, informative, "wrong", **keys)

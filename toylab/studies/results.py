@@ -98,6 +98,11 @@ def as_estimate(rows: pd.DataFrame) -> Estimate:
     return Estimate(value, low, high, int(n))
 
 
+def estimate_in(row: Any) -> Estimate:
+    """The estimate in one of a table's `itertuples`."""
+    return Estimate(row.value, row.low, row.high, row.n)
+
+
 def _number(value: float | None) -> float:
     return math.nan if value is None else value
 

@@ -179,7 +179,7 @@ class Study(ABC):
     def citing(self, **sources: str) -> Self:
         """The same study with the place in a paper of each of its figures, by the figure's name."""
         study = copy(self)
-        study._sources = sources
+        study._sources = {**self._sources, **sources}
         return study
 
     def cited(self, figure: str, title: str) -> str:

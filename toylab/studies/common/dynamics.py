@@ -1,6 +1,5 @@
 """When does each mechanism appear? Other studies, over all checkpoints or live during training."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,7 @@ from toylab.errors import NotMeasurable, unknown_name
 from toylab.report import Block, Chart
 from toylab.studies import charts
 from toylab.studies.names import flat_names
-from toylab.studies.results import ESTIMATE, Results, Tables
+from toylab.studies.results import Results, Tables
 from toylab.studies.study import Context, Part, Row, Study, stack
 
 MOST_CURVES = 6

@@ -1,108 +1,69 @@
-"""What do the next needle and the answer read: the prompt, the latest item, or the whole trace? Appendix G.3."""
+"""What do the next needle and the answer read: the prompt, the latest item, or the whole trace?"""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
 
 import pandas as pd
 
 from toylab.methods.controls import control_positions
 from toylab.methods.patching import block_tokens
 from toylab.report import Block, Chart
-from toylab.studies import charts, outcomes
-from toylab.studies.claims import Claim, Quantity
+from toylab.studies import charts, outcomes, wording
 from toylab.studies.results import Results, Tables
 from toylab.studies.study import Context, Row, Study, stack
 from toylab.subject import Condition
 from toylab.tasks.example import Example
 from toylab.tasks.haystack import background
+from toylab.tasks.spans import Span
 
-ASSAYS = ("next needle", "answer")
+NEEDLES, LATEST, TRACE, TAGGED = "prompt needles", "latest item", "whole trace", "trace and tags"
 
 
 def _latest_item(example: Example) -> list[int]:
-    return list(example.spans["item"][-1]) if example.spans["item"] else []
+    return [position for item in example.spans[Span.ITEM][-1:] for position in item]
 
 
 def _trace(example: Example) -> list[int]:
     """The finished trace; in one that is cut short, all up to the end of its last whole item."""
-    return example.outside("trace", "answer_query") or list(
-        range(example.prompt_length, max(example.ends("item"), default=0) + 1)
-    )
+    so_far = range(example.prompt_length, max(example.ends(Span.ITEM), default=0) + 1)
+    return example.outside(Span.TRACE, Span.ANSWER_QUERY) or list(so_far)
+
+
+def _trace_and_tags(example: Example) -> list[int]:
+    """From the token that opens the trace to the one before the answer query."""
+    return list(range(example.prompt_length - 1, len(example.tokens) - 1))
 
 
 SOURCES: dict[str, Callable[[Example], list[int]]] = {
-    "prompt needles": lambda example: example.positions("needle"),
-    "latest item": _latest_item,
-    "whole trace": _trace,
+    NEEDLES: lambda example: example.positions(Span.NEEDLE),
+    LATEST: _latest_item,
+    TRACE: _trace,
+    TAGGED: _trace_and_tags,
 }
-
-
-def _effect(assay: str, source: str) -> Quantity:
-    return Quantity("thinking", "effect", assay=assay, source=source)
 
 
 class Sources(Study):
     name = "sources"
     title = "Sources of the next needle and of the answer"
-    spans = ("passage", "needle", "answer_query")
-    claims = (
-        Claim(
-            "The next needle is read from the prompt",
-            "96% falls to 21%",
-            _effect("next needle", "prompt needles"),
-            above=0,
-        ),
-        Claim(
-            "The next needle depends on the trace",
-            "96% falls to 79%",
-            _effect("next needle", "whole trace"),
-            above=0,
-        ),
-        Claim("The answer is read from the trace", "95% falls to 59%", _effect("answer", "whole trace"), above=0),
-        Claim(
-            "The answer does not need the prompt's needles",
-            "95% stays 95%",
-            _effect("answer", "prompt needles"),
-            below=0.05,
-        ),
-    )
+    spans = (Span.NEEDLE, Span.ANSWER_QUERY)
+    measures: ClassVar = outcomes.RATES | {
+        "effect": "accuracy with background blocked minus with the source blocked",
+        "wrong_effect": "well-formed wrong outputs with the source blocked minus with background blocked",
+    }
 
     def measure(self, context: Context) -> Tables:
         examples, frames = context.examples("evaluation"), []
-        if context.has("item_content"):
-            middles = [max(1, min(len(e.spans["needle"]), len(e.spans["item"])) // 2) for e in examples]
-            halfway = [e.through(e.ends("item_query")[k - 1]) for e, k in zip(examples, middles, strict=True)]
-            frames.append(self._block(context, halfway, outcomes.next_needles).assign(assay="next needle"))
+        if context.has(Span.ITEM_CONTENT):
+            halfway = [e.through(e.ends(Span.ITEM_QUERY)[_middle_item(e)]) for e in examples if e.spans[Span.ITEM]]
+            rows = _blocked(context, halfway, outcomes.next_needles, [NEEDLES, LATEST, TRACE])
+            frames.append(rows.assign(assay="next needle"))
         with context.attempt("What the answer reads"):
             asked = outcomes.through_answer_query(context.own_examples("evaluation"))
-            frames.append(self._block(context, asked, outcomes.answers).assign(assay="answer"))
-            if len(asked) < len(examples):
-                context.notes.append(
-                    f"{len(examples) - len(asked)} of {len(examples)} outputs never reach the answer, and are left out."
-                )
+            rows = _blocked(context, asked, outcomes.answers, list(SOURCES) if context.has(Span.ITEM) else [NEEDLES])
+            frames.append(rows.assign(assay="answer"))
+            if lost := len(examples) - len(asked):
+                context.notes.append(f"{lost} of {len(examples)} outputs never reach the answer, and are left out.")
         return {"sources.csv": stack(frames)}
-
-    def _block(
-        self,
-        context: Context,
-        asked: Sequence[Example],
-        ask: Callable[[Context, Sequence[Example], Sequence[Condition]], list[pd.DataFrame]],
-    ) -> pd.DataFrame:
-        """Each source blocked, and beside it as many background positions of the passage."""
-        plans: list[tuple[str, str, list[list[int]]]] = [("nothing", "clean", [[] for _ in asked])]
-        for index, source in enumerate(SOURCES if context.has("item") else ["prompt needles"]):
-            blocked = [SOURCES[source](example) for example in asked]
-            control = [
-                control_positions(background(example), len(positions), [index, example.labels["input"]])
-                for example, positions in zip(asked, blocked, strict=True)
-            ]
-            plans += [(source, "blocked", blocked), (source, "control", control)]
-        frames = ask(context, asked, [block_tokens(context.subject, positions) for _, _, positions in plans])
-        return stack(
-            [
-                frame.assign(source=source, role=role, tokens_blocked=[len(row) for row in positions])
-                for frame, (source, role, positions) in zip(frames, plans, strict=True)
-            ]
-        )
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         if "sources.csv" not in tables:
@@ -114,20 +75,70 @@ class Sources(Study):
                 blocked, control = (part[part["role"] == role] for role in ("blocked", "control"))
                 for role, trials in (("blocked", blocked), ("control", control), ("clean", clean)):
                     yield from outcomes.rates(trials, assay=assay, source=source, role=role)
-                yield outcomes.effect("effect", control, blocked, informative, assay=assay, source=source)
+                yield from outcomes.damage(blocked, control, informative, assay=assay, source=source)
+
+    def findings(self, results: Results, group: str) -> Iterator[str]:
+        keys = {"group": group, "assay": "answer"}
+        if not wording.has_value(results.select("effect", **keys, source=TRACE)):
+            return
+        clean = results.select("accuracy", **keys, source=TRACE, role="clean")
+        needles, items, tagged = (
+            wording.percent(results.select("accuracy", **keys, source=source, role="blocked"))
+            for source in (NEEDLES, TRACE, TAGGED)
+        )
+        yield (
+            f"After the trace, the answer is right in {wording.percent(clean)} of cases: in {needles} with the "
+            f"prompt's needles blocked, in {items} with the trace blocked, and in {tagged} with its tags blocked too."
+        )
 
     def show(self, results: Results) -> Iterator[Block]:
-        figure, panels = charts.grid(len(results.groups), len(ASSAYS), height=2.5)
-        for group, row in zip(results.groups, panels, strict=True):
-            for assay, axes in zip(ASSAYS, row, strict=True):
-                charts.bars(axes, results.select("accuracy", group=group, assay=assay), "source", "role")
-                charts.label(axes, f"{assay}: {group}", y="accuracy")
+        rows = results.select("accuracy")
+        groups, assays = rows["group"].unique(), sorted(rows["assay"].unique(), reverse=True)
+        figure, panels = charts.grid(len(groups), len(assays), height=2.5)
+        for group, row in zip(groups, panels, strict=True):
+            for assay, axes in zip(assays, row, strict=True):
+                if (own := results.select("accuracy", group=group, assay=assay)).empty:
+                    axes.set_axis_off()
+                    continue
+                charts.bars(axes, own, "source", "role")
+                charts.label(axes, f"{group}: {assay} (n = {own['n'].max():.0f})", "source", f"{assay} accuracy")
         yield Chart(
             "sources",
-            "Blocking a source (the paper's Figures 39 and 40B)",
+            self.cited("sources", "Blocking a source"),
             "A source's states are zeroed in every layer, and its control is as many background tokens. A "
             "blocked bar below its control means that the source is read. The next needle is asked halfway "
-            "through the trace, and the answer after it.",
+            "through the trace, and the answer after it. The tags are the tokens that open and close the trace.",
             "sources_summary.csv",
             figure,
         )
+
+
+def _middle_item(example: Example) -> int:
+    return max(1, min(len(example.spans[Span.NEEDLE]), len(example.spans[Span.ITEM])) // 2) - 1
+
+
+def _blocked(
+    context: Context,
+    asked: Sequence[Example],
+    ask: Callable[[Context, Sequence[Example], Sequence[Condition]], list[pd.DataFrame]],
+    sources: Sequence[str],
+) -> pd.DataFrame:
+    """Each source blocked, and beside it as many background positions of the passage."""
+    spare = list(map(background, asked))
+    plans: list[tuple[str, str, list[list[int]]]] = [("nothing", "clean", [[] for _ in asked])]
+    for index, source in enumerate(sources):
+        blocked = list(map(SOURCES[source], asked))
+        control = [
+            control_positions(candidates, len(positions), [index, example.labels["input"]])
+            for example, candidates, positions in zip(asked, spare, blocked, strict=True)
+        ]
+        if 2 * sum(map(len, control)) < sum(map(len, blocked)):
+            context.notes.append(f"The prompts have so little background that the control for '{source}' is smaller.")
+        plans += [(source, "blocked", blocked), (source, "control", control)]
+    conditions = [block_tokens(context.subject, positions) if any(positions) else [] for _, _, positions in plans]
+    return stack(
+        [
+            frame.assign(source=source, role=role, tokens_blocked=list(map(len, positions)))
+            for frame, (source, role, positions) in zip(ask(context, asked, conditions), plans, strict=True)
+        ]
+    )

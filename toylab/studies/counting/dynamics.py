@@ -1,48 +1,38 @@
-"""The curves and the claims of Appendix G about when each mechanism of counting appears."""
+"""The curves of Appendix G about when each mechanism of counting appears."""
 
-import math
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import ClassVar
 
 import pandas as pd
 
-from toylab.methods.intervals import NO_DATA, Estimate, difference
+from toylab.methods.intervals import NO_DATA, Estimate, balanced_accuracy, difference
 from toylab.report import Block, Chart
 from toylab.studies import charts
-from toylab.studies.claims import Claim, Quantity
 from toylab.studies.common.dynamics import Dynamics, other_studies
 from toylab.studies.common.heads import SCORES
+from toylab.studies.counting.claims.training import DYNAMICS
+from toylab.studies.counting.geometry import counted_span, labelled_tokens, position_only
 from toylab.studies.counting.geometry.figures import TARGETS
-from toylab.studies.results import Results, Tables, as_estimate, matching
-from toylab.studies.study import Row, measured
-
-
-def _no_baselines(results: Results, group: str) -> str:
-    return "NCC has no baselines here: see whether position alone gives the label, under Count representations"
+from toylab.studies.results import Results, Tables, as_estimate, estimate_in, matching
+from toylab.studies.study import Context, Row, measured
+from toylab.tasks.task import SPLITS
 
 
 class CountingDynamics(Dynamics):
-    claims = (
-        Claim(
-            "Successor-like attention comes before targeted retrieval",
-            "at step 400, U_h 0.267 and T_h 0.006",
-            Quantity("thinking", "lag", of="T_h after U_h"),
-            above=0,
-        ),
-        Claim(
-            "The count is decodable before it can be generated",
-            "at step 400, NCC 100% and accuracy 12%",
-            Quantity("thinking", "lag", of="accuracy after NCC"),
-            above=0,
-            caveat=_no_baselines,
-        ),
-        Claim(
-            "Running-index decoding falls late in training",
-            "0.42 (73.7% to 31.4%)",
-            Quantity("thinking", "fall_from_peak"),
-            above=0,
-            caveat=_no_baselines,
-        ),
-    )
+    measures: ClassVar = {
+        "ncc_at_final_layer": "balanced accuracy of NCC, in the layer chosen at the last checkpoint",
+        "lag": "steps from one onset to the other",
+        "fall_from_peak": "balanced accuracy of NCC for the running index, at its peak minus at the end",
+        "peak_over_position": "balanced accuracy for the running index, NCC at its peak minus position alone",
+    }
+    claims = DYNAMICS
+
+    def measure(self, context: Context) -> Tables:
+        brief = replace(context, settings=replace(context.settings, blocks=context.settings.dynamics_blocks))
+        fit, held_out = (labelled_tokens(brief.examples(s), counted_span(context))["running index"] for s in SPLITS)
+        by_position = held_out.assign(position_only=position_only("ncc", fit, held_out))
+        return super().measure(context) | {"dynamics_position.csv": by_position}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         yield from super().estimate(tables)
@@ -52,31 +42,39 @@ class CountingDynamics(Dynamics):
         ncc = {target: _at_final_layer(rows, "by_layer", target) for target in TARGETS}
         for target, curve in ncc.items():
             for row in curve.itertuples():
-                estimate = Estimate(row.value, row.low, row.high, row.n)
-                yield measured("ncc_at_final_layer", estimate, target=target, step=row.step, detail=f"L{row.layer:g}")
+                keys = {"target": target, "step": row.step, "detail": f"L{row.layer:g}"}
+                yield measured("ncc_at_final_layer", estimate_in(row), **keys)
 
         targeted, successor = (matching(rows, {"measure": "top_score", "score": score}) for score in ("T_h", "U_h"))
         if len(targeted):
-            reached = [_first_step(curve, curve["value"].iloc[-1] / 2) for curve in (targeted, successor)]
-            yield _lag("T_h after U_h", *reached)
+            onsets = [_onset(curve, curve["value"].iloc[[0, -1]].mean()) for curve in (targeted, successor)]
+            yield _lag("T_h after U_h", *onsets)
         accuracy = matching(rows, {"study": "behavior", "measure": "accuracy"})
         if len(accuracy) and len(ncc["final count"]):
-            yield _lag("accuracy after NCC", _first_step(accuracy, 0.5), _first_step(ncc["final count"], 0.5))
+            yield _lag("accuracy after NCC", _onset(accuracy, 0.5), _onset(ncc["final count"], 0.5))
+
         earlier = _at_final_layer(rows, "cross_validated", "running index").iloc[1:-1].dropna(subset="value")
         if len(earlier):
-            peak, curve = earlier.loc[earlier["value"].idxmax(), "step"], ncc["running index"]
-            fall = difference(as_estimate(curve[curve["step"] == peak]), as_estimate(curve.iloc[-1:]))
-            yield measured("fall_from_peak", fall, detail=f"from step {peak}")
+            step, curve = earlier.loc[earlier["value"].idxmax(), "step"], ncc["running index"]
+            peak, end = as_estimate(curve[curve["step"] == step]), as_estimate(curve.iloc[-1:])
+            yield measured("fall_from_peak", difference(peak, end), detail=f"from step {step}")
+            if (tokens := tables.get("dynamics_position.csv")) is not None:
+                position = balanced_accuracy(tokens["label"], tokens["position_only"], tokens["block"])
+                yield measured("peak_over_position", difference(peak, position))
 
     def show(self, results: Results) -> Iterator[Block]:
-        curves = {f"top {score}": results.select("top_score", score=score) for score in SCORES}
-        curves |= {f"NCC, {target}": results.select("ncc_at_final_layer", target=target) for target in TARGETS}
-        curves["free-running accuracy"] = results.select("accuracy", study="behavior")
-        figure, panels = charts.grid(2, 3, height=2.5)
-        for (title, rows), axes in zip(curves.items(), panels.flat, strict=True):
-            charts.lines(axes, rows, "step")
-            charts.label(axes, title, "step")
-        yield Chart(
+        curves = {(f"top head by {s}", s): results.per_run("top_score", score=s) for s in SCORES}
+        curves |= {
+            (f"NCC, {target}", "balanced accuracy"): results.per_run("ncc_at_final_layer", target=target)
+            for target in TARGETS
+        }
+        curves["free-running answers", "accuracy"] = results.per_run("accuracy", study="behavior")
+        curves = {names: rows for names, rows in curves.items() if len(rows)}
+        figure, panels = charts.wrapped_grid(len(curves), height=2.5)
+        for ((title, quantity), rows), axes in zip(curves.items(), panels, strict=True):
+            charts.seeds(axes, rows, "step")
+            charts.label(axes, title, "step", quantity)
+        chart = Chart(
             "dynamics",
             "Scores and decoding during training (the paper's Figures 41E and 41F)",
             "All but accuracy are teacher-forced. The top head is chosen anew at each step; NCC stays at the layer "
@@ -84,6 +82,8 @@ class CountingDynamics(Dynamics):
             "dynamics_summary.csv",
             figure,
         )
+        if curves:
+            yield chart
         if len(results.per_run("score")):
             yield _every_head(results)
         yield from other_studies(results, drawn=("behavior", "heads", "geometry"))
@@ -98,27 +98,30 @@ def _at_final_layer(rows: pd.DataFrame, measure: str, target: str) -> pd.DataFra
     return matching(rows, {"measure": measure, "layer": layer})
 
 
-def _first_step(curve: pd.DataFrame, level: float) -> float:
-    """NaN if the level is never reached, or if it is met from the start, when nothing has been learnt."""
+def _onset(curve: pd.DataFrame, level: float) -> range | None:
+    """The steps within which a level was first reached; None if it never is, or is met from the start."""
     step = curve.loc[curve["value"] >= level, "step"].min()
-    return step if step > curve["step"].min() else math.nan
+    before = curve.loc[curve["step"] < step, "step"]
+    return range(int(before.max()) + 1, int(step) + 1) if len(before) else None
 
 
-def _lag(of: str, later: float, earlier: float) -> Row:
-    """A number of steps. One run gives no interval for it."""
-    if math.isnan(later - earlier):
+def _lag(of: str, later: range | None, earlier: range | None) -> Row:
+    """A number of steps, with all the values that the spacing of the checkpoints allows."""
+    if later is None or earlier is None:
         return measured("lag", NO_DATA, of=of, detail="a curve starts at its level, or never reaches it")
-    return measured("lag", Estimate(float(later - earlier), math.nan, math.nan, 1), of=of)
+    return measured("lag", Estimate(later[-1] - earlier[-1], later[0] - earlier[-1], later[-1] - earlier[0], 1), of=of)
 
 
 def _every_head(results: Results) -> Chart:
     runs = results.first_runs()
-    figure, panels = charts.grid(len(runs), len(SCORES))
+    scores = [score for score in SCORES if len(results.per_run("score", score=score))]
+    figure, panels = charts.grid(len(runs), len(scores))
     for run, row in zip(runs, panels, strict=True):
-        for score, axes in zip(SCORES, row, strict=True):
+        for score, axes in zip(scores, row, strict=True):
             if len(rows := results.per_run("score", run=run.name, score=score)):
                 cells = rows.astype({"step": int}).pivot_table("value", "head", "step", sort=False)
-                charts.heatmap(axes, cells, top=results.per_run("score", score=score)["value"].max())
+                chance = results.per_run("chance", score=score)["value"].mean()
+                charts.heatmap(axes, cells, quantity=score, chance=chance)
                 charts.label(axes, f"{score}, {run.name}", "checkpoint (step)")
             else:
                 axes.set_axis_off()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,7 @@ FEWEST_VALUES = 3
 class Laws(Study):
     name = "laws"
     title = "Laws of count and length"
+    measures: ClassVar = {"r_squared": "R squared", "rmse_points": "root mean square error, in points"}
 
     def measure(self, context: Context) -> Tables:
         if not isinstance(context.task, GridTask):
@@ -58,9 +60,11 @@ class Laws(Study):
 
     def show(self, results: Results) -> Iterator[Block]:
         scores = results.pooled.pivot_table("value", ["group", "test", "law"], "measure", sort=False)
+        cells = results.select("rmse_points").set_index(["group", "test", "law"])["n"]
+        shown = scores.map("{:.3f}".format, na_action="ignore").rename(columns=self.measures)
         yield Table(
             "How well each law predicts (the paper's Tables 2 and 3)",
-            scores.map("{:.3f}".format, na_action="ignore").reset_index(),
+            shown.assign(n=cells.astype(str)).reset_index(),
             "laws_summary.csv",
             "Scalar noise is Eq. 2, step success Eq. 3, and the rest Eq. 4. Compare laws by the tests that leave "
             "cells out. As in the paper there are no intervals, because the cells share their seeds.",
@@ -71,7 +75,7 @@ class Laws(Study):
             for law, axes in zip(names, row, strict=True):
                 rows = matching(results.table("laws.csv"), {"run": run.name, "law": law, "test": "fit"})
                 charts.points_and_curves(axes, rows, "count", "length")
-                charts.label(axes, f"{law}: {run.group}", "count", "accuracy")
+                charts.label(axes, f"{run.group}: {law}", "count", "accuracy")
         yield Chart(
             "laws",
             "Fits over the count (the paper's Figure 9)",

@@ -1,9 +1,10 @@
-"""The studies of counting and of needles, in the order of the report."""
+"""The studies of counting and of needles, each with its claims and its figures' places in the paper."""
 
-from toylab.studies.common.ablation import Ablation
-from toylab.studies.common.behavior import Behavior
 from toylab.studies.common.heads import Heads
 from toylab.studies.common.sources import Sources
+from toylab.studies.counting.ablation import CountingAblation
+from toylab.studies.counting.behavior import CountingBehavior
+from toylab.studies.counting.claims import behavior, pathway, retrieval, states
 from toylab.studies.counting.geometry import Geometry
 from toylab.studies.counting.laws import Laws
 from toylab.studies.counting.pathway.removal import Removal
@@ -13,7 +14,34 @@ from toylab.studies.counting.pathway.steering import Steering
 from toylab.studies.counting.transfer import Transfer
 from toylab.studies.counting.transplant import Transplant
 
-APPENDIX_G = (Behavior(), Heads(), Geometry(), Ablation(), Sources(), Transplant())
-PATHWAY = (Restoration(), Steering(), Removal(), Serial())
-COUNTING, COUNTING_WHEN_NAMED = APPENDIX_G, PATHWAY
-NEEDLES = (APPENDIX_G[0], Laws(), *APPENDIX_G[1:], *PATHWAY, Transfer())
+PATHWAY = (
+    Restoration().judging(*pathway.RESTORATION),
+    Steering().judging(*pathway.STEERING),
+    Removal().judging(*pathway.REMOVAL),
+    Serial().judging(*pathway.SERIAL),
+)
+_heads = {"heads_profile": "Figures 2A and 4A"}
+_geometry = Geometry().citing(geometry_noise="Eq. 1 and Figure 7", geometry_noise_ratio="Appendix C.2")
+_transplant = Transplant().citing(transplant_directions="Figures 5C, 26 and 32")
+
+COUNTING = (
+    CountingBehavior().judging(*behavior.TOY).citing(behavior="Figure 34C"),
+    Heads().judging(*retrieval.TOY_HEADS).citing(heads="Figure 35", **_heads),
+    _geometry.judging(*states.TOY_GEOMETRY).citing(geometry_decoding="Figure 38", geometry_pca="Figure 37"),
+    CountingAblation().judging(*retrieval.TOY_ABLATION).citing(ablation="Figure 36", ablation_successor="Appendix G.4"),
+    Sources().judging(*retrieval.TOY_SOURCES).citing(sources="Figures 39 and 40B"),
+    _transplant.judging(*states.TOY_TRANSPLANT).citing(transplant_counter="Figure 40A", transplant_answer="Figure 40C"),
+    *PATHWAY,
+)
+COUNTING_WHEN_NAMED = ()
+NEEDLES = (
+    CountingBehavior().judging(*behavior.PRETRAINED).citing(behavior_grid="Figures 1 and 10"),
+    Laws(),
+    Heads(from_scratch=False).judging(*retrieval.PRETRAINED_HEADS).citing(heads="Figures 14 and 21", **_heads),
+    _geometry.judging(*states.PRETRAINED_GEOMETRY).citing(geometry_decoding="Figure 15", geometry_pca="Figure 23"),
+    CountingAblation().judging(*retrieval.PRETRAINED_ABLATION).citing(ablation="Figures 17 and 25"),
+    Sources().judging(*retrieval.PRETRAINED_SOURCES).citing(sources="Figure 27"),
+    _transplant.judging(*states.PRETRAINED_TRANSPLANT).citing(transplant_answer="Figures 18 and 19A"),
+    *PATHWAY,
+    Transfer().judging(*states.TRANSFER),
+)

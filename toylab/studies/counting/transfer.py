@@ -2,36 +2,45 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from typing import ClassVar
 
 import pandas as pd
 
 from toylab.errors import NotMeasurable
 from toylab.methods import probes
 from toylab.methods.geometry import centroid_cka
-from toylab.methods.intervals import Estimate, balanced_accuracy
+from toylab.methods.intervals import balanced_accuracy, difference
 from toylab.methods.probes import Probe
 from toylab.report import Block, Chart
 from toylab.studies import charts
-from toylab.studies.counting.geometry import collect
+from toylab.studies.counting.geometry import collect, counted_span, position_only
 from toylab.studies.counting.geometry.figures import TARGETS
-from toylab.studies.results import ESTIMATE, Results, Tables
+from toylab.studies.results import Results, Tables, estimate_in, matching
 from toylab.studies.study import Context, Row, Study, measured, stack
 from toylab.tasks.haystack import VariedTask
+from toylab.tasks.spans import Span
 
 CLASSIFIERS: tuple[Probe, ...] = ("ncc", "logistic")
 FITTED_ON = "as fitted"
+CUES = ("cue", "no cue")
+"""The variants that keep the needles."""
 
 
 class Transfer(Study):
     name = "transfer"
     title = "Transfer between domains"
-    spans = ("needle", "answer_query")
+    spans = (Span.NEEDLE, Span.ANSWER_QUERY)
     counts_needles = True
+    measures: ClassVar = {
+        "accuracy": "balanced accuracy of a frozen probe",
+        "transfer_loss": "balanced accuracy of NCC on the fitted needles minus on other needles",
+        "cka": "linear CKA of the class means",
+    }
 
     def measure(self, context: Context) -> Tables:
         if not isinstance(context.task, VariedTask):
             raise NotMeasurable("It needs a task that can be put in other words.")
-        subject, counted = context.subject, "item" if context.has("item") else "needle"
+        subject, counted = context.subject, counted_span(context)
         fit = collect(subject, context.examples("selection"), counted)
         chosen = {target: probes.choose_layer(sample.layers) for target, sample in fit.items()}
         held_out = {}
@@ -47,8 +56,7 @@ class Transfer(Study):
                 states = sample.layers[layer]
                 by_probe = probes.predict(CLASSIFIERS, known.layers[layer], states.features)
                 for probe in CLASSIFIERS:
-                    labelled = (known.tokens["position"], known.tokens["label"])
-                    by_position = probes.position_baseline(probe, *labelled, sample.tokens["position"])
+                    by_position = position_only(probe, known.tokens, sample.tokens)
                     predictions.append(
                         sample.tokens.assign(**keys, probe=probe, prediction=by_probe[probe], position_only=by_position)
                     )
@@ -66,10 +74,12 @@ class Transfer(Study):
             for readout, column in readouts.items():
                 score = balanced_accuracy(rows["label"], rows[column], rows["block"])
                 yield measured("accuracy", score, **keys, readout=readout)
-        for row in tables["transfer_cka.csv"].to_dict("records"):
-            yield measured(
-                "cka", Estimate(*(row[key] for key in ESTIMATE)), target=row["target"], variant=row["variant"]
-            )
+        for target, rows in matching(tables["transfer.csv"], {"probe": "ncc"}).groupby("target", sort=False):
+            fitted, others = rows[rows["variant"] == FITTED_ON], rows[~rows["variant"].isin([FITTED_ON, *CUES])]
+            scores = (balanced_accuracy(part["label"], part["prediction"], part["block"]) for part in (fitted, others))
+            yield measured("transfer_loss", difference(*scores), target=target)
+        for row in tables["transfer_cka.csv"].itertuples():
+            yield measured("cka", estimate_in(row), target=row.target, variant=row.variant)
 
     def show(self, results: Results) -> Iterator[Block]:
         groups = results.groups_with("cka")
@@ -77,9 +87,9 @@ class Transfer(Study):
         for group, (*readouts, similarity) in zip(groups, panels, strict=True):
             for target, axes in zip(TARGETS, readouts, strict=True):
                 charts.bars(axes, results.select("accuracy", group=group, target=target), "variant", "readout")
-                charts.label(axes, f"{target}: {group}", y="balanced accuracy")
+                charts.label(axes, f"{group}: {target}", "variant", "balanced accuracy")
             charts.bars(similarity, results.select("cka", group=group), "variant", "target")
-            charts.label(similarity, "linear CKA of the class means")
+            charts.label(similarity, group, "variant", "linear CKA of the class means")
         yield Chart(
             "transfer",
             "Frozen probes on other needles (the paper's Tables 5 and 7)",

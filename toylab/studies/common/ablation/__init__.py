@@ -1,58 +1,39 @@
 """Do the top heads matter more than other heads of their layers?"""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import pandas as pd
 
-from toylab.methods.intervals import bootstrap_mean, proportion
+from toylab.methods.intervals import NO_DATA, bootstrap_mean, proportion
 from toylab.report import Block, Chart, Note, Table
-from toylab.studies import charts, outcomes
-from toylab.studies.claims import Claim, Quantity
-from toylab.studies.common.ablation.assays import BREAKS_FORMAT, HeadAblations
+from toylab.studies import charts, outcomes, wording
+from toylab.studies.common.ablation.assays import HeadAblations
 from toylab.studies.results import Results, Tables, matching
 from toylab.studies.study import Context, Row, Study, measured, stack
+from toylab.tasks.spans import Span
 
 METHODS = ("zero", "mean")
-
-
-def _bank_caveat(results: Results, group: str) -> str:
-    """What makes the top four against their controls a weaker test than it sounds."""
-    rows = matching(results.table("ablation.csv"), {"method": "zero", "k": 4})
-    rows = rows[rows["run"].isin([run.name for run in results.runs if run.group == group])]
-    selected, remarks = rows[rows["role"] == "selected"], []
-    if shared := rows.loc[rows["role"] == "control", "selected"].max():
-        remarks.append(f"controls share up to {shared:.0f} of the 4 heads")
-    if selected["format_only"].max() or selected["valid"].mean() < 1 - BREAKS_FORMAT:
-        remarks.append(f"the format breaks too: {1 - selected['valid'].mean():.0%} of outputs are invalid")
-    return "; ".join(remarks)
+MOST_INVALID = 0.1
+"""Beyond this share of invalid outputs, an ablation has broken the format, and says little about the mechanism."""
 
 
 class Ablation(Study):
     name = "ablation"
     title = "Head ablation"
-    spans = ("passage", "needle", "answer_query")
-    claims = (
-        Claim(
-            "Broad heads matter to the answer",
-            "0.08 (7% against 15%)",
-            Quantity("nonthinking", "effect", assay="answer", method="zero", k=4),
-            above=0,
-            caveat=_bank_caveat,
-        ),
-        Claim(
-            "Targeted heads matter to the next needle",
-            "0.08 (85% against 93%)",
-            Quantity("thinking", "effect", assay="next needle", method="zero", k=4),
-            above=0,
-            caveat=_bank_caveat,
-        ),
-        Claim(
-            "The successor-like head matters to the count",
-            "45% against 79% to 94%",
-            Quantity("thinking", "successor_effect"),
-            above=0,
-        ),
-    )
+    spans = (Span.NEEDLE, Span.ANSWER_QUERY)
+    measures: ClassVar = outcomes.RATES | {
+        "effect": "accuracy without control heads minus without the top k",
+        "bank_effect": "accuracy without control heads minus without the top bank",
+        "bank_final_effect": "final accuracy without control heads minus without the top bank",
+        "bank_accuracy": "accuracy without the top bank, or without its controls",
+        "bank_invalid": "the share of invalid outputs without the top bank",
+        "invalid_when_zeroed": "the share of outputs made invalid by zeroing the head",
+        "restored_by_constant": "the share of predictions restored by a constant",
+        "repair": "summed attention score",
+        "successor": "the share of outputs",
+        "successor_effect": "accuracy without another head of its layer minus without the top head by U_h",
+    }
 
     def measure(self, context: Context) -> Tables:
         ablations, tables = HeadAblations(context), {}
@@ -60,32 +41,54 @@ class Ablation(Study):
             tables["ablation.csv"], tables["ablation_format.csv"] = ablations.banks()
         with context.attempt("Self-repair"):
             tables["ablation_repair.csv"] = ablations.repair()
-        if context.has("item"):
+        if context.has(Span.ITEM) and context.has(Span.ITEM_QUERY):
             tables["ablation_successor.csv"] = stack(list(ablations.successor()))
         return tables
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         if "ablation.csv" in tables:
+            yield from _dose_estimates(tables["ablation.csv"])
             yield from _bank_estimates(tables["ablation.csv"])
+        if "ablation_format.csv" in tables:
             yield from _format_estimates(tables["ablation_format.csv"])
         if "ablation_repair.csv" in tables:
             for k, rows in tables["ablation_repair.csv"].groupby("k"):
-                for part, values in (
-                    ("lost", rows["removed"]),
-                    ("regained", rows["ablated"] - rows["clean"]),
-                ):
+                for part, values in {"lost": rows["removed"], "regained": rows["ablated"] - rows["clean"]}.items():
                     yield measured("repair", bootstrap_mean(values, rows["block"]), k=k, part=part)
         if "ablation_successor.csv" in tables:
             yield from _successor_estimates(tables["ablation_successor.csv"])
 
+    def findings(self, results: Results, group: str) -> Iterator[str]:
+        keys = {"group": group, "method": "zero"}
+        if not wording.has_value(effect := results.select("bank_effect", **keys)):
+            return
+        selected, control = (results.select("bank_accuracy", **keys, role=role) for role in ("selected", "control"))
+        invalid = results.select("bank_invalid", **keys)
+        yield (
+            f"With {wording.detail(results, 'bank_effect', **keys)} zeroed, the {effect['assay'].item()} is right in "
+            f"{wording.percent(selected)} of cases, against {wording.percent(control)} with as many other heads zeroed."
+            + f" The format breaks too: {wording.percent(invalid)} of outputs are invalid."
+            * (invalid["value"].item() >= MOST_INVALID)
+        )
+
     def show(self, results: Results) -> Iterator[Block]:
         if groups := results.groups_with("accuracy"):
-            yield _bank_chart(results, groups)
-            yield _format_table(results)
-        if groups := results.groups_with("repair"):
+            yield _dose_chart(results, groups, self.cited("ablation", "Removing the top heads"))
+            banks = pd.concat(map(results.select, ("bank_effect", "bank_final_effect", "bank_invalid")))
+            banks = banks.sort_values("group", kind="stable").rename(columns={"detail": "bank"})
+            yield Table(
+                "The largest bank with controls of its own",
+                charts.readable(banks, ["group", "assay", "method", "bank"], self.measures),
+                "ablation_summary.csv",
+                "The bank is the most top heads for which each layer still has as many others to be their controls. "
+                "Zeroing also moves the stream off its usual values, so an effect that is gone under mean ablation "
+                "need not be the heads' own.",
+            )
+            yield self._format_table(results)
+        if len(repair := results.select("repair")):
             yield Table(
                 "Self-repair",
-                charts.readable(results.select("repair"), ["group", "k", "part"]),
+                charts.readable(repair, ["group", "k", "part"], self.measures),
                 "ablation_repair.csv",
                 "The summed score that the top k heads had (lost), and the change in the summed score of the "
                 "remaining heads in later layers once those are zeroed (regained), teacher-forced.",
@@ -94,31 +97,67 @@ class Ablation(Study):
             figure, panels = charts.grid(len(groups), 1)
             for group, (axes,) in zip(groups, panels, strict=True):
                 charts.bars(axes, results.select("successor", group=group), "outcome", "role")
-                charts.label(axes, group, y="share of outputs")
+                charts.label(axes, group, "outcome", "share of outputs")
             yield Chart(
                 "ablation_successor",
-                "The successor-like head (the paper's Appendix G.4)",
+                self.cited("ablation_successor", "The successor-like head"),
                 "Free-running outputs with the head of highest U_h zeroed in each generated item, against each "
                 "other head of its layer. If it does work of its own, its bars are the lowest.",
                 "ablation_summary.csv",
                 figure,
             )
 
+    def _format_table(self, results: Results) -> Block:
+        rows = pd.concat([results.per_run("invalid_when_zeroed"), results.per_run("restored_by_constant")])
+        if rows.empty:
+            if matching(results.table("ablation_format.csv"), {"clean_valid": True}).empty:
+                return Note("No clean output is valid, so heads that break the format cannot be told apart.")
+            return Note("No single head breaks the format when zeroed.")
+        rows = rows.sort_values(["run", "head"]).rename(columns={"detail": "serves"})
+        return Table(
+            "Heads that break the format",
+            charts.readable(rows, ["run", "head", "serves"], self.measures),
+            "ablation_format.csv",
+            "Zeroing one of these spoils most outputs. If a constant value vector restores the clean predictions, the "
+            "head serves the format only, and no control set includes it.",
+        )
 
-def _bank_estimates(rows: pd.DataFrame) -> Iterator[Row]:
+
+def _by_role(rows: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    return rows[rows["role"] == "selected"], rows[rows["role"] == "control"]
+
+
+def _dose_estimates(rows: pd.DataFrame) -> Iterator[Row]:
+    """Every size of bank, with the controls that overlap it least."""
     assay, clean = rows["assay"].iloc[0], rows[rows["role"] == "clean"]
-    informative = outcomes.beats_chance(clean)
+    informative, clean_rates = outcomes.beats_chance(clean), list(outcomes.rates(clean, role="clean"))
     for (method, k), bank in rows[rows["k"] > 0].groupby(["method", "k"], sort=False):
         keys = {"assay": assay, "method": method, "k": k}
-        selected, control = (bank[bank["role"] == role] for role in ("selected", "control"))
-        for role, part in (("selected", selected), ("control", control), ("clean", clean)):
-            if len(part):
-                yield from outcomes.rates(part, **keys, role=role)
-            if len(part) and assay == "answer" and role != "clean" and "solution" not in part:
-                before = part["input"].map(clean.set_index("input")["prediction"])
-                change = ((part["prediction"] - before).abs() / part["count"]).astype(float)
-                yield measured("count_change", bootstrap_mean(change, part["block"]), **keys, role=role)
+        for role, part in bank.groupby("role", sort=False):
+            yield from outcomes.rates(part, **keys, role=role)
+        yield from (rate | keys for rate in clean_rates)
+        selected, control = _by_role(bank)
         yield outcomes.effect("effect", control, selected, informative, **keys)
+
+
+def _bank_estimates(rows: pd.DataFrame) -> Iterator[Row]:
+    """The largest bank whose controls share no head with it."""
+    assay, informative = rows["assay"].iloc[0], outcomes.beats_chance(rows[rows["role"] == "clean"])
+    apart = rows[(rows["role"] == "selected") | (rows["selected"] == 0)]
+    largest = apart.loc[apart["role"] == "control", "k"].max()
+    for method in METHODS:
+        keys = {"assay": assay, "method": method}
+        if pd.isna(largest):
+            yield measured("bank_effect", NO_DATA, **keys, detail="the top head's layer has no other head")
+            continue
+        selected, control = _by_role(matching(apart, {"k": largest, "method": method}))
+        heads = selected["heads"].iloc[0] if largest <= 8 else f"the top {largest} heads"
+        yield {"detail": heads} | outcomes.effect("bank_effect", control, selected, informative, **keys)
+        if "final_correct" in rows:
+            yield outcomes.effect("bank_final_effect", control, selected, informative, "final_correct", **keys)
+        yield measured("bank_invalid", proportion(~selected["valid"], selected["block"]), **keys)
+        for role, part in (("selected", selected), ("control", control)):
+            yield next(outcomes.rates(part, **keys, role=role)) | {"measure": "bank_accuracy"}
 
 
 def _format_estimates(rows: pd.DataFrame) -> Iterator[Row]:
@@ -131,17 +170,16 @@ def _format_estimates(rows: pd.DataFrame) -> Iterator[Row]:
 
 
 def _successor_estimates(rows: pd.DataFrame) -> Iterator[Row]:
-    clean, selected, control = (rows[rows["role"] == role] for role in ("clean", "selected", "control"))
+    shown = ["correct", "exact_trace", "valid"]
     for role, part in rows.groupby("role", sort=False):
-        shares = (
-            part.groupby(["block", "input"])[["correct", "exact_trace", "valid"]].mean().astype(float).reset_index()
-        )
-        for outcome in ("correct", "exact_trace", "valid"):
+        shares = part.groupby(["block", "input"])[shown].mean().astype(float).reset_index()
+        for outcome in shown:
             yield measured("successor", proportion(shares[outcome], shares["block"]), role=role, outcome=outcome)
-    yield outcomes.effect("successor_effect", control, selected, outcomes.beats_chance(clean))
+    selected, control = _by_role(rows)
+    yield outcomes.effect("successor_effect", control, selected, outcomes.beats_chance(rows[rows["role"] == "clean"]))
 
 
-def _bank_chart(results: Results, groups: list[str]) -> Chart:
+def _dose_chart(results: Results, groups: list[str], title: str) -> Chart:
     figure, panels = charts.grid(len(groups), len(METHODS) + 1, height=2.5)
     for group, (*accuracies, invalid) in zip(groups, panels, strict=True):
         for method, axes in zip(METHODS, accuracies, strict=True):
@@ -149,31 +187,13 @@ def _bank_chart(results: Results, groups: list[str]) -> Chart:
             charts.lines(axes, rows, "k", "role")
             charts.label(axes, f"{group}: {method} ablation", "heads removed", f"{rows['assay'].iloc[0]} accuracy")
         rows = results.select("invalid", group=group, role="selected")
-        charts.lines(invalid, rows, "k", "method")
-        charts.label(invalid, "invalid outputs, selected heads", "heads removed", "share")
+        charts.lines(invalid, rows.assign(method=rows["method"] + " ablation"), "k", "method")
+        charts.label(invalid, f"{group}: selected heads", "heads removed", "share of invalid outputs")
     return Chart(
         "ablation",
-        "Removing the top heads (the paper's Figure 36)",
+        title,
         "Heads are ranked by T_h if the trace names the needles, and otherwise by B_h. Controls have as many heads "
-        "in each layer, with the least overlap. Where outputs turn invalid, the format broke, and not only the count.",
+        "in each layer, and overlap a large bank where they must. Where outputs turn invalid, the format broke.",
         "ablation_summary.csv",
         figure,
-    )
-
-
-def _format_table(results: Results) -> Block:
-    rows = pd.concat([results.per_run("invalid_when_zeroed"), results.per_run("restored_by_constant")])
-    if rows.empty:
-        valid = matching(results.table("ablation_format.csv"), {"clean_valid": True})
-        return Note(
-            "No single head breaks the format when zeroed."
-            if len(valid)
-            else "No clean output is valid, so heads that break the format cannot be told apart."
-        )
-    return Table(
-        "Heads that break the format",
-        charts.readable(rows.sort_values(["run", "head"]), ["run", "head", "detail", "measure"]),
-        "ablation_format.csv",
-        "Zeroing one of these spoils most outputs. If a constant value vector restores the clean predictions, the "
-        "head serves the format only, and no control set includes it.",
     )

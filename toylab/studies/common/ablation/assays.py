@@ -1,25 +1,29 @@
-"""The ablation experiments of Appendices G.2 and G.4. Every choice of heads is made on the selection split."""
+"""The ablation experiments. Every choice of heads is made on the selection split."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
+import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from toylab.errors import NotMeasurable
+from toylab.methods.attention import score_heads
 from toylab.methods.controls import control_heads
 from toylab.methods.patching import mean_ablate, mean_activations
 from toylab.methods.readout import last_tokens
 from toylab.studies import outcomes
 from toylab.studies.common.behavior import score_outputs
-from toylab.studies.common.heads import SCORES, head_scores, rank_heads
-from toylab.studies.study import FEW_HEADS, Context, Row, stack
+from toylab.studies.common.heads import SCORES, head_scores, rank_heads, retrieval_ranking
+from toylab.studies.study import FEW_HEADS, Context, Row, identify, stack
 from toylab.subject import Condition, Head, Onward, zero_heads
 from toylab.subject.interventions import Positions
 from toylab.tasks.example import Example
-from toylab.tasks.haystack import background
-from toylab.tasks.task import Split
+from toylab.tasks.haystack import HaystackTask, background
+from toylab.tasks.spans import Span
+from toylab.tasks.task import Split, Task
 
 BREAKS_FORMAT = 0.5
 """A head breaks the format if zeroing it spoils this share of the valid outputs."""
@@ -34,26 +38,30 @@ class Assay:
     name: str
     score: str
     most_heads: tuple[int, int]
-    prefixes: Callable[[Sequence[Example]], list[Example]]
+    prefixes: Callable[[Task, Sequence[Example]], list[Example]]
     ask: Callable[..., list[pd.DataFrame]]
     where: Callable[[Sequence[Example]], Positions | Onward]
 
 
-def _through_last_retrieval(examples: Sequence[Example]) -> list[Example]:
-    """A trace up to the query for its last needle, if there are two or more, whatever it then answers."""
+def _through_answer_query(task: Task, examples: Sequence[Example]) -> list[Example]:
+    return outcomes.through_answer_query(examples)
+
+
+def _through_last_retrieval(task: Task, examples: Sequence[Example]) -> list[Example]:
+    """A trace up to the query for the last item that is due, if two or more are, whatever it then answers."""
     asked = [
-        own.through(own.ends("item_query")[count - 1])
-        for own in examples
-        if 2 <= (count := len(own.spans["needle"])) <= len(own.spans["item_query"])
+        own.through(own.ends(Span.ITEM_QUERY)[due - 1])
+        for own, gold in zip(examples, outcomes.golds(task, examples), strict=True)
+        if 2 <= (due := len(gold.spans[Span.ITEM])) <= len(own.spans[Span.ITEM_QUERY])
     ]
     if not asked:
-        raise NotMeasurable("The model never writes as many items as there are needles.")
+        raise NotMeasurable("The model never writes a whole trace of two items or more.")
     return asked
 
 
-def _through_middle_retrieval(examples: Sequence[Example]) -> list[Example]:
-    """Appendix H.3: where a trace need not list every needle, up to the query for its middle item."""
-    asked = [own.through(ends[len(ends) // 2]) for own in examples if len(ends := own.ends("item_query")) >= 2]
+def _through_middle_retrieval(task: Task, examples: Sequence[Example]) -> list[Example]:
+    """Where a trace need not list every needle, up to the query for its middle item."""
+    asked = [own.through(ends[len(ends) // 2]) for own in examples if len(ends := own.ends(Span.ITEM_QUERY)) >= 2]
     if not asked:
         raise NotMeasurable("The model never writes two items.")
     return asked
@@ -63,9 +71,17 @@ def _from_the_query_on(asked: Sequence[Example]) -> Onward:
     return Onward(last_tokens(asked))
 
 
-ANSWER = Assay("answer", "B_h", (4, 32), outcomes.through_answer_query, outcomes.answers, last_tokens)
+ANSWER = Assay("answer", "B_h", (4, 32), _through_answer_query, outcomes.answers, last_tokens)
+WHOLE_ANSWER = replace(ANSWER, where=_from_the_query_on)
 NEXT_NEEDLE = Assay("next needle", "T_h", (8, 128), _through_last_retrieval, outcomes.next_needles, _from_the_query_on)
 NEXT_ITEM = replace(NEXT_NEEDLE, prefixes=_through_middle_retrieval)
+
+
+def _assay_for(context: Context) -> Assay:
+    task = context.task
+    if context.has(Span.ITEM_CONTENT) and context.has(Span.ITEM_SOURCE):
+        return NEXT_ITEM if isinstance(task, HaystackTask) and not task.lists_every_needle else NEXT_NEEDLE
+    return ANSWER if isinstance(task, HaystackTask) else WHOLE_ANSWER
 
 
 def _names(heads: Sequence[Head]) -> str:
@@ -76,27 +92,23 @@ class HeadAblations:
     def __init__(self, context: Context) -> None:
         self.context, self.subject = context, context.subject
         self.selection = context.examples("selection")
-        self.assay = (
-            (NEXT_NEEDLE if context.haystack.lists_every_needle else NEXT_ITEM)
-            if context.has("item_content")
-            else ANSWER
-        )
+        self.assay = _assay_for(context)
         self.query = SCORES[self.assay.score].query
         self.scores = head_scores(self.subject, self.selection)
-        self.top = rank_heads(self.scores, self.assay.score)[: context.most_heads(*self.assay.most_heads)]
+        self.top = retrieval_ranking(self.scores, self.assay.score)[: context.most_heads(*self.assay.most_heads)]
         self.small = len(self.subject.heads) <= FEW_HEADS
         self.doubling = sorted({len(self.top), *(2**n for n in range(len(self.top).bit_length()))})
 
     def banks(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The top K heads against their controls, and each head alone as a test of the format."""
         splits: tuple[Split, ...] = ("selection", "evaluation")
-        asked = {split: self.assay.prefixes(self.context.own_examples(split)) for split in splits}
-        alone = {split: self._each_head(examples) for split, examples in asked.items()}
+        asked = {split: self.assay.prefixes(self.context.task, self.context.own_examples(split)) for split in splits}
+        constants = mean_activations(self.subject, self.selection, "v", _commonest_background(self.selection))
+        alone = {split: self._each_head(examples, constants) for split, examples in asked.items()}
         kinds = _kinds(alone["selection"])
         format_only = [head for head in self.subject.heads if kinds.get(str(head)) == "format only"]
-        return self._top_heads(asked["evaluation"], format_only), alone["evaluation"].assign(
-            kind=lambda rows: rows["head"].map(kinds)
-        )
+        each_head = alone["evaluation"].assign(kind=lambda rows: rows["head"].map(kinds))
+        return self._top_heads(asked["evaluation"], format_only), each_head
 
     def _top_heads(self, asked: Sequence[Example], spared: Sequence[Head]) -> pd.DataFrame:
         where = self.assay.where(asked)
@@ -110,16 +122,15 @@ class HeadAblations:
                 label = {"k": k, "role": role, "heads": _names(heads), "selected": shared, "format_only": breaking}
                 labels += [{"method": method, **label} for method in ("zero", "mean")]
                 conditions += [zero_heads(heads, where), mean_ablate(heads, where, means)]
-        ask = partial(self.assay.ask, to_the_end=True) if self.assay is not ANSWER else self.assay.ask
+        ask = partial(self.assay.ask, to_the_end=True) if self.assay.score == "T_h" else self.assay.ask
         frames = ask(self.context, asked, conditions)
         return stack(
             [frame.assign(assay=self.assay.name, **label) for frame, label in zip(frames, labels, strict=True)]
         )
 
-    def _each_head(self, asked: Sequence[Example]) -> pd.DataFrame:
+    def _each_head(self, asked: Sequence[Example], constants: Mapping[int, Tensor]) -> pd.DataFrame:
         """Each head zeroed, and then rescued: with one value vector at every position, that vector is its output."""
         where, heads = self.assay.where(asked), self.subject.heads if self.small else sorted(self.top)
-        constants = mean_activations(self.subject, self.selection, "v", _commonest_background(self.selection))
         conditions = [
             edits for head in heads for edits in (zero_heads([head], where), mean_ablate([head], where, constants))
         ]
@@ -140,25 +151,20 @@ class HeadAblations:
         """With the top K heads zeroed, the summed score of the heads that could react: those in later layers."""
         examples = self.context.examples("evaluation")
 
-        def scores(edits: Condition) -> pd.DataFrame:
-            rows = head_scores(self.subject, examples, edits)
-            return rows[rows["score"] == self.assay.score].pivot(
-                index=["block", "input"], columns=["layer", "head"], values="value"
-            )
+        def summed(scores: np.ndarray, heads: Sequence[Head]) -> np.ndarray:
+            return scores[:, [self.subject.heads.index(head) for head in heads]].sum(axis=1)
 
-        clean, frames = scores(()), []
+        @cache
+        def scores(k: int) -> np.ndarray:
+            edits = zero_heads(self.top[:k], self.query)
+            return score_heads(self.subject, examples, {"score": SCORES[self.assay.score]}, edits)["score"].values
+
+        who, frames = identify(examples)[["block", "input"]].assign(score=self.assay.score), []
         for k in self.doubling:
             removed = self.top[:k]
-            if later := [
-                head for head in self.subject.heads if head.layer > min(removed).layer and head not in removed
-            ]:
-                ablated = scores(zero_heads(removed, self.query))
-                sums = {
-                    "removed": clean[removed].sum(axis=1),
-                    "clean": clean[later].sum(axis=1),
-                    "ablated": ablated[later].sum(axis=1),
-                }
-                frames.append(pd.DataFrame(sums).reset_index().assign(score=self.assay.score, k=k))
+            if later := [h for h in self.subject.heads if h.layer > min(removed).layer and h not in removed]:
+                sums = {"clean": summed(scores(0), later), "ablated": summed(scores(k), later)}
+                frames.append(who.assign(removed=summed(scores(0), removed), **sums, k=k))
         if not frames:
             raise NotMeasurable("The top heads are all in the last layer, so no head can react to their removal.")
         return stack(frames)
@@ -172,12 +178,19 @@ class HeadAblations:
         top = rank_heads(self.scores, "U_h")[0]
         controls = control_heads([top], self.subject.heads, most=self.context.settings.controls)
         prompts = [example.prompt() for example in examples]
-        query, end = (examples[0].ends(span)[0] for span in ("item_query", "item"))
-        where = Onward(last_tokens(prompts), after=examples[0].tokens[query] if end == query + 1 else None)
+        where = Onward(last_tokens(prompts), after=_token_before_each_item_end(examples))
         banks = [("clean", []), ("selected", [top]), *(("control", heads) for heads in controls)]
         generated = self.subject.generate_each(prompts, task.decoding, [zero_heads(heads, where) for _, heads in banks])
+        due = [repr(task.score(gold, gold.output).answer) for gold in outcomes.golds(task, examples)]
         for (role, heads), outputs in zip(banks, generated, strict=True):
-            yield score_outputs(task, examples, outputs).assign(role=role, heads=_names(heads))
+            yield score_outputs(task, examples, outputs).assign(due=due, role=role, heads=_names(heads))
+
+
+def _token_before_each_item_end(examples: Sequence[Example]) -> int | None:
+    """The separator, if every item is one separator and one token."""
+    ends = [(e, pair) for e in examples for pair in zip(e.ends(Span.ITEM_QUERY), e.ends(Span.ITEM), strict=False)]
+    separators = {example.tokens[query] if end == query + 1 else None for example, (query, end) in ends}
+    return separators.pop() if len(separators) == 1 else None
 
 
 def _kinds(alone: pd.DataFrame) -> dict[str, str]:
@@ -194,10 +207,8 @@ def _kinds(alone: pd.DataFrame) -> dict[str, str]:
 def _commonest_background(examples: Sequence[Example]) -> list[list[int]]:
     """Where the commonest token that is no needle stands in each passage."""
     spare = [background(example) for example in examples]
-    tokens = Counter(example.tokens[p] for example, positions in zip(examples, spare, strict=True) for p in positions)
-    if not tokens:
-        raise NotMeasurable("The passages hold nothing but needles.")
-    ((token, _),) = tokens.most_common(1)
-    return [
-        [p for p in positions if example.tokens[p] == token] for example, positions in zip(examples, spare, strict=True)
-    ]
+    if not any(spare):  # A prompt may be all needles.
+        spare = [list(range(example.prompt_length)) for example in examples]
+    pairs = list(zip(examples, spare, strict=True))
+    ((token, _),) = Counter(example.tokens[p] for example, positions in pairs for p in positions).most_common(1)
+    return [[p for p in positions if example.tokens[p] == token] for example, positions in pairs]

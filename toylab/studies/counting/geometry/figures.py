@@ -1,14 +1,15 @@
 """The geometry study's figures, and its verdict on whether a probe shows more than its baselines."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import pandas as pd
 
 from toylab.report import Block, Chart, Table
 from toylab.studies import charts
-from toylab.studies.results import Results, matching
+from toylab.studies.results import ESTIMATE, Results, matching
 
-BASELINES = ("shuffled", "position_only", "untrained")
+BASELINE_WORDS = {"shuffled": "shuffled labels", "position_only": "position alone", "untrained": "the untrained model"}
+BASELINES = tuple(BASELINE_WORDS)
 TARGETS = ("running index", "final count")
 
 
@@ -23,29 +24,16 @@ def probe_verdicts(results: Results) -> pd.DataFrame:
             unbeaten = [name for name in margins.index if not margins.loc[name, "low"] > 0]
             row = dict(zip(keys, key, strict=True))
             row["layer"] = f"L{row['layer']:g}" if layer else "chosen"
-            row |= (
-                scores.loc["probe", ["value", "low", "high"]].to_dict() | scores["value"].reindex(BASELINES).to_dict()
-            )
-            rows.append(
-                row
-                | {
-                    "verdict": "confounded" if unbeaten else "beats its baselines",
-                    "unbeaten": " ".join(unbeaten),
-                }
-            )
+            row |= scores.loc["probe", ESTIMATE].to_dict() | scores["value"].reindex(BASELINES).to_dict()
+            row["verdict"] = "confounded" if unbeaten else "beats its baselines"
+            rows.append(row | {"unbeaten": " ".join(unbeaten)})
     return pd.DataFrame(rows)
 
 
-def confounding(results: Results, group: str) -> str:
-    gains = results.select("gain", group=group, target="final count", probe="ncc")
-    unbeaten = gains.loc[~(gains["low"] > 0), "readout"]
-    return f"confounded: the final count's probe does not beat {', '.join(unbeaten)}" if len(unbeaten) else ""
-
-
-def show_geometry(results: Results) -> Iterator[Block]:
+def show_geometry(results: Results, cited: Callable[[str, str], str]) -> Iterator[Block]:
     verdicts = probe_verdicts(results)
     caption = (
-        "Balanced accuracy, or R squared for ridge. The baselines are the same probe on shuffled labels, a readout "
+        "The baselines are the same probe on shuffled labels, a readout "
         "of token position alone, and the same probe on the untrained model. A probe that does not beat each of "
         "them, with an interval above zero, is confounded."
     )
@@ -57,80 +45,81 @@ def show_geometry(results: Results) -> Iterator[Block]:
         caption,
     )
     yield Table("Probes at every layer", _readable(verdicts[~chosen]), "geometry_probes.csv", folded=True)
-    yield _decoding(results)
-    yield _components(results)
-    yield _noise(results)
+    yield _decoding(results, cited("geometry_decoding", "Nearest-centroid decoding across layers"))
+    yield _components(results, cited("geometry_pca", "Count geometry"))
+    yield _noise(results, cited("geometry_noise", "Relative noise between adjacent counts"))
+    if len(ratios := results.select("noise_ratio", target="final count")):
+        yield Table(
+            cited("geometry_noise_ratio", "How the noise grows with the count"),
+            charts.readable(ratios, ["group", "part"], "the highest counts over the lowest"),
+            "geometry_noise_ratio.csv",
+            "Root mean squares over the two highest pairs of adjacent counts, over those of the two lowest. Noise "
+            "grows if the separation shrinks or the spread grows; closing over spreading is above 1 if the first does "
+            "more.",
+        )
 
 
 def _readable(verdicts: pd.DataFrame) -> pd.DataFrame:
-    shown = charts.readable(verdicts, ["group", "target", "probe", "layer"])
+    scores = verdicts.assign(measure=verdicts["probe"])
+    words = {"ncc": "balanced accuracy", "logistic": "balanced accuracy", "ridge": "R squared"}
+    shown = charts.readable(scores, ["group", "target", "probe", "layer"], words)
     for baseline in BASELINES:
-        shown[baseline] = [None if pd.isna(value) else f"{value:.3f}" for value in verdicts[baseline]]
+        shown[charts.words(baseline)] = [None if pd.isna(value) else f"{value:.3f}" for value in verdicts[baseline]]
     return shown.assign(verdict=verdicts["verdict"].to_numpy())
 
 
-def _decoding(results: Results) -> Chart:
-    figure, panels = charts.grid(len(results.groups), len(TARGETS), height=2.4)
-    for group, row in zip(results.groups, panels, strict=True):
+def _decoding(results: Results, title: str) -> Chart:
+    groups = results.groups_with("by_layer")
+    figure, panels = charts.grid(len(groups), len(TARGETS), height=2.4)
+    for group, row in zip(groups, panels, strict=True):
         for target, axes in zip(TARGETS, row, strict=True):
             charts.lines(axes, results.select("by_layer", group=group, target=target, probe="ncc"), "layer", "readout")
-            charts.label(axes, f"{target}: {group}", "layer", "balanced accuracy")
+            charts.label(axes, f"{group}: {target}", "layer", "balanced accuracy")
     return Chart(
         "geometry_decoding",
-        "Nearest-centroid decoding across layers (the paper's Figure 38)",
+        title,
         "Teacher-forced states, fitted on the selection split. The probe shows something of its own only where "
-        "it lies above all three baselines; in the paper's trace, position alone gives both labels.",
+        "it lies above all three baselines. Where every item is equally long, position alone gives both labels.",
         "geometry_summary.csv",
         figure,
     )
 
 
-def _components(results: Results) -> Chart:
-    runs, points, selection = (
-        [run for run in results.first_runs() if len(results.per_run("by_layer", run=run.name))],
-        results.table("geometry_pca.csv"),
-        results.table("geometry_selection.csv"),
-    )
-    figure, panels = charts.grid(len(runs), len(TARGETS), height=3.3, subplot_kw={"projection": "3d"})
+def _components(results: Results, title: str) -> Chart:
+    runs = [run for run in results.first_runs() if len(results.per_run("by_layer", run=run.name))]
+    points, selection = results.table("geometry_pca.csv"), results.table("geometry_selection.csv")
+    figure, panels = charts.grid(len(runs), len(TARGETS), height=3.3)
     for run, row in zip(runs, panels, strict=True):
         for target, axes in zip(TARGETS, row, strict=True):
             keys = {"run": run.name, "target": target}
             layer = matching(selection, keys | {"chosen": True})["layer"].item()
             states = matching(points, keys | {"layer": layer})
-            cloud, means = (
-                states[["pc1", "pc2", "pc3"]],
-                states.groupby("label")[["pc1", "pc2", "pc3"]].mean(),
-            )
-            axes.scatter(*cloud.to_numpy().T, c=states["label"], s=4, alpha=0.35, lw=0, rasterized=True)
-            axes.plot(*means.to_numpy().T, color="black", lw=0.8)
-            marks = axes.scatter(*means.to_numpy().T, c=means.index, s=35, edgecolors="black", depthshade=False)
-            figure.colorbar(marks, ax=axes, shrink=0.6).ax.tick_params(labelsize=7)
-            axes.set(xticklabels=[], yticklabels=[], zticklabels=[], aspect="equal")
-            title = f"{target}: {run.name}\nL{layer}, {states['explained'].iloc[0]:.0%} of the variance"
-            axes.set_title(charts.literal(title), fontsize=9)
+            charts.classes(axes, states, "pc1", "pc2")
+            charts.label(axes, f"{run.name}: {target} in L{layer} (n = {len(states)})")
     return Chart(
         "geometry_pca",
-        "Count geometry (the paper's Figure 37)",
-        "Evaluation states of each group's first run, on the first three principal components of the selection "
-        "states. Colour is the label, and the outlined class means are joined in order.",
+        title,
+        "Evaluation states of each group's first run, on the first two principal components of the selection "
+        "states. Colour is the label, and the numbered class means are joined in order. The table also has the third.",
         "geometry_pca.csv",
         figure,
     )
 
 
-def _noise(results: Results) -> Chart:
-    figure, (panels,) = charts.grid(1, len(TARGETS))
-    for target, axes in zip(TARGETS, panels, strict=True):
-        rows = results.select("relative_noise", target=target)
+def _noise(results: Results, title: str) -> Chart:
+    figure, panels = charts.grid(2, 2, height=2.4)
+    shown = [("relative_noise", target) for target in TARGETS] + [("separation", TARGETS[1]), ("spread", TARGETS[1])]
+    for (measure, target), axes in zip(shown, panels.flat, strict=True):
+        rows = results.select(measure, target=target)
         charts.lines(axes, rows, "label", share=False)
-        charts.label(axes, target, "label n, against n + 1", "relative noise")
-        if (typical := rows["value"].quantile(0.9)) > 0 and typical < float("inf"):
+        charts.label(axes, target, "label n, against n + 1", charts.words(measure))
+        if 0 < (typical := rows["value"].quantile(0.9)) < float("inf"):
             axes.set_ylim(0, 2 * typical)  # A ratio's interval is unbounded where two means nearly meet.
     return Chart(
         "geometry_noise",
-        "Relative noise between adjacent labels (the paper's Eq. 1)",
-        "The spread within two adjacent labels over the distance between them, at the chosen layer: above 0.5 "
-        "they overlap widely. The axis is cut where intervals run off it.",
+        title,
+        "Relative noise is the spread within two adjacent labels over the separation of their means, at the chosen "
+        "layer: above 0.5 they overlap widely. The parts are in each model's own units. Axes cut long intervals.",
         "geometry_summary.csv",
         figure,
     )

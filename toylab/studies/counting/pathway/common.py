@@ -15,26 +15,30 @@ from toylab.studies.study import Context, Study, identify
 from toylab.subject import Condition
 from toylab.tasks.example import Example
 from toylab.tasks.haystack import background
+from toylab.tasks.spans import Span
 
 STATE_BYTES = 2**30
 """How much of the clean run's states may be held at once."""
 
 
 class PathwayStudy(Study):
-    spans = ("passage", "needle", "answer_query")
+    spans = (Span.PASSAGE, Span.NEEDLE, Span.ANSWER_QUERY)
     counts_needles = True
 
-    def asked(self, context: Context) -> list[Example]:
-        """The evaluation inputs, up to their answer query."""
-        if context.has("item"):
+    def check(self, context: Context) -> None:
+        super().check(context)
+        if context.has(Span.ITEM):
             raise NotMeasurable("It is a test of counting with no trace. Use mode=nonthinking.")
         if len(counts(context)) < 2:
             raise NotMeasurable("It needs at least two counts.")
+
+    def asked(self, context: Context) -> list[Example]:
+        """The evaluation inputs, up to their answer query."""
         return outcomes.through_answer_query(context.examples("evaluation"))
 
 
 def counts(context: Context) -> list[int]:
-    return sorted({example.labels["count"] for example in context.examples("selection")})
+    return sorted({example.labels["count"] for example in context.task.examples("selection")})
 
 
 def expected_counts(context: Context, asked: Sequence[Example], conditions: Sequence[Condition]) -> list[pd.DataFrame]:
@@ -48,12 +52,12 @@ def expected_counts(context: Context, asked: Sequence[Example], conditions: Sequ
 
 def corrupted(example: Example) -> Example:
     """Ordinary text in place of each needle. The span `ordinary` is as many runs of background, as long."""
-    sizes, spare = [len(span) for span in example.spans["needle"]], background(example)
+    sizes, spare = [len(span) for span in example.spans[Span.NEEDLE]], background(example)
     if len(spare) < sum(sizes):
         raise NotMeasurable("A passage has less background than needles, so there is no matched control.")
     donors, ordinary = (matched_runs(spare, sizes, [use, example.labels["input"]]) for use in range(2))
     tokens = list(example.tokens)
-    for position, donor in zip(example.positions("needle"), donors, strict=True):
+    for position, donor in zip(example.positions(Span.NEEDLE), donors, strict=True):
         tokens[position] = example.tokens[donor]
     spans = {**example.spans, "ordinary": [range(position, position + 1) for position in ordinary]}
     return replace(example, tokens=tuple(tokens), spans=spans)
@@ -61,7 +65,7 @@ def corrupted(example: Example) -> Example:
 
 def in_parts(context: Context, examples: Sequence[Example], layers: int) -> Iterator[Sequence[Example]]:
     """So few examples at a time that their needles' states, and as many again, fit in memory."""
-    tokens = 2 * max(len(example.positions("needle")) for example in examples)
+    tokens = 2 * max(len(example.positions(Span.NEEDLE)) for example in examples)
     size = max(1, STATE_BYTES // (4 * tokens * layers * context.subject.backend.width))
     return (examples[first : first + size] for first in range(0, len(examples), size))
 
@@ -69,5 +73,5 @@ def in_parts(context: Context, examples: Sequence[Example], layers: int) -> Iter
 def answer_subspaces(context: Context, layers: Sequence[int]) -> dict[int, LabelSubspace]:
     examples = context.examples("selection")
     labels = torch.tensor([example.labels["count"] for example in examples])
-    states = read_layers(context.subject, examples, "resid_post", "answer_query", layers)
+    states = read_layers(context.subject, examples, "resid_post", Span.ANSWER_QUERY, layers)
     return {layer: LabelSubspace.fit(values[:, 0], labels) for layer, values in states.items()}

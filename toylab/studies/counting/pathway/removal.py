@@ -1,17 +1,20 @@
 """Consolidate: does the answer need the count's subspace, more than another of the same size? Appendix D.3."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
+import numpy as np
 import pandas as pd
 
 from toylab.errors import NotMeasurable
-from toylab.methods.intervals import bootstrap_mean, proportion
+from toylab.methods.intervals import NO_DATA, bootstrap_mean, proportion
 from toylab.methods.significance import holm, mean_is_zero
 from toylab.report import Block, Chart, Table
 from toylab.studies import charts, outcomes
 from toylab.studies.counting.pathway.common import PathwayStudy, answer_subspaces, counts
 from toylab.studies.results import Results, Tables
 from toylab.studies.study import Context, Row, measured, stack
+from toylab.tasks.spans import Span
 
 POPULATIONS = ("all", "correct")
 
@@ -19,13 +22,19 @@ POPULATIONS = ("all", "correct")
 class Removal(PathwayStudy):
     name = "removal"
     title = "Removing the count subspace"
+    measures: ClassVar = {
+        "excess_error": "the error without the count's subspace minus without an orthogonal one",
+        "invalid": "the share of invalid outputs",
+        "late_excess_error": "the error without the count's subspace minus without an orthogonal one, in late layers",
+        "late_invalid": "the share of invalid outputs without the count's subspace, in late layers",
+    }
 
     def measure(self, context: Context) -> Tables:
         asked, known = self.asked(context), counts(context)
         asked = [example for example in asked if example.labels["count"] > known[0]]
         subspaces = answer_subspaces(context, context.swept_layers())
         cases = [(layer, aligned) for layer in subspaces for aligned in (True, False)]
-        conditions = [[subspaces[layer].removal("resid_post", "answer_query", layer, a)] for layer, a in cases]
+        conditions = [[subspaces[layer].removal("resid_post", Span.ANSWER_QUERY, layer, a)] for layer, a in cases]
         clean, *frames = outcomes.answers(context, asked, [[], *conditions])
         if not clean["valid"].any():
             raise NotMeasurable("None of the model's clean answers is a number.")
@@ -49,13 +58,15 @@ class Removal(PathwayStudy):
                 yield measured("excess_error", bootstrap_mean(excess[layer], blocks), inputs=inputs, layer=layer)
         for (layer, removed), rows in tables["removal.csv"].groupby(["layer", "removed"]):
             yield measured("invalid", proportion(~rows["valid"], rows["block"]), layer=layer, removed=removed)
+        yield from _late_estimates(tables["removal.csv"])
 
     def show(self, results: Results) -> Iterator[Block]:
         groups = results.groups_with("excess_error")
         figure, panels = charts.grid(len(groups), 1)
         for group, (axes,) in zip(groups, panels, strict=True):
-            charts.lines(axes, results.select("excess_error", group=group), "layer", "inputs", share=False)
-            charts.label(axes, group, "layer", "excess error / N")
+            rows = results.select("excess_error", group=group)
+            charts.lines(axes, rows.assign(inputs=rows["inputs"] + " inputs"), "layer", "inputs", share=False)
+            charts.label(axes, group, "layer", "excess error, over the count")
         yield Chart(
             "removal",
             "Removal at the answer query (the paper's Figure 19B)",
@@ -66,7 +77,7 @@ class Removal(PathwayStudy):
         )
         tests = results.table("removal_tests.csv")
         shown = [
-            {"run": run, "inputs": inputs, "layers": _surviving(rows)}
+            {"run": run, "inputs": inputs, "layers": _surviving(rows), "n": f"{rows['n'].max()} blocks"}
             for (run, inputs), rows in tests.groupby(["run", "inputs"], sort=False)
         ]
         yield Table(
@@ -75,6 +86,19 @@ class Removal(PathwayStudy):
             "removal_tests.csv",
             "Two-sided t tests over the blocks' means, corrected across layers, at 5%.",
         )
+
+
+def _late_estimates(rows: pd.DataFrame) -> Iterator[Row]:
+    """Averages over the later half of the layers that were tried, so that none is picked for its effect."""
+    layers = np.sort(rows["layer"].unique())
+    late = rows[rows["layer"].isin(layers[len(layers) // 2 :])]
+    aligned, clean = late[late["removed"] == "aligned"], rows.drop_duplicates("input")
+    yield measured("late_invalid", proportion(~aligned["valid"], aligned["block"]))
+    if not outcomes.beats_chance(clean.assign(correct=clean["clean_correct"])):
+        yield measured("late_excess_error", NO_DATA, detail=outcomes.AT_CHANCE)
+        return
+    excess = next(_excess(late))[1].mean(axis=1)
+    yield measured("late_excess_error", bootstrap_mean(excess, excess.index.get_level_values("block")))
 
 
 def _excess(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -90,7 +114,7 @@ def _tests(rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
         means = excess.groupby("block").mean()
         p = [mean_is_zero(means[layer]) for layer in means]
         columns = {"layer": means.columns, "excess_error": means.mean().to_numpy(), "p": p, "p_holm": holm(p)}
-        yield pd.DataFrame({"inputs": inputs, **columns})
+        yield pd.DataFrame({"inputs": inputs, **columns, "n": len(means)})
 
 
 def _surviving(tests: pd.DataFrame) -> str | None:

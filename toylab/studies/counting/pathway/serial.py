@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import pandas as pd
 import torch
@@ -13,13 +14,14 @@ from toylab.methods.probes import choose_layer
 from toylab.methods.subspaces import LabelSubspace
 from toylab.report import Block, Table
 from toylab.studies import charts
-from toylab.studies.common.heads import head_scores, rank_heads
+from toylab.studies.common.heads import head_scores, retrieval_ranking
 from toylab.studies.counting.geometry import collect
 from toylab.studies.counting.pathway.common import PathwayStudy, answer_subspaces, corrupted, expected_counts, in_parts
 from toylab.studies.results import Results, Tables
 from toylab.studies.study import Context, Row, measured, stack
 from toylab.subject import Edit, Head, Replace
 from toylab.tasks.example import Example
+from toylab.tasks.spans import Span
 
 CONTRASTS = {
     "restoration": {"O": 1, "S": -1},
@@ -45,6 +47,7 @@ class Stages:
 class Serial(PathwayStudy):
     name = "serial"
     title = "The pathway in series"
+    measures: ClassVar = {"effect": "a difference of errors, |E - N| / N"}
 
     def measure(self, context: Context) -> Tables:
         asked, stages = self.asked(context), _choose_stages(context)
@@ -61,11 +64,12 @@ class Serial(PathwayStudy):
             yield measured("effect", estimate, contrast=contrast, detail=rows["stages"].iloc[0])
 
     def show(self, results: Results) -> Iterator[Block]:
+        rows = results.select("effect").rename(columns={"detail": "stages"})
         yield Table(
             "Serial interventions (the paper's Figure 20)",
-            charts.readable(results.select("effect"), ["group", "contrast", "detail"]),
+            charts.readable(rows, ["group", "contrast", "stages"], self.measures),
             "serial_summary.csv",
-            "Changes in |E - N| / N on corrupted prompts. The detail names the needles' layer, the retrieval heads "
+            "On corrupted prompts. The stages are the needles' layer, the retrieval heads "
             "and the answer's layer. In one pathway the first three are above zero, and the interaction below: "
             "cutting the retrieval adds little once the answer's state is cut.",
         )
@@ -74,12 +78,12 @@ class Serial(PathwayStudy):
 def _choose_stages(context: Context) -> Stages:
     """On the selection split: the best broad heads of one layer, and the best NCC layer before and from there on."""
     subject, examples = context.subject, context.examples("selection")
-    ranking = [head for head in rank_heads(head_scores(subject, examples), "B_h") if head.layer > 1]
+    ranking = [head for head in retrieval_ranking(head_scores(subject, examples), "B_h") if head.layer > 1]
     if not ranking:
         raise NotMeasurable("It needs a model with at least two layers.")
     middle = ranking[0].layer
     bank = sorted(head for head in ranking[: context.most_heads(4, 32)] if head.layer == middle)
-    samples = collect(subject, examples, "needle")
+    samples = collect(subject, examples, Span.NEEDLE)
     early = {n: s for n, s in samples["running index"].layers.items() if n < middle and n in subject.reaching_layers}
     late = {n: s for n, s in samples["final count"].layers.items() if n >= middle}
     return Stages(choose_layer(early), bank, choose_layer(late))
@@ -87,7 +91,7 @@ def _choose_stages(context: Context) -> Stages:
 
 def _removals(context: Context, stages: Stages) -> dict[str, Edit]:
     examples, layer = context.examples("selection"), stages.bank[0].layer
-    outputs = read_layers(context.subject, examples, "z", "answer_query", [layer])[layer][:, 0]
+    outputs = read_layers(context.subject, examples, "z", Span.ANSWER_QUERY, [layer])[layer][:, 0]
     heads = [head.head for head in stages.bank]
     in_bank = torch.tensor([head in heads for head in range(1, outputs.shape[1] + 1)])
     labels = torch.tensor([example.labels["count"] for example in examples])
@@ -95,8 +99,8 @@ def _removals(context: Context, stages: Stages) -> dict[str, Edit]:
     answer = answer_subspaces(context, [stages.answer_layer])[stages.answer_layer]
     edits: dict[str, Edit] = {}
     for kind, aligned in (("a", True), ("o", False)):
-        edits[f"R{kind}"] = retrieval.removal("z", "answer_query", layer, aligned, heads)
-        edits[f"A{kind}"] = answer.removal("resid_post", "answer_query", stages.answer_layer, aligned)
+        edits[f"R{kind}"] = retrieval.removal("z", Span.ANSWER_QUERY, layer, aligned, heads)
+        edits[f"A{kind}"] = answer.removal("resid_post", Span.ANSWER_QUERY, stages.answer_layer, aligned)
     return edits
 
 
@@ -104,7 +108,7 @@ def _errors(
     context: Context, clean: Sequence[Example], stages: Stages, removals: dict[str, Edit]
 ) -> Iterator[pd.DataFrame]:
     spoilt, layer, edits = [corrupted(example) for example in clean], stages.needle_layer, dict(removals)
-    for name, span in (("S", "needle"), ("O", "ordinary")):
+    for name, span in (("S", Span.NEEDLE), ("O", "ordinary")):
         where = [example.positions(span) for example in spoilt]
         states = read_layers(context.subject, clean, "resid_post", where, [layer])[layer]
         edits[name] = Replace("resid_post", where, layer, states)

@@ -1,13 +1,17 @@
 """Does a push along the running index's direction, at the last needle, move the answer? Appendix D.2."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
+import pandas as pd
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from toylab.errors import NotMeasurable
 from toylab.methods.controls import orthogonal_noise
-from toylab.methods.intervals import bootstrap_mean, proportion
-from toylab.methods.probes import ridge_direction
+from toylab.methods.intervals import bootstrap_mean, greatest, proportion
+from toylab.methods.probes import States, ridge_direction
 from toylab.report import Block, Chart
 from toylab.studies import charts, outcomes
 from toylab.studies.counting.geometry import collect
@@ -15,14 +19,21 @@ from toylab.studies.counting.pathway.common import PathwayStudy, counts, expecte
 from toylab.studies.results import Results, Tables
 from toylab.studies.study import Context, Row, measured, stack
 from toylab.subject import Add, Condition
+from toylab.subject.interventions import Positions
+from toylab.tasks.spans import Span
 
 STEERED_COUNT = 3
-MEASURES = {"expected_shift": "shift of E, the intended way", "moved": "answers moved the intended way"}
+POSITIVE_CONTROL = "count, at the answer query"
+MEASURES = {
+    "expected_shift": "shift of the expected count, the intended way",
+    "moved": "share of answers moved the intended way",
+}
 
 
 class Steering(PathwayStudy):
     name = "steering"
     title = "Steering along the count"
+    measures: ClassVar = MEASURES | {"most_moved": "the share of answers moved the intended way, in the best layer"}
 
     def measure(self, context: Context) -> Tables:
         asked, known, layers = self.asked(context), counts(context), context.swept_layers()
@@ -32,31 +43,31 @@ class Steering(PathwayStudy):
         count = min(known[1:-1], key=lambda inner: abs(inner - STEERED_COUNT))
         asked = [example for example in asked if example.labels["count"] == count]
         fullest = [example for example in context.examples("selection") if example.labels["count"] == known[-1]]
-        where, generator = [example.spans["needle"][-1] for example in asked], torch.Generator().manual_seed(0)
+        last_needles = [example.spans[Span.NEEDLE][-1] for example in asked]
+        indices = collect(context.subject, fullest, Span.NEEDLE, layers)["running index"].layers
+        totals = collect(context.subject, context.examples("selection"), Span.NEEDLE, layers)["final count"].layers
 
         labels: list[Row] = [{"direction": "none", "sign": 0}]
         conditions: list[Condition] = [[]]
-        for layer, states in collect(context.subject, fullest, "needle", layers)["running index"].layers.items():
-            unit = torch.tensor(ridge_direction(states), dtype=torch.float32)
-            push = unit * (torch.tensor(states.features) @ unit).std()
-            for direction, vector in (("count", push), ("orthogonal", orthogonal_noise(push, unit[None], generator))):
+        generator = torch.Generator().manual_seed(0)
+        for layer in layers:
+            push = _push(indices[layer])
+            pushes: dict[str, tuple[Positions, Tensor]] = {
+                "count": (last_needles, push),
+                "orthogonal": (last_needles, orthogonal_noise(push, F.normalize(push[None]), generator)),
+                POSITIVE_CONTROL: (Span.ANSWER_QUERY, _push(totals[layer])),
+            }
+            for direction, (where, vector) in pushes.items():
                 labels += [{"direction": direction, "sign": sign, "layer": layer} for sign in (1, -1)]
                 conditions += [[Add("resid_post", where, layer, sign * vector)] for sign in (1, -1)]
 
         given, expected = outcomes.answers(context, asked, conditions), expected_counts(context, asked, conditions)
-        frames = [
-            answer.assign(
-                **label,
-                expected=mean["expected"],
-                clean_correct=given[0]["correct"],
-                expected_shift=label["sign"] * (mean["expected"] - expected[0]["expected"]),
-                moved=(label["sign"] * (answer["prediction"] - given[0]["prediction"]) > 0)
-                .fillna(False)
-                .astype(float)
-                .where(given[0]["valid"]),
-            )
-            for label, answer, mean in zip(labels, given, expected, strict=True)
-        ]
+        clean, frames = given[0], []
+        for label, answer, mean in zip(labels, given, expected, strict=True):
+            moved = (label["sign"] * (answer["prediction"] - clean["prediction"]) > 0).to_numpy(float, na_value=0)
+            shift = label["sign"] * (mean["expected"] - expected[0]["expected"])
+            outcome = {"expected_shift": shift, "moved": pd.Series(moved).where(clean["valid"])}
+            frames.append(answer.assign(**label, expected=mean["expected"], clean_correct=clean["correct"], **outcome))
         return {"steering.csv": stack(frames)}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
@@ -66,6 +77,9 @@ class Steering(PathwayStudy):
                 keys = {"inputs": inputs, "direction": direction, "layer": layer}
                 yield measured("expected_shift", bootstrap_mean(part["expected_shift"], part["block"]), **keys)
                 yield measured("moved", proportion(part["moved"], part["block"]), **keys)
+        for direction, pushed in rows.dropna(subset="layer").groupby("direction", sort=False):
+            by_layer = [proportion(part["moved"], part["block"]) for _, part in pushed.groupby("layer")]
+            yield measured("most_moved", greatest(by_layer), direction=direction)
 
     def show(self, results: Results) -> Iterator[Block]:
         groups = results.groups_with("moved")
@@ -74,13 +88,19 @@ class Steering(PathwayStudy):
             for (measure, title), axes in zip(MEASURES.items(), row, strict=True):
                 rows = results.select(measure, group=group, inputs="all")
                 charts.lines(axes, rows, "layer", "direction", share=measure == "moved")
-                charts.label(axes, f"{title}: {group}", "layer")
+                charts.label(axes, group, "layer", title)
         yield Chart(
             "steering",
             "Linear steering (the paper's Appendix D.2)",
             "The last needle is pushed one standard deviation up and down the ridge probe's direction, or as far "
-            "in a random orthogonal one. A direction that the model uses moves the answer its way. The table also "
-            "has the inputs that were answered correctly alone.",
+            "in a random orthogonal one. A direction that the model uses moves the answer its way. The same "
+            "method at the answer query shows whether such a push can move it at all.",
             "steering_summary.csv",
             figure,
         )
+
+
+def _push(states: States) -> Tensor:
+    """One standard deviation along the ridge probe's direction."""
+    unit = torch.tensor(ridge_direction(states), dtype=torch.float32)
+    return unit * (torch.tensor(states.features) @ unit).std()

@@ -6,6 +6,7 @@ trace goes on from item d.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pandas as pd
 import torch
@@ -14,10 +15,13 @@ from torch import Tensor
 from toylab.errors import NotMeasurable
 from toylab.methods.controls import class_mean_directions, orthogonal_noise
 from toylab.methods.patching import read_layers
-from toylab.studies.study import Context, Row, identify
+from toylab.studies import outcomes
+from toylab.studies.results import Tables
+from toylab.studies.study import Context, Row, identify, stack
 from toylab.subject import Add, Condition, Replace
 from toylab.tasks.example import Example
 from toylab.tasks.haystack import HaystackTask
+from toylab.tasks.spans import Span
 from toylab.tasks.task import Split
 
 HORIZONS = (1, 2, 3, 4)
@@ -41,10 +45,10 @@ class Pair:
     @property
     def positions(self) -> range:
         """The longest run that ends both items, and lies inside both."""
-        return self.target.spans["item"][self.k - 1][-len(self.target.spans["item"][self.d - 1]) :]
+        return self.target.spans[Span.ITEM][self.k - 1][-len(self.target.spans[Span.ITEM][self.d - 1]) :]
 
     def content(self, item: int) -> tuple[int, ...]:
-        span = self.target.spans["item_content"][item - 1]
+        span = self.target.spans[Span.ITEM_CONTENT][item - 1]
         return self.target.tokens[span.start : span.stop]
 
 
@@ -56,7 +60,7 @@ def make_pairs(context: Context, split: Split, depths: Sequence[float]) -> list[
     if not (moves := [move for move in moves if min(move) >= 1 and max(move) < count]):
         raise NotMeasurable("It needs a count of at least three.")
     pairs = [
-        Pair(task.shifted(e, e.ends("item")[k - 1] - e.ends("item")[d - 1]), e, d, k, names)
+        Pair(task.shifted(e, e.ends(Span.ITEM)[k - 1] - e.ends(Span.ITEM)[d - 1]), e, d, k, names)
         for e in examples
         if e.labels["count"] == count and not e.spans.get("numbered_item")
         if (names := task.names(e, "item")) == task.names(e, "needle")
@@ -77,7 +81,7 @@ def logit_shifts(context: Context) -> pd.DataFrame:
     ]
     if not pairs:
         raise NotMeasurable("In no selection input would the two continuations differ.")
-    asked = [pair.target.through(pair.target.ends("item_query")[pair.k]) for pair in pairs]
+    asked = [pair.target.through(pair.target.ends(Span.ITEM_QUERY)[pair.k]) for pair in pairs]
     where = [pair.positions for pair in pairs]
     states = read_layers(context.subject, [pair.source for pair in pairs], "resid_post", where, layers)
     conditions = [[], *([Replace("resid_post", where, layer, states[layer])] for layer in layers)]
@@ -103,20 +107,44 @@ def choose_layer(shifts: pd.DataFrame) -> tuple[int, bool]:
     return int(qualified.index[qualified >= 0.95 * qualified.max()][0]), True
 
 
-def continuations(context: Context, layer: int) -> Iterator[pd.DataFrame]:
-    """For each condition and horizon, whether generation follows the source, on the pairs where that would show."""
+def continuations(context: Context, layer: int) -> Tables:
+    """For each condition, whether generation follows the source: over each horizon, and step by step."""
     task, pairs = context.haystack, make_pairs(context, "evaluation", EVALUATION_DEPTHS)
     asked = [pair.target.through(pair.positions[-1]) for pair in pairs]
     labels, conditions = zip(*interventions(context, pairs, asked, layer), strict=True)
     decoding, who = replace(task.decoding, max_tokens=task.budgets.continuation), _identify(pairs)
-    for label, outputs in zip(labels, context.subject.generate_each(asked, decoding, conditions), strict=True):
-        listed = [_listed(task, prefix, output) for prefix, output in zip(asked, outputs, strict=True)]
-        for horizon in HORIZONS:
-            ahead = [(pair.names[pair.d :][:horizon], pair.names[pair.k :][:horizon]) for pair in pairs]
-            eligible = [len(source) == len(target) == horizon and source != target for source, target in ahead]
-            follows = [[items[:horizon] == one for one in both] for items, both in zip(listed, ahead, strict=True)]
-            rows = who.join(pd.DataFrame(follows, columns=["follows_source", "follows_target"]))
-            yield rows[eligible].assign(layer=layer, **label, horizon=horizon)
+    generated = context.subject.generate_each(asked, decoding, conditions)
+    horizons, steps = [], []
+    for label, listed in zip(labels, outcomes.read_each(partial(_listed, task), asked, generated), strict=True):
+        horizons += [rows.assign(layer=layer, **label) for rows in _by_horizon(who, pairs, listed)]
+        if label["condition"] == "transplant":
+            steps += [rows.assign(layer=layer, **label) for rows in _by_step(who, pairs, listed)]
+    return {"transplant_counter.csv": stack(horizons), "transplant_steps.csv": stack(steps)}
+
+
+def _by_horizon(who: pd.DataFrame, pairs: Sequence[Pair], listed: Sequence[list[str]]) -> Iterator[pd.DataFrame]:
+    """Exact matches of the next few items, on the pairs whose two continuations are that long and differ."""
+    for horizon in HORIZONS:
+        ahead = [(pair.names[pair.d :][:horizon], pair.names[pair.k :][:horizon]) for pair in pairs]
+        eligible = [len(source) == len(target) == horizon and source != target for source, target in ahead]
+        follows = [[items[:horizon] == one for one in both] for items, both in zip(listed, ahead, strict=True)]
+        rows = who.join(pd.DataFrame(follows, columns=["follows_source", "follows_target"]))
+        yield rows[eligible].assign(horizon=horizon)
+
+
+def _by_step(who: pd.DataFrame, pairs: Sequence[Pair], listed: Sequence[list[str]]) -> Iterator[pd.DataFrame]:
+    """Each step of the pairs that have followed the source so far, and for which it has an item left.
+
+    A step at which the target would write the same item shows nothing, and is left out.
+    """
+    for step in HORIZONS:
+        eligible, follows = [], []
+        for pair, items in zip(pairs, listed, strict=True):
+            source, target = pair.names[pair.d :][:step], pair.names[pair.k :][:step]
+            tells = len(source) == step and source[0] != target[0] and source[step - 1 :] != target[step - 1 :]
+            eligible.append(tells and items[: step - 1] == source[:-1])
+            follows.append(items[:step] == source)
+        yield who.assign(follows_source=follows, step=step)[eligible]
 
 
 def _listed(task: HaystackTask, prefix: Example, generated: tuple[int, ...]) -> list[str]:
@@ -154,7 +182,7 @@ def _progress_directions(context: Context, layer: int, length: int) -> list[Tens
     """For each of an item's tokens, last first, the directions in which its mean state moves most with the index."""
     examples = context.examples("selection")
     positions = [
-        [max(item[0], item[-1] - back) for item in e.spans["item"] for back in range(length)] for e in examples
+        [max(item[0], item[-1] - back) for item in e.spans[Span.ITEM] for back in range(length)] for e in examples
     ]
     states = read_layers(context.subject, examples, "resid_post", positions, [layer])[layer].unflatten(1, (-1, length))
     present = ~states[:, :, 0, 0].isnan()
@@ -165,6 +193,7 @@ def _identify(pairs: Sequence[Pair]) -> pd.DataFrame:
     return identify([pair.target for pair in pairs]).assign(
         d=[pair.d for pair in pairs],
         k=[pair.k for pair in pairs],
+        direction=["forward" if pair.d > pair.k else "backward" for pair in pairs],
         same_character=[pair.names[pair.d - 1] == pair.names[pair.k - 1] for pair in pairs],
         due=[repr(pair.names[pair.k]) for pair in pairs],
     )

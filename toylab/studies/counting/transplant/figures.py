@@ -1,0 +1,84 @@
+"""The transplant study's figures."""
+
+from collections.abc import Callable, Iterator
+
+from toylab.report import Block, Chart
+from toylab.studies import charts
+from toylab.studies.counting.transplant.answer import ADJACENT, SAME
+from toylab.studies.results import Results
+
+PAIRS = ("all pairs", "same character")
+FOLLOWS = "goes on from the source"
+
+
+def show_transplants(results: Results, cited: Callable[[str, str], str]) -> Iterator[Block]:
+    if groups := results.groups_with("follows_source"):
+        yield _counter(results, groups, cited("transplant_counter", "Counter-state transplants"))
+        yield _directions(results, groups, cited("transplant_directions", "Forward and backward transplants"))
+    if groups := results.groups_with("agreement"):
+        yield _answer(results, groups, cited("transplant_answer", "Answer-state transplants"))
+
+
+def _counter(results: Results, groups: list[str], title: str) -> Chart:
+    kinds = [pairs for pairs in PAIRS if results.groups_with("follows_source", pairs=pairs)]
+    figure, panels = charts.grid(len(groups), len(kinds), height=2.5)
+    for group, row in zip(groups, panels, strict=True):
+        for pairs, axes in zip(kinds, row, strict=True):
+            rows = results.select("follows_source", group=group, pairs=pairs, scope="item")
+            charts.lines(axes, rows, "horizon", "condition")
+            layers = "".join(f", {layer}" for layer in rows["detail"].dropna()[:1])
+            charts.label(axes, f"{group}: {pairs}{layers}", "items generated", FOLLOWS)
+    return Chart(
+        "transplant_counter",
+        title,
+        "How often the trace goes on from the source item, where that differs from going on as before. A transplant "
+        "moves content and progress together. Where both items are the same character, only progress moves.",
+        "transplant_summary.csv",
+        figure,
+    )
+
+
+def _directions(results: Results, groups: list[str], title: str) -> Chart:
+    figure, panels = charts.grid(len(groups), 2, height=2.5)
+    for group, (first, later) in zip(groups, panels, strict=True):
+        rows = results.select("follows_source_by_direction", group=group)
+        if len(rows):
+            rows = rows[rows["condition"] != "clean"]
+            several = rows["scope"].nunique() > 1
+            rows = rows.assign(patch=rows["direction"] + ", " + rows["scope"] if several else rows["direction"])
+        charts.bars(first, rows, "patch", "condition")
+        charts.label(first, f"{group}: the next item", "transplant", FOLLOWS)
+        charts.lines(later, results.select("keeps_following", group=group), "step", "direction")
+        charts.label(later, f"{group}: given that all steps before did", "step after the transplant", FOLLOWS)
+    return Chart(
+        "transplant_directions",
+        title,
+        "A forward transplant skips a needle, and a backward one repeats a needle. On the right are the transplants "
+        "that have followed the source so far, at the steps where the source and the target would differ.",
+        "transplant_summary.csv",
+        figure,
+    )
+
+
+def _answer(results: Results, groups: list[str], title: str) -> Chart:
+    far = bool(results.groups_with("match_apart"))
+    figure, panels = charts.grid(len(groups), 2 + far, height=2.5)
+    for group, row in zip(groups, panels, strict=True):
+        for donor, axes in zip((ADJACENT, SAME), row, strict=False):
+            charts.lines(axes, results.select("agreement", group=group, donor=donor), "layer", "scope")
+            charts.label(axes, f"{group}: donor of the {donor}", "layer", "agreement with the source")
+        if far:
+            rows = results.select("match_apart", group=group)
+            names = [f"{apart:g} apart, {scope}" for apart, scope in zip(rows["apart"], rows["scope"], strict=True)]
+            charts.lines(row[2], rows.assign(patch=names), "layer", "patch")
+            charts.label(row[2], f"{group}: distant donors", "layer", "gives the source's count")
+    return Chart(
+        "transplant_answer",
+        title,
+        "How often the target takes on the source's answer, teacher-forced. The last layer is trivial, as its state "
+        "goes straight to the output; so is, for a one-token answer, any patch from a layer on. Copying all layers so "
+        "far (cumulative) must then equal copying the last of them (state). Attention only shows which block brings "
+        "the answer in. A donor of the same count should bring no agreement.",
+        "transplant_summary.csv",
+        figure,
+    )
