@@ -21,13 +21,21 @@ study:
   dynamics_blocks: 10
   path_score: relative
   sparsity: 0.05
+  labels: null
+  spans: null
+  pairs: 40
 
 # For your own runs.
 run: null
 step: null
 group_by: null
 test_on: null
+plot: null
 export: null
+wandb:
+  mode: disabled
+  project: null
+  entity: null
 
 # For a pretrained model.
 trace: own
@@ -57,6 +65,8 @@ hydra:
         toylab-analyze run=runs/sweep study=heads step=400
         toylab-analyze run=runs/sweep 'group_by=[task.window]' out=by-window
         toylab-analyze run=runs/sweep 'test_on={window:128}' out=longer
+        toylab-analyze run=runs/sweep 'plot=[heads/top_score/T_h]'   a measure against the swept settings
+        toylab-analyze run=runs/sweep/analysis            draw the report again from its tables
         toylab-analyze run=reference/counting out=analysis   the runs that come with toylab
         toylab-analyze run=runs/sweep/thinking-seed1 export=exported
         toylab-analyze hf=qwen3-8b task=needles 'mode=[nonthinking,thinking]' study=behavior

@@ -8,8 +8,10 @@ if TYPE_CHECKING:
     from toylab.errors import UserError
     from toylab.extension import register
     from toylab.jobs.analysis import analyze
+    from toylab.jobs.train import train
     from toylab.studies.common.behavior import evaluate
     from toylab.studies.common.heads import head_scores, plot_heads, rank_heads
+    from toylab.studies.common.probes import plot_probe, probe
     from toylab.studies.views import head_map, view_attention
     from toylab.subject import Add, Edit, Head, Onward, Read, Replace, Subject, zero_heads
     from toylab.tasks.custom import CustomTask, Problem
@@ -22,8 +24,10 @@ _HOMES = {
     "errors": ("UserError",),
     "extension": ("register",),
     "jobs.analysis": ("analyze",),
+    "jobs.train": ("train",),
     "studies.common.behavior": ("evaluate",),
     "studies.common.heads": ("head_scores", "plot_heads", "rank_heads"),
+    "studies.common.probes": ("plot_probe", "probe"),
     "studies.views": ("head_map", "view_attention"),
     "subject": ("Add", "Edit", "Head", "Onward", "Read", "Replace", "Subject", "zero_heads"),
     "tasks.custom": ("CustomTask", "Problem"),

@@ -7,12 +7,14 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from toylab import user_code
 from toylab.config import RunConfig
 from toylab.devices import choose_device
 from toylab.errors import NotMeasurable, UserError
 from toylab.model.decoder import Decoder
-from toylab.runs import RunFolder
+from toylab.runs import RunFolder, locate
 from toylab.settings import parse_settings
 from toylab.studies.study import Context, StudySettings
 from toylab.subject import Condition, Subject
@@ -66,6 +68,16 @@ class Run(TextModel):
     @cached_property
     def subject(self) -> Subject:
         return Subject(ToyBackend(self.model))
+
+    @property
+    def metrics(self) -> pd.DataFrame:
+        """What training logged, by step. A measure is NaN at the steps at which it was not taken."""
+        return pd.DataFrame(self.folder.metrics()).set_index("step")
+
+    @property
+    def untrained(self) -> Subject:
+        """The same model before training, as a baseline."""
+        return Subject(ToyBackend(self._untrained()))
 
     @cached_property
     def text_tokenizer(self) -> Tokenizer:
@@ -163,7 +175,7 @@ class Run(TextModel):
             self.subject,
             self.task,
             settings,
-            untrained=lambda: Subject(ToyBackend(self._untrained())),
+            untrained=lambda: self.untrained,
             checkpoints=checkpoints,
             history=lambda: [row for row in self.folder.metrics() if row["step"] <= self.step],
         )
@@ -267,7 +279,7 @@ def load_run(
     """
     for file in [code] if isinstance(code, str | Path) else code:
         user_code.run_file(Path(file).expanduser())
-    run = Run(RunFolder(Path(path).expanduser()), step, device, mode, test_on)
+    run = Run(RunFolder(locate(path)), step, device, mode, test_on)
     for warning in (*run.warnings, *(f"Using step {run.step}. {reason}" for reason in run.skipped[:1])):
         warnings.warn(warning, stacklevel=2)
     return run

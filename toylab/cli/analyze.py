@@ -6,7 +6,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from toylab.cli.messages import one_line_errors
-from toylab.cli.shell import quote_numeric_paths, run_hydra
+from toylab.cli.shell import run_hydra, tidy_command_line
 from toylab.jobs.analysis import carry_out, prepare
 from toylab.jobs.choices import choices
 from toylab.jobs.overrides import CONF, resolved
@@ -14,7 +14,7 @@ from toylab.jobs.overrides import CONF, resolved
 
 def main() -> None:
     with one_line_errors():
-        quote_numeric_paths()
+        tidy_command_line()
         prepare(sys.argv[1:])
         with choices("analyze", CONF):
             run_hydra("analyze", _job)

@@ -10,13 +10,14 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from toylab.errors import UserError
 from toylab.jobs.choices import choices
 from toylab.jobs.code import load_code
-from toylab.jobs.overrides import CONF, compose, overrides
+from toylab.jobs.mistakes import hydra_errors
+from toylab.jobs.overrides import CONF, compose, overrides, with_quoted_paths
 from toylab.settings import parse_settings
 
 if TYPE_CHECKING:
     from toylab.trained import Run
 
-OF_RUNS = ("run", "step", "group_by", "test_on", "export")
+OF_RUNS = ("run", "step", "group_by", "test_on", "plot", "wandb", "export")
 OF_PRETRAINED = ("hf", "task", "mode", "trace")
 OF_WEIGHTS = (
     "hf.revision",
@@ -29,6 +30,8 @@ OF_WEIGHTS = (
     "hf.chat",
     "device",
 )
+LISTS = ("layers", "windows", "over", "labels", "spans")
+"""Settings of studies for which one value may stand for a list."""
 OF_SERVERS = ("hf.concurrency", "hf.retries", "hf.timeout")
 
 
@@ -52,8 +55,9 @@ def analyze(run: "str | Path | Run | None" = None, overrides: Sequence[str] = ()
         settings = {"run": run.folder.path, "step": run.step} | settings
     typed = [overrides] if isinstance(overrides, str) else overrides
     arguments = [*(f"{key}={_written(value)}" for key, value in settings.items() if value is not None), *typed]
+    arguments = with_quoted_paths(arguments)
     prepare(arguments)
-    with choices("analyze", CONF):
+    with choices("analyze", CONF), hydra_errors("analyze", arguments):
         values = compose("analyze", arguments)
     return carry_out(values, arguments)
 
@@ -85,8 +89,11 @@ def carry_out(composed: Mapping[str, Any], arguments: Sequence[str]) -> Path:
     typed = list(given)
     if isinstance(given.get("mode"), list):  # Hydra merges a list of choices into its last.
         values["mode"] = given["mode"]
-    for key in ("group_by", "mode"):
+    for key in ("group_by", "plot", "mode"):
         values[key] = [values[key]] if isinstance(values[key], str) else values[key]
+    values["study"] = {
+        key: [each] if key in LISTS and isinstance(each, str | int) else each for key, each in values["study"].items()
+    }
     # Each imports what it needs, so that --help and a mistyped key do not wait for torch.
     if values["run"] is not None:
         _refuse(typed, OF_PRETRAINED, "A run has its own model, task and mode")
@@ -100,12 +107,10 @@ def carry_out(composed: Mapping[str, Any], arguments: Sequence[str]) -> Path:
 def _of_runs(values: dict[str, Any], typed: Sequence[str]) -> Path:
     from toylab.jobs import of_runs
 
-    if values["test_on"] is None:
-        del values["test_on"]
     config = parse_settings(of_runs.AnalyzeConfig, values)
     if config.export is None:
         return of_runs.analyze(config)
-    _refuse(typed, ("study", "group_by", "test_on", "out"), "export only writes a model")
+    _refuse(typed, ("study", "group_by", "test_on", "plot", "wandb", "out"), "export only writes a model")
     folder = Path(config.export).expanduser()
     of_runs.export(config, folder)
     return folder

@@ -126,6 +126,11 @@ class Counting(TaskSpec):
 
         return CountingTask(record, settings, mode)
 
+    def _data_like(self, text: str, settings: CountingSettings, mode: Mode, record: Record) -> "TrainingData":
+        from toylab.tasks.counting.data import CountingData
+
+        return CountingData(text, settings, mode, trained=record)
+
     def settings_shown_by(self, record: Record) -> dict[str, Any]:
         rows = record["evaluation"]
         return {
@@ -187,7 +192,7 @@ class Custom(TaskSpec):
 
     custom = True
     text_form = "toylab.tasks.custom.as_text:CustomForm"
-    usual: tuple[str, ...] = ("behavior", "heads", "ablation", "sources")
+    usual: tuple[str, ...] = ("behavior", "heads", "ablation", "sources", "probes")
 
     def __init__(self, name: str, settings: type, about: str) -> None:
         self.name, self.settings, self.about = name, settings, about

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from toylab.errors import UserError
@@ -12,54 +13,98 @@ from toylab.report import Block, Chart, Table
 from toylab.studies import charts
 from toylab.studies.results import Results, Tables
 from toylab.studies.study import Context, Row, Study, identify, measured, stack
-from toylab.subject import Subject
+from toylab.subject import Head, Subject
 from toylab.tasks.example import Example
 from toylab.tasks.task import Task
 
 Measure = Callable[[Subject, Task, Sequence[Example]], Mapping[str, ArrayLike]]
-"""Gives, for each name, an array `[example]` or `[example, layer]`. NaN is no data."""
+"""Gives, for each name, `[example]`, `[example, layer]`, `[example, layer, head]` or `[example, layer, position]`.
+
+NaN is no data. The layers may begin with the embedding, as layer 0.
+"""
 
 
 class CustomStudy(Study):
     def __init__(self, function: Measure) -> None:
         self._function, self._reading = function, " ".join((inspect.getdoc(function) or "").split())
-        self.name = function.__name__
+        self.name = getattr(function, "__name__", repr(function))
         self.title = self.name.replace("_", " ").capitalize()
 
     def measure(self, context: Context) -> Tables:
-        subject, examples, frames = context.subject, context.examples("evaluation"), []
-        who, results = identify(examples), self._function(subject, context.task, examples)
+        subject, examples = context.subject, context.examples("evaluation")
+        results = self._function(subject, context.task, examples)
         if not isinstance(results, Mapping):
             raise UserError(f"{self.name} gave a {type(results).__name__}. Return a dictionary of arrays by name.")
-        for name, given in results.items():
+        cells = stack([self._cells(str(name), given, len(examples), subject) for name, given in results.items()])
+        if cells.empty:
+            raise UserError(f"{self.name} gave no numbers. Return a dictionary of arrays by name.")
+        who = identify(examples).rename(columns=lambda label: f"label_{label}" if label in cells else label)
+        return {f"{self.name}.csv": who.iloc[cells.pop("example")].reset_index(drop=True).join(cells)}
+
+    def _cells(self, name: str, given: ArrayLike, examples: int, subject: Subject) -> pd.DataFrame:
+        """A row for each number, with its example's index and its place in the model."""
+        try:
             values = np.asarray(given, dtype=float)
-            if values.shape == (len(examples),):
-                frames.append(who.assign(measure=name, layer=np.nan, value=values))
-            elif values.shape == (len(examples), len(subject.layers)):
-                frames += [
-                    who.assign(measure=name, layer=layer, value=values[:, layer - 1]) for layer in subject.layers
-                ]
-            else:
-                raise UserError(
-                    f"'{name}' of {self.name} has the shape {values.shape}. Give one number for each of the "
-                    f"{len(examples)} examples, or one for each of those and of the {len(subject.layers)} layers."
-                )
-        return {f"{self.name}.csv": stack(frames)}
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise UserError(f"'{name}' of {self.name} is no array of numbers ({error}). Pad it with NaN.") from None
+        layers = len(subject.layers)
+        fits = values.ndim == 1 or (values.ndim in (2, 3) and values.shape[1] in (layers, layers + 1))
+        if not fits or len(values) != examples:
+            raise UserError(
+                f"'{name}' of {self.name} has the shape {values.shape}. Give [example], [example, layer], "
+                f"[example, layer, head] or [example, layer, position], for {examples} examples and {layers} layers."
+            )
+        axes: dict[str, Sequence[float]] = {
+            "layer": range(layers + 1)[-values.shape[1] :] if values.ndim > 1 else [np.nan]
+        }
+        if values.ndim == 3:
+            per_head = values.shape[2] == len(subject.heads) // layers and "position" not in name
+            axes |= {"head": range(1, values.shape[2] + 1)} if per_head else {"position": range(values.shape[2])}
+        places = pd.MultiIndex.from_product([*axes.values(), range(examples)], names=[*axes, "example"])
+        cells = places.to_frame(index=False).assign(value=np.moveaxis(values, 0, -1).ravel())
+        cells.insert(0, "measure", name)
+        return cells
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         for table in tables.values():
-            for (name, layer), rows in table.groupby(["measure", "layer"], sort=False, dropna=False):
-                yield measured(name, bootstrap_mean(rows["value"], rows["block"]), layer=layer)
+            keys = [column for column in table.loc[:, "measure":] if column != "value"]
+            for place, rows in table.groupby(keys, sort=False, dropna=False):
+                at = dict(zip(keys, place, strict=True))
+                if pd.notna(head := at.pop("head", None)):
+                    at["head"] = str(Head(int(at["layer"]), int(head)))
+                yield measured(at.pop("measure"), bootstrap_mean(rows["value"], rows["block"]), **at)
 
     def show(self, results: Results) -> Iterator[Block]:
-        file, layered = f"{self.name}_summary.csv", results.pooled["layer"].notna()
-        if not layered.all():
-            yield Table(
-                self.title, charts.readable(results.pooled[~layered], ["group", "measure"]), file, self._reading
-            )
-        if curves := list(results.pooled[layered].groupby("measure", sort=False)):
+        pooled, file = results.pooled, f"{self.name}_summary.csv"
+        by_position = pooled["position"].notna() if "position" in pooled else pd.Series(False, pooled.index)
+        if len(single := pooled[pooled["layer"].isna()]):
+            yield Table(self.title, charts.readable(single, ["group", "measure"]), file, self._reading)
+        if curves := list(pooled[pooled["layer"].notna() & ~by_position].groupby("measure", sort=False)):
             figure, (panels,) = charts.grid(1, len(curves))
             for (name, rows), axes in zip(curves, panels, strict=True):
                 charts.lines(axes, rows, "layer", share=False)
                 charts.label(axes, name, "layer")
             yield Chart(self.name, self.title, self._reading, file, figure)
+        if by_position.any():
+            yield self._maps(pooled[by_position], "position", "group", self._reading, file)
+        if "head" in results.by_run:
+            first = results.by_run["run"].isin([run.name for run in results.first_runs()])
+            rows = results.by_run[first].dropna(subset="head")
+            rows = rows.assign(head=rows["head"].str.partition("H")[2].astype(int))
+            reading = f"{self._reading} Heads differ between seeds, so each group's first run is shown."
+            yield self._maps(rows, "head", "run", reading.strip(), f"{self.name}_by_run.csv")
+
+    def _maps(self, rows: pd.DataFrame, across: str, of: str, reading: str, file: str) -> Chart:
+        """A heat map for each measure and each group or run."""
+        measures, models = rows["measure"].unique(), rows[of].unique()
+        figure, panels = charts.grid(len(measures), len(models))
+        for measure, line in zip(measures, panels, strict=True):
+            own = rows[rows["measure"] == measure].astype({"layer": int, across: int})
+            for model, axes in zip(models, line, strict=True):
+                cells = own[own[of] == model].pivot(index="layer", columns=across, values="value")
+                if cells.empty:
+                    axes.remove()
+                    continue
+                charts.heatmap(axes, cells, numbers=True, quantity=measure, signed=bool((own["value"] < 0).any()))
+                charts.label(axes, f"{measure}\n{model}")
+        return Chart(f"{self.name}_{across}s", f"{self.title}, by layer and {across}", reading, file, figure)

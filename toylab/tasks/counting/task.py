@@ -75,7 +75,7 @@ class CountingTask:
         if not in_form or not window or list(tokens[start + len(window) :][:1]) not in ([], [self.opening]):
             return None
         count = sum(token in query for token in window)
-        if not 1 <= count <= self.layout.task.max_count:  # There is no output that could be right.
+        if not 1 <= count <= self.layout.task.max_count:  # The layout has no room for the right output.
             prompt = [*tokens[: start + len(window)], THINK if self.layout.mode == "thinking" else ANS]
             return replace(self._example(prompt, len(window), TYPED, 0), labels={"count": count})
         padded = window + [BOS] * (self.layout.task.max_count - len(window))  # Rendering needs room for every item.

@@ -84,7 +84,7 @@ class CustomTask:
     """Draws the held-out problems and any fixed training set, which so stay the same in a sweep over `seed`."""
     examples: Annotated[int, Field(ge=10, le=MOST_EXAMPLES)] = 1000
     """The most problems in the evaluation split. The selection split has a fifth as many."""
-    training_examples: Annotated[int, Field(ge=1, le=MOST_TRAINING_EXAMPLES)] | None = None
+    training_examples: Annotated[int, Field(ge=1, le=MOST_TRAINING_EXAMPLES)] | None = field(default=None, kw_only=True)
     """Train again and again on just so many different problems. By default, every batch is drawn afresh."""
 
     def tokens(self) -> Iterable[str]:

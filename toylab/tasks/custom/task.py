@@ -3,13 +3,16 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
 from toylab.tasks.custom import CustomTask, Problem
 from toylab.tasks.custom.data import TAGS, parts_of
+from toylab.tasks.custom.pairs import custom_contrasts
 from toylab.tasks.custom.problems import Problems
 from toylab.tasks.example import AnyExample, Example
+from toylab.tasks.pairs import Contrast
 from toylab.tasks.spans import Span
 from toylab.tasks.tagged import LETTERS, tagged_spans
 from toylab.tasks.task import SPLITS, TYPED, Decoding, Mode, Score, Split
@@ -46,7 +49,7 @@ class StoredCustomTask:
 
     def example(self, problem: Problem) -> CustomExample:
         """Any problem of the task as an example, with its gold output."""
-        return replace(self._example(Problems(self.settings).checked(problem), TYPED), group=0)
+        return replace(self._example(self._problems.checked(problem), TYPED), group=0)
 
     def with_output(self, example: AnyExample, output: Sequence[int]) -> AnyExample:
         tokens, start = example.tokens[: example.prompt_length] + tuple(output), example.prompt_length - 1
@@ -67,6 +70,9 @@ class StoredCustomTask:
     def spell(self, tokens: Sequence[int]) -> list[str]:
         return self._tokenizer.pieces(tokens)
 
+    def contrasts(self, split: Split, count: int) -> Sequence[Contrast]:
+        return custom_contrasts(self, split, count)
+
     def posed(self, tokens: Sequence[int], text: str) -> Example | None:
         """The answer is known only if the prompt is one of the held-out problems."""
         prompt = (BOS, *takewhile(lambda token: token >= len(TAGS), tokens[1:]))
@@ -78,6 +84,10 @@ class StoredCustomTask:
         assert self.opening is not None
         spans: dict[str, list[range]] = {Span.PASSAGE: [range(1, len(prompt))]}
         return self.with_output(Example((*prompt, self.opening), len(prompt) + 1, spans, {}, 0), ())
+
+    @cached_property
+    def _problems(self) -> Problems:
+        return Problems(self.settings)
 
     def _words(self, example: Example, name: str) -> list[list[str]]:
         return [self.vocabulary.spell(example.tokens[span.start : span.stop]) for span in example.spans[name]]

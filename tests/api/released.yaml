@@ -1,0 +1,732 @@
+# What version 0.1.0 (commit 682c79d) offers, as that commit's own code reported it. Never change an entry.
+commands: {toylab-train: 'toylab.cli.train:main', toylab-analyze: 'toylab.cli.analyze:main'}
+settings:
+  train task=boxes experiment=quick:
+    seed: 1234
+    out: null
+    resume: null
+    init_from: null
+    code: null
+    train.steps: 3000
+    train.lm_steps: 0
+    train.loss_weights.trace: 1
+    train.loss_weights.answer: 1
+    train.batch_size: 32
+    train.accumulation: 1
+    train.checkpoints: 10
+    train.checkpoint_spacing: linear
+    train.evaluations: 10
+    train.eval_blocks: 10
+    train.track: []
+    train.log_every: 20
+    train.device: auto
+    train.precision: auto
+    train.compile: auto
+    train.threads: null
+    wandb.mode: offline
+    wandb.project: toylab
+    wandb.entity: null
+    mode: thinking
+    task.name: boxes
+    task.boxes: 4
+    task.objects: 20
+    task.max_objects: 3
+    task.mean_objects: 1
+    task.operations: 3
+    task.kinds: [put, remove, move]
+    task.shuffled: 1
+    task.curriculum: 0.2
+    task.scenarios: []
+    task.seed: 21234
+    task.worlds: 2000
+    task.examples: 1500
+    task.trials: 100
+    task.prompt: completion
+    task.path: null
+    experiment: quick
+    model.layers: 4
+    model.heads: 4
+    model.width: 64
+    model.mlp_ratio: 2
+    model.rope_base: 1000
+    model.max_positions: 1024
+    model.qk_norm: true
+    model.init_std: 0.06
+    model.lookback_heads: 3
+    optim.lr: 0.007
+    optim.muon_lr: 0.01
+    optim.beta1: 0.9
+    optim.beta2: 0.95
+    optim.eps: 1.0e-08
+    optim.weight_decay: 0.01
+    optim.clip: 1.0
+    optim.warmup_steps: 100
+  train task=boxes experiment=smoke:
+    seed: 1234
+    out: null
+    resume: null
+    init_from: null
+    code: null
+    train.steps: 60
+    train.lm_steps: 0
+    train.loss_weights.trace: 1
+    train.loss_weights.answer: 1
+    train.batch_size: 16
+    train.accumulation: 1
+    train.checkpoints: 3
+    train.checkpoint_spacing: linear
+    train.evaluations: 3
+    train.eval_blocks: 10
+    train.track: []
+    train.log_every: 10
+    train.device: auto
+    train.precision: auto
+    train.compile: auto
+    train.threads: null
+    wandb.mode: offline
+    wandb.project: toylab
+    wandb.entity: null
+    mode: thinking
+    task.name: boxes
+    task.boxes: 3
+    task.objects: 12
+    task.max_objects: 3
+    task.mean_objects: 1
+    task.operations: 2
+    task.kinds: [put, remove, move]
+    task.shuffled: 0.5
+    task.curriculum: 0
+    task.scenarios: []
+    task.seed: 21234
+    task.worlds: 100
+    task.examples: 100
+    task.trials: 10
+    task.prompt: completion
+    task.path: null
+    experiment: smoke
+    model.layers: 2
+    model.heads: 4
+    model.width: 32
+    model.mlp_ratio: 2
+    model.rope_base: 1000
+    model.max_positions: 1024
+    model.qk_norm: true
+    model.init_std: 0.06
+    model.lookback_heads: 0
+    optim.lr: 0.007
+    optim.muon_lr: 0.01
+    optim.beta1: 0.9
+    optim.beta2: 0.95
+    optim.eps: 1.0e-08
+    optim.weight_decay: 0.01
+    optim.clip: 1.0
+    optim.warmup_steps: 10
+  train task=counting experiment=laptop:
+    seed: 1234
+    out: null
+    resume: null
+    init_from: null
+    code: null
+    train.steps: 9000
+    train.lm_steps: 0
+    train.loss_weights.count: 8
+    train.loss_weights.marker: 4
+    train.loss_weights.structure: 16
+    train.batch_size: 16
+    train.accumulation: 1
+    train.checkpoints: 10
+    train.checkpoint_spacing: linear
+    train.evaluations: 10
+    train.eval_blocks: 10
+    train.track: [heads, geometry]
+    train.log_every: 20
+    train.device: auto
+    train.precision: auto
+    train.compile: auto
+    train.threads: null
+    wandb.mode: offline
+    wandb.project: toylab
+    wandb.entity: null
+    mode: thinking
+    task.name: counting
+    task.window: 96
+    task.min_count: 1
+    task.max_count: 10
+    task.set_size: 3
+    task.pool_size: 100
+    task.permute: true
+    task.trace: paper
+    task.seed: 21234
+    task.selection_blocks: 20
+    task.evaluation_blocks: 100
+    task.curriculum: 0.1
+    experiment: laptop
+    corpus.name: letters
+    corpus.path: null
+    model.layers: 4
+    model.heads: 3
+    model.width: 96
+    model.mlp_ratio: 2
+    model.rope_base: 1000
+    model.max_positions: 1024
+    model.qk_norm: true
+    model.init_std: 0.06
+    model.lookback_heads: 3
+    optim.lr: 0.005
+    optim.muon_lr: 0.007
+    optim.beta1: 0.9
+    optim.beta2: 0.95
+    optim.eps: 1.0e-08
+    optim.weight_decay: 0.01
+    optim.clip: 1.0
+    optim.warmup_steps: 100
+  train task=counting experiment=paper:
+    seed: 1234
+    out: null
+    resume: null
+    init_from: null
+    code: null
+    train.steps: 10000
+    train.lm_steps: 1500
+    train.loss_weights.count: 8
+    train.loss_weights.marker: 8
+    train.loss_weights.structure: 16
+    train.batch_size: 128
+    train.accumulation: 1
+    train.checkpoints: 100
+    train.checkpoint_spacing: linear
+    train.evaluations: 20
+    train.eval_blocks: 10
+    train.track: [heads, geometry]
+    train.log_every: 10
+    train.device: auto
+    train.precision: auto
+    train.compile: auto
+    train.threads: null
+    wandb.mode: offline
+    wandb.project: toylab
+    wandb.entity: null
+    mode: thinking
+    task.name: counting
+    task.window: 256
+    task.min_count: 1
+    task.max_count: 10
+    task.set_size: 3
+    task.pool_size: 100
+    task.permute: true
+    task.trace: paper
+    task.seed: 21234
+    task.selection_blocks: 20
+    task.evaluation_blocks: 10
+    task.curriculum: 0
+    experiment: paper
+    corpus.name: shakespeare
+    corpus.path: null
+    model.layers: 4
+    model.heads: 8
+    model.width: 512
+    model.mlp_ratio: 4
+    model.rope_base: 10000
+    model.max_positions: 384
+    model.qk_norm: false
+    model.init_std: 0.02
+    model.lookback_heads: 0
+    optim.lr: 0.0003
+    optim.muon_lr: null
+    optim.beta1: 0.9
+    optim.beta2: 0.999
+    optim.eps: 1.0e-08
+    optim.weight_decay: 0.01
+    optim.clip: 1.0
+    optim.warmup_steps: 500
+  train task=counting experiment=quick:
+    seed: 1234
+    out: null
+    resume: null
+    init_from: null
+    code: null
+    train.steps: 7000
+    train.lm_steps: 0
+    train.loss_weights.count: 8
+    train.loss_weights.marker: 4
+    train.loss_weights.structure: 16
+    train.batch_size: 16
+    train.accumulation: 1
+    train.checkpoints: 10
+    train.checkpoint_spacing: linear
+    train.evaluations: 10
+    train.eval_blocks: 10
+    train.track: [heads, geometry]
+    train.log_every: 20
+    train.device: auto
+    train.precision: auto
+    train.compile: auto
+    train.threads: null
+    wandb.mode: offline
+    wandb.project: toylab
+    wandb.entity: null
+    mode: thinking
+    task.name: counting
+    task.window: 96
+    task.min_count: 1
+    task.max_count: 10
+    task.set_size: 3
+    task.pool_size: 100
+    task.permute: true
+    task.trace: paper
+    task.seed: 21234
+    task.selection_blocks: 20
+    task.evaluation_blocks: 100
+    task.curriculum: 0.15
+    experiment: quick
+    corpus.name: letters
+    corpus.path: null
+    model.layers: 3
+    model.heads: 3
+    model.width: 96
+    model.mlp_ratio: 2
+    model.rope_base: 1000
+    model.max_positions: 1024
+    model.qk_norm: true
+    model.init_std: 0.06
+    model.lookback_heads: 0
+    optim.lr: 0.005
+    optim.muon_lr: 0.007
+    optim.beta1: 0.9
+    optim.beta2: 0.95
+    optim.eps: 1.0e-08
+    optim.weight_decay: 0.01
+    optim.clip: 1.0
+    optim.warmup_steps: 100
+  train task=counting experiment=smoke:
+    seed: 1234
+    out: null
+    resume: null
+    init_from: null
+    code: null
+    train.steps: 60
+    train.lm_steps: 10
+    train.loss_weights.count: 8
+    train.loss_weights.marker: 8
+    train.loss_weights.structure: 16
+    train.batch_size: 16
+    train.accumulation: 1
+    train.checkpoints: 6
+    train.checkpoint_spacing: linear
+    train.evaluations: 3
+    train.eval_blocks: 10
+    train.track: [heads, geometry]
+    train.log_every: 10
+    train.device: auto
+    train.precision: auto
+    train.compile: auto
+    train.threads: null
+    wandb.mode: offline
+    wandb.project: toylab
+    wandb.entity: null
+    mode: thinking
+    task.name: counting
+    task.window: 24
+    task.min_count: 1
+    task.max_count: 5
+    task.set_size: 3
+    task.pool_size: 20
+    task.permute: true
+    task.trace: paper
+    task.seed: 21234
+    task.selection_blocks: 10
+    task.evaluation_blocks: 10
+    task.curriculum: 0
+    experiment: smoke
+    corpus.name: letters
+    corpus.path: null
+    model.layers: 2
+    model.heads: 4
+    model.width: 32
+    model.mlp_ratio: 2
+    model.rope_base: 1000
+    model.max_positions: 1024
+    model.qk_norm: true
+    model.init_std: 0.06
+    model.lookback_heads: 0
+    optim.lr: 0.007
+    optim.muon_lr: 0.01
+    optim.beta1: 0.9
+    optim.beta2: 0.95
+    optim.eps: 1.0e-08
+    optim.weight_decay: 0.01
+    optim.clip: 1.0
+    optim.warmup_steps: 10
+  train task=hops experiment=quick:
+    seed: 1234
+    out: null
+    resume: null
+    init_from: null
+    code: null
+    train.steps: 1500
+    train.lm_steps: 0
+    train.loss_weights.trace: 1
+    train.loss_weights.answer: 1
+    train.batch_size: 32
+    train.accumulation: 1
+    train.checkpoints: 10
+    train.checkpoint_spacing: linear
+    train.evaluations: 10
+    train.eval_blocks: 10
+    train.track: []
+    train.log_every: 10
+    train.device: auto
+    train.precision: auto
+    train.compile: auto
+    train.threads: null
+    wandb.mode: offline
+    wandb.project: toylab
+    wandb.entity: null
+    mode: thinking
+    task.name: hops
+    task.seed: 21234
+    task.examples: 1000
+    task.symbols: 8
+    task.hops: 3
+    experiment: quick
+    model.layers: 3
+    model.heads: 3
+    model.width: 96
+    model.mlp_ratio: 2
+    model.rope_base: 1000
+    model.max_positions: 1024
+    model.qk_norm: true
+    model.init_std: 0.06
+    model.lookback_heads: 0
+    optim.lr: 0.005
+    optim.muon_lr: 0.007
+    optim.beta1: 0.9
+    optim.beta2: 0.95
+    optim.eps: 1.0e-08
+    optim.weight_decay: 0.01
+    optim.clip: 1.0
+    optim.warmup_steps: 100
+  train task=hops experiment=smoke:
+    seed: 1234
+    out: null
+    resume: null
+    init_from: null
+    code: null
+    train.steps: 60
+    train.lm_steps: 0
+    train.loss_weights.trace: 1
+    train.loss_weights.answer: 1
+    train.batch_size: 16
+    train.accumulation: 1
+    train.checkpoints: 3
+    train.checkpoint_spacing: linear
+    train.evaluations: 3
+    train.eval_blocks: 10
+    train.track: []
+    train.log_every: 10
+    train.device: auto
+    train.precision: auto
+    train.compile: auto
+    train.threads: null
+    wandb.mode: offline
+    wandb.project: toylab
+    wandb.entity: null
+    mode: thinking
+    task.name: hops
+    task.seed: 21234
+    task.examples: 1000
+    task.symbols: 8
+    task.hops: 3
+    experiment: smoke
+    model.layers: 2
+    model.heads: 4
+    model.width: 32
+    model.mlp_ratio: 2
+    model.rope_base: 1000
+    model.max_positions: 1024
+    model.qk_norm: true
+    model.init_std: 0.06
+    model.lookback_heads: 0
+    optim.lr: 0.007
+    optim.muon_lr: 0.01
+    optim.beta1: 0.9
+    optim.beta2: 0.95
+    optim.eps: 1.0e-08
+    optim.weight_decay: 0.01
+    optim.clip: 1.0
+    optim.warmup_steps: 10
+  train experiment=quick model=boxes: {model.layers: 4, model.heads: 4, model.width: 64, model.mlp_ratio: 2, model.rope_base: 1000,
+    model.max_positions: 1024, model.qk_norm: true, model.init_std: 0.06, model.lookback_heads: 3}
+  train experiment=quick model=laptop: {model.layers: 4, model.heads: 3, model.width: 96, model.mlp_ratio: 2, model.rope_base: 1000,
+    model.max_positions: 1024, model.qk_norm: true, model.init_std: 0.06, model.lookback_heads: 3}
+  train experiment=quick model=paper: {model.layers: 4, model.heads: 8, model.width: 512, model.mlp_ratio: 4, model.rope_base: 10000,
+    model.max_positions: 384, model.qk_norm: false, model.init_std: 0.02, model.lookback_heads: 0}
+  train experiment=quick model=quick: {model.layers: 3, model.heads: 3, model.width: 96, model.mlp_ratio: 2, model.rope_base: 1000,
+    model.max_positions: 1024, model.qk_norm: true, model.init_std: 0.06, model.lookback_heads: 0}
+  train experiment=quick model=smoke: {model.layers: 2, model.heads: 4, model.width: 32, model.mlp_ratio: 2, model.rope_base: 1000,
+    model.max_positions: 1024, model.qk_norm: true, model.init_std: 0.06, model.lookback_heads: 0}
+  train experiment=quick optim=boxes: {optim.lr: 0.007, optim.muon_lr: 0.01, optim.beta1: 0.9, optim.beta2: 0.95, optim.eps: 1.0e-08,
+    optim.weight_decay: 0.01, optim.clip: 1.0, optim.warmup_steps: 100}
+  train experiment=quick optim=paper: {optim.lr: 0.0003, optim.muon_lr: null, optim.beta1: 0.9, optim.beta2: 0.999, optim.eps: 1.0e-08,
+    optim.weight_decay: 0.01, optim.clip: 1.0, optim.warmup_steps: 500}
+  train experiment=quick optim=quick: {optim.lr: 0.005, optim.muon_lr: 0.007, optim.beta1: 0.9, optim.beta2: 0.95, optim.eps: 1.0e-08,
+    optim.weight_decay: 0.01, optim.clip: 1.0, optim.warmup_steps: 100}
+  train experiment=quick optim=smoke: {optim.lr: 0.007, optim.muon_lr: 0.01, optim.beta1: 0.9, optim.beta2: 0.95, optim.eps: 1.0e-08,
+    optim.weight_decay: 0.01, optim.clip: 1.0, optim.warmup_steps: 10}
+  train experiment=quick corpus=letters: {corpus.name: letters, corpus.path: null}
+  train experiment=quick corpus=shakespeare: {corpus.name: shakespeare, corpus.path: null}
+  train experiment=quick mode=nonthinking: {mode: nonthinking}
+  analyze:
+    out: null
+    device: auto
+    code: null
+    study.blocks: 30
+    study.controls: 10
+    study.heads: null
+    study.layers: null
+    study.windows: null
+    study.over: null
+    study.dynamics_blocks: 10
+    study.path_score: relative
+    study.sparsity: 0.05
+    study.name: all
+    run: null
+    step: null
+    group_by: null
+    export: null
+    trace: own
+    hf.name: null
+    hf.revision: null
+    hf.dtype: auto
+    hf.device_map: null
+    hf.quantize: null
+    hf.yarn: null
+    hf.max_positions: null
+    hf.memory_mb: 4096
+    hf.chat: true
+    hf.reference_tokenizer: null
+    hf.thinking.name: null
+    hf.thinking.system: null
+    hf.thinking.off_system: null
+    hf.thinking.prompted: false
+    hf.thinking.temperature: 0
+    hf.thinking.top_k: null
+    hf.thinking.top_p: 1
+    hf.url: null
+    hf.concurrency: 8
+    hf.retries: 5
+    hf.timeout: 600
+    task.name: needles
+    task.haystack: null
+    task.lengths: [1000]
+    task.counts: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10]
+    task.seeds: 30
+    task.question: count
+    task.domain: city
+    task.cue: true
+    task.found: false
+    task.max_tokens: null
+    mode: nonthinking
+  analyze task=boxes:
+    task.name: boxes
+    task.boxes: 7
+    task.objects: 100
+    task.max_objects: 3
+    task.mean_objects: 1
+    task.operations: 12
+    task.kinds: [put, remove, move]
+    task.shuffled: 0
+    task.curriculum: 0
+    task.scenarios: []
+    task.seed: 21234
+    task.worlds: 5000
+    task.examples: 5000
+    task.trials: 100
+    task.prompt: completion
+    task.path: null
+  analyze mode=thinking: {mode: thinking}
+  analyze mode=bullet: {mode: bullet}
+  analyze hf=codellama-13b: {hf.name: codellama/CodeLlama-13b-hf, hf.chat: false}
+  analyze hf=gemma2-2b: {hf.name: google/gemma-2-2b, hf.chat: false}
+  analyze hf=gemma4-12b: {hf.name: google/gemma-4-12B-it, hf.reference_tokenizer: Qwen/Qwen3-8B, hf.thinking.temperature: 1.0,
+    hf.thinking.top_k: 64, hf.thinking.top_p: 0.95}
+  analyze hf=gemma4-26b-a4b: {hf.name: google/gemma-4-26B-A4B-it, hf.reference_tokenizer: Qwen/Qwen3-8B, hf.thinking.temperature: 1.0,
+    hf.thinking.top_k: 64, hf.thinking.top_p: 0.95}
+  analyze hf=gemma4-31b: {hf.name: google/gemma-4-31B-it, hf.reference_tokenizer: Qwen/Qwen3-8B, hf.thinking.temperature: 1.0,
+    hf.thinking.top_k: 64, hf.thinking.top_p: 0.95}
+  analyze hf=gemma4-e4b: {hf.name: google/gemma-4-E4B-it, hf.reference_tokenizer: Qwen/Qwen3-8B, hf.thinking.temperature: 1.0,
+    hf.thinking.top_k: 64, hf.thinking.top_p: 0.95}
+  analyze hf=glm4-9b: {hf.name: zai-org/GLM-4-9B-0414, hf.reference_tokenizer: Qwen/Qwen3-8B, hf.thinking.name: zai-org/GLM-Z1-9B-0414,
+    hf.thinking.temperature: 0.6, hf.thinking.top_k: 40, hf.thinking.top_p: 0.95}
+  analyze hf=gpt2: {hf.name: openai-community/gpt2, hf.chat: false}
+  analyze hf=ministral3-8b: {hf.name: mistralai/Ministral-3-8B-Instruct-2512, hf.reference_tokenizer: Qwen/Qwen3-8B, hf.thinking.name: mistralai/Ministral-3-8B-Reasoning-2512,
+    hf.thinking.temperature: 0.7, hf.thinking.top_p: 0.95}
+  analyze hf=nemotron-9b: {hf.name: nvidia/NVIDIA-Nemotron-Nano-9B-v2, hf.reference_tokenizer: Qwen/Qwen3-8B, hf.thinking.system: /think,
+    hf.thinking.off_system: /no_think, hf.thinking.temperature: 0.6, hf.thinking.top_p: 0.95}
+  analyze hf=nemotron3-4b: {hf.name: nvidia/NVIDIA-Nemotron-3-Nano-4B-BF16, hf.reference_tokenizer: Qwen/Qwen3-8B, hf.thinking.temperature: 1.0,
+    hf.thinking.top_p: 0.95}
+  analyze hf=qwen3-14b: {hf.name: Qwen/Qwen3-14B, hf.reference_tokenizer: Qwen/Qwen3-8B, hf.thinking.temperature: 0.6, hf.thinking.top_k: 20,
+    hf.thinking.top_p: 0.95}
+  analyze hf=qwen3-32b: {hf.name: Qwen/Qwen3-32B, hf.reference_tokenizer: Qwen/Qwen3-8B, hf.thinking.temperature: 0.6, hf.thinking.top_k: 20,
+    hf.thinking.top_p: 0.95}
+  analyze hf=qwen3-4b: {hf.name: Qwen/Qwen3-4B, hf.reference_tokenizer: Qwen/Qwen3-8B, hf.thinking.temperature: 0.6, hf.thinking.top_k: 20,
+    hf.thinking.top_p: 0.95}
+  analyze hf=qwen3-8b: {hf.name: Qwen/Qwen3-8B, hf.reference_tokenizer: Qwen/Qwen3-8B, hf.thinking.temperature: 0.6, hf.thinking.top_k: 20,
+    hf.thinking.top_p: 0.95}
+  analyze hf=smollm2: {hf.name: HuggingFaceTB/SmolLM2-135M-Instruct, hf.thinking.prompted: true}
+studies:
+  counting: [learning, behavior, heads, geometry, ablation, sources, transplant, restoration, steering, removal, serial, dynamics]
+  needles: [learning, behavior, laws, heads, geometry, ablation, sources, transplant, restoration, steering, removal, serial,
+    transfer, dynamics]
+  boxes: [learning, behavior, state_probes, tag_probes, circuit, subspace, rank_shift, erase, failures, dynamics]
+claims:
+  counting: [Thinking counts better than Non-thinking, Thinking counts reliably, Non-thinking develops broad retrieval, Broad
+      retrieval is shallow, Thinking develops targeted retrieval, Targeted retrieval is deep, Thinking develops successor-like
+      attention, The final count is easier to decode with Thinking, Thinking separates the final count better than the running
+      index, Broad heads matter to the answer, Targeted heads matter to the next needle, The successor-like head matters to
+      the count, The next needle is read from the prompt, The next needle depends on the trace, The answer is read from the
+      trace, The answer does not need the prompt's needles, A counter state steers the trace, It does so beyond a random push,
+    'A late answer state carries the answer, with Thinking', 'A late answer state carries the answer, without Thinking', Successor-like
+      attention comes before targeted retrieval, The count is decodable before it can be generated, Running-index decoding
+      falls late in training]
+  boxes: [Operations on a box make it harder to track, The first token is right more often than the whole answer, The last
+      token holds the queried box's state, It does not hold the state of all boxes, An operation's box does not hold that
+      box's state, No layer holds the prior state better than the final one, An object's token carries its tag, A box's token
+      carries the tag, The box's tag fades in later operations, Tags do not accumulate across phrases, Four groups of heads
+      fetch a described object, Four groups of heads fetch a put object, The two circuits share more of A and B than of C
+      and D, The last token carries the object's place in the story, The subspace of a described object's place serves a put
+      one, The subspace of a put object's place serves a described one, REMOVE suppresses its object in the queried box, It
+      does so when another box is queried, 'Without the remove tag on its token, a removed object returns', So does an object
+      that was moved out, The remove tag on the box's token is idle, 'Without the exist tag on the box''s token, a put object
+      is lost', A REMOVE from the wrong box loses the object, Removing one of two namesakes loses the other, An object that
+      is removed and put back is lost, Nulling the remove tag repairs the first, Nulling the remove tag repairs the second]
+exports:
+  toylab.Add: [site, where, layer, value, heads=None]
+  toylab.CustomTask: [name='', seed=21234, examples=1000]
+  toylab.Head: [layer, head]
+  toylab.Onward: [start, after=None]
+  toylab.Problem: [prompt, answer, trace=(), needles=(), spans=<factory>, labels=<factory>]
+  toylab.Read: [site, where, layer=0, onto=None]
+  toylab.Replace: [site, where, layer, value, heads=None]
+  toylab.UserError: null
+  toylab.evaluate: [subject, task, examples, edits=()]
+  toylab.head_scores: [subject, examples, edits=()]
+  toylab.load_run: [path, step=None, device='auto']
+  toylab.plot_heads: [scores, score]
+  toylab.rank_heads: [scores, score]
+  toylab.register: [definition]
+  toylab.zero_heads: [heads, where]
+  pretrained_bridge.export_run: [run, folder]
+  toylab.Subject.run: [examples, reads, edits=()]
+  toylab.Subject.run_each: [examples, reads, conditions]
+  toylab.Subject.generate: [examples, decoding, edits=()]
+  toylab.Subject.generate_each: [examples, decoding, conditions]
+  toylab.Subject.score_each: [examples, continuations, conditions]
+  toylab.Subject.unembed: [states]
+  toylab.Example.positions: [name]
+  toylab.Example.outside: [name, excluded]
+  toylab.Example.ends: [name]
+  toylab.Example.through: [position]
+  toylab.Example.prompt: []
+tables:
+  counting:
+    learning:
+      tables:
+        learning.csv: [step, evaluated, accuracy, exact_trace, teacher_forced/train_loss, teacher_forced/validation_loss]
+      estimates: [measure, step, value, low, high, n, region]
+      measures: [accuracy, exact_trace, teacher_forced_loss]
+    behavior:
+      tables:
+        behavior.csv: [block, count, input, answer, valid, correct, exact_trace, error_missed, error_repeated, error_invented,
+          error_miscounted, error_malformed]
+        behavior_outputs.jsonl: [block, count, input, answer, valid, correct, exact_trace, error_missed, error_repeated, error_invented,
+          error_miscounted, error_malformed, gold, output]
+        behavior_windows.csv: [block, count, input, answer, valid, correct, exact_trace, error_missed, error_repeated, error_invented,
+          error_miscounted, error_malformed, window]
+      estimates: [measure, value, low, high, n, count, kind, window]
+      measures: [accuracy, exact_trace, accuracy_by_count, error, accuracy_by_window]
+    heads:
+      tables:
+        heads.csv: [block, count, input, score, layer, head, value, chance]
+        heads_selection.csv: [block, count, input, score, layer, head, value, chance]
+        heads_attention.jsonl: [label, tokens, queries, marked, heads, weights]
+      estimates: [measure, score, head, value, low, high, n, detail]
+      measures: [score, top_score, chance, over_twice_chance, shallow_minus_deep]
+    geometry:
+      tables:
+        geometry.csv: [block, count, input, position, label, target, layer, probe, prediction, shuffled, position_only, untrained]
+        geometry_selection.csv: [target, layer, cross_validated, chosen]
+        geometry_pca.csv: [block, count, input, position, label, target, layer, pc1, pc2, pc3, explained]
+        geometry_noise.csv: [target, layer, label, value, low, high, n]
+      estimates: [measure, target, layer, value, low, high, n, probe, readout, detail, label]
+      measures: [cross_validated, by_layer, gain_by_layer, chosen_layer, gain, relative_noise]
+    ablation:
+      tables:
+        ablation_repair.csv: [block, input, removed, clean, ablated, score, k]
+        ablation_successor.csv: [block, count, input, answer, valid, correct, exact_trace, error_missed, error_repeated, error_invented,
+          error_miscounted, error_malformed, role, heads]
+      estimates: [measure, k, part, value, low, high, n, role, outcome, detail]
+      measures: [repair, successor, successor_effect]
+    sources:
+      tables:
+        sources.csv: [block, count, input, due, prediction, valid, correct, source, role, tokens_blocked, assay]
+      estimates: [measure, assay, source, role, value, low, high, n, detail]
+      measures: [accuracy, wrong, invalid, effect]
+    transplant:
+      tables:
+        transplant_selection.csv: [block, count, input, d, k, same_character, due, layer, shift]
+        transplant_counter.csv: [block, count, input, d, k, same_character, due, follows_source, follows_target, layer, scope,
+          condition, replicate, horizon]
+        transplant_answer.csv: [block, count, input, prediction, valid, correct, source_count, both_correct, source_prediction,
+          donor, scope, layer, agrees, donor_block, layers_above]
+      estimates: [measure, pairs, scope, horizon, condition, detail, value, low, high, n]
+      measures: [follows_source, counter_effect, late_effect]
+    dynamics:
+      tables:
+        dynamics.csv: [measure, value, low, high, n, count, kind, study, step, score, head, detail, target, layer, probe,
+          readout]
+      estimates: [measure, value, low, high, n, count, kind, study, step, score, head, detail, target, layer, probe, readout,
+        of]
+      measures: [accuracy, exact_trace, accuracy_by_count, error, score, top_score, chance, over_twice_chance, shallow_minus_deep,
+        cross_validated, by_layer, chosen_layer, ncc_at_final_layer, lag]
+  boxes:
+    learning:
+      tables:
+        learning.csv: [step, evaluated, accuracy, exact_trace, teacher_forced/train_loss, teacher_forced/validation_loss]
+      estimates: [measure, step, value, low, high, n, region]
+      measures: [accuracy, exact_trace, teacher_forced_loss]
+    behavior:
+      tables:
+        behavior.csv: [block, input, operations, local_operations, local_puts, local_removes, local_moves, size, answer, valid,
+          correct, exact_trace, error_missed, error_extra, error_malformed, present, claimed, hits, first_token, top_k, logit,
+          rank, only]
+        behavior_outputs.jsonl: [block, input, operations, local_operations, local_puts, local_removes, local_moves, size,
+          answer, valid, correct, exact_trace, error_missed, error_extra, error_malformed, gold, output, present, claimed,
+          hits, first_token, top_k, logit, rank, only]
+      estimates: [measure, value, low, high, n, kind, operations]
+      measures: [accuracy, precision, recall, first_token, top_k, logit, rank, accuracy_if_not_empty, exact_trace, error,
+        accuracy_by_operations, precision_by_operations, recall_by_operations, first_token_by_operations, top_k_by_operations,
+        logit_by_operations, rank_by_operations, accuracy_by_kind, precision_by_kind, recall_by_kind, first_token_by_kind,
+        top_k_by_kind, logit_by_kind, rank_by_kind, cost_of_operations, first_token_lead]
+    rank_shift:
+      tables: {}
+      estimates: []
+      measures: []
+    dynamics:
+      tables:
+        dynamics.csv: [measure, value, low, high, n, kind, operations, study, step]
+      estimates: [measure, value, low, high, n, kind, operations, study, step]
+      measures: [accuracy, precision, recall, accuracy_if_not_empty, exact_trace, error, accuracy_by_operations, precision_by_operations,
+        recall_by_operations, accuracy_by_kind, precision_by_kind, recall_by_kind, cost_of_operations]
+files:
+  behavior.csv: [run, block, count, input, answer, valid, correct, exact_trace, error_missed, error_repeated, error_invented,
+    error_miscounted, error_malformed]
+  behavior_by_run.csv: [run, measure, value, low, high, n, count, kind, window]
+  behavior_summary.csv: [group, measure, count, kind, window, value, low, high, n, runs, detail]
+  behavior_windows.csv: [run, block, count, input, answer, valid, correct, exact_trace, error_missed, error_repeated, error_invented,
+    error_miscounted, error_malformed, window]
+  claims.csv: [variant, claim, paper, rule, value, low, high, verdict, remark]
+results:
+  evaluate: [block, count, input, answer, valid, correct, exact_trace, error_missed, error_repeated, error_invented, error_miscounted,
+    error_malformed]
+  head_scores: [block, count, input, score, layer, head, value, chance]
