@@ -20,9 +20,6 @@ def tidy_command_line() -> None:
     sys.argv[1:] = [*with_quoted_paths(settings, is_sweep()), *options]
 
 
-quote_numeric_paths = tidy_command_line
-
-
 def _is_setting(argument: str) -> bool:
     return not argument.startswith("-") and ("=" in argument or argument.startswith("~"))
 
