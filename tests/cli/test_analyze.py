@@ -251,6 +251,8 @@ def test_a_report_is_drawn_again_from_its_tables_when_the_run_is_gone(run, tmp_p
     analyze(f"run={run}", "study=heads", f"out={tmp_path / 'kept'}")
     before = text_of(tmp_path / "kept")
     shutil.rmtree(run)
+    for hidden in tmp_path.glob("kept/.*"):  # As after cp kept/* elsewhere.
+        hidden.unlink()
     monkeypatch.setattr(Heads, "title", "Another caption")
     analyze(f"run={tmp_path / 'kept'}")
     assert text_of(tmp_path / "kept") == before.replace("Attention heads", "Another caption") != before

@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeInt
 from toylab.config import CIRCUMSTANCES
 from toylab.devices import choose_device, keep_freed_memory
 from toylab.errors import UserError, unknown_name
-from toylab.jobs.grouping import CODE, Found, comparable, compared_keys, distinct
+from toylab.jobs.grouping import CODE, FINAL, Found, comparable, compared_keys, distinct
 from toylab.jobs.progress import Bar
 from toylab.jobs.provenance import fingerprint
 from toylab.jobs.report import measure_and_report, warn
@@ -158,7 +158,16 @@ def _doubts(run: Run, name: str) -> list[str]:
         doubts.append(
             f"{name} has not finished training ({status}): it is at step {run.step} of {run.config.train.steps}."
         )
+    if _summary(run.folder).get("mastered_at", True) is None:
+        doubts.append(f"{name} ended before it had mastered the last level of its curriculum.")
     return doubts
+
+
+def _summary(folder: RunFolder) -> dict[str, Any]:
+    """Only a finished run has one, and no study depends on it."""
+    with suppress(UserError):
+        return folder.summary()
+    return {}
 
 
 def _found(run: Run, name: str) -> Found:
@@ -192,7 +201,8 @@ def _case(run: Found, keys: Sequence[str], config: AnalyzeConfig, opened: Opened
 
     label = RunLabel(run.name, run.mode, values["seed"], variant)
     facts = _facts(run) | {key: str(value) for key, value in tested.items()}
-    return Case(label, open_context, facts, settings=values, is_small=True)
+    ended = {"final_step": run.step} if values["step"] == FINAL else {}
+    return Case(label, open_context, facts, settings=values | ended, is_small=True)
 
 
 def _facts(run: Found) -> dict[str, str]:
@@ -217,9 +227,8 @@ def _facts(run: Found) -> dict[str, str]:
 def _history(run: Found) -> list[Row]:
     """What training logged of this mode up to the step, and then a row for each level that it had `mastered`."""
     rows = run.folder.metrics()
-    with suppress(UserError):  # Only a finished run has a summary, and only the table of levels needs it.
-        for level in run.folder.summary().get("mastered") or ():
-            rows.append({"mastered" if key == "level" else key: value for key, value in level.items()})
+    for level in _summary(run.folder).get("mastered") or ():
+        rows.append({"mastered" if key == "level" else key: value for key, value in level.items()})
     other = "nonthinking/" if run.mode == "thinking" else "thinking/"
     return [
         {key.removeprefix(f"{run.mode}/"): value for key, value in row.items() if not key.startswith(other)}

@@ -13,9 +13,10 @@ from toylab.jobs.report import check_folder, draw, warn
 from toylab.runs import analysis_folder
 from toylab.studies import worked_example
 from toylab.studies.description import Description, RunFacts
+from toylab.studies.own_files import DESCRIPTION
 from toylab.studies.registry import suite_of
 from toylab.studies.results import RunLabel
-from toylab.studies.store import DESCRIPTION, Store
+from toylab.studies.store import Store
 from toylab.studies.study import stack
 
 JOINED = "joined"
@@ -62,7 +63,9 @@ def report_stored(root: Path, out: Path | None = None, plot: Sequence[str] | Non
     else:
         description = first.description if is_source else _copy(first, store)
     if unknown := stored.keys() - {worked_example.NAME, *(study.name for study in studies)}:
-        warn(f"The stored study {', '.join(sorted(unknown))} cannot be drawn without its file. Pass it as code=FILE.py.")
+        warn(
+            f"The stored study {', '.join(sorted(unknown))} cannot be drawn without its file. Pass it as code=FILE.py."
+        )
     for warning in description.warnings:
         warn(warning)
     return draw(store, description if plot is None else replace(description, plot=[*plot]), studies)
@@ -86,7 +89,9 @@ def _sources(root: Path) -> list[Source]:
         if twin := next((source for source in sources if source.description.records == description.records), None):
             warn(f"{folder} is a copy of {twin.store.folder}, and is counted once.")
             continue
-        sources.append(Source(description.model if by_model else folder.relative_to(root).as_posix(), store, description))
+        sources.append(
+            Source(description.model if by_model else folder.relative_to(root).as_posix(), store, description)
+        )
     return sources
 
 

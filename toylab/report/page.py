@@ -2,6 +2,7 @@
 
 import io
 import multiprocessing
+import signal
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -59,8 +60,13 @@ def _draw_all(figures: Sequence[Figure], workers: int) -> list[tuple[bytes, str]
     workers = min(workers, len(figures) // 2, MOST_WORKERS)
     if workers < 2 or sys.platform != "linux" or multiprocessing.current_process().daemon:
         return list(map(_drawn, figures))
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _INHERITED.extend, (figures,)) as pool:
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (figures,)) as pool:
         return list(pool.map(_drawn_in_worker, range(len(figures))))
+
+
+def _start_worker(figures: Sequence[Figure]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to report.
+    _INHERITED.extend(figures)
 
 
 def _drawn_in_worker(index: int) -> tuple[bytes, str]:

@@ -1,21 +1,28 @@
 """Writes into a folder that may hold a user's files too, and never loses one of those."""
 
 import json
+import re
 import zlib
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
+
+import filelock
 
 from toylab.errors import UserError
 from toylab.files import write_atomically
 
 LEDGER = ".toylab-files.json"
 """The checksum of each file that an analysis wrote here: None where it is not known."""
-FIRST_LINES = {"report.html": b"default-src 'none'; img-src data:;", "claims.csv": b"variant,claim,paper,rule,"}
-"""What toylab 0.1, which kept no ledger, wrote near the top of these files."""
+DESCRIPTION = "analysis.json"
+"""All that the report needs beside the tables."""
+# Every release has written these near the top of its report and of its claims.
+REPORT_MARK = b"default-src 'none'; img-src data:;"
+CLAIMS_HEADING = b"variant,claim,paper,rule,"
 
 
 @dataclass(frozen=True)
@@ -36,23 +43,23 @@ class OwnFiles:
 
     def write(self, files: Mapping[str, bytes]) -> None:
         self.check_free(files)
-        ledger = self._ledger()
-        for name in files:
-            self._spare_if_changed(name, ledger.get(name))
-        # Entered first, so that a file is still known as ours after a crash.
-        self._save(ledger | dict.fromkeys(files))
-        for name, contents in files.items():
-            write_atomically(self.folder / name, contents)
-        self._save(ledger | {name: zlib.crc32(contents) for name, contents in files.items()})
+        with self._locked_ledger() as ledger:
+            for name in files:
+                self._spare_if_changed(name, ledger.get(name))
+            # Entered first, so that a file is still known as ours after a crash.
+            self._save(ledger | dict.fromkeys(files))
+            for name, contents in files.items():
+                write_atomically(self.folder / name, contents)
+            self._save(ledger | {name: zlib.crc32(contents) for name, contents in files.items()})
 
     def remove(self, names: Iterable[str]) -> None:
         """Delete those of these files that an analysis wrote."""
-        ledger = self._ledger()
-        if ours := [name for name in names if name in ledger and Path(name).name == name]:
-            for name in ours:
-                self._spare_if_changed(name, ledger.pop(name))
-                (self.folder / name).unlink(missing_ok=True)
-            self._save(ledger)
+        with self._locked_ledger() as ledger:
+            if ours := [name for name in names if name in ledger and Path(name).name == name]:
+                for name in ours:
+                    self._spare_if_changed(name, ledger.pop(name))
+                    (self.folder / name).unlink(missing_ok=True)
+                self._save(ledger)
 
     def checksum(self, name: str) -> int | None:
         path = self.folder / name
@@ -69,23 +76,44 @@ class OwnFiles:
     def _ledger(self) -> dict[str, int | None]:
         return read_record(self.folder / LEDGER) or self._written_without_ledger()
 
+    @contextmanager
+    def _locked_ledger(self) -> Iterator[dict[str, int | None]]:
+        """Two commands may run their studies into one folder."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(self.folder / f"{LEDGER}.lock"):
+            yield self._ledger()
+
     def _save(self, ledger: Mapping[str, int | None]) -> None:
         write_atomically(self.folder / LEDGER, json.dumps(ledger))
 
     def _written_without_ledger(self) -> dict[str, int | None]:
-        """The files that the studies' own records vouch for, and those that were made from them."""
-        ledger: dict[str, int | None] = {}
-        for path in self.folder.glob(".*.json"):
-            if (record := read_record(path)).keys() >= {"fingerprint", "tables"}:
-                study = path.stem.removeprefix(".")
-                made = [f"{study}_summary.csv", *(["geometry_probes.csv"] if study == "geometry" else [])]
+        """In a folder of toylab 0.1, or one copied without its hidden files: what the other records vouch for."""
+        records = {path.stem.removeprefix("."): read_record(path) for path in self.folder.glob(".*.json")}
+        made = self._linked_from_our_report()
+        if (description := read_record(self.folder / DESCRIPTION)).keys() >= {"task", "runs", "records"}:
+            records = description["records"] | records
+            made += [DESCRIPTION, "runs.csv", "claims.csv", "claims_by_seed.csv", "across_models.csv"]
+        tables = {}
+        for study, record in records.items():
+            if "fingerprint" in record and record.get("tables"):
+                tables |= record["tables"]
+                made += [f"{study}_summary.csv", *(["geometry_probes.csv"] if study == "geometry" else [])]
                 made += [f"figures/{figure.name}" for figure in self.folder.glob(f"figures/{study}*.pdf")]
-                ledger |= {name: None for name in made if record["tables"]} | record["tables"]
-        for name, line in FIRST_LINES.items():
-            with suppress(OSError):
-                if line in (self.folder / name).read_bytes()[:1000]:
-                    ledger[name] = None
+        if self._start_of("claims.csv").startswith(CLAIMS_HEADING):
+            made.append("claims.csv")
+        ledger = dict.fromkeys(made) | tables
         return {name: checksum for name, checksum in ledger.items() if (self.folder / name).exists()}
+
+    def _linked_from_our_report(self) -> list[str]:
+        if REPORT_MARK not in self._start_of("report.html"):
+            return []
+        page = (self.folder / "report.html").read_text("utf-8", errors="replace")
+        return ["report.html", *map(unquote, re.findall(r'<a class="file" href="([^"]+)"', page))]
+
+    def _start_of(self, name: str) -> bytes:
+        with suppress(OSError), (self.folder / name).open("rb") as file:
+            return file.read(1000)
+        return b""
 
 
 def read_record(path: Path) -> dict[str, Any]:

@@ -13,12 +13,10 @@ from typing import Any
 import pandas as pd
 
 from toylab.files import write_atomically
-from toylab.studies.own_files import OwnFiles, read_record
+from toylab.studies.own_files import DESCRIPTION, OwnFiles, read_record
 from toylab.studies.results import Results, RunLabel, Tables
 from toylab.studies.study import Part
 
-DESCRIPTION = "analysis.json"
-"""All that the report needs beside the tables."""
 FORMULA = re.compile(r"(?!'*[+-]?\d+\.?\d*(e[+-]?\d+)?\Z)'*\s*[=+\-@]")
 """Text that a spreadsheet would compute, or that looks like the guarded form of such text. A number is neither."""
 TEXT_COLUMNS = dict.fromkeys(["run", "detail"], str)

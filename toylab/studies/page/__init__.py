@@ -9,9 +9,10 @@ from toylab.report import Block, Note, Section, Table, write_report
 from toylab.report.palette import shared_palette
 from toylab.studies import charts, worked_example
 from toylab.studies.description import Description
+from toylab.studies.own_files import DESCRIPTION
 from toylab.studies.page import claims, models, opening, sweep
 from toylab.studies.results import Results, Tables
-from toylab.studies.store import DESCRIPTION, Store, summary_file
+from toylab.studies.store import Store, summary_file
 from toylab.studies.study import Study
 from toylab.studies.verdicts import judge_studies
 
