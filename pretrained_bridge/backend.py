@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from toylab.errors import NotMeasurable
+from pretrained_bridge.parts import parts_of
 from toylab.model import AttentionRule, Hook
 from toylab.subject.backend import skipping
 from toylab.subject.parts import Parts
@@ -118,7 +118,7 @@ class TransformersBackend:
             self._run(tokens, positions, partial(self._attend, hook, sites))
 
     def parts(self) -> Parts:
-        raise NotMeasurable("The parts of a pretrained model cannot be run on their own.")
+        return parts_of(self, self._final_norm)
 
     def _run(self, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> None:
         with attention_implementation(self.config, IMPLEMENTATION):

@@ -5,6 +5,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from toylab.circuits import (
+        Circuit,
+        attribute_logits,
+        find_circuit,
+        head_tables,
+        logit_lens,
+        patch_heads,
+        patch_layers,
+        patch_paths,
+        plot_attribution,
+        plot_circuit,
+        plot_head_tables,
+        plot_logit_lens,
+        plot_patching,
+    )
     from toylab.errors import UserError
     from toylab.extension import register
     from toylab.jobs.analysis import analyze
@@ -21,6 +36,11 @@ if TYPE_CHECKING:
     from toylab.trained import Run, load_run
 
 _HOMES = {
+    "circuits": (
+        *("Circuit", "find_circuit", "plot_circuit"),
+        *("patch_heads", "patch_layers", "patch_paths", "plot_patching"),
+        *("attribute_logits", "head_tables", "logit_lens", "plot_attribution", "plot_head_tables", "plot_logit_lens"),
+    ),
     "errors": ("UserError",),
     "extension": ("register",),
     "jobs.analysis": ("analyze",),

@@ -16,6 +16,7 @@ COMMON = {
     "heads": "toylab.studies.common.heads:Heads",
     "ablation": "toylab.studies.common.ablation:Ablation",
     "sources": "toylab.studies.common.sources:Sources",
+    "discovery": "toylab.studies.common.discovery:Discovery",
     "probes": "toylab.studies.common.probes:Probes",
 }
 """The studies that run on any task which has their spans."""

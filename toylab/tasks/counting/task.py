@@ -10,11 +10,13 @@ import torch
 
 from toylab.errors import NotMeasurable
 from toylab.tasks.counting.layout import Inputs, Layout
+from toylab.tasks.counting.pairs import counting_contrasts
 from toylab.tasks.counting.scoring import find_spans, score_output
 from toylab.tasks.counting.settings import CountingSettings
 from toylab.tasks.counting.vocabulary import ANS, COUNT_CHAR, END_THINK, SEP, THINK, CountingVocabulary
 from toylab.tasks.example import Example
 from toylab.tasks.haystack import Budgets, background
+from toylab.tasks.pairs import Contrast
 from toylab.tasks.spans import Span
 from toylab.tasks.task import SPLITS, TYPED, Decoding, Mode, Score, Split
 from toylab.tasks.vocabulary import BOS, EOS
@@ -63,6 +65,9 @@ class CountingTask:
 
     def spell(self, tokens: Sequence[int]) -> list[str]:
         return self.vocabulary.spell(tokens)
+
+    def contrasts(self, split: Split, count: int) -> list[Contrast]:
+        return counting_contrasts(self, split, count)
 
     def gaps(self, example: Example) -> list[int]:
         """The fillers before each item of a jittered trace, and after the last."""

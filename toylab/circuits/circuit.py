@@ -1,0 +1,133 @@
+"""A circuit, with the evidence for it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import pandas as pd
+import torch
+
+from toylab.circuits.edge_patching import EdgePatcher
+from toylab.circuits.graph import HEAD, Edge
+from toylab.circuits.pairs import Pairs, TokenIds, partition, require_a_difference
+from toylab.circuits.recording import Recording, parts_of, require_memory
+from toylab.circuits.trials import FOUND, circuit_trials, share, trial_table
+from toylab.methods.intervals import NO_DATA, Estimate
+from toylab.subject import Head, Subject
+from toylab.tasks.example import Example
+
+NODE_COLUMNS = (
+    *("node", "layer", "kind", "head", "span", "effect", "low", "high", "role", "attends_to", "attention"),
+    *("B_h", "T_h", "previous_token", "duplicate_token", "induction", "own_token", "direct", "copies", "promotes"),
+)
+EDGE_COLUMNS = ("sender", "receiver", "input", "estimate", "effect", "kept")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Circuit:
+    """What `find_circuit` found. Printed, it sums itself up. If there is no circuit, it is false and has a `reason`.
+
+    Attributes:
+        nodes: A row for each head or MLP at a span, the most important first. `effect` is the faithfulness that the
+            circuit loses without it on the held-out pairs. Heads have a `role`, and the scores behind it.
+        edges: A row for each edge that real patching tried on the search's pairs, with its `estimate`, its real
+            `effect`, and whether it was `kept`.
+        trials: The metric of each held-out pair under each trial: the circuit, its controls, and its knock-out.
+        example: The tokens of the first held-out pair, with their spans.
+        possible_nodes: How many nodes lie on any path from a changed token to the logits.
+
+    >>> import toylab
+    >>> run = toylab.load_run("reference/counting/thinking")
+    >>> pairs = run.task.contrasts("selection", 6)[-1]
+    >>> circuit = toylab.find_circuit(run.subject, *pairs.columns, spans=pairs.spans, controls=0)
+    >>> len(circuit.heads) <= len(circuit.nodes) < circuit.possible_nodes
+    True
+    """
+
+    nodes: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=NODE_COLUMNS))
+    edges: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=EDGE_COLUMNS))
+    trials: pd.DataFrame = field(default_factory=pd.DataFrame)
+    example: pd.DataFrame = field(default_factory=pd.DataFrame)
+    possible_nodes: int = 0
+    reason: str = ""
+    spans: Sequence[str] = ()
+    kept: Sequence[Edge] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.kept)
+
+    @property
+    def heads(self) -> list[Head]:
+        """The most important first, whether they work for the answer or against it."""
+        rows = self.nodes[self.nodes["kind"] == HEAD]
+        weights = rows["effect"].abs().groupby([rows["layer"], rows["head"]]).sum()
+        return [
+            Head(int(layer), int(head)) for layer, head in weights.sort_values(ascending=False, kind="stable").index
+        ]
+
+    @property
+    def faithfulness(self) -> float:
+        """On the held-out pairs: 0 is the corrupted run, and 1 the whole model. NaN if there is no circuit."""
+        return self._estimate().value
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of `faithfulness`."""
+        estimate = self._estimate()
+        return estimate.low, estimate.high
+
+    @property
+    def curve(self) -> pd.DataFrame:
+        """The faithfulness of each kind of trial at each number of nodes, as `value`, `low` and `high`."""
+        return curve_of(self.trials)
+
+    @property
+    def agreement(self) -> float:
+        """Pearson's correlation between the edges' estimates and their real effects."""
+        return agreement_of(self.edges)
+
+    @torch.no_grad()
+    def test(
+        self, subject: Subject, clean: Sequence[Example], corrupted: Sequence[Example], right: TokenIds, wrong: TokenIds
+    ) -> pd.DataFrame:
+        """Run the circuit, and the circuit without each node, on other pairs or in another checkpoint of the model.
+
+        Args:
+            subject, clean, corrupted, right, wrong: As for `find_circuit`. The examples need the same spans.
+
+        Returns:
+            Rows like those of `trials`.
+        """
+        pairs = Pairs.checked(subject, clean, corrupted, right, wrong)
+        parts, places = parts_of(subject), partition(pairs.clean, self.spans)
+        require_memory(subject, parts, pairs, len(places))
+        recording = Recording.of(subject, parts, pairs, places)
+        require_a_difference(recording.ends[0] - recording.ends[1])
+        return trial_table(pairs, recording, list(circuit_trials(EdgePatcher(recording), self.kept)))
+
+    def __repr__(self) -> str:
+        if not self:
+            return f"No circuit. {self.reason}"
+        low, high = self.interval
+        interval = "" if math.isnan(low) else f" [{low:.2f}, {high:.2f}]"
+        table = self.nodes[["node", "effect", "role"]].fillna({"role": ""})
+        return (
+            f"A circuit of {len(self.nodes)} of {self.possible_nodes} nodes and {len(self.kept)} edges, with "
+            f"faithfulness {self.faithfulness:.2f}{interval} on {self.trials['pair'].nunique()} held-out pairs.\n"
+            + (table.to_string(index=False, max_rows=40, float_format="{:.2f}".format) if len(table) else "")
+        )
+
+    def _estimate(self) -> Estimate:
+        return share(self.trials[self.trials["trial"] == FOUND]) if self else NO_DATA
+
+
+def curve_of(trials: pd.DataFrame) -> pd.DataFrame:
+    kinds = trials.groupby(["trial", "nodes"], sort=False) if len(trials) else ()
+    rows = [{"trial": trial, "nodes": nodes, **vars(share(its))} for (trial, nodes), its in kinds]
+    return pd.DataFrame(rows, columns=["trial", "nodes", "value", "low", "high", "n"])
+
+
+def agreement_of(edges: pd.DataFrame, method: str = "pearson") -> float:
+    """NaN for fewer than three edges, or if either side is constant."""
+    sides = edges[["estimate", "effect"]].astype(float)
+    return float(sides.corr(method, min_periods=3).loc["estimate", "effect"])

@@ -1,0 +1,201 @@
+"""From aligned pairs to a tested circuit."""
+
+import math
+from collections.abc import Mapping, Sequence
+from random import Random
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from toylab.circuits.attribution import rank_edges, with_everything_kept
+from toylab.circuits.circuit import EDGE_COLUMNS, NODE_COLUMNS, Circuit
+from toylab.circuits.edge_patching import EdgePatcher
+from toylab.circuits.graph import HEAD, Edge, nodes_of
+from toylab.circuits.pairs import (
+    Pairs,
+    Places,
+    TokenIds,
+    Unpatchable,
+    partition,
+    require_a_difference,
+    span_order,
+    spelled,
+)
+from toylab.circuits.recording import Recording, parts_of, require_memory
+from toylab.circuits.roles import describe_heads
+from toylab.circuits.search import MOST_EDGES, Pruned, first_faithful, prune
+from toylab.circuits.trials import circuit_trials, control_trials, node_effects, trial_table
+from toylab.subject import Subject
+from toylab.tasks.example import Example
+
+MOST_STEPS = MOST_CONTROLS = 1000
+STANDARD_ERRORS = 3
+"""By so many the clean runs must beat the corrupted ones, or there is no behaviour to explain."""
+
+
+@torch.no_grad()
+def find_circuit(
+    subject: Subject,
+    clean: Sequence[Example],
+    corrupted: Sequence[Example],
+    right: TokenIds,
+    wrong: TokenIds,
+    *,
+    spans: Sequence[str] | None = None,
+    held_out: Sequence[int] | None = None,
+    target: float = 0.95,
+    steps: int = 5,
+    controls: int = 5,
+    least_gap: float = 0.5,
+    seed: int = 0,
+) -> Circuit:
+    """Find the heads, MLPs and edges that carry the difference between clean and corrupted inputs to the logits.
+
+    Edges are ranked by attribution patching with integrated gradients, and then verified and pruned by real patching.
+    The metric is the mean logit of the right tokens less that of the wrong ones, after each example's last token.
+
+    Args:
+        subject: The model, toy or pretrained.
+        clean: Examples that end with the token from which the prediction is made.
+        corrupted: For each, an example of as many tokens, after which something else is due.
+        right: For each pair, the token id that is due after the clean example, or several.
+        wrong: For each pair, the token id to compare it with, or several: usually what is due after the corrupted one.
+        spans: The spans at which a head or an MLP is a node of its own, beside `last` and `rest`. A token in several
+            belongs to the first. By default all spans of the clean examples, the shortest first.
+        held_out: The indices of the pairs that the search may not see. By default a random half, in whole groups.
+        target: The search keeps the circuit's faithfulness at least this near to 1, on its own pairs.
+        steps: The number of gradients that each pair adds to the estimates.
+        controls: The number of random circuits of each size. With 0, no control and no knock-out is run.
+        least_gap: If the clean runs beat the corrupted ones by fewer logits, there is no circuit.
+        seed: Decides the held-out pairs and the random circuits.
+
+    Returns:
+        A `Circuit`, with `heads`, `faithfulness`, `nodes` and `edges`. It is empty if the model does not do the task.
+
+    Raises:
+        UserError: Before the search, if the pairs do not align, the metric does not differ, or memory is too small.
+
+    >>> import toylab
+    >>> run = toylab.load_run("reference/counting/thinking")
+    >>> pairs = run.task.contrasts("selection", 6)[-1]
+    >>> circuit = toylab.find_circuit(run.subject, *pairs.columns, spans=pairs.spans, controls=0)
+    >>> circuit.heads[0] in run.subject.heads
+    True
+    """
+    if not (0 < target <= 1 and 1 <= steps <= MOST_STEPS and 0 <= controls <= MOST_CONTROLS):
+        raise Unpatchable(f"Give a target in (0, 1], 1 to {MOST_STEPS} steps, and 0 to {MOST_CONTROLS} controls.")
+    pairs, rng = Pairs.checked(subject, clean, corrupted, right, wrong), Random(seed)
+    spans = span_order(pairs.clean, spans)
+    places, parts = partition(pairs.clean, spans), parts_of(subject)
+    seen, unseen = _split(pairs, held_out, rng)
+    require_memory(subject, parts, pairs, len(places))
+
+    searched = Recording.of(subject, parts, pairs.only(seen), _only(places, seen))
+    with_everything_kept(searched.only(slice(1)))
+    if reason := _nothing_to_explain(searched.ends[0] - searched.ends[1], least_gap):
+        return Circuit(reason=reason)
+    ranked = rank_edges(searched, steps, MOST_EDGES)
+    patcher = EdgePatcher(searched)
+    # Half of the tolerance is left for pruning.
+    pruned = prune(patcher, first_faithful(patcher, ranked, (1 - target) / 2), ranked, 1 - target)
+    if not pruned.edges:
+        return Circuit(reason=f"No set of the {len(ranked):,} strongest edges does better than none.")
+    del patcher, searched
+
+    pairs, places = pairs.only(unseen), _only(places, unseen)
+    tested = Recording.of(subject, parts, pairs, places)
+    require_a_difference(tested.ends[0] - tested.ends[1])
+    patcher = EdgePatcher(tested)
+    trials = list(circuit_trials(patcher, pruned.edges))
+    if controls:
+        trials += control_trials(patcher, pairs, pruned.edges, ranked, controls, rng)
+    table = trial_table(pairs, tested, trials)
+    return Circuit(
+        nodes=_node_table(tested, pairs, places, pruned.edges, table),
+        edges=_edge_table(pruned, ranked),
+        trials=table.assign(pair=table["pair"].map(dict(enumerate(unseen)))),
+        example=_example_table(pairs, places),
+        possible_nodes=len({*tested.graph.nodes(), *nodes_of(pruned.edges)}),
+        spans=spans,
+        kept=pruned.edges,
+    )
+
+
+def _split(pairs: Pairs, held_out: Sequence[int] | None, rng: Random) -> tuple[list[int], list[int]]:
+    """The pairs for the search, and the held-out ones but for any that the search has, either way round."""
+    everyone = range(len(pairs))
+    contents = [frozenset((one.tokens, other.tokens)) for one, other in zip(pairs.clean, pairs.corrupted, strict=True)]
+    if held_out is None:
+        groups = [example.group for example in pairs.clean]
+        units: Sequence[object] = groups if len(set(groups)) > 1 else contents
+        distinct = list(dict.fromkeys(units))
+        drawn = set(rng.sample(distinct, len(distinct) // 2))
+        held_out = [index for index in everyone if units[index] in drawn]
+    if not set(held_out) <= set(everyone):
+        raise Unpatchable(f"held_out must hold indices of pairs, from 0 to {len(pairs) - 1}.")
+    seen = sorted(set(everyone) - set(held_out))
+    known = {contents[index] for index in seen}
+    unseen = [index for index in sorted(set(held_out)) if contents[index] not in known]
+    if not seen or not unseen:
+        raise Unpatchable("The search needs some pairs, and its test needs others. Give more pairs that differ.")
+    return seen, unseen
+
+
+def _only(places: Places, rows: Sequence[int]) -> Places:
+    return {span: [positions[row] for row in rows] for span, positions in places.items()}
+
+
+def _nothing_to_explain(gaps: Float[Tensor, " pair"], least_gap: float) -> str:
+    require_a_difference(gaps)
+    mean = float(gaps.mean())
+    error = float(gaps.std()) / math.sqrt(len(gaps)) if len(gaps) > 1 else 0
+    # A few pairs give no useful standard error, and then it is enough that all agree.
+    if mean >= max(least_gap, 1e-3) and (mean > STANDARD_ERRORS * error or (gaps > 0).all()):
+        return ""
+    return (
+        f"The model does not do this task: the clean inputs favour the right answer by {mean:.2f} logits more than "
+        f"the corrupted ones do, with a standard error of {error:.2f}."
+    )
+
+
+def _node_table(
+    recording: Recording, pairs: Pairs, places: Places, edges: Sequence[Edge], trials: pd.DataFrame
+) -> pd.DataFrame:
+    nodes, effects = nodes_of(edges), node_effects(trials)
+    roles = describe_heads(recording, pairs, places, nodes)
+    rows = [
+        {"node": str(node), **node._asdict(), **vars(effects[str(node)]), **roles.get(node, {})}
+        | {"effect": effects[str(node)].value, "head": node.head if node.kind == HEAD else None}
+        for node in nodes
+    ]
+    table = pd.DataFrame(rows, columns=NODE_COLUMNS).astype({"head": "Int64"})
+    return table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
+
+
+def _edge_table(pruned: Pruned, ranked: Mapping[Edge, float]) -> pd.DataFrame:
+    kept = set(pruned.edges)
+    rows = [
+        (str(edge.sender), str(edge.receiver), edge.input, ranked[edge], effect, edge in kept)
+        for edge, effect in pruned.effects.items()
+    ]
+    table = pd.DataFrame(rows, columns=EDGE_COLUMNS)
+    return table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
+
+
+def _example_table(pairs: Pairs, places: Places) -> pd.DataFrame:
+    """The first pair that has the most spans, and then a row for its answers."""
+    row = max(range(len(pairs)), key=lambda row: sum(bool(positions[row]) for positions in places.values()))
+    clean, corrupted = pairs.clean[row], pairs.corrupted[row]
+    owner = {position: span for span, positions in places.items() for position in positions[row]}
+    tokens, weights = pairs.metric.tokens[row], pairs.metric.weights[row]
+    right, wrong = (", ".join(spelled(clean, tokens[side].tolist())) for side in (weights > 0, weights < 0))
+    return pd.DataFrame(
+        {
+            "position": range(len(clean.tokens) + 1),
+            "span": [*(owner[position] for position in range(len(clean.tokens))), "logits"],
+            "clean": [*spelled(clean, clean.tokens), right],
+            "corrupted": [*spelled(clean, corrupted.tokens), wrong],
+        }
+    )

@@ -1,0 +1,117 @@
+"""Runs a circuit for real: its edges carry what their senders now write, and every other edge its corrupted value.
+
+So a receiver's input is the corrupted run's stream, plus the change in the output of each of its senders. A node
+outside the circuit has no change, and is never computed. A node whose senders are as they were is not computed again.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from toylab.circuits.graph import EMBEDDING, HEAD, Edge, Node, Wiring, wiring_of
+from toylab.circuits.recording import Recording
+
+Stream = Float[Tensor, "token width"]
+Inputs = Mapping[tuple[str, str], tuple["_Change", ...]]
+
+
+class _Change:
+    """What a node adds to the stream beyond its corrupted output. Changes are compared by identity."""
+
+    def __init__(self, amount: Stream) -> None:
+        self.amount = amount
+
+
+class Outcome(NamedTuple):
+    metric: Float[Tensor, " pair"]
+    faithfulness: float
+    memory: dict[object, _Change]
+    """What was computed, by all that it depends on."""
+
+
+class EdgePatcher:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        embedded = recording.clean["resid_post", 0] - recording.corrupted["resid_post", 0]
+        self._embeddings = {
+            Node(0, EMBEDDING, 0, span): _Change(embedded[recording.spans[span].run])
+            for span in recording.graph.changed
+        }
+        self._gains: dict[int, tuple[Tensor | None, Tensor | None]] = {
+            layer: (block.output_gain(recording.clean["z", layer]), block.output_gain(recording.corrupted["z", layer]))
+            for layer, block in recording.parts.blocks.items()
+        }
+        # Heads of one layer often read the same senders.
+        self._normalised = lru_cache(maxsize=2 * len(recording.spans))(self._normalise)
+
+    def run(self, edges: Iterable[Edge], like: Outcome | None = None) -> Outcome:
+        """`like` is the outcome of a similar circuit, whose work is used again."""
+        return self.run_wiring(wiring_of(edges), like)
+
+    @torch.no_grad()
+    def run_wiring(self, wiring: Wiring, like: Outcome | None = None) -> Outcome:
+        recording, changes = self.recording, dict(self._embeddings)
+        earlier, memory = like.memory if like else {}, dict[object, _Change]()
+        metric = recording.ends[1]
+        for node in sorted(wiring):
+            inputs = {
+                inlet: senders
+                for inlet, nodes in wiring[node].items()
+                if (senders := tuple(changes[sender] for sender in nodes if sender in changes))
+            }
+            if not inputs or node.span not in recording.spans:
+                continue
+            if node == recording.graph.logits:
+                (senders,) = inputs.values()
+                metric = recording.score(_plus(recording.final(recording.corrupted), senders)).cpu()
+                continue
+            key = node, tuple(inputs.items())
+            compute = self._head if node.kind == HEAD else self._mlp
+            changes[node] = memory[key] = earlier.get(key) or _Change(compute(node, inputs))
+        return Outcome(metric, recording.share_restored(metric), memory)
+
+    def _mlp(self, node: Node, inputs: Inputs) -> Stream:
+        corrupted, run = self.recording.corrupted, self.recording.spans[node.span].run
+        block, (senders,) = self.recording.parts.blocks[node.layer], inputs.values()
+        assert block.mlp is not None
+        stream = corrupted["resid_post", node.layer - 1][run]
+        if not block.parallel:
+            stream = stream + corrupted["attn_out", node.layer][run]
+        return block.mlp(_plus(stream, senders)) - corrupted["mlp_out", node.layer][run]
+
+    def _head(self, node: Node, inputs: Inputs) -> Stream:
+        recording, layer, one = self.recording, node.layer, slice(node.head - 1, node.head)
+        tokens, block = recording.spans[node.span], recording.parts.blocks[layer]
+        q = recording.corrupted["q", layer][tokens.run, one]
+        seen = {"k": recording.keys[layer][:, :, one].clone(), "v": recording.values[layer][:, :, one].clone()}
+        for (name, span), senders in inputs.items():
+            source = recording.spans[span]
+            projected = block.project(name, self._normalised(layer, span, senders), source.positions, node.head)
+            if name == "q":
+                q = projected
+            else:
+                seen[name][source.pairs, source.positions] = projected
+        k, v = (each[:, : tokens.reach] for each in seen.values())
+        rule = recording.subject.backend.rules[layer]
+        z = tokens.by_token(tokens.queries.attend(rule, tokens.by_pair(q), k, v, node.head))[:, 0]
+        before, weight = recording.corrupted["z", layer][tokens.run, node.head - 1], block.output_weight[node.head - 1]
+        gain, gain_before = self._gains[layer]
+        if gain is None or gain_before is None:
+            return ((z - before).to(weight) @ weight).float()
+        # The norm of the heads' sum is held at its clean scale, so that a head's output depends on no other head.
+        return (z.to(weight) @ weight) * gain[tokens.run] - (before.to(weight) @ weight) * gain_before[tokens.run]
+
+    def _normalise(self, layer: int, span: str, senders: Sequence[_Change]) -> Stream:
+        corrupted = self.recording.corrupted["resid_post", layer - 1][self.recording.spans[span].run]
+        return self.recording.parts.blocks[layer].attention_norm(_plus(corrupted, senders))
+
+
+def _plus(stream: Stream, changes: Sequence[_Change]) -> Stream:
+    total = stream + changes[0].amount
+    for change in changes[1:]:
+        total += change.amount
+    return total

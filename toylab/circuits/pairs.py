@@ -1,0 +1,187 @@
+"""Checks aligned pairs, and defines the one metric of this package: the right tokens' logit less the wrong ones'."""
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from toylab.errors import NotMeasurable, UserError, unknown_name
+from toylab.subject import Condition, Subject
+from toylab.subject.plan import padded
+from toylab.tasks.example import Example
+
+LAST, REST = "last", "rest"
+ROUNDING = 1e-3
+"""A change in logits that is no larger may be rounding."""
+
+TokenIds = Iterable[int | Iterable[int]] | int
+"""For each example one token id or several, or one id for all examples."""
+Places = dict[str, list[list[int]]]
+"""For each span, its positions in each example."""
+
+
+class Unpatchable(UserError, NotMeasurable):
+    """These pairs cannot be patched in this model. A study notes it and goes on."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    """For each example, a weighted sum of a few logits after its last token."""
+
+    tokens: Int[Tensor, "example token"]
+    weights: Float[Tensor, "example token"]
+
+    @classmethod
+    def of(cls, subject: Subject, count: int, right: TokenIds, wrong: TokenIds | None) -> "Metric":
+        """The mean logit of the right tokens, less that of the wrong ones."""
+        rights = _token_ids(subject, "right", right, count)
+        wrongs = [()] * count if wrong is None else _token_ids(subject, "wrong", wrong, count)
+        tokens, weights = [], []
+        for index, (good, bad) in enumerate(zip(rights, wrongs, strict=True)):
+            if set(good) == set(bad):
+                raise Unpatchable(
+                    f"right[{index}] and wrong[{index}] are the same, so the metric cannot differ. Give two answers."
+                )
+            tokens.append([*good, *bad])
+            weights.append([1 / len(good) for _ in good] + [-1 / len(bad) for _ in bad])
+        table = padded(tokens, 0)
+        return cls(table, torch.tensor([row + [0.0] * (table.shape[1] - len(row)) for row in weights]))
+
+    def __getitem__(self, rows: Sequence[int] | slice) -> "Metric":
+        return Metric(self.tokens[rows], self.weights[rows])
+
+    def under(
+        self, subject: Subject, examples: Sequence[Example], conditions: Sequence[Condition]
+    ) -> Float[Tensor, "condition example"]:
+        """Log-probabilities stand in for logits: their common shift cancels between right and wrong."""
+        options = [[[token] for token in row] for row in self.tokens.tolist()]
+        return (subject.score_each(examples, options, conditions) * self.weights).sum(dim=2)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    clean: Sequence[Example]
+    corrupted: Sequence[Example]
+    metric: Metric
+
+    @classmethod
+    def checked(
+        cls, subject: Subject, clean: Sequence[Example], corrupted: Sequence[Example], right: TokenIds, wrong: TokenIds
+    ) -> "Pairs":
+        clean, corrupted = checked_examples(subject, clean), checked_examples(subject, corrupted)
+        if len(clean) != len(corrupted):
+            raise Unpatchable(f"There are {len(clean)} clean examples and {len(corrupted)} corrupted. Pair them up.")
+        for index, (one, other) in enumerate(zip(clean, corrupted, strict=True)):
+            if len(one.tokens) != len(other.tokens):
+                raise Unpatchable(
+                    f"The pairs do not align: clean[{index}] has {len(one.tokens)} tokens, and corrupted[{index}] "
+                    f"has {len(other.tokens)}. Swap words only for words of as many tokens."
+                )
+            if one.tokens == other.tokens:
+                raise Unpatchable(
+                    f"clean[{index}] and corrupted[{index}] are the same, so the metric cannot differ. Change a token."
+                )
+        return cls(clean, corrupted, Metric.of(subject, len(clean), right, wrong))
+
+    def __len__(self) -> int:
+        return len(self.clean)
+
+    def only(self, rows: Sequence[int]) -> "Pairs":
+        return Pairs([self.clean[row] for row in rows], [self.corrupted[row] for row in rows], self.metric[list(rows)])
+
+    def changed(self) -> list[list[int]]:
+        """For each pair, the positions whose tokens differ."""
+        return [
+            [position for position, token in enumerate(one.tokens) if token != other.tokens[position]]
+            for one, other in zip(self.clean, self.corrupted, strict=True)
+        ]
+
+    def identify(self) -> pd.DataFrame:
+        """The columns that begin a table with a row for each pair. If all share one group, each is its own block."""
+        groups = [example.group for example in self.clean]
+        return pd.DataFrame({"pair": range(len(self)), "block": groups if len(set(groups)) > 1 else range(len(self))})
+
+    def ends(self, subject: Subject) -> tuple[Float[Tensor, " pair"], Float[Tensor, " pair"]]:
+        """The metric on the clean inputs and on the corrupted ones."""
+        clean, corrupted = (self.metric.under(subject, each, [[]])[0] for each in (self.clean, self.corrupted))
+        require_a_difference(clean - corrupted)
+        return clean, corrupted
+
+
+def require_a_difference(gaps: Float[Tensor, " pair"]) -> None:
+    if not math.isfinite(gaps.sum()):
+        raise Unpatchable("The model's logits are not finite, so nothing can be patched. Use another checkpoint.")
+    if gaps.abs().max() <= ROUNDING:
+        raise Unpatchable(
+            "The metric does not differ between the clean and the corrupted inputs, so there is nothing to explain. "
+            "Corrupt something that the prediction after the last token depends on."
+        )
+
+
+def checked_examples(subject: Subject, examples: Sequence[Example]) -> list[Example]:
+    if not isinstance(subject, Subject):
+        raise Unpatchable(f"Expected a Subject, such as run.subject or lm.subject, not a {type(subject).__name__}.")
+    if isinstance(examples, Example) or not all(isinstance(example, Example) for example in examples):
+        raise Unpatchable("Expected a list of examples. Make each from text with run.example or lm.example.")
+    if not examples:
+        raise Unpatchable("There are no examples. Give at least one.")
+    return list(examples)
+
+
+def span_order(examples: Sequence[Example], spans: Sequence[str] | None) -> list[str]:
+    """The spans asked for; by default all, the shortest first, so that a needle is not lost in its passage."""
+    known = list(dict.fromkeys(name for example in examples for name in example.spans))
+    if spans is None:
+        return sorted(known, key=lambda name: sum(len(example.positions(name)) for example in examples))
+    names = [spans] if isinstance(spans, str) else list(spans)
+    for name in names:
+        if name not in (*known, LAST, REST):
+            raise Unpatchable(str(unknown_name("span", name, known)))
+    return names
+
+
+def partition(examples: Sequence[Example], spans: Sequence[str] | None = None) -> Places:
+    """Each token in one span: `last`, else the first of `spans` that holds it, else `rest`. Earlier spans go first."""
+    spans = span_order(examples, spans)
+    places: Places = {str(name): [[] for _ in examples] for name in (*spans, REST, LAST)}
+    for row, example in enumerate(examples):
+        owner = {position: name for name in reversed(spans) for position in example.positions(name) if name != LAST}
+        owner[len(example.tokens) - 1] = LAST
+        for position in range(len(example.tokens)):
+            places[owner.get(position, REST)][row].append(position)
+    used = [name for name, rows in places.items() if any(rows)]
+    return {name: places[name] for name in sorted(used, key=lambda name: (name == LAST, _centre(places[name])))}
+
+
+def spelled(example: Example, tokens: Sequence[int]) -> list[str]:
+    """Tokens as text, or their ids if the example does not know its vocabulary."""
+    return example.spell(tokens) if example.spell else [str(token) for token in tokens]
+
+
+def _centre(rows: Sequence[Sequence[int]]) -> float:
+    return sum(map(sum, rows)) / sum(map(len, rows))
+
+
+def _token_ids(subject: Subject, name: str, given: Any, count: int) -> list[tuple[int, ...]]:
+    rows = _plain(given)
+    rows = list(rows) if isinstance(rows, Iterable) else [rows] * count
+    try:
+        ids = [tuple(map(operator.index, row if isinstance(row, Iterable) else [row])) for row in map(_plain, rows)]
+    except TypeError:
+        raise Unpatchable(f"{name} must hold token ids: for each example, an integer or a list of them.") from None
+    if len(ids) != count:
+        raise Unpatchable(f"There are {count} examples, and {name} has {len(ids)} entries. Give one for each.")
+    for index, row in enumerate(ids):
+        if not row or not all(0 <= token < subject.vocabulary_size for token in row):
+            raise Unpatchable(f"{name}[{index}] is {list(row)}. Give ids from 0 to {subject.vocabulary_size - 1}.")
+    return ids
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value

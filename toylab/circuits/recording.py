@@ -1,0 +1,197 @@
+"""Both runs of some pairs, kept for the tokens at which they can differ: those from the first changed one on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import psutil
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from toylab.circuits.graph import Graph
+from toylab.circuits.pairs import LAST, Metric, Pairs, Places, Unpatchable
+from toylab.errors import NotMeasurable
+from toylab.subject import Read, Subject
+from toylab.subject.parts import Parts, Queries
+from toylab.tasks.example import Example
+
+Activations = Mapping[tuple[str, int], Float[Tensor, "token *activation"]]
+"""By site and layer. `resid_post` of layer 0 is the embedding."""
+PerPosition = Float[Tensor, "pair position head dim"]
+
+
+class Tokens:
+    """The tokens of one span, as a run of a recording's tokens. Each has its pair and its position."""
+
+    def __init__(self, run: slice, pairs: Int[Tensor, " token"], positions: Int[Tensor, " token"], count: int) -> None:
+        self.run, self.pairs, self.positions = run, pairs, positions
+        self._slots = torch.arange(len(pairs), device=pairs.device) - torch.searchsorted(pairs, pairs)
+        self._shape = (count, int(self._slots.max()) + 1)
+        self.reach = int(positions.max()) + 1
+        """How many positions they attend over."""
+        self.queries = Queries(self.by_pair(positions), self.reach)
+
+    def by_pair(self, values: Tensor) -> Tensor:
+        """From `[token, ...]` to `[pair, slot, ...]`, padded with zeros."""
+        return values.new_zeros(*self._shape, *values.shape[1:]).index_put((self.pairs, self._slots), values)
+
+    def by_token(self, values: Tensor) -> Tensor:
+        return values[self.pairs, self._slots]
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Tokens are in the order of their spans, and within a span of their pairs. `keys` and `values` are the
+    corrupted run's, at every position.
+    """
+
+    subject: Subject
+    parts: Parts
+    metric: Metric
+    span_names: Sequence[str]
+    table: Int[Tensor, "token 4"]
+    """Each token's span, pair and position, and whether it differs."""
+    clean: Activations
+    corrupted: Activations
+    keys: Mapping[int, PerPosition]
+    values: Mapping[int, PerPosition]
+
+    @classmethod
+    def of(cls, subject: Subject, parts: Parts, pairs: Pairs, places: Places) -> "Recording":
+        changed = pairs.changed()
+        live = [range(first, len(example.tokens)) for (first, *_), example in zip(changed, pairs.clean, strict=True)]
+        table = torch.tensor(
+            [
+                (span, pair, position, position in changed[pair])
+                for span, rows in enumerate(places.values())
+                for pair, positions in enumerate(rows)
+                for position in positions
+                if position in live[pair]
+            ]
+        )
+        picked = table[:, 1], table[:, 2] - torch.tensor([run.start for run in live])[table[:, 1]]
+        everywhere, device = [range(run.stop) for run in live], subject.device
+
+        def read(examples: Sequence[Example], sites: Sequence[str]) -> dict[tuple[str, int], Tensor]:
+            reads = {"resid_post 0": Read("embed", live, 0)}
+            for layer, block in parts.blocks.items():
+                for site in (site for site in sites if site != "mlp_out" or block.mlp):
+                    reads[f"{site} {layer}"] = Read(site, everywhere if site in ("k", "v") else live, layer)
+            readings, found = subject.without_journal().run(examples, reads), {}
+            for name in reads:
+                site, number = name.split()
+                values = readings.pop(name)
+                found[site, int(number)] = (values.nan_to_num_() if site in ("k", "v") else values[picked]).to(device)
+            return found
+
+        clean = read(pairs.clean, ["z", "mlp_out", "resid_post"])
+        corrupted = read(pairs.corrupted, ["q", "k", "v", "z", "attn_out", "mlp_out", "resid_post"])
+        keys, values = ({layer: corrupted.pop((site, layer)) for layer in parts.blocks} for site in ("k", "v"))
+        metric = Metric(pairs.metric.tokens.to(device), pairs.metric.weights.to(device))
+        return cls(subject, parts, metric, list(places), table.to(device), clean, corrupted, keys, values)
+
+    def __len__(self) -> int:
+        return len(self.metric.tokens)
+
+    def only(self, pairs: slice) -> "Recording":
+        first, stop, _ = pairs.indices(len(self))
+        kept = (self.table[:, 1] >= first) & (self.table[:, 1] < stop)
+        table = self.table[kept] - self.table.new_tensor([0, first, 0, 0])
+        clean, corrupted = ({key: each[kept] for key, each in run.items()} for run in (self.clean, self.corrupted))
+        keys, values = ({layer: each[pairs] for layer, each in run.items()} for run in (self.keys, self.values))
+        metric = self.metric[pairs]
+        return Recording(self.subject, self.parts, metric, self.span_names, table, clean, corrupted, keys, values)
+
+    @property
+    def pairs(self) -> Int[Tensor, " token"]:
+        return self.table[:, 1]
+
+    @property
+    def positions(self) -> Int[Tensor, " token"]:
+        return self.table[:, 2]
+
+    @cached_property
+    def spans(self) -> dict[str, Tokens]:
+        """Those that have any tokens here."""
+        counts = torch.bincount(self.table[:, 0], minlength=len(self.span_names)).tolist()
+        spans, start = {}, 0
+        for name, count in zip(self.span_names, counts, strict=True):
+            run, start = slice(start, start + count), start + count
+            if count:
+                spans[name] = Tokens(run, self.pairs[run].contiguous(), self.positions[run].contiguous(), len(self))
+        return spans
+
+    @cached_property
+    def graph(self) -> Graph:
+        def ends(tokens: Tokens, which: str, absent: int) -> Tensor:
+            none = tokens.positions.new_full((len(self),), absent)
+            return none.scatter_reduce(0, tokens.pairs, tokens.positions, which)
+
+        firsts = {name: ends(tokens, "amin", int(self.positions.max()) + 1) for name, tokens in self.spans.items()}
+        lasts = {name: ends(tokens, "amax", -1) for name, tokens in self.spans.items()}
+        blocks = self.parts.blocks
+        return Graph(
+            blocks[1].heads,
+            {layer: block.mlp is not None for layer, block in blocks.items()},
+            {layer for layer, block in blocks.items() if block.parallel},
+            {span: [other for other in firsts if (firsts[other] <= lasts[span]).any()] for span in lasts},
+            [name for name, tokens in self.spans.items() if self.table[tokens.run, 3].any()],
+        )
+
+    def score(self, final: Float[Tensor, "pair width"]) -> Float[Tensor, " pair"]:
+        """The metric of the last token's states after the last layer."""
+        return (self.parts.logits(final, self.metric.tokens) * self.metric.weights).sum(dim=1)
+
+    def final(self, run: Activations) -> Float[Tensor, "pair width"]:
+        return run["resid_post", len(self.parts.blocks)][self.spans[LAST].run]
+
+    @cached_property
+    def ends(self) -> tuple[Float[Tensor, " pair"], Float[Tensor, " pair"]]:
+        """The metric of the clean run and of the corrupted one."""
+        return self.score(self.final(self.clean)).cpu(), self.score(self.final(self.corrupted)).cpu()
+
+    def share_restored(self, metric: Float[Tensor, " pair"]) -> float:
+        """0 for the corrupted run, and 1 for the clean."""
+        clean, corrupted = self.ends
+        return float((metric - corrupted).mean() / (clean - corrupted).mean())
+
+
+def parts_of(subject: Subject) -> Parts:
+    try:
+        return subject.backend.parts()
+    except NotMeasurable as reason:
+        raise not_a_sum(str(reason).rstrip(".")) from None
+
+
+def not_a_sum(reason: str) -> Unpatchable:
+    return Unpatchable(
+        f"This model cannot be taken apart into heads and MLPs: {reason}. "
+        "patch_layers, patch_heads, patch_paths and logit_lens still work on it."
+    )
+
+
+def numbers_for_gradients(subject: Subject, parts: Parts, spans: int, length: int) -> int:
+    """About how many numbers attribution holds for each token: what every node writes, and each layer's gradients."""
+    heads, layers = parts.blocks[1].heads, len(parts.blocks)
+    return subject.width * (layers * (heads + 2 * spans + 28) + 4 * heads) + layers * length
+
+
+def require_memory(subject: Subject, parts: Parts, pairs: Pairs, spans: int) -> None:
+    """Refuses pairs whose recordings, with the gradients of the longest, would not fit."""
+    lengths = [len(example.tokens) for example in pairs.clean]
+    live = [length - changed[0] for length, changed in zip(lengths, pairs.changed(), strict=True)]
+    recorded = subject.width * len(parts.blocks) * (12 * sum(live) + 2 * len(pairs) * max(lengths))
+    needed = 4 * (recorded + max(live) * numbers_for_gradients(subject, parts, spans, max(lengths)))
+    if needed > (free := free_memory(subject.device)):
+        raise Unpatchable(
+            f"{len(pairs)} pairs of up to {max(lengths):,} tokens need about {needed / 1e9:.3g} GB, and "
+            f"{free / 1e9:.3g} GB are free. Use fewer pairs or shorter ones."
+        )
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached

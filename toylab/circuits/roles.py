@@ -1,0 +1,155 @@
+"""Says what each head of a circuit does at its span: where it looks, and what its output promotes."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from toylab.circuits.graph import HEAD, Node
+from toylab.circuits.pairs import LAST, Pairs, Places, spelled
+from toylab.circuits.recording import Recording
+from toylab.methods.attention import Broad, HeadScore, Paired, score_heads
+from toylab.subject import Head, Read
+from toylab.subject.plan import padded
+from toylab.tasks.example import Example
+from toylab.tasks.spans import Span
+
+RETRIEVAL: dict[str, HeadScore] = {
+    "T_h": Paired(Span.ITEM_QUERY, Span.ITEM_SOURCE),
+    "B_h": Broad(Span.ANSWER_QUERY, Span.NEEDLE),
+}
+PATTERNS = {
+    "T_h": "targeted retrieval",
+    "B_h": "broad retrieval",
+    "previous_token": "previous token",
+    "duplicate_token": "duplicate token",
+    "induction": "induction",
+    "own_token": "own token",
+}
+"""Each score's column, and the role that it stands for."""
+FIRST = "first token"
+LEAST_EXCESS = 0.25
+"""A role needs this much more attention than a head that attends evenly would pay."""
+LEAST_SPAN_EXCESS = 0.1
+LEAST_DIRECT = 0.05
+MOST_QUERIES = 8
+Row = dict[str, Any]
+
+
+def describe_heads(recording: Recording, pairs: Pairs, places: Places, nodes: Sequence[Node]) -> dict[Node, Row]:
+    """Measured on the clean inputs."""
+    heads = [node for node in nodes if node.kind == HEAD and node.span in recording.spans]
+    retrieval, described = _retrieval(recording, pairs.clean), {}
+    for span in dict.fromkeys(node.span for node in heads):
+        queries = _queries(recording, span)
+        masks = _masks(pairs.clean, queries, places)
+        here = [node for node in heads if node.span == span]
+        reads = {str(node.layer): Read("attention", queries, node.layer) for node in here}
+        attention = recording.subject.without_journal().run(pairs.clean, reads)
+        for node in here:
+            weights = attention[str(node.layer)][:, :, node.head - 1].nan_to_num()
+            scores = {name: _mass(weights, mask, masks["seen"]) for name, mask in masks.items()}
+            index = recording.subject.heads.index(Head(node.layer, node.head))
+            for name, (values, chance) in retrieval.items():
+                if _asks_there(pairs.clean, RETRIEVAL[name].query, places[span]):
+                    scores[name] = float(values[index]), chance
+            row = _looking(scores, [*places, FIRST])
+            if span == LAST:
+                row |= _promoting(recording, pairs.clean, node, weights[:, 0])
+                if abs(row["direct"]) >= LEAST_DIRECT:
+                    row["role"] += "; promotes the answer" if row["direct"] > 0 else "; suppresses the answer"
+            described[node] = row
+    return described
+
+
+def _retrieval(recording: Recording, examples: Sequence[Example]) -> dict[str, tuple[np.ndarray, float]]:
+    """Every head's mean B_h and T_h, with chance, if the examples have the spans for them."""
+    scores = {
+        name: score
+        for name, score in RETRIEVAL.items()
+        if any(example.spans.get(score.query) and example.spans.get(score.target) for example in examples)
+    }
+    found = score_heads(recording.subject, examples, scores) if scores else {}
+    return {name: (np.nanmean(each.values, axis=0), float(np.nanmean(each.chance))) for name, each in found.items()}
+
+
+def _asks_there(examples: Sequence[Example], query: str, positions: Sequence[Sequence[int]]) -> bool:
+    return any(set(example.ends(query)) & set(row) for example, row in zip(examples, positions, strict=True))
+
+
+def _queries(recording: Recording, span: str) -> list[list[int]]:
+    """A few of the span's tokens in each pair, evenly spread."""
+    tokens = recording.spans[span]
+    rows = [tokens.positions[tokens.pairs == pair].tolist() for pair in range(len(recording))]
+    return [row[:: -(-len(row) // MOST_QUERIES) or 1] for row in rows]
+
+
+def _masks(
+    examples: Sequence[Example], queries: Sequence[Sequence[int]], places: Places
+) -> dict[str, Bool[Tensor, "pair query key"]]:
+    """The keys that each pattern and each span stands for, and all that are `seen`."""
+    tokens, at = padded([example.tokens for example in examples], -1), padded(queries, -1)
+    back = at[:, :, None] - torch.arange(tokens.shape[1])
+    same = (tokens.gather(1, at.clamp(min=0))[:, :, None] == tokens[:, None]) & (back > 0)
+    masks = {
+        "previous_token": back == 1,
+        "duplicate_token": same,
+        "induction": torch.cat([torch.zeros_like(same[:, :, :1]), same[:, :, :-1]], dim=2) & (back > 0),
+        "own_token": back == 0,
+        "seen": back >= 0,
+        FIRST: (back == at[:, :, None]) & (back >= 0),
+    }
+    for span, rows in places.items():
+        inside = torch.zeros_like(tokens, dtype=torch.bool)
+        for row, positions in zip(inside, rows, strict=True):
+            row[positions] = True
+        masks[span] = inside[:, None] & masks["seen"] & ~masks[FIRST]
+    return masks
+
+
+def _mass(weights: Float[Tensor, "pair query key"], mask: Tensor, seen: Tensor) -> tuple[float, float]:
+    """The mean attention on some keys, and what a head that attends evenly would give them."""
+    real = seen.any(dim=2)
+    return float((weights * mask).sum(dim=2)[real].mean()), float((mask.sum(dim=2) / seen.sum(dim=2))[real].mean())
+
+
+def _looking(scores: dict[str, tuple[float, float]], spans: Sequence[str]) -> Row:
+    excess = {name: value - chance for name, (value, chance) in scores.items()}
+    pattern = max((name for name in PATTERNS if name in scores), key=excess.__getitem__)
+    # Idle attention often rests on the first token, so it is named only if nothing else stands out.
+    span = max((name for name in spans if name != FIRST), key=excess.__getitem__)
+    if excess[span] < LEAST_SPAN_EXCESS <= excess[FIRST]:
+        span = FIRST
+    if excess[pattern] >= LEAST_EXCESS:
+        role = PATTERNS[pattern]
+    else:
+        role = f"attends to {span}" if excess[span] >= LEAST_SPAN_EXCESS else "attends widely"
+    row = {name: scores[name][0] for name in PATTERNS if name in scores}
+    return {"role": role, **row, "attends_to": span, "attention": scores[span][0]}
+
+
+def _promoting(
+    recording: Recording, examples: Sequence[Example], node: Node, weights: Float[Tensor, "pair key"]
+) -> Row:
+    """The head's direct effect on the logits, with the last norm held at each run's own scale."""
+    parts, metric, (clean, corrupted) = recording.parts, recording.metric, recording.ends
+    direction = (parts.unembedding[metric.tokens].float() * metric.weights[:, :, None]).sum(dim=1)
+
+    def outputs() -> Iterator[Tensor]:
+        for run in (recording.clean, recording.corrupted):
+            z = run["z", node.layer][recording.spans[LAST].run]
+            yield parts.normalised_within(parts.blocks[node.layer].head_outputs(z)[node.head - 1], recording.final(run))
+
+    own, other = outputs()
+    promoted = (own.to(parts.unembedding) @ parts.unembedding.T).argmax(dim=1).tolist()
+    attended = [example.tokens[1 + int(row[1:].argmax())] for example, row in zip(examples, weights, strict=True)]
+    commonest = [token for token, _ in Counter(promoted).most_common(3)]
+    return {
+        "direct": float(((own - other) * direction).sum() / (clean - corrupted).sum()),
+        "copies": float(np.mean(np.equal(promoted, attended))),
+        "promotes": ", ".join(map(repr, spelled(examples[0], commonest))),
+    }
