@@ -6,6 +6,7 @@ constant coordinates make LayerNorm almost linear.
 
 import functools
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -27,13 +28,20 @@ ANCHOR, SINK = 300.0, 1000.0
 STILL = 8  # From here on, a head's coordinates turn too slowly to matter.
 
 
-def planted_task(mode):
+def planted_task(mode, task=TASK):
     rng, rows = np.random.default_rng(0), []
     for block in range(30):
         for count in TASK.counts:
             window = [*rng.choice(list("abc"), count), *rng.choice(list("xyz"), TASK.window - count)]
             rows.append({"block": block, "query": "abc", "window": "".join(rng.permutation(window)), "gaps": [0] * 6})
-    return CountingTask({"vocabulary": VOCABULARY.tokens, "selection": rows[:50], "evaluation": rows[50:]}, TASK, mode)
+    if task.trace == "jittered":
+        rows = [row | {"gaps": rng.integers(4, size=6).tolist()} for row in rows]
+    tokens = CountingVocabulary.build("abcxyz", task).tokens
+    return CountingTask({"vocabulary": tokens, "selection": rows[:50], "evaluation": rows[50:]}, task, mode)
+
+
+def untrained_subject(vocabulary=VOCABULARY, seed=0):
+    return Subject(ToyBackend(Decoder(SHAPE, len(vocabulary), vocabulary.counts, seed)))
 
 
 class Circuit:
@@ -100,11 +108,10 @@ class Circuit:
             source = {feature: 1, "one": -value - corner - 30, **dict.fromkeys(only, 30)}
             self.relu(layer, source, {name: slope * amount for name, amount in target.items()})
 
-    def context(self, mode):
-        def untrained():
-            return Subject(ToyBackend(Decoder(SHAPE, len(VOCABULARY), VOCABULARY.counts)))
-
-        return Context(Subject(ToyBackend(self.model)), planted_task(mode), StudySettings(), untrained=untrained)
+    def context(self, mode, settings=TASK):
+        task = planted_task(mode, settings)
+        untrained = functools.partial(untrained_subject, task.vocabulary)
+        return Context(Subject(ToyBackend(self.model)), task, StudySettings(), untrained=untrained)
 
 
 @functools.cache
@@ -145,12 +152,13 @@ def last_needle_counter():
 
 
 @functools.cache
-def targeted_counter(needs_successor=False):
+def targeted_counter(needs_successor=False, guesses=False, diffuse=False):
     """Thinking. L3H3 attends from the k-th query to the k-th needle.
 
     Layer 1 counts needles and separators. L2H2 looks one token back, and tells each query which needle is next.
     The answer is the number of separators, so it reads the trace and not the prompt. With
-    `needs_successor`, the trace ends at any item to which L2H2 does not bring its separator.
+    `needs_successor`, the trace ends at any item to which L2H2 does not bring its separator. A model that `guesses`
+    keeps the format when it finds no needle or no count. A `diffuse` L3H3 attends to all needles alike.
     """
     circuit = Circuit()
     circuit.counter(1, 1, "abc", "index", offset=-3)
@@ -169,9 +177,27 @@ def targeted_counter(needs_successor=False):
         circuit.equals(1, "items", k, {f"say <{k}>": 50}, only=["<Ans>"])
         circuit.relu(1, {f"<{k}>": 1}, {"say <EOS>": 50})
         circuit.equals(2, "done", k - 1, {f"wants {k}": 1}, only=["<Sep>"])
-        matches.append(({f"wants {k}": 1}, {f"needle {k}": 30}))
+        matches.append(({"<Sep>" if diffuse else f"wants {k}": 1}, {f"needle {k}": 30}))
+    if guesses:
+        circuit.relu(1, {"<Sep>": 1}, {"say x": 5})
+        circuit.relu(1, {"<Ans>": 1}, {"say <1>": 5})
     circuit.head(3, 3, matches, [({letter: 1}, {f"say {letter}": 50}) for letter in "abc"])
     return circuit.context("thinking")
+
+
+@functools.cache
+def jittered_counter():
+    """Thinking, teacher-forced only. L1H1 counts the separators of a trace whose length says nothing."""
+    task = replace(TASK, trace="jittered")
+    circuit = Circuit(vocabulary=CountingVocabulary.build("abcxyz", task))
+    circuit.counter(1, 1, ["<Sep>"], "items", offset=-1)
+    return circuit.context("thinking", task)
+
+
+@functools.cache
+def untrained_counter(mode):
+    """Other random weights than those of its baseline."""
+    return Context(untrained_subject(seed=1), planted_task(mode), StudySettings(), untrained=untrained_subject)
 
 
 class Found:

@@ -14,7 +14,8 @@ from toylab.studies.results import Results, RunLabel
 from toylab.studies.verdicts import judge_studies
 
 
-def _results(study, found):
+def results_of(study, found):
+    """`found` has, for each mode, the tables and the estimates."""
     labels = [RunLabel(mode, mode, 0) for mode in found]
     estimates = pd.concat([rows.assign(run=mode) for mode, (_, rows) in found.items()], ignore_index=True)
     own = estimates[estimates["study"].isna()] if "study" in estimates else estimates
@@ -29,12 +30,12 @@ def _results(study, found):
 
 def measured_on(study, **contexts):
     """Runs the study on a model for each mode: `measured_on(study, thinking=context)`."""
-    return _results(study, {mode: study.run(context) for mode, context in contexts.items()})
+    return results_of(study, {mode: study.run(context) for mode, context in contexts.items()})
 
 
 def estimated_from(study, **tables):
     """Lets the study estimate from its raw tables: `estimated_from(study, thinking={"heads.csv": rows})`."""
-    return _results(study, {mode: (own, pd.DataFrame(study.estimate(own))) for mode, own in tables.items()})
+    return results_of(study, {mode: (own, pd.DataFrame(study.estimate(own))) for mode, own in tables.items()})
 
 
 def verdict_on(case, claim, studies):

@@ -101,7 +101,7 @@ def test_a_backup_head_is_seen_to_take_over():
 
 
 def test_a_successor_head_that_the_trace_needs_is_found():
-    ablation = found(targeted_counter, "ablation", needs_successor=True)
+    ablation = found(targeted_counter, "ablation", needs_successor=True, guesses=True)
     assert ablation.rows("successor", outcome="correct")["value"].tolist() == pytest.approx([1, 0.2, 1])
 
 

@@ -68,7 +68,7 @@ def next_needles(
 ) -> list[pd.DataFrame]:
     """For each condition, the item written after examples that end at an item's query.
 
-    `to_the_end` adds `final_correct`, if the task has a budget for that.
+    `to_the_end` adds `final_correct` and `final_valid`, if the task has a budget for that.
     """
     task, ending = context.task, None
     if isinstance(task, HaystackTask):
@@ -89,8 +89,11 @@ def next_needles(
     frames = [_frame(who, _quoted(own), _quoted(due)) for own in read_each(written, asked, generated)]
     if not ending:
         return frames
-    finals = read_each(lambda prefix, tokens: task.score(prefix, prefix.output + tokens).correct, asked, generated)
-    return [frame.assign(final_correct=final) for frame, final in zip(frames, finals, strict=True)]
+    finals = read_each(lambda prefix, tokens: task.score(prefix, prefix.output + tokens), asked, generated)
+    return [
+        frame.assign(final_correct=[s.correct for s in scores], final_valid=[s.answer is not None for s in scores])
+        for frame, scores in zip(frames, finals, strict=True)
+    ]
 
 
 def read_each(
@@ -158,8 +161,10 @@ def effect(
     return measured(measure, paired_change(change, change.index.get_level_values("block")), **keys)
 
 
-def damage(rows: pd.DataFrame, control: pd.DataFrame, informative: bool, **keys: Any) -> Iterator[Row]:
+def damage(
+    rows: pd.DataFrame, control: pd.DataFrame, informative: bool, prefix: str = "", **keys: Any
+) -> Iterator[Row]:
     """The accuracy that an intervention costs beyond its control, and the part of that in well-formed outputs."""
-    yield effect("effect", control, rows, informative, **keys)
+    yield effect(f"{prefix}effect", control, rows, informative, **keys)
     rows, control = (side.assign(wrong=side["valid"] & ~side["correct"]) for side in (rows, control))
-    yield effect("wrong_effect", rows, control, informative, "wrong", **keys)
+    yield effect(f"{prefix}wrong_effect", rows, control, informative, "wrong", **keys)

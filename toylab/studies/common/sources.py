@@ -49,6 +49,7 @@ class Sources(Study):
     measures: ClassVar = outcomes.RATES | {
         "effect": "accuracy with background blocked minus with the source blocked",
         "wrong_effect": "well-formed wrong outputs with the source blocked minus with background blocked",
+        "loss": "accuracy with nothing blocked minus with the source blocked",
     }
 
     def measure(self, context: Context) -> Tables:
@@ -76,6 +77,7 @@ class Sources(Study):
                 for role, trials in (("blocked", blocked), ("control", control), ("clean", clean)):
                     yield from outcomes.rates(trials, assay=assay, source=source, role=role)
                 yield from outcomes.damage(blocked, control, informative, assay=assay, source=source)
+                yield outcomes.effect("loss", clean, blocked, informative, assay=assay, source=source)
 
     def findings(self, results: Results, group: str) -> Iterator[str]:
         keys = {"group": group, "assay": "answer"}

@@ -25,14 +25,17 @@ class Ablation(Study):
     measures: ClassVar = outcomes.RATES | {
         "effect": "accuracy without control heads minus without the top k",
         "bank_effect": "accuracy without control heads minus without the top bank",
+        "bank_wrong_effect": "well-formed wrong outputs without the top bank minus without control heads",
         "bank_final_effect": "final accuracy without control heads minus without the top bank",
         "bank_accuracy": "accuracy without the top bank, or without its controls",
         "bank_invalid": "the share of invalid outputs without the top bank",
+        "bank_final_invalid": "the share of outputs with no final answer without the top bank",
         "invalid_when_zeroed": "the share of outputs made invalid by zeroing the head",
         "restored_by_constant": "the share of predictions restored by a constant",
         "repair": "summed attention score",
         "successor": "the share of outputs",
         "successor_effect": "accuracy without another head of its layer minus without the top head by U_h",
+        "successor_wrong_effect": "well-formed wrong outputs without the top head by U_h minus without another",
     }
 
     def measure(self, context: Context) -> Tables:
@@ -80,7 +83,8 @@ class Ablation(Study):
                 "The largest bank with controls of its own",
                 charts.readable(banks, ["group", "assay", "method", "bank"], self.measures),
                 "ablation_summary.csv",
-                "The bank is the most top heads for which each layer still has as many others to be their controls. "
+                "The bank is the most top heads that all show some retrieval, and for which each layer still has as many "
+                "others to be their controls. "
                 "Zeroing also moves the stream off its usual values, so an effect that is gone under mean ablation "
                 "need not be the heads' own.",
             )
@@ -141,9 +145,12 @@ def _dose_estimates(rows: pd.DataFrame) -> Iterator[Row]:
 
 
 def _bank_estimates(rows: pd.DataFrame) -> Iterator[Row]:
-    """The largest bank whose controls share no head with it."""
+    """The largest bank of retrieval heads whose controls share no head with it.
+
+    Other heads would bring damage of their own, to the bank or to its controls.
+    """
     assay, informative = rows["assay"].iloc[0], outcomes.beats_chance(rows[rows["role"] == "clean"])
-    apart = rows[(rows["role"] == "selected") | (rows["selected"] == 0)]
+    apart = rows[((rows["role"] == "selected") | (rows["selected"] == 0)) & (rows["k"] <= rows["retrievers"])]
     largest = apart.loc[apart["role"] == "control", "k"].max()
     for method in METHODS:
         keys = {"assay": assay, "method": method}
@@ -152,9 +159,10 @@ def _bank_estimates(rows: pd.DataFrame) -> Iterator[Row]:
             continue
         selected, control = _by_role(matching(apart, {"k": largest, "method": method}))
         heads = selected["heads"].iloc[0] if largest <= 8 else f"the top {largest} heads"
-        yield {"detail": heads} | outcomes.effect("bank_effect", control, selected, informative, **keys)
+        yield from ({"detail": heads} | row for row in outcomes.damage(selected, control, informative, "bank_", **keys))
         if "final_correct" in rows:
             yield outcomes.effect("bank_final_effect", control, selected, informative, "final_correct", **keys)
+            yield measured("bank_final_invalid", proportion(~selected["final_valid"], selected["block"]), **keys)
         yield measured("bank_invalid", proportion(~selected["valid"], selected["block"]), **keys)
         for role, part in (("selected", selected), ("control", control)):
             yield next(outcomes.rates(part, **keys, role=role)) | {"measure": "bank_accuracy"}
@@ -176,7 +184,7 @@ def _successor_estimates(rows: pd.DataFrame) -> Iterator[Row]:
         for outcome in shown:
             yield measured("successor", proportion(shares[outcome], shares["block"]), role=role, outcome=outcome)
     selected, control = _by_role(rows)
-    yield outcomes.effect("successor_effect", control, selected, outcomes.beats_chance(rows[rows["role"] == "clean"]))
+    yield from outcomes.damage(selected, control, outcomes.beats_chance(rows[rows["role"] == "clean"]), "successor_")
 
 
 def _dose_chart(results: Results, groups: list[str], title: str) -> Chart:

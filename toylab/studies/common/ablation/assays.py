@@ -17,6 +17,7 @@ from toylab.methods.readout import last_tokens
 from toylab.studies import outcomes
 from toylab.studies.common.behavior import score_outputs
 from toylab.studies.common.heads import SCORES, head_scores, rank_heads, retrieval_ranking
+from toylab.studies.common.heads.scores import taking_part
 from toylab.studies.study import FEW_HEADS, Context, Row, identify, stack
 from toylab.subject import Condition, Head, Onward, zero_heads
 from toylab.subject.interventions import Positions
@@ -96,6 +97,7 @@ class HeadAblations:
         self.query = SCORES[self.assay.score].query
         self.scores = head_scores(self.subject, self.selection)
         self.top = retrieval_ranking(self.scores, self.assay.score)[: context.most_heads(*self.assay.most_heads)]
+        self.retrievers = max(1, len(taking_part(self.scores, self.assay.score)))
         self.small = len(self.subject.heads) <= FEW_HEADS
         self.doubling = sorted({len(self.top), *(2**n for n in range(len(self.top).bit_length()))})
 
@@ -115,7 +117,8 @@ class HeadAblations:
         means = mean_activations(self.subject, self.selection, "z", self.query)
         labels: list[Row] = [{"method": "clean", "k": 0, "role": "clean", "heads": ""}]
         conditions: list[Condition] = [[]]
-        for k in range(1, len(self.top) + 1) if self.small else self.doubling:
+        sizes = sorted({*self.doubling, min(self.retrievers, len(self.top))})
+        for k in range(1, len(self.top) + 1) if self.small else sizes:
             controls = control_heads(self.top[:k], self.subject.heads, spared, self.context.settings.controls)
             for role, heads in [("selected", self.top[:k]), *(("control", heads) for heads in controls)]:
                 shared, breaking = (len(set(heads) & set(others)) for others in (self.top[:k], spared))
@@ -124,9 +127,8 @@ class HeadAblations:
                 conditions += [zero_heads(heads, where), mean_ablate(heads, where, means)]
         ask = partial(self.assay.ask, to_the_end=True) if self.assay.score == "T_h" else self.assay.ask
         frames = ask(self.context, asked, conditions)
-        return stack(
-            [frame.assign(assay=self.assay.name, **label) for frame, label in zip(frames, labels, strict=True)]
-        )
+        rows = stack([frame.assign(**label) for frame, label in zip(frames, labels, strict=True)])
+        return rows.assign(assay=self.assay.name, retrievers=self.retrievers)
 
     def _each_head(self, asked: Sequence[Example], constants: Mapping[int, Tensor]) -> pd.DataFrame:
         """Each head zeroed, and then rescued: with one value vector at every position, that vector is its output."""

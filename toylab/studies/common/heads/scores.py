@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, takewhile
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,8 @@ SCORES: dict[str, HeadScore] = {
 }
 LEAST_EXCESS = {"B_h": 0.02, "T_h": 0.2}
 """A head retrieves only if its score exceeds its control by this much."""
+SLIGHT_EXCESS = 0.02
+"""A head takes some part in retrieval if its score exceeds its control by this much."""
 ORDINARY, CANDIDATE = "ordinary text", "candidate"
 CONTROLS: dict[str, dict[str, HeadScore]] = {
     "B_h": {"mass": Total(Span.ANSWER_QUERY, Span.NEEDLE), ORDINARY: Total(Span.ANSWER_QUERY, ORDINARY)},
@@ -104,6 +106,12 @@ def retrieval_ranking(scores: pd.DataFrame, score: str) -> list[Head]:
     if score == "B_h":
         retrieves &= means["value"] > 2 * means["control"]
     return sorted(rank_heads(scores, score), key=lambda head: not retrieves[head])
+
+
+def taking_part(scores: pd.DataFrame, score: str) -> list[Head]:
+    """`retrieval_ranking`, up to the first head that shows no sign of retrieval."""
+    excess = _means(scores, score)["excess"]
+    return list(takewhile(lambda head: excess[head] > SLIGHT_EXCESS, retrieval_ranking(scores, score)))
 
 
 def rows_of(scores: pd.DataFrame, score: str) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 from toylab.studies.claims import Claim, Rule
 from toylab.studies.common.ablation import MOST_INVALID
 from toylab.studies.counting.claims.modes import nonthinking
+from toylab.studies.counting.claims.states import NEEDLES_HOLD_INDEX
 from toylab.studies.counting.pathway.steering import POSITIVE_CONTROL
 
 LEAST_ERROR = 0.05
@@ -28,7 +29,7 @@ STEERING = (
         "Appendix D.2",
         nonthinking("most_moved", direction="count"),
         below=0.5,
-        needs=(Rule("A push at the answer query does steer it", _at_the_answer, above=0.5),),
+        needs=(FORMS, NEEDLES_HOLD_INDEX, Rule("A push at the answer query does steer it", _at_the_answer, above=0.5)),
     ),
 )
 REMOVAL = (

@@ -5,7 +5,7 @@ from functools import partial
 
 from toylab.studies import wording
 from toylab.studies.claims import Claim, Quantity, Rule
-from toylab.studies.common.ablation import MOST_INVALID
+from toylab.studies.common.ablation import METHODS, MOST_INVALID
 from toylab.studies.common.heads.scores import LEAST_EXCESS
 from toylab.studies.common.sources import NEEDLES, TAGGED, TRACE
 from toylab.studies.counting.claims.modes import nonthinking, thinking
@@ -82,16 +82,22 @@ def _bank(results: Results, group: str) -> str:
     return f"the bank is {wording.detail(results, 'bank_effect', group=group, method='zero')}"
 
 
-def _bank_matters(text: str, paper: str, mechanism: Claim, assay: str, measure: str = "bank_effect") -> Claim:
-    of_bank = partial(Quantity, mechanism.quantity.modes, assay=assay)
-    keeps_format = Rule("The format survives", of_bank("bank_invalid", method="zero"), below=MOST_INVALID, exact=True)
+def _turns_wrong(quantity: Quantity) -> Rule:
+    return Rule("Well-formed outputs turn wrong", quantity, above=0)
+
+
+def _bank_matters(text: str, paper: str, mechanism: Claim, assay: str, outcome: str = "bank") -> Claim:
+    zeroed, at_mean = (partial(Quantity, mechanism.quantity.modes, assay=assay, method=m) for m in METHODS)
     return Claim(
         text,
         paper,
-        of_bank(measure, method="zero"),
+        zeroed(f"{outcome}_effect"),
         above=0,
-        beyond=(Rule("Mean ablation does harm too", of_bank(measure, method="mean"), above=0),),
-        needs=(mechanism, keeps_format),
+        beyond=(
+            Rule("Mean ablation does harm too", at_mean(f"{outcome}_effect"), above=0),
+            _turns_wrong(zeroed("bank_wrong_effect")),
+        ),
+        needs=(mechanism, Rule("The format survives", zeroed(f"{outcome}_invalid"), below=MOST_INVALID, exact=True)),
         caveat=_bank,
     )
 
@@ -106,19 +112,19 @@ TOY_ABLATION = (
         "45% against 79% to 94%",
         thinking("successor_effect"),
         above=0,
+        beyond=(_turns_wrong(thinking("successor_wrong_effect")),),
         needs=(SUCCESSOR, Rule("The format survives", _valid, above=1 - MOST_INVALID, exact=True)),
     ),
 )
 PRETRAINED_ABLATION = (
     _bank_matters(TO_THE_ANSWER, "Figure 3C", BROAD, "answer"),
     _bank_matters(TO_THE_NEXT, "0.50 and 0.73", TARGETED, "next needle"),
-    _bank_matters("Targeted heads matter to the count", "0.63 and 0.43", TARGETED, "next needle", "bank_final_effect"),
+    _bank_matters("Targeted heads matter to the count", "0.63 and 0.43", TARGETED, "next needle", "bank_final"),
 )
 
 
 def _is_read(text: str, paper: str, assay: str, source: str, *rivals: Rule) -> Claim:
-    wrong = thinking("wrong_effect", assay=assay, source=source)
-    beyond = (Rule("Well-formed outputs turn wrong", wrong, above=0), *rivals)
+    beyond = (_turns_wrong(thinking("wrong_effect", assay=assay, source=source)), *rivals)
     return Claim(text, paper, thinking("effect", assay=assay, source=source), above=0, beyond=beyond)
 
 
@@ -133,6 +139,7 @@ NOT_FROM_PROMPT = Claim(
     "95% stays 95%",
     thinking("effect", assay="answer", source=NEEDLES),
     below=0.05,
+    beyond=(Rule("Accuracy stays as it was", thinking("loss", assay="answer", source=NEEDLES), below=0.05),),
     needs=(replace(FROM_PROMPT.rule, text="Blocking the needles harms the next needle"),),
 )
 FROM_TRACE = "The answer is read from the trace"

@@ -11,6 +11,8 @@ from toylab.studies.results import Results
 
 Mode = Callable[..., Quantity]
 INDEX, COUNT = TARGETS
+LEAST_CARRIED = 0.25
+"""A state that moves fewer answers than this has a say in them, and does not carry them."""
 
 
 def _probe(mode: Mode, target: str, probe: str = "ncc") -> Quantity:
@@ -65,12 +67,14 @@ COMPACT = Claim(
     above=0,
     beyond=_beats_baselines(thinking, INDEX),
 )
+_over_shuffled, *_over_rivals = _beats_baselines(nonthinking, COUNT)
 NOISE_GROWS = Claim(
     "Without a trace, larger counts are harder to tell apart",
     "7.9 and 8.6",
     nonthinking("noise_ratio", target=COUNT, part="noise"),
     above=1,
-    needs=_beats_baselines(nonthinking, COUNT)[:1],
+    needs=(_over_shuffled,),
+    beyond=tuple(_over_rivals),
 )
 MEANS_CLOSE_IN = Claim(
     "That is mainly because their means close in",
@@ -94,6 +98,13 @@ TRANSFER = (
         beyond=(Rule("The probe beats position alone", _fitted, minus=_by_position, above=0),),
         needs=(Rule("Thinking's probe reads the count", _fitted, above=0.5),),
     ),
+    Claim(
+        "Needle states are laid out alike without the cue",
+        "0.9995 and 0.9996",
+        nonthinking("cka", target=INDEX, variant="no cue"),
+        above=0.9,
+        needs=(NEEDLES_HOLD_INDEX,),
+    ),
 )
 
 
@@ -110,7 +121,7 @@ def _same_character(results: Results, group: str) -> str:
 def _late_state(mode: Mode, name: str, paper: str) -> Claim:
     own_count = Rule("It beats a state of the target's own count", mode("late_over_control"), above=0)
     text = f"A late answer state carries the answer, {name}"
-    return Claim(text, paper, mode("late_effect"), above=0, beyond=(own_count,))
+    return Claim(text, paper, mode("late_effect"), above=LEAST_CARRIED, beyond=(own_count,))
 
 
 STEERS = Claim(
