@@ -55,6 +55,8 @@ hf:
   concurrency: 8
   retries: 5
   timeout: 600
+  served_name: null
+  checkpoints: []
 
 hydra:
   help:

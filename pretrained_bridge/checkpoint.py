@@ -58,7 +58,7 @@ class Checkpoint:
     """Code in a checkpoint's folder is never run, and weights are read from safetensors alone."""
 
     def __init__(self, hf: HfSettings, mode: str, device: torch.device) -> None:
-        self._hf, self._device = hf, device
+        self._hf, self.device = hf, device
         self.name, self._revision = hf.checkpoint(mode)
         with _explained(self.name):
             self.config = transformers.AutoConfig.from_pretrained(
@@ -130,10 +130,10 @@ class Checkpoint:
     def _free_bytes(self) -> int:
         """Asking a GPU opens a context on it, so only those that will hold weights are asked."""
         host = psutil.virtual_memory().available
-        if self._device.type == "cpu":
+        if self.device.type == "cpu":
             return host
         if not self._hf.device_map:
-            return torch.cuda.mem_get_info(self._device)[0]
+            return torch.cuda.mem_get_info(self.device)[0]
         return host + sum(torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count()))
 
     @cached_property
@@ -156,7 +156,7 @@ class Checkpoint:
                 revision=self._revision,
                 config=self.config,
                 dtype=self.dtype,
-                device_map=self._hf.device_map or self._device,
+                device_map=self._hf.device_map or self.device,
                 trust_remote_code=False,
                 use_safetensors=True,
                 output_loading_info=True,
@@ -170,10 +170,10 @@ class Checkpoint:
         return model.requires_grad_(False)
 
     def untrained(self) -> transformers.PreTrainedModel:
-        gpus = [self._device] if self._device.type == "cuda" else []  # By default it would open every GPU.
-        with torch.random.fork_rng(gpus), self._device:
+        gpus = [self.device] if self.device.type == "cuda" else []  # By default it would open every GPU.
+        with torch.random.fork_rng(gpus), self.device:
             torch.default_generator.manual_seed(0)
             if gpus:
-                with torch.cuda.device(self._device):
+                with torch.cuda.device(self.device):
                     torch.cuda.manual_seed(0)
             return self._family.from_config(self.config, dtype=self.dtype).eval().requires_grad_(False)

@@ -1,4 +1,4 @@
-"""A pretrained model as the studies need it, whether its weights are here or behind a server."""
+"""A pretrained model as a job needs it, whether its weights are here or behind a server."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +11,9 @@ from pretrained_bridge.tokenizer import encode
 from toylab.errors import NotMeasurable, UserError
 from toylab.subject import Generator, Subject
 from toylab.subject.journal import Journal
+from toylab.tasks.task import GREEDY, Sampling
 from toylab.tasks.text import ChatTokenizer, Encoded
+from toylab.tasks.text_form import Audience
 
 
 class Model(Protocol):
@@ -19,11 +21,7 @@ class Model(Protocol):
 
     name: str
 
-    @property
-    def text_tokenizer(self) -> ChatTokenizer: ...
-
-    def reference(self) -> Callable[[str], Encoded]:
-        """The tokenizer that measures passages."""
+    def audience(self) -> Audience: ...
 
     def identity(self) -> str:
         """All that the model's outputs depend on."""
@@ -38,18 +36,27 @@ class Model(Protocol):
     def untrained(self) -> Subject: ...
 
 
-class RemoteModel:
-    text_tokenizer: ChatTokenizer = CharacterTokenizer()
+def audience_of(hf: HfSettings, mode: str, tokenizer: ChatTokenizer) -> Audience:
+    name = hf.reference_tokenizer or hf.name
 
-    def __init__(self, hf: HfSettings, mode: str) -> None:
-        self._hf, self._mode = hf, mode
-        self.name, _ = hf.checkpoint(mode)
-
-    def reference(self) -> Callable[[str], Encoded]:
+    def reference() -> Callable[[str], Encoded]:
         try:
-            return partial(encode, load_tokenizer(self._hf.reference_tokenizer or self._hf.name))
+            return partial(encode, load_tokenizer(name, None if hf.reference_tokenizer else hf.revision))
         except UserError as error:
             raise UserError(f"Passages are measured here, by hf.reference_tokenizer. {error}") from None
+
+    thinking = hf.thinking
+    sampling = Sampling(thinking.temperature, thinking.top_k, thinking.top_p) if mode == "thinking" else GREEDY
+    return Audience(tokenizer, hf.chat, reference, name, sampling)
+
+
+class RemoteModel:
+    def __init__(self, hf: HfSettings, mode: str) -> None:
+        self._hf, self._mode = hf, mode
+        self.name = hf.served_name or hf.checkpoint(mode)[0]
+
+    def audience(self) -> Audience:
+        return audience_of(self._hf, self._mode, CharacterTokenizer())
 
     def identity(self) -> str:
         return f"{self._hf.url} {self.name}"

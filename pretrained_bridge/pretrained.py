@@ -1,7 +1,8 @@
 """A pretrained model whose weights run here."""
 
-from collections.abc import Callable
-from functools import cached_property, partial
+import warnings
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,11 +10,12 @@ import torch
 import transformers
 
 from pretrained_bridge.backend import Unsupported
-from pretrained_bridge.checkpoint import Checkpoint, load_tokenizer
+from pretrained_bridge.checkpoint import Checkpoint
+from pretrained_bridge.models import audience_of
 from pretrained_bridge.self_check import checked_backend
 from pretrained_bridge.settings import OF_THE_COMMAND, HfSettings
 from pretrained_bridge.stock_generator import StockGenerator
-from pretrained_bridge.tokenizer import PretrainedChatTokenizer, encode
+from pretrained_bridge.tokenizer import PretrainedChatTokenizer
 from toylab.devices import choose_device
 from toylab.errors import NotMeasurable, UserError, unknown_name
 from toylab.settings import parse_settings
@@ -21,8 +23,10 @@ from toylab.subject import Generator, Subject
 from toylab.subject.journal import Journal
 from toylab.subject.text_model import TextModel
 from toylab.tasks.needles.settings import NeedlesMode
-from toylab.tasks.task import Decoding
-from toylab.tasks.text import ChatTokenizer, Encoded, continuation
+from toylab.tasks.registry import task_spec
+from toylab.tasks.task import Decoding, Task
+from toylab.tasks.text import ChatTokenizer, continuation
+from toylab.tasks.text_form import Audience, text_form
 
 USUAL_REPLY = 64
 """In tokens."""
@@ -124,10 +128,31 @@ class Pretrained(TextModel):
             raise UserError(f"{text!r} is {len(tokens)} tokens for {self.name}: {self.spell(tokens)}. Choose another.")
         return tokens[0]
 
-    def reference(self) -> Callable[[str], Encoded]:
-        """The tokenizer that measures passages."""
-        name = self._hf.reference_tokenizer
-        return partial(encode, load_tokenizer(name) if name else load_tokenizer(self._hf.name, self._hf.revision))
+    def task(self, name: str, **settings: Any) -> Task:
+        """A task in this model's tokens, for `evaluate` and the other methods that take one.
+
+        Args:
+            name: `needles`, `boxes`, or a registered task that has a text form.
+            **settings: Its `task.*` settings.
+
+        Returns:
+            The task, in the mode that the model was loaded with.
+        """
+        spec = task_spec(name)
+        form = text_form(spec)
+        if self._mode not in form.modes:
+            raise unknown_name(f"mode for {name}", self._mode, form.modes)
+        model = Pretrained(replace(self._hf, chat=False), device=str(self._device)) if form.plain_text else self
+        posed = form.pose(
+            parse_settings(spec.settings, {"name": name} | settings, "task"), self._mode, model.audience()
+        )
+        for warning in posed.warnings:
+            warnings.warn(warning, stacklevel=2)
+        return posed.task
+
+    def audience(self) -> Audience:
+        """What a task needs to know of the model."""
+        return audience_of(self._hf, self._mode, self.text_tokenizer)
 
     def identity(self) -> str:
         """All that the model's outputs depend on."""

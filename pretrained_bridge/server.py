@@ -1,27 +1,24 @@
 """A model behind an OpenAI-compatible server. Its tokens are not ours to see, so here a token is a character."""
 
 import json
-import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-import httpx
-import tenacity
 import torch
 
-from pretrained_bridge.settings import KEY_VARIABLE, HfSettings
+from pretrained_bridge.client import Client, Reply
+from pretrained_bridge.settings import HfSettings
 from toylab.errors import UserError
 from toylab.subject.journal import Journal, Tensors
 from toylab.tasks.example import Example
-from toylab.tasks.needles.parsing import REASONING_MARKS
 from toylab.tasks.task import Decoding
-from toylab.tasks.text import Encoded
+from toylab.tasks.text import REASONING_STYLES, Encoded
 
 END = 0x110000
 """One past the last character: the server's reply ended of its own accord."""
-PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 
 
 class CharacterTokenizer:
@@ -42,101 +39,108 @@ class CharacterTokenizer:
 
 
 class Server:
-    """A `Generator`. A request that fails stops the job, and is never scored as a wrong answer."""
+    """A `Generator`. A request that fails stops the job, and is never scored as a wrong answer.
+
+    What a reader of the results should know about the replies is added to `notes`.
+    """
 
     limit = "A server only generates."
     max_positions = 2**30
 
     def __init__(self, hf: HfSettings, mode: str, journal: Journal) -> None:
         self._hf, self._mode, self._journal = hf, mode, journal
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        self.reasoned = False
-        """Whether any reply has come with reasoning."""
+        self._name = hf.served_name or hf.checkpoint(mode)[0]
+        self._client = Client(hf)
+        self._reasoned = False
+        self.notes: list[str] = []
 
     def generate(self, examples: Sequence[Example], decoding: Decoding) -> list[tuple[int, ...]]:
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        limits, outputs = httpx.Limits(max_connections=self._hf.concurrency), []
-        with (
-            httpx.Client(
-                base_url=str(self._hf.url), headers=headers, timeout=self._hf.timeout, limits=limits
-            ) as client,
-            ThreadPoolExecutor(self._hf.concurrency) as pool,
-        ):
+        def recalled(example: Example) -> Tensors:
+            needed, preferred = self._request(example, decoding)
+            return self._journal.recall(json.dumps([needed, preferred]), partial(self._ask, needed, preferred))
 
-            def reply(example: Example) -> tuple[int, ...]:
-                body = self._request(example, decoding)
-                return tuple(
-                    self._journal.recall(json.dumps(body), partial(self._ask, client, body))["tokens"].tolist()
-                )
-
-            for output in pool.map(reply, examples):
-                outputs.append(output)
+        outputs = []
+        with self._client.connected(), ThreadPoolExecutor(self._hf.concurrency) as pool:
+            for result in pool.map(recalled, examples):
+                outputs.append(tuple(result["tokens"].tolist()))
+                self.notes += [note for note in json.loads(_text(result["notes"].tolist())) if note not in self.notes]
                 self._journal.on_progress(len(outputs), len(examples))
         self._check_thinking(outputs)
         return outputs
 
-    def _check_thinking(self, outputs: Sequence[Sequence[int]]) -> None:
-        """A server whose template lacks the flag ignores it silently."""
-        texts = ["".join(CharacterTokenizer().pieces(output)) for output in outputs]
-        marked = any(mark in text for text in texts for mark in REASONING_MARKS.values())
-        self.reasoned |= marked or not any(END in output for output in outputs)
-        if self._mode == "thinking" and self._hf.thinking.needs_flag and not self.reasoned:
-            raise UserError(
-                f"No reply from {self._hf.url} has any reasoning, so enable_thinking did nothing. Use mode=bullet, "
-                "or set hf.thinking.system, hf.thinking.name or hf.thinking.prompted=true."
-            )
-
-    def _request(self, example: Example, decoding: Decoding) -> dict[str, Any]:
-        sampling = decoding.sampling
-        return {
-            "model": self._hf.checkpoint(self._mode)[0],
-            "messages": self._hf.messages(self._mode, "".join(map(chr, example.tokens))),
-            "chat_template_kwargs": {"enable_thinking": self._mode == "thinking"},
+    def _request(self, example: Example, decoding: Decoding) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The fields without which it would be another experiment, and those that only guard against defaults."""
+        sampling, thinking = decoding.sampling, self._hf.thinking
+        needed: dict[str, Any] = {
+            "model": self._name,
+            "messages": self._hf.messages(self._mode, _text(example.tokens)),
             "max_tokens": decoding.max_tokens,
             "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "seed": example.group,
-            # Left out, these would take the server's or the checkpoint's own defaults.
-            "top_k": sampling.top_k or -1,
-            "min_p": 0,
-            "repetition_penalty": 1,
-            "repeat_penalty": 1,
         }
+        # Without a reasoning parser, vLLM would strip Gemma 4's marks as special tokens.
+        preferred: dict[str, Any] = {"repetition_penalty": 1, "repeat_penalty": 1, "skip_special_tokens": False}
+        if sampling.temperature:
+            needed["top_p"] = sampling.top_p
+            preferred |= {"seed": example.group, "min_p": 0}
+            (needed if sampling.top_k else preferred)["top_k"] = sampling.top_k or -1
+        if not (thinking.name or thinking.system):
+            switched_on = self._mode == "thinking" and thinking.needs_flag
+            (needed if switched_on else preferred)["chat_template_kwargs"] = {
+                "enable_thinking": self._mode == "thinking"
+            }
+        return needed, preferred
 
-    def _ask(self, client: httpx.Client, body: dict[str, Any]) -> Tensors:
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_may_pass),
-            stop=tenacity.stop_after_attempt(1 + self._hf.retries),
-            wait=tenacity.wait_random_exponential(0.5, max=30),
-            reraise=True,
+    def _ask(self, needed: dict[str, Any], preferred: dict[str, Any]) -> Tensors:
+        """A reply is checked here, so that the journal keeps none that is refused."""
+        reply = self._client.complete(needed, preferred)
+        if reply.model not in (None, self._name):
+            raise UserError(
+                f"{self._hf.url} answers as {reply.model}, and not as {self._name}. Serve that model; or if this is "
+                f"the one that you mean, give hf.served_name={reply.model}, and the report will name it."
+            )
+        if self._mode != "thinking" and _has_reasoning(reply.text):
+            raise UserError(
+                f"The model at {self._hf.url} reasons although mode={self._mode} asks it not to. Switch reasoning "
+                "off in the server, or give hf.thinking.off_system."
+            )
+        tokens = [*map(ord, reply.text), *([] if reply.cut_off else [END])]
+        notes = list(map(ord, json.dumps(_notes(reply, needed["max_tokens"]))))
+        return {"tokens": torch.tensor(tokens, dtype=torch.int32), "notes": torch.tensor(notes, dtype=torch.uint8)}
+
+    def _check_thinking(self, outputs: Sequence[Sequence[int]]) -> None:
+        """A server whose template lacks the flag ignores it silently. A reply that is cut off may yet be reasoning."""
+        marked = any(style.closing in _text(output) for output in outputs for style in REASONING_STYLES)
+        self._reasoned |= marked or not any(END in output for output in outputs)
+        if self._mode == "thinking" and self._hf.thinking.needs_flag and not self._reasoned:
+            raise UserError(
+                f"No reply from {self._hf.url} has any reasoning, so enable_thinking did nothing. Use mode=bullet, or "
+                "set hf.thinking.system, hf.thinking.name or hf.thinking.prompted=true. After changing the server, "
+                "use another out."
+            )
+
+
+def _text(tokens: Sequence[int]) -> str:
+    return "".join(CharacterTokenizer().pieces(tokens))
+
+
+def _has_reasoning(text: str) -> bool:
+    """Some templates open a reply with marks that have nothing between them."""
+    for style in REASONING_STYLES:
+        if style.opening in text:
+            thought = text.partition(style.opening)[2].partition(style.closing)[0]
+            return bool(re.sub("^thought", "", thought).strip())
+    return False
+
+
+def _notes(reply: Reply, max_tokens: int) -> list[str]:
+    notes = []
+    if reply.model is None:
+        notes.append("The server does not say which model answers, so the name in this report was not checked.")
+    if reply.left_out:
+        notes.append(f"The server does not take {', '.join(reply.left_out)}, so its own defaults held for those.")
+    if reply.cut_off and reply.tokens is not None and reply.tokens < max_tokens:
+        notes.append(
+            f"The server cut replies off before their {max_tokens:,} tokens, and they count as truncated. "
+            "Its context may be too short."
         )
-        try:
-            response = retrying(lambda: client.post("chat/completions", json=body).raise_for_status())
-            choice = response.json()["choices"][0]
-            message = choice["message"]
-            reasoning = message.get("reasoning_content") or message.get("reasoning")
-            text = (f"<think>{reasoning}</think>" if reasoning else "") + (message.get("content") or "")
-        except httpx.HTTPStatusError as error:
-            status, said = error.response.status_code, error.response.text
-            said = (said.replace(self._key, "[key]") if self._key else said)[:200]
-            remedy = f"Set {KEY_VARIABLE}" if status in (401, 403) else "Check hf.url, hf.name and task.lengths"
-            raise UserError(
-                f"{self._hf.url} answered {status}: {said}. {remedy}; finished requests are kept."
-            ) from None
-        except httpx.HTTPError as error:
-            raise UserError(
-                f"No answer from {self._hf.url} ({type(error).__name__}). Check that the server runs, or raise "
-                "hf.timeout; finished requests are kept."
-            ) from None
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise UserError(
-                f"{self._hf.url} did not send a chat completion. Give its base, which ends in /v1."
-            ) from None
-        ended = [END] * (choice.get("finish_reason") != "length")
-        return {"tokens": torch.tensor([*map(ord, text), *ended], dtype=torch.int32)}
-
-
-def _may_pass(error: BaseException) -> bool:
-    if isinstance(error, httpx.HTTPStatusError):
-        return error.response.status_code in PASSING_STATUSES
-    return isinstance(error, httpx.TransportError)
+    return notes

@@ -1,6 +1,7 @@
 """Which pretrained model, how it is loaded, and how it is asked to think."""
 
 from dataclasses import field
+from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
@@ -75,9 +76,12 @@ class HfSettings:
     served_name: str | None = None
     """What the server calls the model, if that is not `hf.name`. Replies from any other model are refused."""
     checkpoints: Annotated[tuple[str, ...], Field(max_length=1000)] = ()
-    """Revisions or folders for `study=dynamics`. The last number in each one's name is its step."""
+    """Revisions or folders for `study=dynamics`. Each name says its step, as `step1000` or `checkpoint-500` do."""
 
     def __post_init__(self) -> None:
+        for key in ("name", "reference_tokenizer"):
+            if (value := getattr(self, key)) and value.startswith("~"):
+                object.__setattr__(self, key, str(Path(value).expanduser()))
         if self.url is not None:
             parts = urlsplit(self.url)
             if "@" in parts.netloc or parts.query:

@@ -1,17 +1,17 @@
 """A tokenizer and its chat template, as a text task needs them."""
 
+import re
 from collections.abc import Collection, Sequence
 
 import transformers
 
 from pretrained_bridge.settings import HfSettings
 from toylab.errors import UserError
-from toylab.tasks.needles.parsing import REASONING_MARKS
-from toylab.tasks.text import Encoded
+from toylab.tasks.text import REASONING_STYLES, Encoded
 
 LONGEST_CHARACTER = 4
 """In bytes, and so in tokens."""
-PLACEHOLDER = "the message"
+PLACEHOLDER, THOUGHT = "the message", "the reasoning"
 
 
 def encode(tokenizer: transformers.PreTrainedTokenizerFast, text: str) -> Encoded:
@@ -57,17 +57,23 @@ class PretrainedChatTokenizer:
         """What the template writes after a reply, which need not be the tokenizer's end of text."""
         if not self._hf.chat:
             return self.encode("\n").tokens[-1:] if self._mode == "nonthinking" else tuple(sorted(self.stop)[:1])
-        turns = [*self._hf.messages(self._mode, "?"), {"role": "assistant", "content": PLACEHOLDER}]
-        after = str(self._tokenizer.apply_chat_template(turns, tokenize=False)).rpartition(PLACEHOLDER)[2]
+        after = self._with_reply().rpartition(PLACEHOLDER)[2]
         special = self.stop | set(self._tokenizer.added_tokens_decoder)
         return tuple([token for token in self.encode(after).tokens if token in special] or sorted(self.stop))[:1]
 
     def _reasoning(self) -> tuple[str, str]:
-        for opening, closing in REASONING_MARKS.items():
-            if closing in self._tokenizer.get_added_vocab() or closing in str(self._tokenizer.chat_template):
-                after = self.frame(PLACEHOLDER)[1]
-                return "" if after.rfind(opening) > after.rfind(closing) else f"{opening}\n", f"\n{closing}\n\n"
-        return "", "\n"
+        """Families that share their marks differ in the space after them, which the template may show."""
+        template, added = str(self._tokenizer.chat_template), self._tokenizer.get_added_vocab()
+        style = next((style for style in REASONING_STYLES if style.closing in added or style.closing in template), None)
+        if style is None:
+            return "", "\n"
+        before = "" if style.is_open(self.frame(PLACEHOLDER)[1]) else style.before
+        shown = self._hf.chat and re.search(f"{THOUGHT}(.*){PLACEHOLDER}", self._with_reply(THOUGHT), re.DOTALL)
+        return before, shown[1] if shown else style.after
+
+    def _with_reply(self, reasoning: str | None = None) -> str:
+        reply = {"role": "assistant", "content": PLACEHOLDER} | ({"reasoning_content": reasoning} if reasoning else {})
+        return str(self._tokenizer.apply_chat_template([*self._hf.messages(self._mode, "?"), reply], tokenize=False))
 
     def frame(self, message: str) -> tuple[str, str]:
         if not self._hf.chat:

@@ -1,4 +1,6 @@
-name: mistralai/Ministral-3-8B-Instruct-2512
+# The repository without -BF16 holds FP8 weights, which fetch a kernel from the Hub. The reasoning checkpoint's chat
+# template inserts its own system prompt, so none is given here.
+name: mistralai/Ministral-3-8B-Instruct-2512-BF16
 reference_tokenizer: Qwen/Qwen3-8B
 thinking:
   name: mistralai/Ministral-3-8B-Reasoning-2512

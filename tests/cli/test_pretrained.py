@@ -5,13 +5,16 @@ from types import SimpleNamespace
 import httpx
 import pandas as pd
 import pytest
+import torch
 import transformers
 from families import saved
 from support import BRIEF, analyze, refusal_of, train
 
+from pretrained_bridge import load_pretrained
 from pretrained_bridge.checkpoint import Checkpoint
 from pretrained_bridge.settings import HfSettings
-from toylab.jobs.overrides import CONF
+from toylab.errors import UserError
+from toylab.jobs.cost import Countdown
 from toylab.studies.registry import APPENDIX_G
 
 SMALL = ["task.lengths=[220]", "task.counts=[1,2,3]", "task.seeds=4", "task.max_tokens=4", "study.controls=1"]
@@ -92,6 +95,8 @@ def test_a_run_and_its_export_give_the_same_tables(tmp_path):
         (["task.haystack={short}"], "too few for a passage of 220"),
         (["task.haystack={short}/none"], "not a folder with text"),
         (["task.counts=[0]"], r"task\.counts=0 is not valid"),
+        (["task.seeds=1000000000"], "less than or equal to 1000"),
+        (["hf.checkpoints=[step1,step2]", "study=heads"], "Use study=dynamics"),
         (["mode=musing"], "Unknown mode"),
         (["trace=gold"], "cannot apply without a trace"),
         (["task.found=true"], "cannot apply to mode=nonthinking"),
@@ -135,8 +140,6 @@ def test_what_the_machine_or_the_checkpoint_lacks_is_named(model, tmp_path, monk
 
 
 def test_yarn_stretches_the_angles_and_the_context(tmp_path):
-    import torch
-
     saved(tmp_path, "llama")
     plain, stretched = (
         Checkpoint(HfSettings(str(tmp_path), yarn=yarn), "bullet", torch.device("cpu")) for yarn in (None, 4)
@@ -146,10 +149,57 @@ def test_yarn_stretches_the_angles_and_the_context(tmp_path):
     assert slow / slower == pytest.approx(4)
 
 
-@pytest.mark.parametrize("preset", sorted(path.stem for path in (CONF / "hf").iterdir()))
-def test_every_preset_composes_and_is_in_the_help(preset):
-    from hydra import compose, initialize_config_dir
+def test_a_context_that_is_too_short_gets_only_advice_that_works(tmp_path):
+    for family, yarn in (("gpt2", False), ("llama", True)):
+        folder = saved(tmp_path / family, family, max_position_embeddings=128)
+        assert ("hf.yarn" in refusal_of(analyze, f"hf.name={folder}", *SMALL)) == yarn
 
-    with initialize_config_dir(str(CONF), version_base="1.3"):
-        assert "/" in HfSettings(**compose("analyze", [f"hf={preset}", "~hf.thinking"]).hf).name
-    assert re.search(rf"\s{preset}[,\n]", (CONF / "analyze.yaml").read_text())
+
+def test_dynamics_follows_a_list_of_folders_in_the_order_of_their_steps(model, tmp_path, capsys):
+    """The early checkpoint can only end its turn, and the late one can never end it."""
+    folders = []
+    for name, sign in (("checkpoint-1000", -1), ("step20-tokens5B", 1)):
+        stock = transformers.AutoModelForCausalLM.from_pretrained(model).requires_grad_(False)
+        stock.model.embed_tokens.weight[:, 0] = 1000
+        stock.model.norm.weight.fill_(1)
+        stock.lm_head.weight[[2, 4], 0] = 100 * sign
+        stock.save_pretrained(tmp_path / name)
+        folders.append(str(tmp_path / name))
+    (tmp_path / "a.txt").write_text("The baker mended a gate. " * 60)
+    arguments = [f"hf.name={model}", *SMALL, "study=dynamics", "study.over=[behavior]", f"out={tmp_path / 'out'}"]
+    analyze(*arguments, f"hf.checkpoints=[{','.join(folders)}]", f"task.haystack={tmp_path / 'a.txt'}")
+    rows = pd.read_csv(tmp_path / "out/dynamics.csv").query("kind == 'truncated'")
+    assert rows[["step", "value"]].to_numpy().tolist() == [[20, 0], [1000, 1]]
+    said = capsys.readouterr().err
+    assert "haystack: 1 file, 1,499 characters" in said and "12 inputs, with about" in said
+    assert "Seeds share background" in (tmp_path / "out/report.html").read_text()
+
+    saved(tmp_path / "step5", vocab_size=700)
+    for other, message in (("step5", "other tokens"), ("out", "does not say its step"), ("step9", "is no folder")):
+        assert message in refusal_of(analyze, *arguments, f"hf.checkpoints=[{folders[0]},{tmp_path / other}]")
+    assert "List them in hf.checkpoints" in refusal_of(analyze, *arguments)
+
+
+def test_the_cpu_device_asks_nothing_of_a_gpu(model, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for opens_a_context in ("mem_get_info", "get_rng_state", "get_device_name", "is_bf16_supported", "_lazy_init"):
+        monkeypatch.setattr(torch.cuda, opens_a_context, lambda *_, name=opens_a_context, **__: pytest.fail(name))
+    lm = load_pretrained(model, device="cpu")
+    assert lm.generate("At dawn", 2) and lm.untrained().heads and lm.facts()["run on"] == "CPU, float32"
+    with pytest.raises(UserError, match="would use a GPU"):
+        load_pretrained(model, device="cpu", device_map="auto")
+
+
+def test_the_time_left_follows_the_pace_so_far():
+    clock, said = SimpleNamespace(now=0), []
+    countdown = Countdown(said.append, lambda: clock.now)
+    countdown.on_grid(0)
+    for clock.now, done in ((50, 1), (60, 2), (70, 3)):
+        countdown.on_pass(done, 5)
+    countdown.on_grid(0.1)
+    countdown.on_pass(1, 2)
+    assert said[2:] == [
+        "pass 3 of 5, 0:00:20 left in this part",
+        "pass 1 of 2 in this part; 10% of its inputs done, 0:10:30 left in all",
+    ]

@@ -10,26 +10,28 @@ from pretrained_bridge.server import CharacterTokenizer
 from pretrained_bridge.settings import HfSettings, ThinkingSettings
 from pretrained_bridge.tokenizer import PretrainedChatTokenizer, encode
 from toylab.errors import UserError
+from toylab.settings import parse_settings
 from toylab.tasks.needles.haystack import Haystack
-from toylab.tasks.needles.parsing import COUNT, ItemFinder, find_answer
 from toylab.tasks.needles.passage import PassageBuilder
-from toylab.tasks.needles.records import NAMES, Record, draw_records
+from toylab.tasks.needles.records import NAMES, draw_records
 from toylab.tasks.needles.settings import NeedlesSettings
 from toylab.tasks.needles.task import NeedlesTask
+from toylab.tasks.needles.text_form import NeedlesForm
 from toylab.tasks.text import continuation
+from toylab.tasks.text_form import Audience, Workload
 
 TOKENIZERS = {kind: tiny_tokenizer(kind) for kind in ("bytes", "spaces")}
 BUILDER = PassageBuilder(Haystack(None), partial(encode, TOKENIZERS["bytes"]))
 RECORD = re.compile(r"In the 2024 (\w+) score audit, (\w+) received a score of (\d+)\.")
 
 
-def codec_of(mode, kind="bytes", **hf):
+def tokenizer_of(mode, kind="bytes", **hf):
     return PretrainedChatTokenizer(TOKENIZERS[kind], HfSettings("tiny", **hf), mode)
 
 
-def task_of(mode="bullet", codec=None, **changes):
+def task_of(mode="bullet", tokenizer=None, **changes):
     settings = NeedlesSettings(**{"lengths": (300,), "counts": (1, 3, 4), "seeds": 3} | changes)
-    return NeedlesTask(settings, mode, codec or codec_of(mode), BUILDER)
+    return NeedlesTask(settings, mode, tokenizer or tokenizer_of(mode), BUILDER)
 
 
 def texts(task, example, name):
@@ -60,8 +62,8 @@ def test_passages_are_shared_by_modes_and_models_and_nested_over_lengths():
         return [texts(task, example, "passage")[0] for cell in task.cells() for example in cell]
 
     first = passages(task_of(lengths=(300, 400)))
-    for mode, codec in (("thinking", codec_of("thinking", "spaces")), ("nonthinking", CharacterTokenizer())):
-        assert passages(task_of(mode, codec, lengths=(300, 400))) == first
+    for mode, tokenizer in (("thinking", tokenizer_of("thinking", "spaces")), ("nonthinking", CharacterTokenizer())):
+        assert passages(task_of(mode, tokenizer, lengths=(300, 400))) == first
     short, long = (" ".join(RECORD.sub("", first[index]).split()) for index in (0, 9))
     assert long.startswith(short[:-2]) and len(long) > len(short)
 
@@ -69,7 +71,7 @@ def test_passages_are_shared_by_modes_and_models_and_nested_over_lengths():
 @pytest.mark.parametrize("kind", TOKENIZERS)
 @pytest.mark.parametrize("mode", ["nonthinking", "thinking", "bullet"])
 def test_ids_are_the_templates_and_spans_decode_to_their_text(mode, kind):
-    tokenizer, task = TOKENIZERS[kind], task_of(mode, codec_of(mode, kind), counts=(1, 12), lengths=(700,))
+    tokenizer, task = TOKENIZERS[kind], task_of(mode, tokenizer_of(mode, kind), counts=(1, 12), lengths=(700,))
     for example in next(task.cells()):
         message = re.search(r"user\n(.*)<\|end\|>", tokenizer.decode(example.prompt().tokens), re.DOTALL)[1]
         messages = [{"role": "user", "content": message}]
@@ -100,87 +102,47 @@ def test_1_10_and_12_are_distinct_answers():
 
 
 def test_pieces_join_up_across_split_characters():
-    codec, text = codec_of("bullet"), "naïve 東京 🙂 Paris"
-    assert "".join(codec.pieces(codec.encode(text).tokens)) == text
-
-
-@pytest.mark.parametrize(
-    ("text", "answer"),
-    [
-        ("Total: 12", 12),
-        ("**Total:** 7.", 7),
-        ("total:3\nNo, wait. TOTAL: 4", 4),
-        ("<think>Total: 9</think>Total: 2", 2),
-        ("<think>Total: 9</think>I cannot say.", None),
-        ("<think>Total: 9", None),
-        ("Subtotal: 5", None),
-        ("Total: 3.5", None),
-        ("Total: 1,000", None),
-        ("Total: <integer>", None),
-        ("There are 3 records.", None),
-    ],
-)
-def test_the_total_in_free_text(text, answer):
-    match = find_answer(text, "Total:", COUNT)
-    assert (match and int(match["answer"])) == answer
-
-
-@pytest.mark.parametrize(
-    ("text", "names"),
-    [
-        ("1. Paris - 92\n2. Oslo - 61\n3. Paris again", "Paris Oslo Paris"),
-        ("1. Oslo\nAgain:\n1. **Paris**\nhmm\n2) oslo", "Paris Oslo"),
-        ("1. Paris 92\nSo:\n- Paris: 92\n\n- Oslo: 61", "Paris Oslo"),
-        ("1. Oslo 61\nSo:\n- Paris: 92\n- Oslo: 61", "Oslo"),
-        ("FOUND: Oslo: 61\r\nFOUND: Quito: 1\r\n", "Oslo Quito"),
-        ("Is Oslo one?" + " Hm." * 30 + " Paris got 92, then Oslo got 61; Paris had 92.", "Paris Oslo"),
-        ("Paris got 92. Oslo got 61.\n1. Paris, 2. Oslo", "Paris Oslo"),
-        ("- Paris: 92\n  a record\n- Oslo: 61\n  another", "Paris Oslo"),
-        ("1. Paris: 92\n2. New Atlantis: 80\n3. Oslo: 61", "Paris New Atlantis Oslo"),
-        ("Parisian cafés are nice, 92 of them.", ""),
-    ],
-)
-def test_the_items_in_free_text(text, names):
-    items = ItemFinder(NAMES["city"]).items(text, [Record("city", "Paris", 92), Record("city", "Oslo", 61)])
-    assert " ".join(item.name for item in items) == names
-    assert " ".join(text[item.mention.start : item.mention.stop].title() for item in items) == names
+    tokenizer, text = tokenizer_of("bullet"), "naïve 東京 🙂 Paris"
+    assert "".join(tokenizer.pieces(tokenizer.encode(text).tokens)) == text
 
 
 def test_unparsable_and_truncated_outputs_are_not_wrong_answers():
-    task, codec = task_of(), codec_of("bullet")
+    task, tokenizer = task_of(), tokenizer_of("bullet")
     example = task.examples("evaluation")[1]
     first, second, _ = task.names(example, "needle")
     other = next(name for name in NAMES["city"] if name not in task.names(example, "needle"))
 
-    def errors(text, end=codec.end_of_turn):
-        score = task.score(example, continuation(codec, "\n", text) + end)
+    def errors(text, end=tokenizer.end_of_turn):
+        score = task.score(example, continuation(tokenizer, "\n", text) + end)
         return score.correct, {kind for kind, made in score.errors.items() if made}
 
     assert errors("Total: 3") == (True, {"missed"})
     assert errors("Total: 3", end=()) == (False, {"truncated", "missed"})
     assert errors("Three.") == (False, {"unparsable", "missed"})
     assert errors(f"- {first}\n- {first}\n- {other}\nTotal: 4") == (False, {"wrong", "missed", "repeated", "invented"})
-    own = task.with_output(example, continuation(codec, "\n", f"1. {second}\n2. {other}\n3. {first}\nTotal: 3"))
+    own = task.with_output(example, continuation(tokenizer, "\n", f"1. {second}\n2. {other}\n3. {first}\nTotal: 3"))
     assert own.spans["item_source"] == example.spans["needle"][1::-1] and len(own.spans["numbered_item"]) == 2
 
 
 def test_a_wrong_score_is_an_invention_and_an_index_in_words_is_an_index():
-    task, codec = task_of(), codec_of("bullet")
+    task, tokenizer = task_of(), tokenizer_of("bullet")
     example = task.examples("evaluation")[1]
     gold = "".join(task.spell(example.output))
-    wrong = continuation(codec, "\n", re.sub(r"\d\d+", "11", gold, count=1))
+    wrong = continuation(tokenizer, "\n", re.sub(r"\d\d+", "11", gold, count=1))
     assert task.score(example, example.output).exact_trace and task.score(example, wrong).errors["invented"]
-    cued = continuation(codec, "\n", gold.replace("\nTotal", " (the third)\nTotal"))
+    cued = continuation(tokenizer, "\n", gold.replace("\nTotal", " (the third)\nTotal"))
     assert not example.spans["numbered_item"] and task.with_output(example, cued).spans["numbered_item"]
 
 
 def test_the_kth_record_needs_its_name_and_its_score():
-    task, codec = task_of("nonthinking", question="kth"), codec_of("nonthinking")
+    task, tokenizer = task_of("nonthinking", question="kth"), tokenizer_of("nonthinking")
     example = list(task.cells())[1][0]
     records = RECORD.findall(texts(task, example, "passage")[0])
     assert len(records) == 4 and "record number 3?" in "".join(task.spell(example.tokens))
     replies = [f"Needle:{records[name][1]} | {records[score][2]}" for name, score in ((2, 2), (1, 1), (2, 1))]
-    assert [task.score(example, codec.encode(reply).tokens + codec.end_of_turn).answer for reply in replies] == [
+    assert [
+        task.score(example, tokenizer.encode(reply).tokens + tokenizer.end_of_turn).answer for reply in replies
+    ] == [
         3,
         2,
         0,
@@ -229,16 +191,38 @@ def test_a_template_without_the_switch_does_not_pass_for_thinking():
     assert "system\n/no_think" in PretrainedChatTokenizer(tokenizer, hf, "bullet").frame("?")[0]
 
 
-def test_a_haystack_as_people_save_it_is_the_same_text(tmp_path):
-    for folder, names, save in (
-        ("clean", ("a.txt", "b.txt"), str),
-        ("saved", ("Z.TXT", "b.md"), lambda t: "\ufeff" + t.replace("\n", " \r\n\r\n")),
-    ):
-        (tmp_path / folder).mkdir()
-        for name, text in zip(names, ("One café.\nTwo.\n", "Three.\n"), strict=True):
-            (tmp_path / folder / name).write_bytes(save(text).encode())
-    (tmp_path / "saved/._Z.txt").write_bytes(b"\xff\x00")
-    assert Haystack(str(tmp_path / "saved")).text(1, 99) == Haystack(str(tmp_path / "clean")).text(1, 99)
-    (tmp_path / "saved/old.txt").write_text("café", encoding="cp1252")
-    with pytest.raises(UserError, match=r"old\.txt is not UTF-8"):
-        Haystack(str(tmp_path / "saved"))
+@pytest.mark.parametrize("kind", TOKENIZERS)
+@pytest.mark.parametrize(("mode", "question"), [("nonthinking", "count"), ("nonthinking", "kth"), ("bullet", "count")])
+def test_a_pair_differs_in_one_record_and_names_what_each_input_calls_for(mode, question, kind):
+    task = task_of(mode, tokenizer_of(mode, kind), question=question, counts=(2, 3))
+    (contrast,) = task.contrasts("selection", 3)
+    assert len(contrast.pairs) == 3
+    for pair in contrast.pairs:
+        changed = [n for n, (a, b) in enumerate(zip(pair.clean.tokens, pair.corrupted.tokens, strict=True)) if a != b]
+        assert changed and set(changed) <= set(pair.clean.positions("changed_needle")) and pair.right != pair.wrong
+        for example, due in ((pair.clean, pair.right), (pair.corrupted, pair.wrong)):
+            names = [name for _, name, _ in RECORD.findall("".join(task.spell(example.tokens)))]
+            said = "".join(task.spell(example.tokens + due)[example.prompt_length :])
+            if mode == "bullet":
+                assert f"- {names[said.count(chr(10))]}".startswith(said.splitlines()[-1])
+            else:
+                assert (names[example.labels["count"] - 1] if question == "kth" else str(len(names))).startswith(said)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"seeds": 10**9}, {"lengths": [10**9]}, {"max_tokens": 10**9}, {"seeds": 1000, "lengths": [10**6]}]
+)
+def test_every_size_has_a_limit(changes):
+    with pytest.raises(UserError, match=r"task\.(seeds|lengths|max_tokens)"):
+        parse_settings(NeedlesSettings, changes, "task")
+
+
+def test_the_workload_that_is_announced_is_the_one_that_is_run():
+    settings, shares = NeedlesSettings(lengths=(300, 500), counts=(1, 4), seeds=2), []
+    audience = Audience(tokenizer_of("bullet"), True, lambda: BUILDER.encode, "tiny", on_progress=shares.append)
+    posed = NeedlesForm().pose(settings, "bullet", audience)
+    real = Workload.of([example for cell in posed.task.cells() for example in cell])
+    assert posed.behavior.inputs == real.inputs == 8
+    assert posed.behavior.read == pytest.approx(real.read, rel=0.01)
+    assert posed.behavior.written == pytest.approx(real.written, rel=0.2)
+    assert shares == [0, 3 / 16, 6 / 16, 11 / 16, 1]

@@ -28,11 +28,12 @@ OF_WEIGHTS = (
     "hf.max_positions",
     "hf.memory_mb",
     "hf.chat",
+    "hf.checkpoints",
     "device",
 )
 LISTS = ("layers", "windows", "over", "labels", "spans")
 """Settings of studies for which one value may stand for a list."""
-OF_SERVERS = ("hf.concurrency", "hf.retries", "hf.timeout")
+OF_SERVERS = ("hf.concurrency", "hf.retries", "hf.timeout", "hf.served_name")
 
 
 def analyze(run: "str | Path | Run | None" = None, overrides: Sequence[str] = (), **settings: Any) -> Path:

@@ -23,7 +23,8 @@ PACKAGE = Path(__file__).resolve().parents[1]
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
 PATH_KEYS = (
     *("out", "resume", "run", "export", "init_from", "code", "corpus.path"),
-    *("hf.name", "hf.revision", "hf.reference_tokenizer", "task.haystack", "task.path"),
+    *("hf.name", "hf.revision", "hf.reference_tokenizer", "hf.thinking.name", "hf.served_name", "hf.checkpoints"),
+    *("task.haystack", "task.path"),
 )
 
 

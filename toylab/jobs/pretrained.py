@@ -1,59 +1,101 @@
-"""From a pretrained model and a task to an analysis. Only this module and export load the bridge."""
+"""From pretrained models and a task to an analysis. Only this module and export load the bridge."""
 
-import hashlib
 import re
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from pretrained_bridge.export import is_export, read_export
+from pretrained_bridge.history import checkpoints_of
 from pretrained_bridge.models import Model, RemoteModel
 from pretrained_bridge.pretrained import Pretrained
+from pretrained_bridge.server import Server
 from pretrained_bridge.settings import HfSettings
-from toylab.errors import UserError
+from toylab.errors import NotMeasurable, UserError
+from toylab.jobs.cost import Countdown, cost_lines
 from toylab.jobs.progress import Bar
 from toylab.jobs.provenance import fingerprint, source_hash
-from toylab.jobs.report import measure_and_report
+from toylab.jobs.report import check_folder, measure_and_report
+from toylab.jobs.stored import report_stored
 from toylab.settings import parse_settings, plain, settings
 from toylab.studies.analysis import Analysis, Case
 from toylab.studies.registry import suite_of
 from toylab.studies.results import RunLabel
 from toylab.studies.store import Store
 from toylab.studies.study import Context, StudySettings
-from toylab.subject import Generator
+from toylab.subject import Generator, Subject
 from toylab.subject.journal import Journal
-from toylab.tasks.boxes.files import text_task
-from toylab.tasks.boxes.settings import BoxesSettings
-from toylab.tasks.boxes.task import Reader
-from toylab.tasks.needles.haystack import Haystack
-from toylab.tasks.needles.passage import PassageBuilder
-from toylab.tasks.needles.settings import NeedlesMode, NeedlesSettings
-from toylab.tasks.needles.task import NeedlesTask
-from toylab.tasks.task import GREEDY, SPLITS, Sampling
+from toylab.tasks.needles.settings import NeedlesMode
+from toylab.tasks.registry import task_spec
+from toylab.tasks.task import Task
+from toylab.tasks.text_form import Posed, TextForm, text_form
 
 RUNS_A_MODEL = ("toylab/subject", "toylab/model", "pretrained_bridge")
 """The code on which the result of a pass depends."""
+ONLY_GENERATE = ("behavior", "laws")
+"""The studies that need no activations."""
 
 
 @settings
 class PretrainedConfig:
+    """An analysis of a pretrained model."""
+
     hf: HfSettings
     mode: Annotated[tuple[NeedlesMode, ...], Field(min_length=1)] = ("nonthinking",)
+    """`nonthinking`, `thinking` or `bullet`, or a list of them."""
     trace: Literal["own", "gold"] = "own"
+    """Whether mechanisms are studied on the model's own trace, or on a correct one that it is given."""
     out: str | None = None
+    """The folder for the tables and the report. By default, `runs/MODEL-TASK`."""
     device: str = "auto"
+    """`auto`, `cpu`, `cuda` or `cuda:N`."""
     study: StudySettings = field(default_factory=StudySettings)
 
     def __post_init__(self) -> None:
-        if self.trace == "gold" and self.hf.url:
+        hf = self.hf
+        if self.trace == "gold" and hf.url:
             raise UserError(
                 "trace=gold continues a reply, which a chat server cannot. Leave it out, or load the model."
             )
         if self.trace == "gold" and set(self.mode) == {"nonthinking"}:
             raise UserError("trace=gold cannot apply without a trace. Use mode=bullet or mode=thinking.")
+        if hf.served_name and len({hf.checkpoint(mode)[0] for mode in self.mode}) > 1:
+            raise UserError("These modes use two models, and hf.served_name names one. Run one mode at a time.")
+        if hf.checkpoints and hf.thinking.name and "thinking" in self.mode:
+            raise UserError("hf.checkpoints are those of hf.name, and not of hf.thinking.name. Leave one out.")
+        if hf.checkpoints and self.study.name not in ("all", "dynamics"):
+            raise UserError(f"hf.checkpoints cannot apply to study={self.study.name}. Use study=dynamics.")
+        if self.study.name == "dynamics" and len(hf.checkpoints) < 2:
+            raise UserError("study=dynamics needs two or more revisions or folders. List them in hf.checkpoints.")
+
+
+def analyze_pretrained(config: PretrainedConfig, task: Mapping[str, Any]) -> Path:
+    """Study one model, and return the report's path."""
+    return Job(config, task).run()
+
+
+def analyze_models(requests: Sequence[tuple[PretrainedConfig, Mapping[str, Any]]]) -> Path:
+    """Study each model in a folder of its own, on the same passages, and return the path of one report of all."""
+    first, task = requests[0]
+    out = Path(first.out or f"runs/models-{task['name']}").expanduser()
+    names = [_short_name(config.hf) for config, _ in requests]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"Two of the models are called {twice[0]}. Name each once, or rename a folder.")
+    given = (config.hf.reference_tokenizer for config, _ in requests)
+    reference = next(filter(None, given), first.hf.name)
+    # Every job is checked before the first one starts.
+    jobs = [
+        Job(replace(config, out=str(out / name), hf=replace(config.hf, reference_tokenizer=reference)), task)
+        for name, (config, task) in zip(names, requests, strict=True)
+    ]
+    while jobs:
+        jobs.pop(0).run()  # A finished job is let go, and its weights with it.
+    return report_stored(out)
 
 
 @dataclass
@@ -65,99 +107,131 @@ class Loader:
     _held: tuple[str, Generator] | None = None
 
     def generator(self, model: Model) -> Generator:
-        identity = f"{model.identity()} {source_hash(RUNS_A_MODEL)}"
+        identity = model.identity()
         if self._held is None or self._held[0] != identity or isinstance(model, RemoteModel):
             self._held = None
-            self._held = identity, model.open(Journal(self.store.journal, identity, self.on_progress))
+            self._held = identity, self._opened(model)
         return self._held[1]
 
+    def beside(self, checkpoint: Model) -> Subject:
+        """A second model, which is not held."""
+        if not isinstance(generator := self._opened(checkpoint), Subject):
+            raise NotMeasurable(generator.limit)
+        return generator
 
-def analyze_pretrained(config: PretrainedConfig, task: Mapping[str, Any]) -> Path:
-    hf, modes = config.hf, dict.fromkeys(config.mode)
-    name = re.sub(r"[^\w.-]+", "_", Path(hf.name).resolve().name)
-    store, bar = Store(Path(config.out or f"runs/{name}-{task['name']}")), Bar("analysis")
-    loader = Loader(store, bar.within_step)
-    suite = suite_of(task["name"])
-    studies = suite.named(config.study.name, of_a_run=False)
-    if hf.url and config.study.name == "all":
-        studies = [study for study in studies if study.name in ("behavior", "laws")]
-    models: list[Model] = [RemoteModel(hf, mode) if hf.url else Pretrained(hf, mode, config.device) for mode in modes]
-    if task["name"] not in ("needles", "boxes") or is_export(Path(hf.name)):
-        cases = [_exported_case(models[0], task["name"], config, loader)]
-    elif task["name"] == "boxes":
-        cases = [_boxes_case(parse_settings(BoxesSettings, task, "task"), config, loader)]
-    else:
-        needles = parse_settings(NeedlesSettings, task, "task")
-        builder = PassageBuilder(Haystack(needles.haystack), models[0].reference())
-        cases = [
-            _needles_case(m, mode, needles, builder, config, loader) for m, mode in zip(models, modes, strict=True)
-        ]
+    def release(self) -> None:
+        self._held = None
 
-    # How a server is called changes no result.
-    same_results = replace(hf, concurrency=1, retries=0, timeout=1)
-    inputs = [plain(replace(config, hf=same_results, out=None, study=replace(config.study, name="all"))), dict(task)]
-    identities, facts = [model.identity() for model in models], [case.facts for case in cases]
-    analysis = Analysis(cases, store, fingerprint(*inputs, identities, facts), suite.paper)
-    return measure_and_report(analysis, suite, studies, f"toylab: {name}", bar)
+    def _opened(self, model: Model) -> Generator:
+        identity = f"{model.identity()} {source_hash(RUNS_A_MODEL)}"
+        return model.open(Journal(self.store.journal, identity, self.on_progress))
 
 
-def _needles_case(
-    model: Model,
-    mode: NeedlesMode,
-    needles: NeedlesSettings,
-    builder: PassageBuilder,
-    config: PretrainedConfig,
-    loader: Loader,
-) -> Case:
-    thinking = config.hf.thinking
-    sampling = Sampling(thinking.temperature, thinking.top_k, thinking.top_p) if mode == "thinking" else GREEDY
-    task = NeedlesTask(needles, mode, model.text_tokenizer, builder, sampling)
-    model.check_room(
-        task.longest_example(mechanisms=config.study.name not in ("behavior", "laws") and not config.hf.url),
-        "Lower task.lengths",
-    )
-    columns = {} if mode == "nonthinking" else {"trace": config.trace}
-    gold = columns.get("trace") == "gold"
+class Job:
+    """Making one checks all that can be checked without the weights, and writes nothing."""
 
-    def open_context() -> Context:
-        trace = "own" if mode == "nonthinking" else config.trace
-        return Context(loader.generator(model), task, config.study, untrained=model.untrained, trace=trace)
+    def __init__(self, config: PretrainedConfig, task: Mapping[str, Any]) -> None:
+        self._config, self._task, self._name = config, task, _short_name(config.hf)
+        self._suite = suite_of(task["name"])
+        self._studies = self._suite.named(config.study.name, of_a_run=False)
+        if config.study.name == "all" and config.hf.url:
+            self._studies = [study for study in self._studies if study.name in ONLY_GENERATE]
+        if config.study.name == "all" and config.hf.checkpoints:
+            self._studies.append(self._suite.dynamics)
+        self._suite.dynamics.select(config.study.over or ())
 
-    facts = model.facts() | {
-        "haystack": builder.haystack.describe(),
-        "lengths": ", ".join(map(str, needles.lengths)),
-        "in tokens of": config.hf.reference_tokenizer or config.hf.name,
-        "mechanisms at": str(needles.studied_length),
-        "question": f"{needles.question}, {needles.domain}{'' if needles.cue else ', no cue'}",
-        "decoding": f"temperature {sampling.temperature:g}" if sampling.temperature else "greedy",
-    }
-    return Case(RunLabel(mode, mode, 0, "trace=gold" if gold else ""), open_context, facts, columns)
+        self._store = Store(Path(config.out or f"runs/{self._name}-{task['name']}").expanduser())
+        check_folder(self._store, self._studies)
+        self._bar = Bar("analysis")
+        self._countdown = Countdown(self._bar.say)
+        self._loader = Loader(self._store, self._countdown.on_pass)
+        self._models: list[Model] = []
+        self._posed: list[tuple[str, Model, Posed]] = []
+        if is_export(Path(config.hf.name)):
+            self._cases = [self._exported_case()]
+        else:
+            form = text_form(task_spec(task["name"]))
+            self._cases = [self._posed_case(form, mode) for mode in dict.fromkeys(config.mode)]
+
+    def run(self) -> Path:
+        analysis = Analysis(self._cases, self._store, self._fingerprint(), self._suite.paper, model=self._name)
+        if to_do := [study.name for study in self._studies if not analysis.is_done(study)]:
+            mechanisms = [name for name in to_do if name not in ONLY_GENERATE]
+            lines = cost_lines(self._posed, len(mechanisms) < len(to_do), mechanisms)
+            print(*lines, sep="\n", end="\n" if lines else "", file=sys.stderr, flush=True)
+        warnings = list(dict.fromkeys(warning for _, _, posed in self._posed for warning in posed.warnings))
+        try:
+            return measure_and_report(
+                analysis, self._suite, self._studies, f"toylab: {self._name}", self._bar, warnings
+            )
+        finally:
+            self._loader.release()
+
+    def _fingerprint(self) -> str:
+        """How a server is called changes no result, and nor does the choice of studies or of a folder."""
+        config = self._config
+        hf = replace(config.hf, concurrency=1, retries=0, timeout=1)
+        inputs = plain(replace(config, hf=hf, out=None, study=replace(config.study, name="all")))
+        identities = [model.identity() for model in self._models]
+        return fingerprint(inputs, dict(self._task), identities, [case.facts for case in self._cases])
+
+    def _posed_case(self, form: TextForm, mode: str) -> Case:
+        config, name = self._config, self._task["name"]
+        _check_form(form, name, config)
+        model: Model
+        if config.hf.url:
+            model = RemoteModel(config.hf, mode)
+        elif form.plain_text:
+            model = Pretrained(replace(config.hf, chat=False), "nonthinking", config.device)
+        else:
+            model = Pretrained(config.hf, mode, config.device)
+        mechanisms = config.study.name not in ONLY_GENERATE and not config.hf.url
+        audience = replace(model.audience(), mechanisms=mechanisms, on_progress=self._countdown.on_grid)
+        posed = form.pose(parse_settings(task_spec(name).settings, self._task, "task"), mode, audience)
+        model.check_room(posed.longest, form.shorter)
+        self._posed.append((mode, model, posed))
+
+        has_trace = form.chooses_trace and mode != "nonthinking"
+        trace = config.trace if has_trace else "own" if form.chooses_trace else None
+        opened = partial(self._opener(model, posed.task), untrained=model.untrained, trace=trace)
+        label = RunLabel(mode, mode, 0, "trace=gold" if trace == "gold" else "")
+        return Case(label, opened, model.facts() | dict(posed.facts), {"trace": config.trace} if has_trace else {})
+
+    def _exported_case(self) -> Case:
+        """One of our own runs, read as any other model is."""
+        config = self._config
+        if config.hf.url:
+            raise UserError("An export needs its own tokens, which a server does not take. Leave out hf.url.")
+        model = Pretrained(config.hf, device=config.device)
+        export = read_export(Path(model.name), self._task["name"])
+        opened = partial(self._opener(model, export.task), untrained=lambda: model.subject_of(export.untrained()))
+        return Case(RunLabel(self._name, export.config.mode, export.config.seed), opened, model.facts())
+
+    def _opener(self, model: Model, task: Task) -> Callable[..., Context]:
+        """A function that loads the model, and takes any further parts of its `Context`."""
+        config, loader = self._config, self._loader
+        earlier = checkpoints_of(model, config.hf, config.device) if isinstance(model, Pretrained) else {}
+        self._models += [model, *earlier.values()]
+        checkpoints = {step: partial(loader.beside, checkpoint) for step, checkpoint in earlier.items()}
+
+        def open_context(**parts: Any) -> Context:
+            generator = loader.generator(model)
+            notes = generator.notes if isinstance(generator, Server) else []
+            return Context(generator, task, config.study, checkpoints=checkpoints, notes=notes, **parts)
+
+        return open_context
 
 
-def _boxes_case(boxes: BoxesSettings, config: PretrainedConfig, loader: Loader) -> Case:
-    if config.hf.url or config.mode != ("nonthinking",):
-        raise UserError("A pretrained model continues the boxes task as plain text. Leave out hf.url and mode.")
-    model = Pretrained(replace(config.hf, chat=False), "nonthinking", config.device)
-    task = text_task(boxes, Reader(model.text_tokenizer, model.text_tokenizer.frame("")[0], model.text_tokenizer.stop))
-    examples = [example for split in SPLITS for example in task.examples(split)]
-    model.check_room(
-        max(example.prompt_length for example in examples) + task.decoding.max_tokens, "Use shorter stories"
-    )
-    digest = hashlib.sha256(repr([example.tokens for example in examples]).encode()).hexdigest()[:8]
-    facts = model.facts() | {"stories": f"{task.source} ({digest})", "prompt": boxes.prompt}
-    label = RunLabel("nonthinking", "nonthinking", 0)
-    return Case(label, lambda: Context(loader.generator(model), task, config.study), facts)
+def _check_form(form: TextForm, task: str, config: PretrainedConfig) -> None:
+    how = f"A pretrained model continues task={task} as plain text" if form.plain_text else f"task={task} has no lists"
+    if form.plain_text and config.hf.url:
+        raise UserError(f"{how}, which a chat server cannot. Leave out hf.url.")
+    if others := [mode for mode in config.mode if mode not in form.modes]:
+        raise UserError(f"{how}, so mode={others[0]} cannot apply. Use {' or '.join(form.modes)}.")
+    if config.trace == "gold" and not form.chooses_trace:
+        raise UserError(f"Each study of task={task} chooses its own trace, so trace=gold cannot apply. Leave it out.")
 
 
-def _exported_case(model: Model, task: str, config: PretrainedConfig, loader: Loader) -> Case:
-    """One of our own runs, read as any other model is."""
-    if not isinstance(model, Pretrained):
-        raise UserError(f"task={task} needs a model's own tokens, which a server does not take. Leave out hf.url.")
-    export = read_export(Path(model.name), task)
-
-    def open_context() -> Context:
-        generator = loader.generator(model)
-        return Context(generator, export.task, config.study, untrained=lambda: model.subject_of(export.untrained()))
-
-    label = RunLabel(Path(model.name).resolve().name, export.config.mode, export.config.seed)
-    return Case(label, open_context, model.facts())
+def _short_name(hf: HfSettings) -> str:
+    """For a folder and a title."""
+    return re.sub(r"[^\w.-]+", "_", Path(hf.served_name or hf.name).resolve().name)

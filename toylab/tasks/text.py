@@ -35,6 +35,27 @@ class Encoded:
         return range(offset + first, offset + stop)
 
 
+@dataclass(frozen=True)
+class ReasoningStyle:
+    """The marks around a family's reasoning, and all that its models write `before` and `after` it."""
+
+    opening: str
+    closing: str
+    before: str
+    after: str
+
+    def is_open(self, text: str) -> bool:
+        return text.rfind(self.opening) > text.rfind(self.closing)
+
+
+REASONING_STYLES = (
+    ReasoningStyle("<think>", "</think>", "<think>\n", "\n</think>\n\n"),
+    ReasoningStyle("<|channel>", "<channel|>", "<|channel>thought\n", "\n<channel|>"),
+    ReasoningStyle("[THINK]", "[/THINK]", "[THINK]", "[/THINK]"),
+)
+"""Of Qwen, GLM and Nemotron; of Gemma 4; and of Ministral."""
+
+
 class Tokenizer(Protocol):
     def encode(self, text: str) -> Encoded:
         """Adds no token."""
@@ -65,6 +86,11 @@ def continuation(tokenizer: Tokenizer, before: str, text: str) -> tuple[int, ...
     """Tokens for text that follows other text. Encoded alone, it might get a space in front."""
     context, whole = tokenizer.encode(before).tokens, tokenizer.encode(before + text).tokens
     return whole[len(context) :] if whole[: len(context)] == context else tokenizer.encode(text).tokens
+
+
+def tokens_before(spans: Sequence[range]) -> list[range]:
+    """The token from which each span's first is predicted."""
+    return [range(span.start - 1, span.start) for span in spans]
 
 
 Place = str | re.Pattern[str] | range

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from toylab.errors import UserError
-from toylab.tasks.needles.haystack import Haystack
+from toylab.tasks.needles.haystack import LONGEST_SENTENCE, SENTENCE_END, Haystack
 from toylab.tasks.needles.records import Record
 from toylab.tasks.text import Encoded
 
@@ -18,6 +18,9 @@ EDGE = 0.05
 CHARACTERS_PER_TOKEN = 8
 """More than any tokenizer needs for prose."""
 SPARE_CHARACTERS = 400
+LONGEST_WORD = 40
+ENDINGS = ("", ".", ". .", ". . .")
+"""Of no tokens to three. They make up a length that falls inside a character of several tokens."""
 
 
 @dataclass(frozen=True)
@@ -63,10 +66,23 @@ class PassageBuilder:
             text += before + content + after
         return Passage(self._cut(text + source[used:], length, len(text)), needles, labels)
 
+    def sharing(self, seeds: range, length: int) -> str | None:
+        """A warning, if the haystack is too short to give each seed its own passage."""
+        own = self.haystack.own_characters(seeds)
+        stretches = (self.haystack.text(seed, min(room, CHARACTERS_PER_TOKEN * length)) for seed, room in own.items())
+        tokens = [len(self.encode(stretch).tokens) for stretch in stretches]
+        if len(own) < 2 or min(tokens) >= length:
+            return None
+        return (
+            f"The haystack is too short for {len(seeds)} different passages of {length:,} tokens: a seed may have as "
+            f"few as {min(tokens):,} to itself. Seeds share background, so selection and evaluation do too. "
+            "Add text to it, or lower task.seeds or task.lengths."
+        )
+
     def _ordinary(self, source: str, record: Record, seed: Sequence[int]) -> str:
-        start = source.find(" ", np.random.RandomState(seed).randint(max(1, len(source) - SPARE_CHARACTERS))) + 1
-        text = source[start : start + SPARE_CHARACTERS]
-        return text[: self.encode(text).stops[: len(self.encode(str(record)).tokens)][-1]]
+        place = np.random.RandomState(seed).randint(max(1, len(source) - SPARE_CHARACTERS))
+        start = max(place, source.find(" ", place, place + LONGEST_WORD) + 1)
+        return self._cut(source[start : start + SPARE_CHARACTERS], len(self.encode(str(record)).tokens), keep=1)
 
     def _cut(self, text: str, length: int, keep: int) -> str:
         """A cut word may be tokenised anew, so each cut is counted again."""
@@ -74,7 +90,7 @@ class PassageBuilder:
         if len(stops) < length:
             raise self.haystack.too_short(length, len(stops))
         for shift in sorted(range(-20, 20), key=abs):
-            for ending in ("", "."):
+            for ending in ENDINGS:
                 cut = text[: max(keep, stops[length - 1] + shift)] + ending
                 if len(self.encode(cut).tokens) == length:
                     return cut
@@ -82,13 +98,13 @@ class PassageBuilder:
 
 
 def _places(background: str, records: str, number: int, seed: int) -> list[int] | None:
-    """Ends of sentences, or failing that of words, at which the records start well inside the passage."""
+    """Where the records start, well inside the passage: after sentences, or else after words or any character."""
     total = len(background) + len(records)
-    lowest, highest = (
-        EDGE * total,
-        min((1 - EDGE) * total - len(records) * (number - 1) / number, 0.95 * len(background)),
-    )
-    for boundary in (r"[.!?][\"')]?(?= )", r"\S(?= )"):
-        if places := [end for found in re.finditer(boundary, background) if lowest <= (end := found.end()) <= highest]:
+    lowest = EDGE * total
+    highest = min((1 - EDGE) * total - len(records) * (number - 1) / number, (1 - EDGE) * len(background))
+    widest_gap = max(LONGEST_SENTENCE, (highest - lowest) / 4)  # With wider gaps the records would bunch.
+    for boundary in (SENTENCE_END, r"\S(?= )", r"\S"):
+        places = [end for found in re.finditer(boundary, background) if lowest <= (end := found.end()) <= highest]
+        if places and np.diff([lowest, *places, highest]).max() <= widest_gap:
             return sorted(np.random.RandomState([seed, 3]).choice(places, number, replace=len(places) < number))
     return None

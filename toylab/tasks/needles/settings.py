@@ -2,30 +2,45 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from toylab.errors import UserError
 from toylab.settings import settings
 
 NeedlesMode = Literal["nonthinking", "thinking", "bullet"]
 Domain = Literal["city", "flower", "animal"]
+Length = Annotated[int, Field(ge=1, le=2_000_000)]
+Count = Annotated[int, Field(ge=1, le=50)]
+"""There are only 51 different scores."""
 FIRST_SEED = 1234
+MOST_TOKENS = 2 * 10**9
+"""In all passages together. The paper's largest grid has a seventh of this."""
 STUDIED_LENGTH = 10_000
 
 
 @settings
 class NeedlesSettings:
+    """Records hidden in a long passage, for a pretrained model to count."""
+
     name: Literal["needles"] = "needles"
     haystack: str | None = None
-    lengths: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (1000,)
-    # There are only 51 different scores.
-    counts: Annotated[tuple[Annotated[int, Field(ge=1, le=50)], ...], Field(min_length=1)] = tuple(range(1, 11))
-    seeds: PositiveInt = 30
+    """A UTF-8 text file, or a folder of them, for the background. By default it is generated."""
+    lengths: Annotated[tuple[Length, ...], Field(min_length=1, max_length=100)] = (1000,)
+    """The passages' lengths in tokens, records included."""
+    counts: Annotated[tuple[Count, ...], Field(min_length=1, max_length=50)] = tuple(range(1, 11))
+    """How many records a passage holds."""
+    seeds: Annotated[int, Field(ge=1, le=1000)] = 30
+    """How many passages there are of each length and count. A seed gives the same ones to every model and mode."""
     question: Literal["count", "kth", "category"] = "count"
+    """What is asked: how many records there are, which is the k-th, or how many are of one of two kinds."""
     domain: Domain = "city"
+    """What the records give scores to."""
     cue: bool = True
+    """Whether the message says what to look for before the passage."""
     found: bool = False
-    max_tokens: PositiveInt | None = None
+    """In `mode=bullet`, begin each line with `FOUND:` and not with a dash."""
+    max_tokens: Annotated[int, Field(ge=1, le=131_072)] | None = None
+    """The longest output. By default, 64 tokens without a trace and 4,096 with one."""
 
     def __post_init__(self) -> None:
         if self.question == "category" and self.domain == "flower":
@@ -33,6 +48,16 @@ class NeedlesSettings:
         for key, values in (("lengths", self.lengths), ("counts", self.counts)):
             if len(set(values)) < len(values):
                 raise UserError(f"task.{key} names a value twice, which would count its inputs twice. Name it once.")
+        if (tokens := self.grid_tokens) > MOST_TOKENS:
+            raise UserError(
+                f"These passages would have {tokens:,} tokens in all, and the limit is {MOST_TOKENS:,}. "
+                "Lower task.seeds, or give fewer task.lengths or task.counts."
+            )
+
+    @property
+    def grid_tokens(self) -> int:
+        """In all the passages that `behavior` reads."""
+        return self.seeds * len(self.counts) * sum(self.lengths)
 
     @property
     def slots(self) -> int:

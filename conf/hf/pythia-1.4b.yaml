@@ -1,0 +1,2 @@
+name: EleutherAI/pythia-1.4b
+chat: false

@@ -1,0 +1,2 @@
+name: EleutherAI/pythia-160m
+chat: false

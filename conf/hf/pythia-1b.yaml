@@ -1,0 +1,2 @@
+name: EleutherAI/pythia-1b
+chat: false

@@ -1,0 +1,2 @@
+name: EleutherAI/pythia-2.8b
+chat: false

@@ -1,0 +1,2 @@
+name: EleutherAI/pythia-410m
+chat: false

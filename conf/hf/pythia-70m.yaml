@@ -1,0 +1,2 @@
+name: EleutherAI/pythia-70m
+chat: false

@@ -1,0 +1,3 @@
+name: HuggingFaceTB/SmolLM2-1.7B-Instruct
+thinking:
+  prompted: true

@@ -1,0 +1,3 @@
+name: HuggingFaceTB/SmolLM2-360M-Instruct
+thinking:
+  prompted: true

@@ -1,0 +1,98 @@
+"""What a job on a pretrained model will cost, said before it starts, and the time left while it runs."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+
+from pretrained_bridge.models import Model
+from pretrained_bridge.pretrained import Pretrained
+from toylab.tasks.text_form import Posed, Workload
+
+WIDTH = 2048
+ROWS_READ, ROWS_WRITTEN = 256, 16
+"""About how many tokens share a matrix product, in a prompt and in a step of generation."""
+REPEATS = 3
+LONG_WORK = 1e11
+"""In floating-point operations: a few seconds of one core."""
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Seconds for each token that a model reads, and for each that it writes."""
+
+    read: float
+    written: float
+
+    @classmethod
+    def measured(cls, parameters: int, device: torch.device, dtype: torch.dtype) -> "Speed":
+        """From matrix products on this device, and no weights. Attention, which grows with length, is left out."""
+        weights = torch.ones(WIDTH, WIDTH, device=device, dtype=dtype)
+
+        def seconds(rows: int) -> float:
+            states, start = weights[:rows], time.perf_counter()
+            torch.nn.functional.linear(states, weights)[0, 0].item()  # Reading a number waits for a GPU.
+            return (time.perf_counter() - start) / rows * parameters / weights.numel()
+
+        return cls(*(min(seconds(rows) for _ in range(REPEATS)) for rows in (ROWS_READ, ROWS_WRITTEN)))
+
+
+def cost_lines(cases: Sequence[tuple[str, Model, Posed]], behavior: bool, mechanisms: Sequence[str]) -> list[str]:
+    """What each mode of a model is about to do. A time is given only for long work that is done here."""
+    lines = []
+    for mode, model, posed in cases:
+        lines += [f"{name}: {fact}" for name, fact in (model.facts() | dict(posed.facts)).items()]
+        if behavior:
+            lines.append(f"behavior, {mode}: {_describe(posed.behavior, model)}.")
+        if mechanisms:
+            once = _describe(posed.mechanisms, model)
+            lines.append(
+                f"{', '.join(mechanisms)}, {mode}: {once}. That is one run; a sweep of heads or layers has many."
+            )
+    return list(dict.fromkeys(lines))
+
+
+def _describe(work: Workload, model: Model) -> str:
+    size = f"{work.inputs:,} inputs, with about {work.read:,} tokens to read and {work.written:,} to write"
+    if not isinstance(model, Pretrained) or 2 * model.checkpoint.parameters * work.read < LONG_WORK:
+        return size
+    speed = Speed.measured(model.checkpoint.parameters, model.checkpoint.device, model.checkpoint.dtype)
+    return f"{size}, which takes roughly {_clock(work.read * speed.read + work.written * speed.written)} here"
+
+
+class Countdown:
+    """Turns progress through a grid of inputs, and through the passes of one part of a study, into time left."""
+
+    def __init__(self, show: Callable[[str], None], now: Callable[[], float] = time.monotonic) -> None:
+        self._show, self._grid, self._part = show, _Pace(now), _Pace(now)
+        self._in_grid = ""
+
+    def on_grid(self, share: float) -> None:
+        left = self._grid.left(share)
+        self._in_grid = f"; {share:.0%} of its inputs done, {left} left in all" if left and share < 1 else ""
+
+    def on_pass(self, done: int, due: int) -> None:
+        left = self._part.left(done / due)
+        self._show(f"pass {done} of {due}{f', {left} left' if left else ''} in this part{self._in_grid}")
+
+
+class _Pace:
+    """The time left, at the pace kept since the share done last fell back."""
+
+    def __init__(self, now: Callable[[], float]) -> None:
+        self._now, self._last = now, 1.0
+        self._first = (0.0, 0.0)
+
+    def left(self, share: float) -> str | None:
+        began, self._last = share <= self._last, share
+        if began:
+            self._first = self._now(), share
+            return None
+        start, first_share = self._first
+        return _clock((self._now() - start) * (1 - share) / (share - first_share))
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
