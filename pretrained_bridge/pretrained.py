@@ -196,4 +196,5 @@ class Pretrained(TextModel):
 
     def subject_of(self, model: transformers.PreTrainedModel, journal: Journal | None = None) -> Subject:
         """Other weights of this architecture, checked and ready for study."""
-        return Subject(checked_backend(model, self.checkpoint.max_positions), self._hf.memory_mb, journal)
+        backend = checked_backend(model, self.checkpoint.max_positions, self.tokenizer)
+        return Subject(backend, self._hf.memory_mb, journal)

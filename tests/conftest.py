@@ -28,6 +28,7 @@ def boxes_sample():
 @pytest.fixture
 def forget_registered():
     from toylab import user_code
+    from toylab.model.registry import PARTS
     from toylab.studies.registry import OWN_STUDIES
     from toylab.tasks.registry import TASKS
 
@@ -35,5 +36,7 @@ def forget_registered():
     yield
     user_code.forget()
     OWN_STUDIES.clear()
+    for kind, parts in PARTS.items():
+        PARTS[kind] = {"standard": parts["standard"]}
     TASKS.clear()
     TASKS.update(built_in)

@@ -24,11 +24,12 @@ if TYPE_CHECKING:
     from toylab.extension import register
     from toylab.jobs.analysis import analyze
     from toylab.jobs.train import train
+    from toylab.model import MLP, Attention, AttentionRule, Block, Decoder, Hook, ModelSettings
     from toylab.studies.common.behavior import evaluate
     from toylab.studies.common.heads import head_scores, plot_heads, rank_heads
     from toylab.studies.common.probes import plot_probe, probe
     from toylab.studies.views import head_map, view_attention
-    from toylab.subject import Add, Edit, Head, Onward, Read, Replace, Subject, zero_heads
+    from toylab.subject import EVERYWHERE, Add, Edit, Head, Onward, Read, Replace, Subject, knock_out, zero_heads
     from toylab.tasks.custom import CustomTask, Problem
     from toylab.tasks.example import Example
     from toylab.tasks.spans import Span
@@ -45,11 +46,12 @@ _HOMES = {
     "extension": ("register",),
     "jobs.analysis": ("analyze",),
     "jobs.train": ("train",),
+    "model": ("MLP", "Attention", "AttentionRule", "Block", "Decoder", "Hook", "ModelSettings"),
     "studies.common.behavior": ("evaluate",),
     "studies.common.heads": ("head_scores", "plot_heads", "rank_heads"),
     "studies.common.probes": ("plot_probe", "probe"),
     "studies.views": ("head_map", "view_attention"),
-    "subject": ("Add", "Edit", "Head", "Onward", "Read", "Replace", "Subject", "zero_heads"),
+    "subject": ("EVERYWHERE", "Add", "Edit", "Head", "Onward", "Read", "Replace", "Subject", "knock_out", "zero_heads"),
     "tasks.custom": ("CustomTask", "Problem"),
     "tasks.example": ("Example",),
     "tasks.spans": ("Span",),

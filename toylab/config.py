@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from toylab.errors import UserError
-from toylab.model.decoder import Decoder, ModelSettings
+from toylab.model import Decoder, ModelSettings, build_decoder
 from toylab.settings import Seed, parse_settings, settings
 from toylab.tasks.counting.corpus import CorpusSettings
 from toylab.tasks.counting.settings import CountingSettings
@@ -83,4 +83,4 @@ class RunConfig:
         return ("thinking", "nonthinking") if self.mode == "both" else (self.mode,)
 
     def untrained(self, vocabulary: Vocabulary) -> Decoder:
-        return Decoder(self.model, len(vocabulary), vocabulary.untied, self.seed)
+        return build_decoder(self.model, len(vocabulary), vocabulary.untied, self.seed)

@@ -13,6 +13,8 @@ from toylab.errors import UserError
 
 
 def choose_device(name: str) -> torch.device:
+    if name == "cpu":  # Even counting the GPUs would wake their driver.
+        return torch.device(name)
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cuda":

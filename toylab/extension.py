@@ -4,6 +4,7 @@ import inspect
 from typing import Any, TypeVar
 
 from toylab.errors import UserError
+from toylab.model.registry import is_part, register_part
 from toylab.settings import settings
 from toylab.studies.common.custom import CustomStudy
 from toylab.studies.registry import OWN_STUDIES, built_in_names
@@ -15,11 +16,11 @@ T = TypeVar("T")
 
 
 def register(definition: T) -> T:
-    """Make a task or a study of your own known by name. Use it as a decorator.
+    """Make a task, a study, a block or a decoder of your own known by name. Use it as a decorator.
 
     Args:
-        definition: A subclass of `CustomTask`, which is named by its class in lower case unless it has a `name`. Or a
-            study: a function of a subject, a task and examples that returns arrays by name.
+        definition: A subclass of `CustomTask`, `Block` or `Decoder`, which is named by its class in lower case unless
+            it has a `name`. Or a study: a function of a subject, a task and examples that returns arrays by name.
 
     Returns:
         The definition itself. Registering a name again replaces what had it, as a notebook's cell needs.
@@ -33,10 +34,14 @@ def register(definition: T) -> T:
     """
     if isinstance(definition, type) and issubclass(definition, CustomTask):
         _register_task(definition)
+    elif is_part(definition):
+        register_part(definition)
     elif callable(definition) and not isinstance(definition, type):
         _register_study(CustomStudy(definition))
     else:
-        raise UserError(f"Cannot register {definition!r}. Give a subclass of toylab.CustomTask, or a function.")
+        raise UserError(
+            f"Cannot register {definition!r}. Give a subclass of toylab.CustomTask, Block or Decoder, or a function."
+        )
     note_definition(definition, shapes_runs=isinstance(definition, type))
     return definition
 

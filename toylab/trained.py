@@ -46,6 +46,8 @@ class Run(TextModel):
     ('thinking', 'counting')
     """
 
+    task: ToyTask
+
     def __init__(
         self,
         folder: RunFolder,

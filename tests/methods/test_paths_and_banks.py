@@ -5,7 +5,7 @@ from sklearn.linear_model import LogisticRegression
 from support import random_model
 
 from benchmarks.path_patching import plain_loop
-from toylab.methods import erasure, path_patching, readout, states
+from toylab.methods import erasure, readout, states
 from toylab.methods.intervals import pooled_share, wilson
 from toylab.methods.path_patching import Receivers, patch_paths, up_to_the_knee
 from toylab.methods.probe_bank import ProbeBank
@@ -23,7 +23,7 @@ def examples(seed):
     return [Example(tuple(row), 9, {}, {}, 0) for row in rows]
 
 
-@pytest.mark.parametrize("memory", [2**27, 1000])
+@pytest.mark.parametrize("memory_mb", [None, 0.004])
 @pytest.mark.parametrize(
     ("where", "receivers"),
     [
@@ -32,12 +32,12 @@ def examples(seed):
         ([[1, 6], [2, 6], [3, 4], [0, 7], [1, 6]], Receivers([Head(3, 4), Head(3, 2), Head(2, 1)], "v")),
     ],
 )
-def test_path_patching_equals_the_plain_loop(where, receivers, memory, monkeypatch):
-    monkeypatch.setattr(path_patching, "NUMBERS_AT_ONCE", memory)
+def test_path_patching_equals_the_plain_loop(where, receivers, memory_mb):
+    subject = Subject(SUBJECT.backend, memory_mb)
     arguments = (examples(0), examples(1), where, receivers, torch.arange(10).view(5, 2))
     plain = plain_loop(MODEL, *arguments)
     assert plain.abs().max() > 0.05
-    torch.testing.assert_close(patch_paths(SUBJECT, *arguments), plain, atol=1e-4, rtol=0)
+    torch.testing.assert_close(patch_paths(subject, *arguments), plain, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -77,10 +77,9 @@ def test_a_class_that_a_probe_never_saw_is_never_predicted():
     assert not ProbeBank.fit(features, labels[:, :1], 2).predict(100 * features).any()
 
 
-def test_states_on_disk_are_those_of_one_pass(monkeypatch):
-    monkeypatch.setattr(states, "NUMBERS_AT_ONCE", 400)
+def test_states_on_disk_are_those_of_one_pass():
     positions = [[0, 8], [], [3], [1, 2, 4], []]
-    stored = states.StoredStates(SUBJECT, examples(0), positions, [1, 3])
+    stored = states.StoredStates(Subject(SUBJECT.backend, memory_mb=0.002), examples(0), positions, [1, 3])
     whole = SUBJECT.run(examples(0), {"x": Read("resid_post", [list(range(9))] * 5, 3)})["x"]
     torch.testing.assert_close(stored[3], torch.cat([row[where] for row, where in zip(whole, positions, strict=True)]))
 

@@ -1,11 +1,13 @@
 """Edits that name spans of an output which is still to be generated, on a circuit whose every step is known."""
 
+import copy
 import functools
 from dataclasses import replace
 
 import pytest
 from planted import targeted_counter
 
+from toylab import evaluate
 from toylab.errors import NotMeasurable
 from toylab.subject import EVERYWHERE, Add, Head, Onward, Read, Unreachable, knock_out, zero_heads
 from toylab.tasks.counting.vocabulary import SEP
@@ -16,6 +18,8 @@ SUBJECT, TASK = CONTEXT.subject, CONTEXT.task
 EXAMPLES = TASK.examples("evaluation")[:3]
 PROMPTS = [example.prompt() for example in EXAMPLES]
 DECODING = replace(TASK.decoding, max_tokens=10)
+BRIEF_TASK = copy.copy(TASK)
+BRIEF_TASK.decoding = DECODING
 RETRIEVAL = [Head(3, 3)]
 
 
@@ -25,8 +29,8 @@ def generate(edits, task=TASK):
 
 def shares(edits):
     """Of right answers, and of exact traces."""
-    scores = [TASK.score(*pair) for pair in zip(EXAMPLES, generate(edits), strict=True)]
-    return tuple(sum(getattr(score, kind) for score in scores) / len(scores) for kind in ("correct", "exact_trace"))
+    rows = evaluate(SUBJECT, BRIEF_TASK, EXAMPLES, edits)
+    return rows["correct"].mean(), rows["exact_trace"].mean()
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,6 @@ from toylab.subject import Edit, Head, Read, Replace, Subject
 from toylab.subject.interventions import by_layer
 from toylab.tasks.example import Example
 
-NUMBERS_AT_ONCE = 2**27
 ROUNDING = 1e-4
 Places = Sequence[Sequence[int]]
 
@@ -74,11 +73,9 @@ def patch_paths(
             for i in range(len(some))
         ]
 
-    size = max(1, NUMBERS_AT_ONCE // (len(examples) * len(slots) * max(1, len(receiving)) * subject.backend.width))
-    for first in range(0, len(senders), size):
-        some = senders[first : first + size]
-        scores = subject.score_each(examples, options, [[], *second_passes(some)])
-        changes[first : first + len(some)] = scores[1:] - scores[0]
+    for rows in subject.chunks(len(senders), len(examples) * len(slots) * max(1, len(receiving)) * subject.width):
+        scores = subject.score_each(examples, options, [[], *second_passes(senders[rows])])
+        changes[rows] = scores[1:] - scores[0]
     return changes
 
 
@@ -115,9 +112,8 @@ class Isolation:
         everywhere = list(range(len(examples[0].tokens)))
         self._where, self._shape = [everywhere] * len(examples), (len(examples), len(everywhere), subject.backend.heads)
         self._means: dict[int, Tensor] = {}
-        size = max(1, NUMBERS_AT_ONCE // (len(everywhere) * len(subject.layers) * subject.backend.width))
-        for first in range(0, len(reference), size):
-            some = reference[first : first + size]
+        for rows in subject.chunks(len(reference), len(everywhere) * len(subject.layers) * subject.width):
+            some = reference[rows]
             for layer, z in read_layers(subject, some, "z", [everywhere] * len(some)).items():
                 self._means[layer] = z.sum(dim=0) / len(reference) + self._means.get(layer, 0)
 

@@ -10,10 +10,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from toylab.budget import Budget
 from toylab.errors import NotMeasurable
 
 ITERATIONS = 40
-ROWS_AT_ONCE = 2048
+WORKINGS = 8
+"""About how many numbers are held for each state, class and probe."""
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,15 @@ class ProbeBank:
     biases: Float[Tensor, "klass probe"]
     seen: Bool[Tensor, "klass probe"]
     """Whether a probe had any state of a class. If not, it never predicts it."""
+    budget: Budget | None = None
 
     @classmethod
     def fit(
-        cls, states: Float[Tensor, "state feature"], labels: Int[Tensor, "state probe"], classes: int
+        cls,
+        states: Float[Tensor, "state feature"],
+        labels: Int[Tensor, "state probe"],
+        classes: int,
+        budget: Budget | None = None,
     ) -> "ProbeBank":
         if not len(states) or not states.isfinite().all():
             raise NotMeasurable("There are no finite states to fit probes on.")
@@ -35,15 +42,15 @@ class ProbeBank:
         axes, penalties = _well_conditioned((states - mean) * scale)
         inputs = torch.cat([(states - mean) * scale @ axes, torch.ones_like(states[:, :1])], dim=1)
         counts = torch.stack([(labels == klass).sum(dim=0) for klass in range(classes)])
-        solution = _minimise(inputs, labels, counts, torch.cat([penalties, penalties.new_zeros(1)]))
+        chunks = (budget or Budget.on(states.device)).chunks(len(states), WORKINGS * counts.numel())
+        solution = _minimise(inputs, labels, counts, torch.cat([penalties, penalties.new_zeros(1)]), chunks)
         weights = solution[:, :, :-1] @ axes.T * scale
-        return cls(weights, solution[:, :, -1] - weights @ mean, counts > 0)
+        return cls(weights, solution[:, :, -1] - weights @ mean, counts > 0, budget)
 
     def predict(self, states: Float[Tensor, "state feature"]) -> Int[Tensor, "state probe"]:
         biases = self.biases.where(self.seen, -torch.inf)[:, :, None]
-        parts = [
-            (self.weights @ part.to(biases).T + biases).max(dim=0).indices.T for part in states.split(ROWS_AT_ONCE)
-        ]
+        chunks = (self.budget or Budget.on(biases.device)).chunks(len(states), WORKINGS * biases.numel()) or [slice(0)]
+        parts = [(self.weights @ states[rows].to(biases).T + biases).max(dim=0).indices.T for rows in chunks]
         return torch.cat(parts).to("cpu", torch.int8)
 
 
@@ -60,14 +67,16 @@ def _well_conditioned(centred: Tensor) -> tuple[Float[Tensor, "feature axis"], F
     return axes.float() * stretch, stretch**2 / len(centred)
 
 
-def _minimise(inputs: Tensor, labels: Tensor, counts: Int[Tensor, "klass probe"], penalties: Tensor) -> Tensor:
+def _minimise(
+    inputs: Tensor, labels: Tensor, counts: Int[Tensor, "klass probe"], penalties: Tensor, chunks: list[slice]
+) -> Tensor:
     """L-BFGS on the sum of all probes' objectives, whose gradient takes two matrix products."""
     classes, probes = counts.shape
     seen = counts > 0
     share = seen / (counts * seen.sum(dim=0)).clamp(min=1)
     parts = [
         (rows, index := part.T.long()[None], share[:, :, None].expand(-1, -1, len(rows)).gather(0, index))
-        for rows, part in zip(inputs.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE), strict=True)
+        for rows, part in ((inputs[chunk], labels[chunk]) for chunk in chunks)
     ]
     # With two classes, one logit says it all.
     solution = inputs.new_zeros(1 if classes == 2 else classes, probes, inputs.shape[1])

@@ -15,8 +15,6 @@ from toylab.methods.patching import read_layers
 from toylab.subject import Subject
 from toylab.tasks.example import Example
 
-NUMBERS_AT_ONCE = 2**26
-
 
 class StoredStates(Mapping[int, Tensor]):
     """The stream after each layer, with a row for each example and each of its positions."""
@@ -25,19 +23,16 @@ class StoredStates(Mapping[int, Tensor]):
         self, subject: Subject, examples: Sequence[Example], positions: Sequence[Sequence[int]], layers: Sequence[int]
     ) -> None:
         self._folder, self._layers = tempfile.TemporaryDirectory(prefix="toylab-"), layers
-        self._width, self._device = subject.backend.width, subject.backend.device
+        self._width, self._device = subject.width, subject.device
         subject, needed = subject.without_journal(), 4 * self._width * len(layers) * sum(map(len, positions))
         if needed > shutil.disk_usage(self._folder.name).free:
             raise NotMeasurable(
                 f"Its states need {needed / 1e9:.1f} GB in the temporary folder. "
                 "Set TMPDIR to a larger disk, or name fewer study.layers."
             )
-        size = max(1, NUMBERS_AT_ONCE // (len(layers) * self._width * max(1, *map(len, positions))))
-        for first in range(0, len(examples), size):
-            where = positions[first : first + size]
-            for layer, states in read_layers(
-                subject, examples[first : first + size], "resid_post", where, layers
-            ).items():
+        for rows in subject.chunks(len(examples), len(layers) * self._width * max(map(len, positions), default=0)):
+            where = positions[rows]
+            for layer, states in read_layers(subject, examples[rows], "resid_post", where, layers).items():
                 present = torch.arange(states.shape[1]) < torch.tensor(list(map(len, where)))[:, None]
                 with self._file(layer).open("ab") as file:
                     file.write(states[present].numpy().tobytes())

@@ -1,5 +1,6 @@
 """Divides a plan into passes: which conditions run side by side, and for how many examples at a time."""
 
+from toylab.budget import Budget
 from toylab.subject.interventions import PATTERN_SITES
 from toylab.subject.mask import QUERIES_AT_ONCE
 from toylab.subject.plan import Plan
@@ -10,18 +11,13 @@ OVERHEAD_TOKENS = {"cpu": 100, "cuda": 4000}
 """Merely starting a block costs about as much as so many tokens in it."""
 
 
-def slices(count: int, size: int) -> list[slice]:
-    size = max(1, size)
-    return [slice(first, min(first + size, count)) for first in range(0, count, size)]
-
-
-def schedule(plan: Plan, budget: int) -> tuple[list[list[int]], list[slice]]:
-    """Groups of conditions, and batches of examples whose passes hold at most `budget` numbers."""
+def schedule(plan: Plan, budget: Budget) -> tuple[list[list[int]], list[slice]]:
+    """Groups of conditions, and batches of examples whose passes fit the budget."""
     widths = ((plan.lengths - plan.starts).amax(dim=1) + plan.new_tokens).tolist()
-    rows = max(1, min(len(plan.examples), budget // _numbers(plan, 1, max(widths))))
+    rows = budget.chunks(len(plan.examples), _numbers(plan, 1, max(widths)))[0].stop
     groups = _groups(plan, widths, rows)
     largest = max(_numbers(plan, len(group), max(widths[condition] for condition in group)) for group in groups)
-    return groups, slices(len(plan.examples), budget // largest)
+    return groups, budget.chunks(len(plan.examples), largest)
 
 
 def _groups(plan: Plan, widths: list[int], rows: int) -> list[list[int]]:

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from toylab.budget import Budget
 from toylab.subject import generation
 from toylab.subject.backend import Backend
 from toylab.subject.branches import Branches
@@ -18,7 +19,7 @@ from toylab.subject.output_spans import Outputs, generate_following_spans
 from toylab.subject.places import ABSENT, padded, unpadded
 from toylab.subject.plan import Plan
 from toylab.subject.prefix import Prefix, Prefixes, PromptMemory
-from toylab.subject.schedule import schedule, slices
+from toylab.subject.schedule import schedule
 from toylab.tasks.example import Example
 from toylab.tasks.task import Decoding, Task
 
@@ -57,8 +58,7 @@ class Subject:
         self.max_positions, self.device = backend.max_positions, backend.device
         self.sites = [site for site in (*SITES, *PATTERN_SITES, "logits") if self._layers_with(site)]
         """The sites that this model has."""
-        memory_mb = memory_mb or (256 if backend.device.type == "cpu" else 4096)
-        self._budget = int(memory_mb * 2**20) // 4
+        self.budget = Budget.on(backend.device, memory_mb)
         self._memory: PromptMemory | None = None
 
     def run(self, examples: Sequence[Example], reads: Mapping[str, Read], edits: Condition = ()) -> dict[str, Tensor]:
@@ -160,7 +160,7 @@ class Subject:
 
     def chunks(self, count: int, numbers: int) -> list[slice]:
         """Slices over `count` things, so that a slice's things fit the memory budget at `numbers` floats each."""
-        return slices(count, self._budget // max(1, numbers))
+        return self.budget.chunks(count, numbers)
 
     def repeatable(
         self, examples: Sequence[Example], reads: Mapping[str, Read], conditions: Sequence[Condition]
@@ -170,7 +170,7 @@ class Subject:
         Each part has its conditions, its examples, and a function that runs it.
         """
         plan = self._plan(examples, conditions, reads)
-        groups, batches = schedule(plan, self._budget)
+        groups, batches = schedule(plan, self.budget)
         prefixes = map(Prefixes(plan, self._memory).of, batches)
 
         def run(prefix: Prefix, group: list[int]) -> Tensors:
@@ -190,7 +190,7 @@ class Subject:
         The model must not change while it is in use.
         """
         other = copy.copy(self)
-        other._memory = self._memory or PromptMemory(self._budget)
+        other._memory = self._memory or PromptMemory(self.budget.numbers)
         return other
 
     def _layers_with(self, site: str) -> list[int]:
@@ -247,7 +247,7 @@ class Subject:
 
     def _passes(self, plan: Plan, purpose: str, work: Work) -> Iterator[tuple[list[int], slice, Tensors]]:
         """Do some work for each batch of examples and each group of conditions, unless the journal has its result."""
-        groups, batches = schedule(plan, self._budget)
+        groups, batches = schedule(plan, self.budget)
         journal = None if torch.is_grad_enabled() else self._journal
         request = f"{purpose} {plan.digest()}" if journal else ""
         prefixes = Prefixes(plan, self._memory)

@@ -9,12 +9,15 @@ from toylab.subject.backend import Generator
 from toylab.subject.interventions import Condition
 from toylab.subject.subject import Subject
 from toylab.tasks.example import Example
-from toylab.tasks.task import Decoding
+from toylab.tasks.task import Decoding, Task
 from toylab.tasks.text import Places, Tokenizer, example_from_text
 
 
 class TextModel(ABC):
     """A model with its tokenizer. A subclass supplies `subject`, `text_tokenizer` and `decoding`."""
+
+    task: Task | None = None
+    """Finds the spans of an output, so that edits can name them."""
 
     @property
     @abstractmethod
@@ -66,7 +69,7 @@ class TextModel(ABC):
             raise UserError(f"max_tokens={max_tokens} leaves no room for a token. Give at least 1.")
         decoding = replace(self.decoding, max_tokens=max_tokens or self.decoding.max_tokens)
         if edits:
-            (output,) = self.subject.generate([example], decoding, edits)
+            (output,) = self.subject.generate([example], decoding, edits, task=self.task)
         else:
             (output,) = self.generator.generate([example], decoding)
         said = [token for token in output if token not in decoding.stop]

@@ -8,16 +8,19 @@ from toylab.errors import UserError
 from toylab.model.decoder import Decoder
 from toylab.runs import TensorFile
 
+UNNOTED = {"positions": "rope", "block": "standard", "decoder": "standard"}
+"""What a model was if its checkpoint does not say."""
+
 
 def weights_file(model: Decoder, vocabulary: Sequence[str]) -> TensorFile:
-    # Weights of one shape also fit a model with other heads, angles or tokens, and mean nothing there.
-    notes = {"heads": model.shape.heads, "rope_base": model.shape.rope_base, "vocabulary": list(vocabulary)}
-    return TensorFile(dict(model.state_dict()), notes)
+    # Weights of one shape also fit a model with other heads, positions, code or tokens, and mean nothing there.
+    notes = {name: getattr(model.config, name) for name in ("heads", "rope_base", *UNNOTED)}
+    return TensorFile(dict(model.state_dict()), notes | {"vocabulary": list(vocabulary)})
 
 
 def load_weights(model: Decoder, vocabulary: Sequence[str], path: Path) -> None:
     stored, own = TensorFile.read(path), weights_file(model, vocabulary)
-    different = [name for name, value in own.notes.items() if stored.notes.get(name, value) != value]
+    different = [name for name, value in own.notes.items() if (UNNOTED | stored.notes).get(name, value) != value]
     if {k: v.shape for k, v in stored.tensors.items()} != {k: v.shape for k, v in own.tensors.items()}:
         different.append("shape")
     if different:

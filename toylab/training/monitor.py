@@ -4,20 +4,21 @@ from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 
+from toylab.budget import Budget
+from toylab.model import Decoder
 from toylab.tasks.batch import FIRST_COMPONENT, UNSUPERVISED, Batch
 from toylab.training.objective import count_outputs
 
-ROWS_AT_ONCE = 32
-
 
 @torch.no_grad()
-def monitor(model: nn.Module, batches: Mapping[str, Batch], device: torch.device) -> dict[str, float]:
+def monitor(model: Decoder, batches: Mapping[str, Batch], device: torch.device) -> dict[str, float]:
     """A batch's name is that of its set, after that of its mode if the run has two, as in `thinking/validation`."""
     metrics = {}
     for name, batch in batches.items():
-        parts = [batch.rows(slice(row, row + ROWS_AT_ONCE)) for row in range(0, len(batch.tokens), ROWS_AT_ONCE)]
+        rows, length = batch.tokens.shape
+        per_token = (16 + 2 * model.config.mlp_ratio) * model.config.width + 3 * model.embedding.num_embeddings
+        parts = map(batch.rows, Budget.on(device).chunks(rows, length * per_token))
         sums = torch.stack([_sums(model, part.to(device)) for part in parts]).sum(dim=0)
         right, outputs, output_loss, output_tokens, whole_loss, tokens = sums.tolist()
         metrics[f"{name}/accuracy"] = right / outputs
@@ -27,7 +28,7 @@ def monitor(model: nn.Module, batches: Mapping[str, Batch], device: torch.device
     return metrics
 
 
-def _sums(model: nn.Module, batch: Batch) -> torch.Tensor:
+def _sums(model: Decoder, batch: Batch) -> torch.Tensor:
     logits = model(batch.tokens[:, :-1]).float()
     entropies = F.cross_entropy(logits.transpose(1, 2), batch.tokens[:, 1:], reduction="none")
     in_output = batch.roles[:, 1:] >= FIRST_COMPONENT

@@ -63,7 +63,7 @@ def evaluate(subject: Subject, task: Task, examples: Sequence[Example], edits: C
     2      3  <3><EOS>
     """
     examples = [opened(task, example) for example in examples]
-    outputs = subject.generate([example.prompt() for example in examples], task.decoding, edits)
+    outputs = subject.generate([example.prompt() for example in examples], task.decoding, edits, task=task)
     judged = [index for index, example in enumerate(examples) if "input" in example.labels]
     rows = scored_with_text(task, [examples[index] for index in judged], [outputs[index] for index in judged])
     if len(judged) == len(examples):
