@@ -13,9 +13,9 @@ from torch import Tensor
 from benchmarks.harness import machine, median_seconds
 from toylab.methods.probe_bank import ProbeBank
 from toylab.studies.boxes.common import boxes_of, stories_of
-from toylab.studies.boxes.probing import Target
 from toylab.studies.boxes.state_probes import at_the_query
 from toylab.studies.boxes.tags import tag_sample
+from toylab.studies.common.probe_banks import Target
 from toylab.studies.study import StudySettings
 from toylab.trained import load_run
 

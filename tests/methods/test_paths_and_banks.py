@@ -95,7 +95,7 @@ def test_ranks_and_log_probabilities_are_over_the_whole_vocabulary(monkeypatch):
 
 def test_nulling_and_its_control_move_a_state_equally_far():
     h, w = torch.randn(2, 6, 8, generator=torch.Generator().manual_seed(0))
-    nulled, pushed = erasure.nulled(h, w), erasure.pushed_at_random(h, w, 0)
+    nulled, pushed = erasure.nulled(h, w), erasure.pushed_aside(h, w, h.flip(0))
     torch.testing.assert_close(nulled, h - (h * w).sum(1, keepdim=True) * w / w.square().sum(1, keepdim=True))
     torch.testing.assert_close((pushed - h).norm(dim=1), (nulled - h).norm(dim=1))
     torch.testing.assert_close((pushed * w).sum(1), (h * w).sum(1))
@@ -103,5 +103,5 @@ def test_nulling_and_its_control_move_a_state_equally_far():
 
 def test_a_pooled_share_weighs_trials_and_is_never_certain():
     assert pooled_share([1, 9, 0], [10, 10, 0], [0, 1, 2]).value == 0.5
-    assert pooled_share([10, 30], [10, 30], [0, 1]).low == pytest.approx(wilson(np.ones(40)).low)
+    assert pooled_share([4, 4, 4, 4, 24], [4, 4, 4, 4, 24], range(5)).low == pytest.approx(wilson(np.ones(40)).low)
     assert np.isnan(pooled_share([0], [0], [0]).value)

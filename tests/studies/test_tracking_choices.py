@@ -4,9 +4,9 @@ import pandas as pd
 import torch
 from support import random_model
 
-from toylab.studies.boxes import probing
 from toylab.studies.boxes.nulling import at_the_best_layer
 from toylab.studies.boxes.state_probes import at_the_query
+from toylab.studies.common import probe_banks
 from toylab.studies.study import Context
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
@@ -19,7 +19,7 @@ RECORD = BoxesData(SETTINGS, "nonthinking", torch.device("cpu")).record()
 
 def test_a_probes_layer_is_chosen_on_validation_data():
     rows = pd.DataFrame({"split": ["validation"] * 2 + ["evaluation"] * 2, "layer": [1, 2] * 2, "hits": [1, 2, 9, 0]})
-    assert probing.chosen_layer(rows.assign(claimed=9, present=9)) == 2
+    assert probe_banks.chosen_layer(rows.assign(claimed=9, present=9)) == 2
 
 
 def test_an_erasures_layer_is_chosen_on_the_selection_split():
@@ -30,19 +30,22 @@ def test_an_erasures_layer_is_chosen_on_the_selection_split():
         for method in ("tag", "random")
         for trial in range(3)
     )
-    assert [(row["detail"], row["value"]) for row in at_the_best_layer(rows, "success")] == [("L2", 0)] * 2
+    found = at_the_best_layer(rows.assign(exact_success=rows["success"]), "success")
+    assert [(row["detail"], row["value"]) for row in found] == [("L2", 0)] * 4
 
 
 def test_random_labels_cannot_be_predicted_outside_the_fitted_rows():
     task = StoredBoxesTask(RECORD, SETTINGS, "nonthinking")
     examples = task.examples("selection")
     labels = torch.randint(2, (len(examples), 50), generator=torch.Generator().manual_seed(0))
-    target = probing.Target(labels, 2, {"all": torch.ones_like(labels, dtype=torch.bool)})
+    target = probe_banks.Target(labels, 2, {"all": torch.ones_like(labels, dtype=torch.bool)})
     keys = pd.DataFrame({"block": [example.group for example in examples]})
-    sample = probing.Sample(examples, [[example.prompt_length - 1] for example in examples], keys, {"noise": target})
+    sample = probe_banks.Sample(
+        examples, [[example.prompt_length - 1] for example in examples], keys, {"noise": target}
+    )
     context = Context(Subject(ToyBackend(random_model(task.vocabulary, layers=1, width=64))), task)
-    rows = probing.probe(context, sample, sample).query("readout == 'probe'")
-    accuracy = {split: probing.accuracy(part, "all").value for split, part in rows.groupby("split")}
+    rows = probe_banks.probe(context, sample, sample).query("readout == 'probe'")
+    accuracy = {split: probe_banks.accuracy(part, "all").value for split, part in rows.groupby("split")}
     assert accuracy["validation"] < 0.6 and accuracy["evaluation"] > 0.75
 
 

@@ -25,6 +25,7 @@ from toylab.tasks.boxes.replies import read_reply
 from toylab.tasks.boxes.settings import BoxesSettings
 from toylab.tasks.boxes.task import Reader
 from toylab.tasks.boxes.wording import tell
+from toylab.tasks.boxes.words import WordTokenizer
 from toylab.tasks.boxes.world import EXISTS, REMOVED, IllegalPhrase, Story, after
 
 SEEDS = st.integers(0, 10**6)
@@ -198,6 +199,21 @@ def test_scoring(box, mode, output, correct, answer, exact):
 )
 def test_an_answer_is_a_list_of_objects_and_no_sentence_about_them(text, objects):
     assert read_reply(text, {"hat", "pen", "map", "red cup"}, "nonthinking", prose=True).answer.objects == objects
+
+
+def test_a_typed_story_gets_its_spans_and_its_answer():
+    task = toy_task("thinking")
+    tokenizer, (own,) = WordTokenizer(task.vocabulary), task.examples("evaluation")
+
+    def posed(text):
+        return task.posed(tokenizer.encode(f"<BOS> {text}").tokens, text)
+
+    for text in (f"{STORY} Box 1 contains", "pen cup 0 , map 1 . move pen 0 1 . remove map 1 . 1 contains map"):
+        assert (posed(text).tokens, posed(text).spans) == (own.tokens, own.spans)
+    for text in (STORY, "move pen 0 1 . 1 contains", "pen 0 . move pen 0 . 1 contains", "pen 0 , 1 contains"):
+        assert posed(text) is None
+    with pytest.raises(UserError, match="no token for 'yak'"):
+        posed("The yak is in Box 0.")
 
 
 def test_tags_are_local_to_their_phrase_unless_cumulative():

@@ -1,9 +1,13 @@
 """Taking a probe's direction out of a state, and what to hold that against."""
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
+
+from toylab.subject import Edit
 
 Vectors = Float[Tensor, "example width"]
 
@@ -18,7 +22,40 @@ def nulled(states: Vectors, directions: Vectors) -> Vectors:
     return states - along(states, directions)
 
 
-def pushed_at_random(states: Vectors, directions: Vectors, seed: int) -> Vectors:
-    """Moved as far as `nulled` moves them, but at right angles to the direction."""
-    noise = nulled(torch.randn(states.shape, generator=torch.Generator().manual_seed(seed)), directions)
-    return states + F.normalize(noise, dim=1) * along(states, directions).norm(dim=1, keepdim=True)
+def pushed(states: Vectors, directions: Vectors, strength: float) -> Vectors:
+    """Nulled, and then put `strength` times as far along the direction as they were from its null space.
+
+    This is AlterRep, of "Counterfactual Interventions Reveal the Causal Effect of Relative Clause Representations".
+    """
+    distances = along(states, directions).norm(dim=1, keepdim=True)
+    return nulled(states, directions) + strength * distances * F.normalize(directions, dim=1)
+
+
+def pushed_aside(states: Vectors, directions: Vectors, noise: Vectors) -> Vectors:
+    """Moved as far as `nulled` moves them, but along the part of the noise that is at right angles to the direction."""
+    distances = along(states, directions).norm(dim=1, keepdim=True)
+    return states + distances * F.normalize(nulled(noise, directions), dim=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Erasure(Edit):
+    """`value` has a direction for each example. It works on the state that it meets, so it can be in several layers.
+
+    By default it nulls the direction. Otherwise it is `pushed` with a `strength`, or `pushed_aside` by noise from a
+    `seed`, or keeps the direction `alone`.
+    """
+
+    strength: float = 0.0
+    seed: int | None = None
+    alone: bool = False
+
+    def apply(self, old: Tensor, example: Tensor, slot: Tensor) -> Tensor:
+        every, states = torch.as_tensor(self.value), old.float()
+        directions = every[example.to(every.device)].to(states)
+        if self.seed is not None:
+            noise = torch.randn(every.shape, generator=torch.Generator().manual_seed(self.seed))
+            return pushed_aside(states, directions, noise[example.cpu()].to(states)).to(old)
+        return self.combine(states, directions).to(old)
+
+    def combine(self, old: Tensor, value: Tensor) -> Tensor:
+        return along(old, value) if self.alone else pushed(old, value, self.strength)

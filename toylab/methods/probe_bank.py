@@ -16,6 +16,8 @@ from toylab.errors import NotMeasurable
 ITERATIONS = 40
 WORKINGS = 8
 """About how many numbers are held for each state, class and probe."""
+LEAST_VARIANCE = 1e-6
+"""Beside that of the median feature."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,9 @@ class ProbeBank:
         weights = solution[:, :, :-1] @ axes.T * scale
         return cls(weights, solution[:, :, -1] - weights @ mean, counts > 0, budget)
 
+    def to(self, device: str) -> "ProbeBank":
+        return ProbeBank(self.weights.to(device), self.biases.to(device), self.seen.to(device), self.budget)
+
     def predict(self, states: Float[Tensor, "state feature"]) -> Int[Tensor, "state probe"]:
         biases = self.biases.where(self.seen, -torch.inf)[:, :, None]
         chunks = (self.budget or Budget.on(biases.device)).chunks(len(states), WORKINGS * biases.numel()) or [slice(0)]
@@ -60,10 +65,19 @@ def majority(labels: Int[Tensor, "state probe"], counted: Bool[Tensor, "state pr
 
 
 def _well_conditioned(centred: Tensor) -> tuple[Float[Tensor, "feature axis"], Float[Tensor, " axis"]]:
-    """Axes along which the objective curves about equally, and the L2 penalty along each. Its minimum stays put."""
-    variances, axes = torch.linalg.eigh((centred.T @ centred).double() / len(centred))
+    """Axes along which the objective curves about equally, and the L2 penalty along each. Its minimum stays put.
+
+    That minimum has no weight along an axis on which the states do not vary, so those are left out.
+    """
+    if len(centred) < centred.shape[1]:
+        _, spreads, rows = torch.linalg.svd(centred, full_matrices=False)
+        variances, axes = spreads.square() / len(centred), rows.T
+    else:
+        variances, axes = torch.linalg.eigh((centred.T @ centred).double() / len(centred))
+    varying = variances > LEAST_VARIANCE
+    variances, axes = variances[varying], axes[:, varying]
     # A probe that separates its classes has little curvature left from the data, and the penalty's counts for more.
-    stretch = (variances.clamp(min=0) + 50 / len(centred)).rsqrt().float()
+    stretch = (variances + 50 / len(centred)).rsqrt().float()
     return axes.float() * stretch, stretch**2 / len(centred)
 
 

@@ -151,6 +151,7 @@ class Boxes(TaskSpec):
         "holds at the end. Non-thinking answers at once. Thinking first writes a trace of that box's contents."
     )
     usual = ("behavior", "state_probes", "tag_probes", "circuit", "subspace", "rank_shift", "erase", "failures")
+    when_named = ("put_shift", "erase_variants", "erase_along", "remove_patching")
     text_form = "toylab.tasks.boxes.text_form:BoxesForm"
     followed = ("behavior",)
     own_studies = ("toylab.studies.boxes.suite:TRACKING",)

@@ -1,35 +1,49 @@
 """Which heads fetch a described object, and which a put one? Section 4.1.1 and Appendices G.2 to G.4."""
 
-import math
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import ClassVar, Literal
 
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
 from toylab.errors import NotMeasurable
-from toylab.methods.intervals import NO_DATA, Estimate, bootstrap_mean, paired_change, proportion
+from toylab.methods.intervals import bootstrap_mean, paired_change, proportion
 from toylab.methods.path_patching import Isolation, Places, Receivers, overlap, patch_paths, up_to_the_knee
 from toylab.methods.readout import last_tokens, read_out
-from toylab.report import Block, Chart, Table
-from toylab.studies import charts
-from toylab.studies.boxes.common import DesignedStudy, asked, boxes_of, nonthinking, object_tokens, solved_trials
-from toylab.studies.claims import Claim
+from toylab.report import Block, Chart, Note, Table
+from toylab.studies import charts, wording
+from toylab.studies.boxes.common import (
+    DesignedStudy,
+    asked,
+    boxes_of,
+    fact,
+    nonthinking,
+    object_tokens,
+    rescaled,
+    solved_trials,
+)
+from toylab.studies.claims import Claim, Rule
 from toylab.studies.results import Results, Tables, matching
 from toylab.studies.study import Context, Row, measured, stack
 from toylab.subject import Head
-from toylab.tasks.boxes.task import BoxExample, Trials
+from toylab.tasks.boxes.example import BoxExample, BoxSpan, Trials
 
 TARGETS = ("description", "put")
 GROUPS = "ABCD"
+SENDS_TO: dict[str, tuple[str, Literal["q", "v"]]] = {"B": ("A", "q"), "C": ("B", "v"), "D": ("C", "v")}
+CARRIES = 0.5
+"""The least share of the model's lead over no heads at all that a circuit must keep."""
 Circuit = Mapping[str, Sequence[Head]]
 
 
 def places(examples: Sequence[BoxExample]) -> dict[str, Places]:
     """Where each group acts."""
     last = last_tokens(examples)
-    query, earlier = ([example.ends(span) for example in examples] for span in ("query_box", "earlier_box_id"))
+    query = [example.ends(BoxSpan.QUERY_BOX) for example in examples]
+    earlier = [example.ends(BoxSpan.EARLIER_BOX_ID) for example in examples]
     return {"A": last, "B": last, "C": query, "D": earlier}
 
 
@@ -46,10 +60,11 @@ def find_circuits(context: Context, trials: Trials) -> tuple[dict[str, Circuit],
     circuits, frames = dict[str, Circuit](), []
     for column, target in enumerate(TARGETS):
         circuit: dict[str, Sequence[Head]] = {}
-        for group, earlier in zip(GROUPS, f" {GROUPS}", strict=False):
+        for group in GROUPS:
             changes = direct
-            if group != "A":
-                receivers = Receivers(circuit[earlier], "q" if group == "B" else "v")
+            if group in SENDS_TO:
+                receiving, site = SENDS_TO[group]
+                receivers = Receivers(circuit[receiving], site)
                 changes = patch_paths(subject, examples, counterfactuals, where[group], receivers, tokens)
             scores = {
                 "difference": changes[:, :, column].mean(dim=1).tolist(),
@@ -66,6 +81,7 @@ def _variants(context: Context, own: Circuit, other: Circuit) -> Iterator[tuple[
     heads, rng = context.subject.heads, np.random.default_rng(0)
     yield {"kept": "circuit"}, own
     yield {"kept": "nothing"}, {}
+    yield {"kept": "ceiling"}, dict.fromkeys(GROUPS, heads)
     for _ in range(context.settings.controls):
         yield {"kept": "random"}, {g: [heads[i] for i in rng.permutation(len(heads))[: len(own[g])]] for g in GROUPS}
     for group in GROUPS:
@@ -92,40 +108,63 @@ def evaluate_circuits(context: Context, circuits: Mapping[str, Circuit], known: 
     return stack(frames)
 
 
-def _plain(value: float) -> Estimate:
-    return Estimate(float(value), math.nan, math.nan, 1)
+def _out_of_reach(target: str, results: Results, group: str) -> str:
+    """No search can succeed if every head together does not."""
+    ceiling = results.select("ceiling", group=group, target=target)
+    if not (ceiling["value"] <= CARRIES).any():
+        return ""
+    return (
+        f"the paper's three positions cannot carry this model's circuit for the {target}'s object, as all heads there "
+        f"together keep {wording.number(ceiling)} of its lead over no heads; study=discovery searches every position"
+    )
 
 
-def _empty_groups(target: str, results: Results, group: str) -> str:
-    empty = results.per_run("size", group=group, target=target, value=0)["heads"].unique()
-    return f"in some run, no head was found for {', '.join(sorted(empty))}" if len(empty) else ""
+def _fetches(text: str, target: str) -> Claim:
+    """Group A alone beats random heads, so the circuit must also be faithful, and need each of its groups."""
+    rules = [
+        Rule("The circuit is faithful", nonthinking("faithfulness", target=target), above=CARRIES),
+        Rule("All four groups are found", nonthinking("groups", target=target), above=3, exact=True),
+        *(Rule(f"Group {g} is needed", nonthinking("needed", target=target, heads=g), above=0) for g in GROUPS),
+    ]
+    quantity = nonthinking("over_random", target=target)
+    return Claim(text, "Figure 3c", quantity, above=0, also=tuple(rules), caveat=partial(_out_of_reach, target))
+
+
+FETCHING = (
+    _fetches("Four groups of heads fetch a described object", "description"),
+    _fetches("Four groups of heads fetch a put object", "put"),
+)
 
 
 class CircuitStudy(DesignedStudy):
     name = "circuit"
     title = "Circuits for DESCRIPTION and PUT"
-    spans = ("query_box", "earlier_box_id")
+    spans = (BoxSpan.QUERY_BOX, BoxSpan.EARLIER_BOX_ID)
     teacher_forced = True
+    measures: ClassVar = {
+        "size": "heads in a group",
+        "groups": "groups with a head",
+        "overlap": "overlap coefficient of the two circuits' groups",
+        "late_overlap_lead": "mean overlap of A and B minus that of C and D",
+        "lead_over_chance": "that difference minus the one that random groups of these sizes would have",
+        "top_k": "top-2 accuracy",
+        "over_random": "top-2 accuracy of the circuit minus that of random heads",
+        "faithfulness": "top-2 accuracy of the circuit, from 0 with no heads to 1 with the whole model",
+        "ceiling": "top-2 accuracy of all heads at the paper's positions, from 0 with no heads to 1 with the model",
+        "group_top_k": "top-2 accuracy with one group changed",
+        "needed": "fall in top-2 accuracy without one group",
+        "minimality": "fall without one head",
+    }
     claims = (
-        Claim(
-            "Four groups of heads fetch a described object",
-            "Figure 3c",
-            nonthinking("over_random", target="description"),
-            above=0,
-            caveat=partial(_empty_groups, "description"),
-        ),
-        Claim(
-            "Four groups of heads fetch a put object",
-            "Figure 3c",
-            nonthinking("over_random", target="put"),
-            above=0,
-            caveat=partial(_empty_groups, "put"),
-        ),
+        *FETCHING,
         Claim(
             "The two circuits share more of A and B than of C and D",
             "Figure 3b",
             nonthinking("late_overlap_lead"),
             above=0,
+            exact=True,
+            beyond=(Rule("Random groups of these sizes do not", nonthinking("lead_over_chance"), above=0, exact=True),),
+            needs=FETCHING,
         ),
     )
 
@@ -138,85 +177,119 @@ class CircuitStudy(DesignedStudy):
         return {"circuit.csv": scores, "circuit_faithfulness.csv": evaluate_circuits(context, circuits, known, trials)}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
-        chosen, overlaps = tables["circuit.csv"].query("chosen"), {}
-        for group in GROUPS:
-            sets = []
-            for target in TARGETS:
-                rows = matching(chosen, {"target": target, "heads": group})
-                sets.append(set(map(Head, rows["layer"], rows["head"])))
-                yield measured("size", _plain(len(rows)), target=target, heads=group)
-            overlaps[group] = overlap(*sets)
-            yield measured("overlap", _plain(overlaps[group]), heads=group)
-        yield measured("late_overlap_lead", _plain((overlaps["A"] + overlaps["B"] - overlaps["C"] - overlaps["D"]) / 2))
+        yield from _overlaps(tables["circuit.csv"])
         for target, rows in tables["circuit_faithfulness.csv"].groupby("target", sort=False):
-            if (chosen["target"] == target).any():
-                yield from _faithfulness(rows, target)
-            else:
-                yield measured("over_random", NO_DATA, target=target, detail="no head was found")
+            yield from _faithfulness(rows, target)
+
+    def findings(self, results: Results, group: str) -> Iterator[str]:
+        if reason := _out_of_reach("description", results, group):
+            yield f"{reason[0].upper()}{reason[1:]}."
 
     def show(self, results: Results) -> Iterator[Block]:
-        runs = [run for run in results.first_runs() if len(results.per_run("size", run=run.name))]
-        figure, panels = charts.grid(len(runs) * len(TARGETS), len(GROUPS), height=2.1)
-        scores, rows_of_panels = results.table("circuit.csv"), iter(panels)
-        for run in runs:
-            for target in TARGETS:
-                for group, axes in zip(GROUPS, next(rows_of_panels), strict=True):
-                    rows = matching(scores, {"run": run.name, "target": target, "heads": group})
-                    harm = -rows.pivot_table("difference", "layer", "head")
-                    charts.heatmap(axes, harm, top=max(harm.max(axis=None), 0.01))
-                    axes.plot(*(rows[rows["chosen"]][["head", "layer"]].to_numpy().T - 1), "x", color="#d55e00")
-                    charts.label(axes, f"{group}, {target}: {run.name}", "head", "layer")
-        yield Chart(
-            "circuit",
-            "Path patching (the paper's Figure 3a)",
-            "How far the object's log-probability falls when one head's path is patched from a story with other "
-            "objects, in a group's first run. Crosses mark the heads that are kept.",
-            "circuit.csv",
-            figure,
-        )
         groups = results.groups_with("top_k")
+        for group, target in itertools.product(groups, TARGETS):
+            if reason := _out_of_reach(target, results, group):
+                yield Note(f"{group}: {reason}.", warning=True)
+        yield _paths_chart(results)
         figure, panels = charts.grid(len(groups), 3)
         for group, (whole, swapped, shared) in zip(groups, panels, strict=True):
             charts.bars(whole, results.select("top_k", group=group), "kept", "target")
-            charts.label(whole, f"Faithfulness: {group}", y="top-2 accuracy")
-            charts.bars(
-                swapped, results.select("group_top_k", group=group, kept="with the other's group"), "heads", "target"
-            )
-            charts.label(swapped, "With the other circuit's group")
-            charts.bars(shared, results.select("overlap", group=group), "heads")
-            charts.label(shared, "Overlap of the two circuits")
+            charts.label(whole, f"{group}\nfaithfulness", "heads kept", "top-2 accuracy")
+            rows = results.select("group_top_k", group=group, kept="with the other's group")
+            charts.bars(swapped, rows, "heads", "target")
+            charts.label(swapped, f"{group}\nwith the other circuit's group", "group of heads", "top-2 accuracy")
+            charts.bars(shared, results.select("overlap", group=group).assign(curve="overlap"), "heads", "curve")
+            charts.label(shared, f"{group}\nthe two circuits", "group of heads", "overlap coefficient")
         yield Chart(
             "circuit_faithfulness",
             "What the circuits keep (the paper's Figures 3b and 3c)",
             "All heads outside a circuit are held at their means, at every token. A faithful circuit is near the "
-            "model and above random heads. A single run gives no interval for the overlap.",
+            "model and above random heads. The ceiling keeps every head at the last token, the query's box and its "
+            "earlier mentions. Overlap describes a run, and has no interval.",
             "circuit_summary.csv",
             figure,
         )
         yield Table(
-            "Minimality",
-            charts.readable(results.per_run("minimality"), ["run", "target", "heads", "head", "of"]),
-            "circuit_by_run.csv",
-            "The fall in top-2 accuracy, and in the object's log-probability, when one head is taken out.",
-            folded=True,
+            "Faithfulness beside its ceiling",
+            charts.readable(pd.concat(map(results.select, ("ceiling", "faithfulness"))), ["group", "target"]),
+            "circuit_faithfulness.csv",
         )
+        if len(minimality := results.per_run("minimality")):
+            yield Table(
+                "Minimality",
+                charts.readable(minimality, ["run", "target", "heads", "head", "of"]),
+                "circuit_by_run.csv",
+                "The fall in top-2 accuracy, and in the object's log-probability, when one head is taken out.",
+                folded=True,
+            )
+
+
+def _paths_chart(results: Results) -> Chart:
+    runs = [run for run in results.first_runs() if len(results.per_run("size", run=run.name))]
+    figure, panels = charts.grid(len(runs) * len(TARGETS), len(GROUPS), height=2.1)
+    scores = results.table("circuit.csv")
+    for (run, target), row in zip(itertools.product(runs, TARGETS), panels, strict=True):
+        for group, axes in zip(GROUPS, row, strict=True):
+            rows = matching(scores, {"run": run.name, "target": target, "heads": group})
+            harm = -rows.pivot_table("difference", "layer", "head")
+            charts.heatmap(axes, harm, quantity="fall in log-probability", signed=True)
+            chosen = rows[rows["chosen"]]
+            axes.plot(chosen["head"] - 1, chosen["layer"] - 1, "o", ms=4, color="black", markeredgecolor="white")
+            charts.label(axes, f"{run.name}\n{target}, group {group}")
+    return Chart(
+        "circuit",
+        "Path patching (the paper's Figure 3a)",
+        "How far the object's log-probability falls when one head's path is patched from a story with other "
+        "objects, in a group's first run. Dots mark the heads that are kept.",
+        "circuit.csv",
+        figure,
+    )
+
+
+def _overlaps(scores: pd.DataFrame) -> Iterator[Row]:
+    def chosen(target: str, group: str) -> set[Head]:
+        rows = matching(scores, {"target": target, "heads": group, "chosen": True})
+        return set(map(Head, rows["layer"], rows["head"]))
+
+    def lead(values: Mapping[str, float]) -> float:
+        return (values["A"] + values["B"] - values["C"] - values["D"]) / 2
+
+    heads, overlaps, chances = len(scores.groupby(["layer", "head"])), {}, {}
+    for group in GROUPS:
+        sets = [chosen(target, group) for target in TARGETS]
+        overlaps[group], chances[group] = overlap(*sets), max(map(len, sets)) / heads
+        yield measured("overlap", fact(overlaps[group]), heads=group)
+        for target, own in zip(TARGETS, sets, strict=True):
+            yield measured("size", fact(len(own)), target=target, heads=group)
+    for target in TARGETS:
+        yield measured("groups", fact(sum(bool(chosen(target, group)) for group in GROUPS)), target=target)
+    yield measured("late_overlap_lead", fact(lead(overlaps)))
+    yield measured("lead_over_chance", fact(lead(overlaps) - lead(chances)))
 
 
 def _faithfulness(rows: pd.DataFrame, target: str) -> Iterator[Row]:
     def by_trial(part: pd.DataFrame, outcome: str = "top_k") -> pd.Series:
         return part.groupby("trial")[outcome].mean()
 
-    whole = {kept: rows[rows["kept"] == kept] for kept in ("model", "circuit", "random", "nothing")}
-    trials = by_trial(whole["model"]).index
-    for kept, part in whole.items():
-        yield measured("top_k", proportion(by_trial(part), trials), target=target, kept=kept)
-    yield measured(
-        "over_random", paired_change(by_trial(whole["circuit"]) - by_trial(whole["random"]), trials), target=target
-    )
+    whole = {
+        kept: by_trial(rows[rows["kept"] == kept]) for kept in ("model", "ceiling", "circuit", "random", "nothing")
+    }
+    trials = whole["model"].index
+    for kept, right in whole.items():
+        yield measured("top_k", proportion(right, trials), target=target, kept=kept)
+    yield measured("over_random", paired_change(whole["circuit"] - whole["random"], trials), target=target)
+    lead = (whole["model"] - whole["nothing"]).mean()
+    for measure, kept in (("faithfulness", "circuit"), ("ceiling", "ceiling")):
+        yield measured(measure, rescaled(paired_change(whole[kept] - whole["nothing"], trials), 0, lead), target=target)
+
     single = rows["kept"] == "without a head"
     for (kept, group), part in rows[~single].groupby(["kept", "heads"]):
         yield measured("group_top_k", proportion(by_trial(part), trials), target=target, kept=kept, heads=group)
+        if kept == "without a group":
+            yield measured(
+                "needed", paired_change(whole["circuit"] - by_trial(part), trials), target=target, heads=group
+            )
     for (group, head), part in rows[single].groupby(["heads", "head"]) if single.any() else ():
         for of, interval in (("top_k", paired_change), ("log_probability", bootstrap_mean)):
-            fall = by_trial(whole["circuit"], of) - by_trial(part, of)
+            fall = by_trial(rows[rows["kept"] == "circuit"], of) - by_trial(part, of)
             yield measured("minimality", interval(fall, trials), target=target, heads=group, head=head, of=of)

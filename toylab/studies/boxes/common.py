@@ -1,8 +1,9 @@
 """What the studies of boxes share: their task, and the trials that a model gets right."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,14 +13,15 @@ from torch import Tensor
 
 from toylab.errors import NotMeasurable
 from toylab.methods.intervals import NO_DATA, Estimate, difference, proportion
-from toylab.methods.readout import read_out
-from toylab.studies.claims import Quantity
-from toylab.studies.results import Results, Tables
+from toylab.methods.readout import rate_candidates, read_out
+from toylab.studies.claims import Quantity, Rule
+from toylab.studies.results import Tables
 from toylab.studies.study import Context, Row, Study, measured
 from toylab.subject import Condition
 from toylab.tasks.boxes.example import BoxExample, Trials
 from toylab.tasks.boxes.task import BoxesTask
 from toylab.tasks.boxes.world import Contents
+from toylab.tasks.spans import Span
 from toylab.tasks.task import Split
 
 FEWEST_TRIALS = 5
@@ -27,11 +29,13 @@ Said = frozenset[str] | None
 
 
 def boxes_of(context: Context) -> BoxesTask:
-    return cast(BoxesTask, context.task)
+    if not isinstance(context.task, BoxesTask):
+        raise NotMeasurable("The study needs the boxes task.")
+    return context.task
 
 
 def stories_of(context: Context, split: Split) -> list[BoxExample]:
-    return cast(list[BoxExample], context.examples(split))
+    return [example for example in context.examples(split) if isinstance(example, BoxExample)]
 
 
 def nonthinking(measure: str, **keys: Any) -> Quantity:
@@ -39,9 +43,14 @@ def nonthinking(measure: str, **keys: Any) -> Quantity:
     return Quantity("nonthinking", measure, **keys)
 
 
+OVER_GUESSING = {"over_guessing": "first-token accuracy minus that of a guess among the story's objects"}
+COMPETENT = Rule("The first token beats a guess among the story's objects", nonthinking("over_guessing"), above=0)
+"""What a model that cannot track does, or does not represent, says nothing about tracking."""
+
+
 def asked(examples: Sequence[BoxExample]) -> list[BoxExample]:
     """Up to where the first object of the answer is due: after the gold trace, if there is one."""
-    return [example.through(example.ends("answer_query")[0]) for example in examples]
+    return [example.through(example.ends(Span.ANSWER_QUERY)[0]) for example in examples]
 
 
 def object_tokens(task: BoxesTask, names: Sequence[Contents]) -> Int[Tensor, "example object"]:
@@ -77,11 +86,44 @@ def tally(examples: Sequence[BoxExample], said: Sequence[Said]) -> pd.DataFrame:
 
 
 def competence(context: Context, examples: Sequence[BoxExample]) -> pd.DataFrame:
-    """Whether the first token is right, and how often a guess among the story's objects would be."""
     usable = [example for example in examples if boxes_of(context).has_first_token(example)]
-    right = first_token_right(context, usable) if usable else np.zeros(0, bool)
-    guess = [len(example.story.answer) / len(example.story.mentioned) for example in usable]
-    return pd.DataFrame({"block": [example.group for example in usable], "first_token": right, "guess": guess})
+    return beside_guessing(usable, first_token_right(context, usable) if usable else np.zeros(0, bool))
+
+
+def beside_guessing(examples: Sequence[BoxExample], right: Bool[np.ndarray, " example"]) -> pd.DataFrame:
+    """Whether the first token is right, and how often a guess among the story's objects would be."""
+    guess = [len(example.story.answer) / len(example.story.mentioned) for example in examples]
+    return pd.DataFrame({"block": [example.group for example in examples], "first_token": right, "guess": guess})
+
+
+def answered(context: Context, examples: Sequence[BoxExample]) -> tuple[list[tuple[int, ...]], pd.DataFrame]:
+    """What the model writes, and from the same pass over each prompt, how it rates the right objects where due.
+
+    The table has a row for each example whose first token could give the answer away.
+    """
+    task, subject = boxes_of(context), context.subject
+    prompts, leading_up = [e.prompt() for e in examples], [e.output for e in asked(examples)]
+    outputs, states = subject.generate_and_follow(prompts, task.decoding, leading_up)
+    kept = [index for index, example in enumerate(examples) if task.has_first_token(example)]
+    rows = []
+    for chunk in subject.chunks(len(kept), 4 * subject.vocabulary_size):
+        some = [examples[index] for index in kept[chunk]]
+        due = object_tokens(task, [example.story.answer for example in some])
+        rated = rate_candidates(subject.unembed(states[kept[chunk]])[None], due)
+        for example, logits, ranks in zip(some, rated.logit[0].numpy(), rated.rank[0].numpy(), strict=True):
+            size = len(example.story.answer)
+            logits, ranks = logits[:size].astype(float), ranks[:size]
+            rows.append((example.labels["input"], (ranks <= size).mean(), logits.mean(), ranks.mean(), ranks.min()))
+    table = pd.DataFrame(rows, columns=["input", "top_k", "logit", "rank", "best"])
+    guessed = beside_guessing([examples[index] for index in kept], (table["best"] == 1).to_numpy())
+    return outputs, guessed.join(table.drop(columns="best"))
+
+
+def noted_competence(context: Context, rows: pd.DataFrame) -> pd.DataFrame:
+    """For a study that measures a weak model all the same."""
+    if reason := weakness(rows):
+        context.notes.append(reason)
+    return rows
 
 
 def over_guessing(rows: pd.DataFrame | None) -> Row:
@@ -100,9 +142,26 @@ def weakness(rows: pd.DataFrame) -> str:
     )
 
 
-def too_weak(results: Results, group: str) -> str:
-    """What a model that cannot track does not represent says nothing about tracking."""
-    return "" if (results.per_run("over_guessing", group=group)["low"] > 0).all() else "a model is too weak"
+def fact(value: float, n: int = 1) -> Estimate:
+    """A number that describes a run, such as a circuit's size, and so has no interval."""
+    return Estimate(float(value), math.nan, math.nan, n)
+
+
+def rescaled(estimate: Estimate, zero: float, one: float) -> Estimate:
+    """On a scale with these two points."""
+    if not one > zero:
+        return NO_DATA
+    value, low, high = ((end - zero) / (one - zero) for end in (estimate.value, estimate.low, estimate.high))
+    return Estimate(value, low, high, estimate.n)
+
+
+def layer_ranges(layers: Sequence[int]) -> list[tuple[str, int, Sequence[int]]]:
+    """The paper's three ways to sweep: each with its name, the layer that varies, and the layers that are edited."""
+    return [
+        (method, layer, among)
+        for index, layer in enumerate(layers)
+        for method, among in (("one layer", [layer]), ("up to it", layers[: index + 1]), ("from it on", layers[index:]))
+    ]
 
 
 class DesignedStudy(Study):

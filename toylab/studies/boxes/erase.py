@@ -1,125 +1,219 @@
-"""Does the model use its tags? Section 4.2.3: the whole cross of Figure 9, with controls."""
+"""Does the model use its tags? Section 4.2.3 and Appendix H.10: the whole cross of Figure 9, with controls."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
 
-import numpy as np
 import pandas as pd
 
 from toylab.errors import NotMeasurable
-from toylab.methods.intervals import proportion
+from toylab.methods.intervals import bootstrap_mean, paired_change, proportion
 from toylab.report import Block, Chart, Table
 from toylab.studies import charts
-from toylab.studies.boxes.common import DesignedStudy, answers, boxes_of, enough, nonthinking
-from toylab.studies.boxes.nulling import METHODS, Tagged, at_the_best_layer
-from toylab.studies.boxes.tags import TOKENS, fit_tags
-from toylab.studies.claims import Claim
-from toylab.studies.results import Results, Tables
+from toylab.studies.boxes import nulling
+from toylab.studies.boxes.common import DesignedStudy, nonthinking
+from toylab.studies.boxes.nulling import ERRORS, METHODS, Tagged
+from toylab.studies.boxes.tags import TOKEN_NAMES, TOKENS, TagProbes, Token, fit_tags
+from toylab.studies.claims import Claim, Quantity, Rule
+from toylab.studies.results import Results, Tables, matching
 from toylab.studies.study import Context, Row, measured, stack
 from toylab.tasks.boxes.designs import OPERATIONS
-from toylab.tasks.boxes.world import EXISTS, REMOVED
+from toylab.tasks.boxes.world import EXISTS, REMOVED, Story
 from toylab.tasks.task import SPLITS, Split
 
 TAGS = dict(zip(OPERATIONS, (EXISTS, EXISTS, REMOVED, REMOVED), strict=True))
+NAMES = {operation: operation.upper().replace("_", "-") for operation in OPERATIONS}
 OUTCOMES = {"target": "target object", "others": "original objects", "success": "all objects"}
+CONTROLS = dict(zip(METHODS, ("tag nulled", "random push", "other tag nulled", "mean state", "tag alone"), strict=True))
+Sets = Mapping[tuple[str, Split], Tagged]
 
 
-def _answered(context: Context, operation: str, split: Split) -> Tagged:
-    task = boxes_of(context)
-    trials = task.trials(operation, split, 2 * task.settings.trials)
-    examples = trials.examples["original"]
-    right = [said == set(e.story.answer) for e, said in zip(examples, answers(context, examples)[0], strict=True)]
-    trials = enough(trials, np.array(right), task.settings.trials)
-    examples = trials.examples["original"]
-    pairs = [(example.story.query, name) for example, name in zip(examples, trials.objects["target"], strict=True)]
-    return Tagged(examples, pairs, TAGS[operation], range(len(pairs)))
+def single_operations(context: Context, operations: Sequence[str], splits: Sequence[Split]) -> Sets:
+    """Stories with one operation that the model gets right."""
+    sets: dict[tuple[str, Split], Tagged] = {}
+    for operation in operations:
+        with context.attempt(NAMES[operation]):
+            cases = {split: nulling.answered_cases(context, operation, split) for split in splits}
+            sets |= {(operation, split): Tagged(cases[split], TAGS[operation]) for split in splits}
+    if not sets:
+        raise NotMeasurable("The model is too weak: it gets too few stories with one operation right.")
+    return sets
+
+
+def _undoes(text: str, operation: str, token: str) -> Claim:
+    return Claim(text, "Figure 9", nonthinking("exact_effect", operation=operation, token=token), above=0)
+
+
+def _matters_otherwise(results: Results, group: str) -> str:
+    means = results.per_run("success", group=group, operation="remove", token="box_id", method="mean")
+    if means.empty or not means["low"].max() > 0.1:
+        return ""
+    return f"the token itself is not idle: its mean state undoes up to {means['value'].max():.0%} of REMOVEs"
+
+
+def _at_the_box(measure: str) -> Quantity:
+    return nonthinking(measure, operation="remove", token="box_id")
+
+
+IDLE = Claim(
+    "The remove tag on the box's token is idle",
+    "Figure 9",
+    _at_the_box("effect"),
+    below=0.1,
+    also=(Rule("Nulling it in every layer at once does as little", _at_the_box("every_layer_effect"), below=0.1),),
+    needs=(
+        Rule(
+            "Nulling works on the object's token",
+            nonthinking("exact_effect", operation="remove", token="object"),
+            above=0.1,
+        ),
+        Rule("The probes find a remove tag on the box's token", _at_the_box("found"), above=0.5),
+    ),
+    caveat=_matters_otherwise,
+)
 
 
 class Erase(DesignedStudy):
     name = "erase"
     title = "Erasing a tag"
     spans = TOKENS
+    measures: ClassVar = nulling.MEASURES | {
+        "target": "share of trials in which the operation is undone for its object",
+        "others": "share of trials in which the box's other objects stay",
+        "success": "share of trials with both",
+        "every_layer_effect": "success with the tag nulled in every layer minus with a random push in each",
+        "found": "share of trials in which the probe finds the tag, in the layer where it most often does",
+        "error": "share of one kind among the answers with a wrong object",
+        "neighbour_chance": "share of the story's other objects that are neighbours of the answer's",
+    }
     claims = (
-        Claim(
-            "Without the remove tag on its token, a removed object returns",
-            "Figure 9",
-            nonthinking("effect", operation="remove", token="object"),
-            above=0,
-        ),
-        Claim(
-            "So does an object that was moved out",
-            "Figure 9",
-            nonthinking("effect", operation="move_out", token="object"),
-            above=0,
-        ),
-        Claim(
-            "The remove tag on the box's token is idle",
-            "Figure 9",
-            nonthinking("effect", operation="remove", token="box_id"),
-            below=0.1,
-        ),
-        Claim(
-            "Without the exist tag on the box's token, a put object is lost",
-            "Figure 9",
-            nonthinking("effect", operation="put", token="box_id"),
-            above=0,
-        ),
+        _undoes("Without the remove tag on its token, a removed object returns", "remove", "object"),
+        _undoes("So does an object that was moved out", "move_out", "object"),
+        IDLE,
+        _undoes("Without the exist tag on the box's token, a put object is lost", "put", "box_id"),
     )
 
     def measure(self, context: Context) -> Tables:
-        sets: dict[tuple[str, Split], Tagged] = {}
-        for operation in OPERATIONS:
-            with context.attempt(operation.upper().replace("_", "-")):
-                sets |= {(operation, split): _answered(context, operation, split) for split in SPLITS}
-        if not sets:
-            raise NotMeasurable("The model is too weak: it gets too few stories with one operation right.")
-        frames = []
-        for token in TOKENS:
-            for layer, probes in fit_tags(context, token, context.swept_layers(context.subject.reaching_layers)):
-                for (operation, split), tagged in sets.items():
-                    for rows in tagged.nulled(
-                        context, token, layer, probes, METHODS if split == "evaluation" else ["tag"]
-                    ):
-                        target = rows["valid"] & (rows["named"] == (tagged.tag == REMOVED))
-                        outcomes = {"target": target, "success": target & rows["others"]}
-                        frames.append(rows.assign(operation=operation, split=split, **outcomes))
-                        context.publish(frames[-1])
-        return {"erase.csv": stack(frames)}
+        layers = context.swept_layers(context.subject.reaching_layers)
+        sets = single_operations(context, OPERATIONS, SPLITS)
+        single, together = zip(*(_erase(context, sets, token, layers) for token in TOKENS), strict=True)
+        return {"erase.csv": nulling.some_trials(single), "erase_every_layer.csv": stack(together)}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
-        for (operation, token), rows in (
-            tables["erase.csv"].groupby(["operation", "token"], sort=False) if tables else ()
-        ):
+        for (operation, token), rows in tables["erase.csv"].groupby(["operation", "token"], sort=False):
             keys, tested = {"operation": operation, "token": token}, rows[rows["split"] == "evaluation"]
             for (layer, method), part in tested.groupby(["layer", "method"], sort=False):
                 for outcome in OUTCOMES:
-                    yield measured(
-                        outcome, proportion(part[outcome], part["trial"]), **keys, layer=layer, method=method
-                    )
-            yield from at_the_best_layer(rows, "success", **keys)
+                    share = proportion(part[outcome], part["trial"])
+                    yield measured(outcome, share, **keys, layer=layer, method=method)
+            yield from nulling.at_the_best_layer(rows, "success", **keys)
+            if len(best := matching(nulling.in_the_best_layer(rows, "found"), {"method": "tag"})):
+                yield measured("found", proportion(best["found"], best["trial"]), **keys)
+            if operation == "put":
+                yield from _errors(tested[(tested["method"] == "tag") & tested["intruded"]], **keys)
+        every_layer = tables.get("erase_every_layer.csv")
+        for (operation, token), rows in () if every_layer is None else every_layer.groupby(["operation", "token"]):
+            changes = nulling.over_random(rows, "success")
+            yield measured(
+                "every_layer_effect", paired_change(changes, changes.index), operation=operation, token=token
+            )
 
     def show(self, results: Results) -> Iterator[Block]:
         for index, group in enumerate(results.groups_with("success"), start=1):
-            figure, panels = charts.grid(2 * len(TOKENS), len(OPERATIONS), height=2.1)
-            for (row, token), (column, operation) in itertools.product(enumerate(TOKENS), enumerate(OPERATIONS)):
-                keys = {"group": group, "operation": operation, "token": token}
-                curves = [
-                    results.select(key, **keys, method="tag").assign(curve=name) for key, name in OUTCOMES.items()
-                ]
-                charts.lines(panels[row, column], pd.concat(curves), "layer", "curve")
-                charts.label(panels[row, column], f"{operation} at the {token}", "layer")
-                charts.lines(panels[row + 2, column], results.select("success", **keys), "layer", "method")
-                charts.label(panels[row + 2, column], f"{operation} at the {token}: controls", "layer")
-            yield Chart(
-                f"erase_{index}",
-                f"Nulling a tag in one layer: {group} (the paper's Figure 9)",
-                "Success is that the operation is undone for its object while the box's others stay. Below, that "
-                "success beside a random push as large, the other tag, the mean state, and keeping the tag alone.",
-                "erase_summary.csv",
-                figure,
-            )
-        yield Table(
-            "The tag less a random push, at the layer chosen on the selection split",
-            charts.readable(results.select("effect"), ["group", "operation", "token", "detail"]),
-            "erase.csv",
+            yield _cross_chart(results, group, index)
+        effects = pd.concat(
+            [results.select(name) for name in ("effect", "exact_effect", "every_layer_effect", "found")]
         )
+        yield Table(
+            "What nulling does, at the layer chosen on the selection split",
+            charts.readable(effects, ["group", "operation", "token", "detail"]),
+            "erase.csv",
+            "That nulling does nothing at one token means something only if it works at another.",
+        )
+        if groups := results.groups_with("error", token="object"):
+            yield _error_chart(results, groups)
+
+
+def _erase(context: Context, sets: Sets, token: Token, layers: Sequence[int]) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The outcomes at one token: in each layer, and in all layers at once."""
+    probes, single, together = fit_tags(context, token, layers), [], []
+    for (operation, split), every in sets.items():
+        if not (tagged := every.known_to(context, probes)).cases:
+            continue
+        conditions = tagged.nullings(token, probes, METHODS if split == "evaluation" else ["tag"])
+        rows = tagged.judged(tagged.outcomes(context, conditions)).assign(operation=operation, split=split)
+        single.append(rows.merge(_facts(context, tagged, token, probes), on=["trial", "layer"]))
+        context.publish(single[-1])
+        if split == "evaluation":
+            at_once = [
+                ({"token": token, "method": method}, [tagged.edit(token, *each, method) for each in probes.items()])
+                for method in ("tag", "random")
+            ]
+            together.append(tagged.judged(tagged.outcomes(context, at_once)).assign(operation=operation))
+    return stack(single), stack(together)
+
+
+def _facts(context: Context, tagged: Tagged, token: Token, probes: Mapping[int, TagProbes]) -> pd.DataFrame:
+    """For each trial and layer, whether the probe finds the tag that is to be nulled."""
+    trials = pd.DataFrame(
+        {"trial": case.trial, "neighbour_chance": _neighbour_chance(case.example.story)} for case in tagged.cases
+    )
+    return stack(
+        [
+            trials.assign(layer=layer, found=(probes[layer].read(tagged.pairs, states) == tagged.tag).numpy())
+            for layer, states in tagged.states(context, token, list(probes)).items()
+        ]
+    )
+
+
+def _neighbour_chance(story: Story) -> float:
+    return len(nulling.neighbours(story)) / max(len(story.mentioned) - len(story.answer), 1)
+
+
+def _errors(wrong: pd.DataFrame, **keys: object) -> Iterator[Row]:
+    for layer, rows in wrong.groupby("layer"):
+        for kind in ERRORS:
+            yield measured("error", proportion(rows["error"] == kind, rows["trial"]), **keys, layer=layer, kind=kind)
+        yield measured("neighbour_chance", bootstrap_mean(rows["neighbour_chance"], rows["trial"]), **keys, layer=layer)
+
+
+def _cross_chart(results: Results, group: str, index: int) -> Chart:
+    operations = [
+        operation for operation in OPERATIONS if len(results.select("success", group=group, operation=operation))
+    ]
+    figure, panels = charts.grid(2 * len(TOKENS), len(operations), height=2.1)
+    for token, outcomes, controls in zip(TOKENS, panels[:2], panels[2:], strict=True):
+        for operation, above, below in zip(operations, outcomes, controls, strict=True):
+            keys = {"group": group, "operation": operation, "token": token}
+            title = f"{NAMES[operation]}, {TOKEN_NAMES[token]}"
+            curves = [results.select(key, **keys, method="tag").assign(curve=name) for key, name in OUTCOMES.items()]
+            charts.lines(above, pd.concat(curves), "layer", "curve")
+            charts.label(above, title, "layer", "success, tag nulled")
+            others = results.select("success", **keys)
+            others = others[others["method"] != "tag"]
+            charts.lines(below, others.assign(method=others["method"].map(CONTROLS)), "layer", "method")
+            charts.label(below, title, "layer", "success of the controls")
+    return Chart(
+        f"erase_{index}",
+        f"Nulling a tag in one layer: {group} (the paper's Figure 9)",
+        "Success for all objects is that the operation is undone for its object while the box's original ones stay. "
+        "The lower two rows have that success for a random push as large, the other tag, the mean state, and keeping "
+        "the tag alone.",
+        "erase_summary.csv",
+        figure,
+    )
+
+
+def _error_chart(results: Results, groups: Sequence[str]) -> Chart:
+    figure, (panels,) = charts.grid(1, len(groups))
+    for group, axes in zip(groups, panels, strict=True):
+        chance = results.select("neighbour_chance", group=group, token="object").assign(kind="chance")
+        charts.lines(axes, pd.concat([results.select("error", group=group, token="object"), chance]), "layer", "kind")
+        charts.label(axes, group, "layer", "share of answers with a wrong object")
+    return Chart(
+        "erase_errors",
+        "What takes a put object's place (the paper's Figure 35)",
+        "With the exist tag nulled on the object's token. An enumeration has three objects that follow one another "
+        "in the story, and a neighbour is named just before or after one of the box's. Chance is that of a neighbour.",
+        "erase_summary.csv",
+        figure,
+    )

@@ -1,6 +1,7 @@
 """Does a global REMOVE lose objects that should stay, and does nulling its tag bring them back? Section 4.4."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import ClassVar
 
 import pandas as pd
 
@@ -8,67 +9,83 @@ from toylab.errors import NotMeasurable
 from toylab.methods.intervals import NO_DATA, paired_change, pooled_share, proportion
 from toylab.report import Block, Chart, Table
 from toylab.studies import charts
+from toylab.studies.boxes import nulling
 from toylab.studies.boxes.common import FEWEST_TRIALS, DesignedStudy, answers, boxes_of, nonthinking, tally
-from toylab.studies.boxes.nulling import Tagged, at_the_best_layer, in_the_best_layer
-from toylab.studies.boxes.tags import fit_tags
-from toylab.studies.claims import Claim
+from toylab.studies.boxes.nulling import Case, Tagged
+from toylab.studies.boxes.tags import Pair, fit_tags
+from toylab.studies.claims import Claim, Rule
 from toylab.studies.results import Results, Tables, matching
 from toylab.studies.study import Context, Row, measured, stack
 from toylab.tasks.boxes.designs import SCENARIOS
-from toylab.tasks.boxes.world import REMOVED
+from toylab.tasks.boxes.example import BoxSpan
+from toylab.tasks.boxes.world import REMOVED, Story
 from toylab.tasks.task import SPLITS, Split
 
-PROMPTS = {"original": "with REMOVE", "without": "without REMOVE"}
+PROMPTS = {"original": "with REMOVE", "without": "without REMOVE", "other object": "with another object's REMOVE"}
+NAMES = dict(zip(SCENARIOS, ("no-op", "shared label", "reintroduction"), strict=True))
 
 
 def _play(context: Context, scenario: str, split: Split) -> tuple[pd.DataFrame, Tagged]:
-    """The answers with and without the REMOVE, and the trials in which the former leave out the object."""
-    task, frames = boxes_of(context), []
+    """The answers to a scenario and to its controls, and the trials in which the former leave out the object."""
+    task, frames, failed = boxes_of(context), [], []
     trials = task.trials(scenario, split, 3 * task.settings.trials)
+    targets = trials.objects["target"]
     for role, prompt in PROMPTS.items():
+        if (role, split) == ("other object", "selection"):
+            continue
         examples = trials.examples[role]
         (said,) = answers(context, examples)
         rows = tally(examples, said).reset_index(names="trial")
         rows["valid"] = [names is not None for names in said]
         rows["correct"] = [names == set(e.story.answer) for e, names in zip(examples, said, strict=True)]
-        rows["omitted"] = [
-            name not in (names or ()) for name, names in zip(trials.objects["target"], said, strict=True)
-        ]
+        rows["omitted"] = [name not in (names or ()) for name, names in zip(targets, said, strict=True)]
         frames.append(rows.assign(scenario=scenario, split=split, prompt=prompt))
-    numbers = frames[0].query("omitted")["trial"].tolist()
-    failed = trials.only(numbers)
-    removals = [next(p for p in example.story.phrases if p.kind == "remove") for example in failed.examples["original"]]
-    pairs = [(phrase.boxes[0], phrase.objects[0]) for phrase in removals]
-    return stack(frames), Tagged(failed.examples["original"], pairs, REMOVED, numbers)
+        if role == "original":
+            failed = [
+                Case(i, examples[i], _removed(examples[i].story), said[i]) for i in rows.query("omitted")["trial"]
+            ]
+    return stack(frames), Tagged(failed, REMOVED)
+
+
+def _removed(story: Story) -> Pair:
+    remove = next(phrase for phrase in story.phrases if phrase.kind == "remove")
+    return remove.boxes[0], remove.objects[0]
+
+
+def _loses(text: str, scenario: str, rate: float) -> Claim:
+    """A model that any such REMOVE throws off also omits the object, with no global removal."""
+    specific = Rule(
+        "A REMOVE of another object loses it less often", nonthinking("specific", scenario=scenario), above=0
+    )
+    return Claim(text, f"degeneration {rate}", nonthinking("excess", scenario=scenario), above=0, beyond=(specific,))
+
+
+def _repairs(text: str, failure: Claim, rate: float) -> Claim:
+    return Claim(text, str(rate), nonthinking("exact_effect", **failure.quantity.keys), above=0, needs=(failure,))
+
+
+NO_OP = _loses("A REMOVE from the wrong box loses the object", "no_op", 0.84)
+SHARED_LABEL = _loses("Removing one of two namesakes loses the other", "shared_label", 0.56)
 
 
 class Failures(DesignedStudy):
     name = "failures"
     title = "Failures of a global REMOVE"
-    spans = ("object",)
+    spans = (BoxSpan.OBJECT,)
+    measures: ClassVar = nulling.MEASURES | {
+        "degeneration": "share of answers that omit the object",
+        "excess": "degeneration with the REMOVE minus without",
+        "specific": "degeneration with the REMOVE minus with that of another object",
+        "accuracy": "share of answers with just the right objects",
+        "precision": "share of named objects that are right",
+        "recall": "share of right objects that are named",
+    }
     claims = (
-        Claim(
-            "A REMOVE from the wrong box loses the object",
-            "degeneration 0.84",
-            nonthinking("excess", scenario="no_op"),
-            above=0,
-        ),
-        Claim(
-            "Removing one of two namesakes loses the other",
-            "degeneration 0.56",
-            nonthinking("excess", scenario="shared_label"),
-            above=0,
-        ),
-        Claim(
-            "An object that is removed and put back is lost",
-            "degeneration 0.62",
-            nonthinking("excess", scenario="reintroduction"),
-            above=0,
-        ),
-        Claim("Nulling the remove tag repairs the first", "0.66", nonthinking("effect", scenario="no_op"), above=0),
-        Claim(
-            "Nulling the remove tag repairs the second", "0.73", nonthinking("effect", scenario="shared_label"), above=0
-        ),
+        NO_OP,
+        SHARED_LABEL,
+        _loses("An object that is removed and put back is lost", "reintroduction", 0.62),
+        _repairs("Nulling the remove tag repairs the first", NO_OP, 0.66),
+        _repairs("Nulling the remove tag repairs the second", SHARED_LABEL, 0.73),
     )
 
     def measure(self, context: Context) -> Tables:
@@ -78,64 +95,89 @@ class Failures(DesignedStudy):
             raise NotMeasurable("The model is too weak: none of its answers names an object.")
         if (lost := rows.loc[rows["prompt"] == PROMPTS["without"], "omitted"].mean()) > 0.5:
             context.notes.append(f"The model is weak: even with no REMOVE, {lost:.0%} of its answers omit the object.")
-        failing = [s for s in SCENARIOS if min(len(played[s, split][1].pairs) for split in SPLITS) >= FEWEST_TRIALS]
-        frames = []
+        failing = [s for s in SCENARIOS if min(len(played[s, split][1].cases) for split in SPLITS) >= FEWEST_TRIALS]
+        repairs = []
         if failing and not context.brief:
             with context.attempt("The repair"):
-                for layer, probes in fit_tags(context, "object", context.swept_layers(context.subject.reaching_layers)):
-                    for (scenario, split), (_, tagged) in played.items():
-                        if scenario in failing:
-                            repairs = tagged.nulled(context, "object", layer, probes, ["tag", "random"])
-                            frames += [repair.assign(scenario=scenario, split=split) for repair in repairs]
-        return {"failures.csv": rows, "failures_repair.csv": stack(frames)}
+                repairs += _repair(context, {key: tagged for key, (_, tagged) in played.items() if key[0] in failing})
+        return {"failures.csv": rows, "failures_repair.csv": stack(repairs)}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         for scenario, rows in tables["failures.csv"].query("split == 'evaluation'").groupby("scenario", sort=False):
-            omitted = []
             for prompt, part in rows.groupby("prompt", sort=False):
                 trials, keys = part["trial"], {"scenario": scenario, "prompt": prompt}
-                omitted.append(part["omitted"].to_numpy(float))
                 yield measured("degeneration", proportion(part["omitted"], trials), **keys)
                 yield measured("accuracy", proportion(part["correct"], trials), **keys)
                 yield measured("precision", pooled_share(part["hits"], part["claimed"], trials), **keys)
                 yield measured("recall", pooled_share(part["hits"], part["present"], trials), **keys)
-            yield measured("excess", paired_change(omitted[0] - omitted[1], trials), scenario=scenario)
+            omitted = rows.pivot_table("omitted", "trial", "prompt").astype(float)
+            for measure, control in (("excess", "without"), ("specific", "other object")):
+                changes = omitted[PROMPTS["original"]] - omitted[PROMPTS[control]]
+                yield measured(measure, paired_change(changes, changes.index), scenario=scenario)
             repairs = matching(tables.get("failures_repair.csv", pd.DataFrame()), {"scenario": scenario})
-            if repairs.empty:
-                reason = (
-                    "too few failures to repair" if omitted[0].sum() < 2 * FEWEST_TRIALS else "no repair could be tried"
-                )
-                yield measured("effect", NO_DATA, scenario=scenario, detail=reason)
-                continue
-            repairs = repairs.assign(repaired=repairs["named"] & repairs["others"])
-            yield from at_the_best_layer(repairs, "repaired", scenario=scenario)
-            if (tested := in_the_best_layer(repairs, "repaired")).size:
-                fixed = tested.loc[(tested["method"] == "tag") & tested["correct"], "trial"]
-                played = rows[rows["prompt"] == PROMPTS["original"]]
-                after = proportion(played["correct"] | played["trial"].isin(fixed), played["trial"])
-                yield measured("accuracy", after, scenario=scenario, prompt="with REMOVE, failures nulled")
+            yield from _repaired(rows[rows["prompt"] == PROMPTS["original"]], repairs, scenario)
 
     def show(self, results: Results) -> Iterator[Block]:
+        def named(rows: pd.DataFrame) -> pd.DataFrame:
+            return rows.assign(scenario=rows["scenario"].map(NAMES))
+
         groups = results.groups_with("degeneration")
-        figure, panels = charts.grid(len(groups), 2, height=2.4)
+        figure, panels = charts.grid(len(groups), 2, height=2.6)
         for group, (failing, repaired) in zip(groups, panels, strict=True):
-            charts.bars(failing, results.select("degeneration", group=group), "scenario", "prompt")
-            charts.label(failing, group, y="degeneration rate")
-            charts.bars(repaired, results.select("best", group=group), "scenario")
-            charts.label(repaired, "Of those failures, repaired")
+            charts.bars(failing, named(results.select("degeneration", group=group)), "scenario", "prompt")
+            charts.label(failing, group, "scenario", "degeneration rate")
+            kinds = {"best": "repaired", "exact_best": "repaired, with no further object"}
+            rows = pd.concat(
+                [results.select(measure, group=group).assign(kind=kind) for measure, kind in kinds.items()]
+            )
+            charts.bars(repaired, named(rows), "scenario", "kind")
+            charts.label(repaired, group, "scenario", "share of the failures")
         yield Chart(
             "failures",
             "Three scenarios that tell a global REMOVE from a local one (the paper's Table 1)",
             "Degeneration is the share of answers that omit the object which should be in the queried box. Only its "
-            "excess over the same story without the REMOVE is due to the REMOVE. The repair nulls the tag on the "
-            "object's token, in the layer that did best on other stories, and must keep the box's other objects.",
+            "excess over the two controls is due to that object's REMOVE. The repair nulls the tag on the object's "
+            "token, in the layer that did best on other stories, and must keep the box's other objects.",
             "failures_summary.csv",
             figure,
         )
-        shown = pd.concat([results.select(name) for name in ("excess", "effect", "accuracy", "precision", "recall")])
+        shown = ("excess", "specific", "effect", "exact_effect", "accuracy", "precision", "recall")
         yield Table(
             "Excess degeneration, the repair's effect over a random push, and the answers",
-            charts.readable(shown, ["group", "measure", "scenario", "prompt", "detail"]),
+            charts.readable(pd.concat(map(results.select, shown)), ["group", "scenario", "prompt", "detail"]),
             "failures.csv",
             folded=True,
         )
+
+
+def _repair(context: Context, failed: Mapping[tuple[str, Split], Tagged]) -> Iterator[pd.DataFrame]:
+    """Every layer is tried on the selection split, and only the best on the evaluation split."""
+    probes = fit_tags(context, "object", context.swept_layers(context.subject.reaching_layers))
+    for scenario in dict.fromkeys(scenario for scenario, _ in failed):
+        known, held_out = (failed[scenario, split].known_to(context, probes) for split in SPLITS)
+        if not (known.cases and held_out.cases):
+            continue
+        tried = known.outcomes(context, known.nullings("object", probes, ["tag"])).assign(split="selection")
+        best = [nulling.best_layer(_judged(tried), outcome) for outcome in ("repaired", "exact_repaired")]
+        chosen = {layer: own for layer, own in probes.items() if layer in best}
+        tested = held_out.outcomes(context, held_out.nullings("object", chosen, ["tag", "random"]))
+        yield stack([tried, tested.assign(split="evaluation")]).assign(scenario=scenario)
+
+
+def _judged(repairs: pd.DataFrame) -> pd.DataFrame:
+    repaired = repairs["named"] & repairs["others"]
+    return repairs.assign(repaired=repaired, exact_repaired=repaired & ~repairs["intruded"])
+
+
+def _repaired(played: pd.DataFrame, repairs: pd.DataFrame, scenario: str) -> Iterator[Row]:
+    if repairs.empty:
+        few = played["omitted"].sum() < 2 * FEWEST_TRIALS
+        reason = "too few failures to repair" if few else "no repair could be tried"
+        yield from (measured(name, NO_DATA, scenario=scenario, detail=reason) for name in ("effect", "exact_effect"))
+        return
+    repairs = _judged(repairs)
+    yield from nulling.at_the_best_layer(repairs, "repaired", scenario=scenario)
+    if len(tested := nulling.in_the_best_layer(repairs, "repaired")):
+        fixed = tested.loc[(tested["method"] == "tag") & tested["correct"], "trial"]
+        after = proportion(played["correct"] | played["trial"].isin(fixed), played["trial"])
+        yield measured("accuracy", after, scenario=scenario, prompt="with REMOVE, failures nulled")

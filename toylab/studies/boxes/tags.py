@@ -6,18 +6,20 @@ from typing import Literal
 
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from toylab.methods.probe_bank import ProbeBank
 from toylab.studies.boxes.common import boxes_of, stories_of
-from toylab.studies.boxes.probing import Sample, Target
+from toylab.studies.common.probe_banks import Sample, Target
 from toylab.studies.study import Context
-from toylab.tasks.boxes.task import BoxesTask, BoxExample
+from toylab.tasks.boxes.example import BoxExample
+from toylab.tasks.boxes.task import BoxesTask
 from toylab.tasks.boxes.world import ABSENT, Phrase
 
 Token = Literal["object", "box_id"]
 TOKENS: tuple[Token, ...] = ("object", "box_id")
+TOKEN_NAMES = {"object": "the object's token", "box_id": "the box's token"}
 Pair = tuple[int, str]
 
 
@@ -62,10 +64,13 @@ def tag_sample(task: BoxesTask, examples: Sequence[BoxExample], token: Token, cu
     pair = labels != ABSENT
     masks = {"pair": pair, "box": pair.any(dim=2, keepdim=True), "object": pair.any(dim=1, keepdim=True)}
     flat = {name: mask.expand_as(pair).flatten(1) for name, mask in masks.items()}
-    targets: dict[str, Target] = {token: Target(labels.flatten(1), 3, flat)}
+    targets: dict[str, Target] = {token: Target(labels.flatten(1), 3, flat, balanced="pair")}
     if cumulative:
-        labels = table(so_far).flatten(1)
-        targets["cumulative"] = Target(labels, 3, {"every_pair": labels != ABSENT} | flat)
+        labels = table(so_far)
+        # Every box with each object of the earlier phrases alone: the phrase's own tag is of no help there.
+        earlier = ((labels != ABSENT).any(dim=1, keepdim=True) & ~masks["object"]).expand_as(pair)
+        wider = {"every_pair": labels.flatten(1) != ABSENT, **flat, "earlier": earlier.flatten(1)}
+        targets["cumulative"] = Target(labels.flatten(1), 3, wider, balanced="earlier")
     prompts = [example.prompt() for example in examples]
     return Sample(prompts, positions, pd.DataFrame(keys), targets)
 
@@ -80,17 +85,26 @@ class TagProbes:
 
     def directions(self, pairs: Sequence[Pair], tag: int) -> Float[Tensor, "pair width"]:
         """NaN for a pair whose probe never saw that tag."""
-        probes = [box * len(self.task.nouns) + self.task.nouns.index(name) for box, name in pairs]
-        return self.bank.weights[tag, probes].where(self.bank.seen[tag, probes, None], torch.nan).cpu()
+        probes = self._numbers(pairs)
+        return self.bank.weights[tag, probes].where(self.bank.seen[tag, probes, None], torch.nan)
+
+    def read(self, pairs: Sequence[Pair], states: Float[Tensor, "pair width"]) -> Int[Tensor, " pair"]:
+        """The tag that each pair's probe finds in its state."""
+        return self.bank.predict(states)[range(len(pairs)), self._numbers(pairs)]
+
+    def _numbers(self, pairs: Sequence[Pair]) -> list[int]:
+        return [box * len(self.task.nouns) + self.task.nouns.index(name) for box, name in pairs]
 
 
-def fit_tags(context: Context, token: Token, layers: Sequence[int]) -> Iterator[tuple[int, TagProbes]]:
-    task = boxes_of(context)
+def fit_tags(context: Context, token: Token, layers: Sequence[int]) -> dict[int, TagProbes]:
+    """Each layer's probes, fitted on the selection split."""
+    task, probes = boxes_of(context), {}
     sample = tag_sample(task, stories_of(context, "selection"), token)
     rows = sample.fitted()
     for layer, states in sample.states(context, layers).items():
-        bank = ProbeBank.fit(states[rows], sample.targets[token].labels[rows], 3)
-        yield layer, TagProbes(task, bank, states[rows].mean(dim=0).cpu())
+        bank = ProbeBank.fit(states[rows], sample.targets[token].labels[rows], 3, context.subject.budget)
+        probes[layer] = TagProbes(task, bank.to("cpu"), states[rows].mean(dim=0).cpu())
+    return probes
 
 
 def tagged_token(example: BoxExample, token: Token, pair: Pair, tag: int) -> int:

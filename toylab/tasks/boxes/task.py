@@ -16,11 +16,12 @@ from toylab.tasks.boxes.reading import Told, read
 from toylab.tasks.boxes.replies import Reply, Statement, answer_text, prose_trace, read_reply, trace_text
 from toylab.tasks.boxes.settings import BoxesSettings
 from toylab.tasks.boxes.wording import tell
+from toylab.tasks.boxes.words import story_in
 from toylab.tasks.boxes.world import Story
 from toylab.tasks.example import AnyExample, Example
 from toylab.tasks.pairs import Contrast
 from toylab.tasks.spans import Span
-from toylab.tasks.task import Decoding, Mode, Score, Split
+from toylab.tasks.task import TYPED, Decoding, Mode, Score, Split
 from toylab.tasks.text import Encoded, Tokenizer, continuation
 
 BLOCKS = 100
@@ -55,6 +56,8 @@ def drawn_rows(task: BoxesSettings, nouns: Sequence[str]) -> Callable[[Split], R
 
 class BoxesTask:
     """`nouns` are the objects that its examples may name. `own` are the stories of a user's file, if there is one."""
+
+    opening: int | None = None
 
     def __init__(
         self,
@@ -126,6 +129,13 @@ class BoxesTask:
         kinds = [kind for kind in KINDS if removes or kind.name != "removal"]
         return [kind.contrast(task.trials(kind.design, split, count), self.mode, task.first_token) for kind in kinds]
 
+    def posed(self, tokens: Sequence[int], text: str) -> BoxExample | None:
+        """A story that a user has typed for a model that was trained here, in English or in its own words."""
+        if (story := story_in([word.strip() for word in self.spell(tokens)])) is None:
+            return None
+        example = self._example(read(tell(story)), TYPED, 0)
+        return example if example.prompt().tokens == tuple(tokens[: example.prompt_length]) else None
+
     def has_first_token(self, example: BoxExample) -> bool:
         """Whether the next token could give the answer away: it has objects, and each is a single token."""
         return bool(example.story.answer) and all(name in self._short_nouns for name in example.story.answer)
@@ -195,7 +205,8 @@ class BoxesTask:
         encoded = self._reader.tokenizer.encode(prompt + trace + answer_text(story.answer))
         spans = _prompt_spans(told, encoded, len(before), len(prompt) - len(told.query))
         length = encoded.covering(range(len(prompt))).stop
-        example = BoxExample(encoded.tokens, length, spans, {"input": index} | _labels(story), block, story=story)
+        labels = {"input": index} | _labels(story)
+        example = BoxExample(encoded.tokens, length, spans, labels, block, spell=self.spell, story=story)
         return self.with_output(example, example.output)
 
 
