@@ -1,7 +1,8 @@
 # @package _global_
 defaults:
   - /model: standard
-  - /optim: standard
+  - /optim: boxes
+  - _self_
 
 task:
   boxes: 4
@@ -12,18 +13,22 @@ task:
   worlds: 2000
   examples: 1500
 
+model:
+  rope_base: 100
+
 optim:
-  decay_steps: 400
+  schedule: wsd
+  decay_steps: 300
 
 train:
-  steps: 12000
+  steps: 6000
   lm_steps: 0
   loss_weights: {trace: 1, answer: 1}
-  batch_size: 16
-  batch_tokens: 600
-  mastery: 0.9
+  batch_size: 32
+  mastery: 0.85
   mixed_every: null
-  checkpoints: 24
-  evaluations: 24
+  checkpoints: 60
+  evaluations: 30
+  eval_blocks: 10
   track: []
   log_every: 20

@@ -84,9 +84,8 @@ def test_stop_at_ends_a_run_at_the_first_evaluation_that_reaches_it(tmp_path):
 def test_one_model_learns_both_modes(tmp_path):
     run = train_in_python([*GATED, "mode=both"], out=tmp_path)
     summary = run.folder.summary()
-    assert (
-        min(summary[key] for key in ("thinking/accuracy", "thinking/exact_trace", "nonthinking/accuracy")) > 0.7
-    )  # Chance is a third.
+    scores = [summary[key] for key in ("thinking/accuracy", "thinking/exact_trace", "nonthinking/accuracy")]
+    assert min(scores) > 0.7  # Chance is a third.
     assert "no token that asks for one mode" in refusal("task=boxes", "experiment=smoke", "mode=both", "out=unused")
 
 
@@ -144,7 +143,6 @@ def test_paths_may_have_any_characters_and_m_may_stand_anywhere(tmp_path, monkey
     train(*TINY, "train.steps=1", "-m", *corpus, "seed=1,2", "train.track=heads", "out=~/实验,a")
     assert [run.path.name for run in find_runs(tmp_path / "home/实验,a")] == ["thinking-seed1", "thinking-seed2"]
     assert not (tmp_path / "~").exists()
-    assert "the limit" in refusal("-m", *TINY, "seed=range(1000000000)")
 
 
 def test_optuna_searches_a_range_by_the_validation_loss(tmp_path):

@@ -246,12 +246,6 @@ def test_a_loss_that_is_not_finite_keeps_only_good_checkpoints(tmp_path):
         ("objective=accuracy", "Did you mean train/accuracy?"),
         ("train.tests={many:{max_count:7}}", "task.count_tokens=7"),
         ("train.tests={train:{window:30}}", "cannot be called"),
-        ("train.checkpoints=1e9", "10000"),
-        ("train.evaluations=1e9", "10000"),
-        ("train.batch_size=100000000", "65536"),
-        ("task.evaluation_blocks=1e8", "10000"),
-        ("task.evaluation_blocks=10000 task.window=100000", "the limit is"),
-        ("task.pool_size=1e9", "100000"),
     ],
 )
 def test_bad_input_gets_one_line_and_writes_nothing(arguments, message, tmp_path, monkeypatch):

@@ -70,13 +70,13 @@ def test_each_query_of_a_story_is_an_output_whose_objects_may_come_in_any_order(
     assert count_outputs(batch, repeated)[0].item() == 23
 
 
-def test_the_levels_of_boxes_add_boxes_and_then_operations():
+def test_the_levels_of_boxes_shuffle_the_description_and_then_add_operations():
     data = BoxesData(BOXES, "nonthinking", CPU.device)
-    for level, boxes, operations in ((2, 2, 0), (3, 3, 0), (4, 3, 1), (5, 3, 2)):
-        rows = [data.vocabulary.spell(row) for row in data.batch_at(level, 0, 1, 30).tokens.tolist()]
-        assert {row.count("contains") for row in rows} == {boxes}
+    for level, orders, operations in ((1, 1, 0), (2, 6, 0), (3, 6, 1), (4, 6, 2)):
+        rows = [data.vocabulary.spell(row) for row in data.batch_at(level, 0, 1, 60).tokens.tolist()]
+        assert len({tuple(filter(str.isdigit, row[: row.index(".")])) for row in rows}) == orders
         assert max(sum(map(row.count, ("put", "remove", "move"))) for row in rows) == operations
-    assert data.levels.values == (2, 3, 4, 5)
+    assert data.levels.values == (1, 2, 3, 4)
 
 
 @pytest.mark.parametrize("trace", ["paper", "numbered", "jittered"])
@@ -128,7 +128,7 @@ def test_with_both_modes_the_weaker_holds_the_gate():
     batch = both.batch(0, 1, 5)
     assert both.vocabulary.spell(batch.tokens[:, batch.output_from].tolist()) == ["<Think>"] * 3 + ["<Ans>"] * 2
     assert (batch.roles[:, batch.output_from] == PROMPT).all()
-    assert pass_steps(both, lambda _, batch: gold(batch), 40, modes=2, mastery=0.4)[0] == [30]
+    assert pass_steps(both, lambda _, batch: gold(batch), 40, modes=2, mastery=0.45)[0] == [30]
     assert pass_steps(both, lambda _, batch: gold(batch) * batch.modes[:, None], 40, modes=2, mastery=0.4)[0] == []
 
 

@@ -28,6 +28,8 @@ TRACE, ANSWER = FIRST_COMPONENT, FIRST_COMPONENT + 1
 SCENARIO_SHARE = 0.1
 """Of the training stories, for each of `task.scenarios`."""
 MONITORED = 100
+IN_ORDER, DESCRIPTIONS = 1, 2
+"""The first two levels have no operations. Each further level allows one more."""
 
 
 class BoxesData:
@@ -47,21 +49,21 @@ class BoxesData:
         statements = task.boxes + (task.boxes + 2 * task.operations + 4) * (mode == "thinking")
         phrases = task.boxes + max(task.operations, 2)
         self.longest_sequence = 1 + (phrases + statements) * (task.max_objects + 4)
-        self._all_phrases = task.boxes + task.operations
-        self.levels = Levels("level", tuple(range(2, self._all_phrases + 1)))
+        self.levels = Levels("level", tuple(range(IN_ORDER, DESCRIPTIONS + task.operations + 1)))
 
     def batch(self, seed: int, step: int, size: int, progress: float = 1.0) -> Batch:
         """The timed curriculum begins with descriptions alone: among operations, binding is learnt far later."""
         begun = self.task.curriculum == "mastery" or progress >= self.task.curriculum
-        return self._batch(f"training {seed} {step}", size, "training", None if begun else self.task.boxes)
+        return self._batch(f"training {seed} {step}", size, "training", None if begun else DESCRIPTIONS)
 
     def length_at(self, level: int) -> int:
         """A phrase, and a query with its answer, each have about four tokens."""
-        return 4 * (level + min(level, self.task.boxes))
+        return 4 * (2 * self.task.boxes + max(level - DESCRIPTIONS, 0))
 
     def batch_at(self, level: int, seed: int, step: int, size: int) -> Batch:
-        """A level is the most phrases in a story: first more boxes are described, and then come more operations."""
-        return self._batch(f"training {seed} {step}", size, "training", None if level == self._all_phrases else level)
+        """At first boxes are described in order. A box's place then hints at its number, which starts off binding."""
+        is_last = level == self.levels.values[-1]
+        return self._batch(f"training {seed} {step}", size, "training", None if is_last else level)
 
     def monitored(self) -> dict[str, Batch]:
         uses: dict[str, Use] = {"train": "training", "validation": "selection"}
@@ -85,16 +87,14 @@ class BoxesData:
         rows = []
         for _ in range(size):
             phrases = self._phrases(worlds, use) if level is None else self._shortened(worlds, use, level)
-            described = {phrase.target for phrase in phrases if phrase.kind == "description"}
-            queried = [box for box in worlds.rng.sample(range(self.task.boxes), self.task.boxes) if box in described]
+            queried = worlds.rng.sample(range(self.task.boxes), self.task.boxes)
             rows.append(self._row(Story(phrases, 0), queried, orders))
         batch = Batch.of_rows(rows, self.device)
         return replace(batch, lookahead=self._objects_to_come(batch))
 
-    def _shortened(self, worlds: Worlds, use: Use, phrases: int) -> tuple[Phrase, ...]:
-        most_operations = phrases - self.task.boxes
-        operations = worlds.rng.randint(0, most_operations) if most_operations > 0 else 0
-        return worlds.world(use, operations)[:phrases]
+    def _shortened(self, worlds: Worlds, use: Use, level: int) -> tuple[Phrase, ...]:
+        phrases = worlds.world(use, worlds.rng.randint(0, level - DESCRIPTIONS) if level > DESCRIPTIONS else 0)
+        return tuple(sorted(phrases, key=lambda phrase: phrase.boxes)) if level == IN_ORDER else phrases
 
     def _objects_to_come(self, batch: Batch) -> Int[Tensor, "batch token"]:
         """At each object, how many more its statement lists. Nouns are the last tokens of the vocabulary."""
