@@ -18,14 +18,14 @@ model:
 
 optim:
   schedule: wsd
-  decay_steps: 300
+  decay_steps: 400
 
 train:
   steps: 6000
   lm_steps: 0
   loss_weights: {trace: 1, answer: 1}
   batch_size: 32
-  mastery: 0.85
+  mastery: 0.95
   mixed_every: null
   checkpoints: 60
   evaluations: 30
