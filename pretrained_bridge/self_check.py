@@ -24,6 +24,8 @@ TOKENS = 24
 TOLERANCE = 1e-3
 """A relative error that is always allowed."""
 TIMES_OWN_ROUNDING = 3
+MOST_NOISE = 0.25
+"""Results that rounding moves by more than this say little about the weights, and would hide any fault."""
 LAYOUT_ERRORS = (TypeError, AttributeError, LookupError, ValueError)
 
 Results = Mapping[str, Tensor]
@@ -72,46 +74,64 @@ def _check_long_range(backend: TransformersBackend) -> None:
 
 
 def _check_results(backend: TransformersBackend, example: Example) -> None:
+    """Each layer's attention is judged alone, so that the noise of one cannot hide a fault in another."""
     own = _own_pass(backend, example)
-    rounding = dict.fromkeys(own, 0.0)
-    if backend.model.dtype != torch.float32:
-        rounding = _errors(_own_pass(backend, example, rounded_otherwise=True), own)
-    allowed = {name: max(TOLERANCE, TIMES_OWN_ROUNDING * error) for name, error in rounding.items()}
+    rounding = _own_rounding(backend, example, own)
+    least = max(TOLERANCE, 2 * torch.finfo(backend.model.dtype).eps)
+    allowed = {name: max(least, TIMES_OWN_ROUNDING * error) for name, error in rounding.items()}
 
     subject, logits = Subject(backend), {"logits": Read("logits", "later")}
-    rows = {str(layer): Read("attention", "later", layer) for layer in subject.layers}
-    both = subject.run_each([example], logits | rows, [[], [Add("embed", "later", 0, _push(backend))]])
-    ours = {"attention rows": torch.stack([both[name][0, 0] for name in rows]), "logits": both["logits"][0, 0]}
+    rows = {_rows_of(layer): Read("attention", "later", layer) for layer in subject.layers}
+    both = subject.run_each([example], rows | logits, [[], [Add("embed", "later", 0, _push(backend))]])
+    ours = _with_predictions({name: values[0, 0] for name, values in both.items()})
     for name, error in _errors(ours, own).items():
         if not error <= allowed[name]:
-            beside = f", and its own rounding explains {rounding[name]:.2%}" if rounding[name] else ""
-            raise Unsupported(f"its {name} differ from the model's own by {error:.2%}{beside}")
+            beside = f"and its own rounding explains {rounding[name]:.2%}"
+            raise Unsupported(f"its {name} differ from the model's own by {error:.2%}, {beside}")
 
     if backend.can_skip:  # It only saves time, so a model that fails this merely goes without.
         try:
-            skipped = subject.run_each([example], logits, [[]] * 3)["logits"][0, 0]
-            backend.can_skip = _error(skipped, own["logits"]) <= allowed["logits"]
+            skipped = _with_predictions({"logits": subject.run_each([example], logits, [[]] * 3)["logits"][0, 0]})
+            backend.can_skip = all(_error(skipped[name], own[name]) <= allowed[name] for name in skipped)
         except (*LAYOUT_ERRORS, RuntimeError):
             backend.can_skip = False
 
 
-def _own_pass(backend: TransformersBackend, example: Example, rounded_otherwise: bool = False) -> Results:
-    """With `rounded_otherwise`, what goes into each block is moved by up to one unit in its last place."""
-    generator = torch.Generator().manual_seed(0)
+def _own_rounding(backend: TransformersBackend, example: Example, own: Results) -> dict[str, float]:
+    """How far each result moves when the model's numbers are rounded otherwise: the worse of two tries."""
+    tries = [_errors(_own_pass(backend, example, torch.Generator().manual_seed(seed)), own) for seed in range(2)]
+    if not all(error <= MOST_NOISE for errors in tries for error in errors.values()):
+        precision = str(backend.model.dtype).removeprefix("torch.")
+        remedy = "" if precision == "float32" else ". Set hf.dtype=float32"
+        raise Unsupported(f"in {precision}, rounding alone moves its results by more than {MOST_NOISE:.0%}{remedy}")
+    return {name: max(errors[name] for errors in tries) for name in own}
+
+
+def _rows_of(layer: int) -> str:
+    return f"attention rows in layer {layer}"
+
+
+def _with_predictions(results: Results) -> Results:
+    """Logits are mostly those of unlikely tokens. The roots of the probabilities show the likely ones."""
+    return {**results, "predictions": results["logits"].softmax(dim=-1).sqrt()}
+
+
+def _own_pass(backend: TransformersBackend, example: Example, noise: torch.Generator | None = None) -> Results:
+    """With `noise`, what goes into each block is moved by up to one unit in its last place."""
 
     def nudge(_: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         x = inputs[0]
-        share = torch.finfo(backend.model.dtype).eps * (torch.rand(x.shape, generator=generator) - 0.5)
+        share = torch.finfo(backend.model.dtype).eps * (torch.rand(x.shape, generator=noise) - 0.5)
         return (x * (1 + share.to(x.device))).to(x.dtype), *inputs[1:]
 
     with ExitStack() as hooks, attention_implementation(backend.config, "eager"):
-        for block in backend.blocks if rounded_otherwise else ():
+        for block in backend.blocks if noise else ():
             hooks.enter_context(block.register_forward_pre_hook(nudge))
         tokens = torch.tensor([example.tokens], device=backend.device)
         own = backend.model(tokens, use_cache=False, output_attentions=True)
     later = example.positions("later")
-    rows = torch.stack([weights[0, :, later].transpose(0, 1).float().cpu() for weights in own.attentions])
-    return {"attention rows": rows, "logits": own.logits[0, later].float().cpu()}
+    rows = {_rows_of(layer): x[0, :, later].transpose(0, 1) for layer, x in enumerate(own.attentions, start=1)}
+    return _with_predictions({name: x.float().cpu() for name, x in (rows | {"logits": own.logits[0, later]}).items()})
 
 
 def _check_sites(backend: TransformersBackend, example: Example) -> None:

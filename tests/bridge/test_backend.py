@@ -1,15 +1,18 @@
 """The adapter against each model's own eager pass. The subject's contract covers edits and caching."""
 
+import os
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
-from families import COMMON, FAMILIES, GROUPED, SLIDING, randomised, tiny_model
+from families import COMMON, FAMILIES, GROUPED, SLIDING, randomised, tiny_model, tiny_tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pretrained_bridge.backend import Unsupported
-from pretrained_bridge.self_check import checked_backend
+from pretrained_bridge.backend import TransformersBackend, Unsupported
+from pretrained_bridge.self_check import TEXT, checked_backend
 from pretrained_bridge.stock_generator import StockGenerator
-from toylab.subject import Add, Read, Replace, Subject
+from toylab.subject import Add, Read, Replace, Subject, Unreachable
 from toylab.subject.journal import Journal
 from toylab.tasks.example import Example
 from toylab.tasks.task import Decoding, Sampling
@@ -126,6 +129,67 @@ HYBRID = {"layer_types": ["conv", "full_attention", "conv"], "num_key_value_head
 def test_what_the_adapter_would_get_wrong_is_refused(family, changes, reason):
     with pytest.raises(Unsupported, match=reason or None):
         checked_backend(tiny_model(family, **changes), 2048)
+
+
+def test_an_mlp_beside_attention_costs_one_site_and_not_the_model():
+    subject = subject_of(tiny_model("gpt_neox", use_parallel_residual=True))
+    assert set(subject_of(tiny_model("gpt_neox")).sites) - set(subject.sites) == {"resid_mid"}
+    with pytest.raises(Unreachable, match="MLP runs beside its attention"):
+        subject.run([example(12)], {"x": Read("resid_mid", "query", 1)})
+
+
+FAULTS = {
+    "a scale that is a quarter too large": (
+        "_find_rules",
+        lambda own, self: {layer: replace(rule, scale=1.25 * rule.scale) for layer, rule in own(self).items()},
+    ),
+    "positions that start again after a cache": (
+        "forward",
+        lambda own, self, tokens, positions, *rest: own(self, tokens, positions - positions.min(), *rest),
+    ),
+    "values of the wrong heads": (
+        "_attend",
+        lambda own, self, hook, sites, module, q, k, v, _: own(self, hook, sites, module, q, k, v.roll(1, 2), _),
+    ),
+    "logits that are a quarter too large": ("unembed", lambda own, self, states: 1.25 * own(self, states)),
+}
+
+
+@pytest.fixture(scope="module", params=["tiny", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def in_bfloat16(request):
+    if request.param == "tiny":
+        return tiny_model("llama").bfloat16(), 2048, tiny_tokenizer()
+    if not os.environ.get("TOYLAB_REAL_MODELS"):
+        pytest.skip("TOYLAB_REAL_MODELS is not set, so no model is downloaded")
+    model = transformers.AutoModelForCausalLM.from_pretrained(request.param, dtype=torch.bfloat16)
+    return model, 1024, transformers.AutoTokenizer.from_pretrained(request.param)
+
+
+def test_in_bfloat16_a_sound_adapter_passes_on_real_text(in_bfloat16):
+    model, _, tokenizer = in_bfloat16
+    inputs = []
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, given: inputs.append(given[0][0].tolist())):
+        assert not checked_backend(*in_bfloat16).refused
+    assert tokenizer(TEXT)["input_ids"][:24] in inputs
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_in_bfloat16_a_planted_fault_still_fails(in_bfloat16, fault, monkeypatch):
+    name, faulty = FAULTS[fault]
+    own = getattr(TransformersBackend, name)
+    monkeypatch.setattr(TransformersBackend, name, lambda *arguments: faulty(own, *arguments))
+    with pytest.raises(Unsupported, match="differ from the model's own"):
+        checked_backend(*in_bfloat16)
+
+
+def test_a_precision_in_which_attention_is_noise_is_refused():
+    """As in Pythia, the keys share a large part, which adds a constant to each row of logits."""
+    model = tiny_model("gpt2")
+    for block in model.transformer.h:
+        block.attn.c_attn.bias[32:64] += 1000
+    checked_backend(model, 2048)
+    with pytest.raises(Unsupported, match=r"rounding alone .* Set hf\.dtype=float32"):
+        checked_backend(model.bfloat16(), 2048)
 
 
 @pytest.mark.parametrize("family", ["olmo2", "glm4", "phi3"])
