@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import safetensors
 import torch
 import transformers
 
@@ -17,6 +18,8 @@ from toylab.errors import UserError
 
 UNLIMITED = 2**30
 BITS = {"int8": 8, "nf4": 4}
+NO_SAFETENSORS = re.compile(r"file named model\.safetensors|safetensors conversion")
+HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?", re.ASCII)
 
 
 @contextmanager
@@ -24,12 +27,14 @@ def _explained(name: str) -> Iterator[None]:
     """A refused download surfaces as a connection error, with the real status among its causes."""
     try:
         yield
+    except safetensors.SafetensorError as error:
+        raise UserError(f"Cannot load {name}: its weights are damaged ({error}). Copy or fetch them again.") from None
     except (OSError, ValueError) as error:
         statuses, cause = set(), error
         while cause is not None:
             statuses.add(getattr(getattr(cause, "response", None), "status_code", None))
             cause = cause.__cause__ or cause.__context__  # type: ignore[assignment]
-        if "model.safetensors" in str(error):
+        if NO_SAFETENSORS.search(str(error)):
             reason = (
                 "it has no weights in the safetensors format, and other formats can run code. Choose another "
                 "hf.revision, or convert weights that you trust with save_pretrained and give that folder"
@@ -44,7 +49,16 @@ def _explained(name: str) -> Iterator[None]:
         raise UserError(f"Cannot load {name}: {reason}.") from None
 
 
+def _check_place(name: str, revision: str | None) -> None:
+    is_folder = Path(name).is_dir()
+    if not is_folder and not HUB_NAME.fullmatch(name):
+        raise UserError(f"Cannot load {name}: there is no such folder. Give one that save_pretrained wrote.")
+    if is_folder and revision not in (None, "main"):
+        raise UserError(f"{name} is a folder, which has no revisions. Leave out hf.revision.")
+
+
 def load_tokenizer(name: str, revision: str | None = None) -> transformers.PreTrainedTokenizerFast:
+    _check_place(name, revision)
     # Mistral's own tokenizer, which is preferred wherever mistral-common is installed, reports no characters.
     options = {"trust_remote_code": False, "mistral_format": False}
     with _explained(f"the tokenizer of {name}"):
@@ -60,6 +74,7 @@ class Checkpoint:
     def __init__(self, hf: HfSettings, mode: str, device: torch.device) -> None:
         self._hf, self.device = hf, device
         self.name, self._revision = hf.checkpoint(mode)
+        _check_place(self.name, self._revision)
         with _explained(self.name):
             self.config = transformers.AutoConfig.from_pretrained(
                 self.name, revision=self._revision, trust_remote_code=False

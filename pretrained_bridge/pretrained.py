@@ -173,7 +173,7 @@ class Pretrained(TextModel):
         if tokens > self.checkpoint.max_positions:
             longer = "set hf.yarn" if self.checkpoint.stretches else "use a model with a longer one"
             raise UserError(
-                f"An input and its answer take {tokens:,} tokens, and the context of {self.name} is "
+                f"An input and its answer take at least {tokens:,} tokens, and the context of {self.name} is "
                 f"{self.checkpoint.max_positions:,}. {shorter}, or {longer}."
             )
         if shortfall := self.checkpoint.memory_shortfall(tokens):

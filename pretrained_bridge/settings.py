@@ -1,7 +1,7 @@
 """Which pretrained model, how it is loaded, and how it is asked to think."""
 
+import os
 from dataclasses import field
-from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
@@ -13,6 +13,12 @@ from toylab.settings import settings
 KEY_VARIABLE = "TOYLAB_API_KEY"
 OF_THE_COMMAND = ("url", "served_name", "concurrency", "retries", "timeout", "checkpoints")
 """The settings that are not about one model's weights."""
+
+
+def _expand_home(frozen: object, *keys: str) -> None:
+    for key in keys:
+        if value := getattr(frozen, key):
+            object.__setattr__(frozen, key, os.path.expanduser(value))  # noqa: PTH111  Path would tidy a Hub id.
 
 
 @settings
@@ -37,6 +43,9 @@ class ThinkingSettings:
     @property
     def needs_flag(self) -> bool:
         return not (self.name or self.system or self.prompted)
+
+    def __post_init__(self) -> None:
+        _expand_home(self, "name")
 
 
 @settings
@@ -79,9 +88,7 @@ class HfSettings:
     """Revisions or folders for `study=dynamics`. Each name says its step, as `step1000` or `checkpoint-500` do."""
 
     def __post_init__(self) -> None:
-        for key in ("name", "reference_tokenizer"):
-            if (value := getattr(self, key)) and value.startswith("~"):
-                object.__setattr__(self, key, str(Path(value).expanduser()))
+        _expand_home(self, "name", "reference_tokenizer")
         if self.url is not None:
             parts = urlsplit(self.url)
             if "@" in parts.netloc or parts.query:

@@ -40,3 +40,9 @@ def forget_registered():
         PARTS[kind] = {"standard": parts["standard"]}
     TASKS.clear()
     TASKS.update(built_in)
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Reports get their text and their tables, but their figures are not rendered, which is most of the time."""
+    monkeypatch.setattr("toylab.report.page._drawn", lambda figure: (b"", ""))

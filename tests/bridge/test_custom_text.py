@@ -91,7 +91,7 @@ def test_outputs_are_judged(mode, chat, text, ended, outcome):
     assert not score.exact_trace
 
 
-def test_the_command_and_python_run_it_on_a_pretrained_model(tmp_path):
+def test_the_command_and_python_run_it_on_a_pretrained_model(tmp_path, undrawn):
     (tmp_path / "sums.py").write_text(CODE)
     model = saved(tmp_path / "model")
     arguments = [f"hf.name={model}", f"code={tmp_path / 'sums.py'}", "study.controls=1", f"out={tmp_path / 'out'}"]

@@ -98,7 +98,7 @@ def is_ready(port):
         return False
 
 
-def test_replies_are_scored_only_under_the_name_of_the_model_that_gave_them(served, tmp_path):
+def test_replies_are_scored_only_under_the_name_of_the_model_that_gave_them(served, tmp_path, undrawn):
     assert "answers as two.gguf, and not as zai-org/GLM-4" in refusal_of(analyze, *served, f"out={tmp_path}")
     sampled = ["mode=[nonthinking,thinking]", "hf.thinking.prompted=true", "hf.thinking.temperature=0.6"]
     analyze(*served, "hf.served_name=two.gguf", *sampled, f"out={tmp_path}")

@@ -72,7 +72,7 @@ def ask(url, journal, text="?", mode="nonthinking", sampling=GREEDY, **hf):
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
+def server(tmp_path, monkeypatch, undrawn):
     monkeypatch.setenv("TOYLAB_API_KEY", KEY)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     waits = []

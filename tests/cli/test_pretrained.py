@@ -1,4 +1,5 @@
 import re
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from toylab.errors import UserError
 from toylab.jobs.cost import Countdown
 from toylab.studies.registry import APPENDIX_G
 
+pytestmark = pytest.mark.usefixtures("undrawn")
 SMALL = ["task.lengths=[220]", "task.counts=[1,2,3]", "task.seeds=4", "task.max_tokens=4", "study.controls=1"]
 
 
@@ -41,7 +43,7 @@ def test_every_study_runs_without_a_trace_and_on_a_gold_one(model, tmp_path):
         assert set(rows["run"]) == {mode for mode, own in expected.items() if name in both | own}, name
         assert "bullet" not in set(rows["run"]) or (rows.loc[rows["run"] == "bullet", "trace"] == "gold").all()
     assert "bullet, trace=gold" in (tmp_path / "heads_summary.csv").read_text()
-    assert "claims" not in tables(tmp_path)
+    assert "claims" in tables(tmp_path)
     assert "clean answers is a number" in (tmp_path / "report.html").read_text()
 
 
@@ -91,6 +93,7 @@ def test_a_run_and_its_export_give_the_same_tables(tmp_path):
     ("arguments", "message"),
     [
         (["task.lengths=[3000]"], r"context of .* is 2,048"),
+        (["task.lengths=[2000000]", "task.seeds=300"], r"at least 1,000,000 tokens"),
         (["task.lengths=[40]"], "too short for 3 records"),
         (["task.haystack={short}"], "too few for a passage of 220"),
         (["task.haystack={short}/none"], "not a folder with text"),
@@ -105,6 +108,10 @@ def test_a_run_and_its_export_give_the_same_tables(tmp_path):
         (["run=somewhere"], "hf.name cannot apply"),
         (["hf.url=http://me:secret@127.0.0.1/v1"], "may hold no secret"),
         (["hf.name={short}"], "Cannot load"),
+        (["hf.name={short}/modèle (1)"], r"modèle \(1\): there is no such folder"),
+        (["hf.revision=step1000"], "has no revisions"),
+        (["task.selection_seeds=4"], "leaves none of the 4"),
+        (["hf.name=[{short}/a/m,{short}/b/m]"], "Two of the models are called m"),
     ],
 )
 def test_bad_input_is_refused_before_the_weights_load(model, tmp_path, monkeypatch, arguments, message):
@@ -178,6 +185,20 @@ def test_dynamics_follows_a_list_of_folders_in_the_order_of_their_steps(model, t
     for other, message in (("step5", "other tokens"), ("out", "does not say its step"), ("step9", "is no folder")):
         assert message in refusal_of(analyze, *arguments, f"hf.checkpoints=[{folders[0]},{tmp_path / other}]")
     assert "List them in hf.checkpoints" in refusal_of(analyze, *arguments)
+
+
+def test_a_list_of_models_gives_one_report_from_any_paths(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(model, tmp_path / "modèle (1)")
+    shutil.copytree(model, tmp_path / "模型=2")
+    (tmp_path / "foin [a,b].txt").write_text(" ".join(f"On day {day} the baker mended a gate." for day in range(200)))
+    arguments = ["hf.name=[~/modèle (1),~/模型=2]", "task.haystack=~/foin [a,b].txt", "out=~/rés"]
+    analyze(*arguments, *SMALL, "task.seeds=1", "study=behavior")
+    rows = pd.read_json(tmp_path / "rés/analysis/behavior_outputs.jsonl", lines=True)
+    assert rows.groupby("run").size().to_dict() == {"modèle_1_/nonthinking": 3, "模型_2/nonthinking": 3}
+    assert rows["prompt"].nunique() == 3 and rows["prompt"].str.contains("On day").all()
+    assert not (tmp_path / "~").exists()
 
 
 def test_the_cpu_device_asks_nothing_of_a_gpu(model, monkeypatch):

@@ -95,6 +95,13 @@ def test_ids_are_the_templates_and_spans_decode_to_their_text(mode, kind):
             assert task.score(example, example.output).exact_trace
 
 
+@pytest.mark.parametrize(("selection_seeds", "sizes"), [(None, [4, 2]), (1, [1, 5])])
+def test_no_seed_both_selects_and_evaluates(selection_seeds, sizes):
+    task = task_of(seeds=6, counts=(1,), selection_seeds=selection_seeds)
+    first, second = ({example.group for example in task.examples(split)} for split in ("selection", "evaluation"))
+    assert [len(first), len(second)] == sizes and not first & second
+
+
 def test_1_10_and_12_are_distinct_answers():
     task = task_of("nonthinking")
     one, *longer = (task.answer_tokens(count) for count in (1, 10, 12))

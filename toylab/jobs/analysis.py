@@ -15,6 +15,7 @@ from toylab.jobs.overrides import CONF, compose, overrides, with_quoted_paths
 from toylab.settings import parse_settings
 
 if TYPE_CHECKING:
+    from toylab.jobs.pretrained import PretrainedConfig
     from toylab.trained import Run
 
 OF_RUNS = ("run", "step", "group_by", "test_on", "plot", "wandb", "export")
@@ -85,9 +86,25 @@ def prepare(arguments: Sequence[str]) -> None:
 
 def carry_out(composed: Mapping[str, Any], arguments: Sequence[str]) -> Path:
     """The analysis that Hydra composed from these arguments. It returns the report, or the folder of an export."""
-    values = {key: value for key, value in composed.items() if key != "code"}
     given = {override.key_or_group: override.value() for override in overrides(arguments)}
-    typed = list(given)
+    values, typed = _with_lists(composed, given), list(given)
+    # Each imports what it needs, so that --help and a mistyped key do not wait for torch.
+    if values["run"] is not None:
+        _refuse(typed, OF_PRETRAINED, "A run has its own model, task and mode")
+        return _of_runs({key: value for key, value in values.items() if key not in OF_PRETRAINED}, typed)
+    if values["hf"]["name"] is not None:
+        _refuse(typed, OF_RUNS, "A pretrained model is not a run")
+        from toylab.jobs.pretrained import analyze_models, analyze_pretrained
+
+        if models := _each_model(arguments, given):
+            return analyze_models([_pretrained(_with_lists(each, given), typed) for each in models])
+        return analyze_pretrained(*_pretrained(values, typed))
+    raise UserError("There is nothing to analyse. Give run=DIR for your runs, or hf.name=MODEL for a pretrained model.")
+
+
+def _with_lists(composed: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, with a list wherever one is due."""
+    values = {key: value for key, value in composed.items() if key != "code"}
     if isinstance(given.get("mode"), list):  # Hydra merges a list of choices into its last.
         values["mode"] = given["mode"]
     for key in ("group_by", "plot", "mode"):
@@ -95,14 +112,16 @@ def carry_out(composed: Mapping[str, Any], arguments: Sequence[str]) -> Path:
     values["study"] = {
         key: [each] if key in LISTS and isinstance(each, str | int) else each for key, each in values["study"].items()
     }
-    # Each imports what it needs, so that --help and a mistyped key do not wait for torch.
-    if values["run"] is not None:
-        _refuse(typed, OF_PRETRAINED, "A run has its own model, task and mode")
-        return _of_runs({key: value for key, value in values.items() if key not in OF_PRETRAINED}, typed)
-    if values["hf"]["name"] is not None:
-        _refuse(typed, OF_RUNS, "A pretrained model is not a run")
-        return _of_pretrained({key: value for key, value in values.items() if key not in OF_RUNS}, typed)
-    raise UserError("There is nothing to analyse. Give run=DIR for your runs, or hf.name=MODEL for a pretrained model.")
+    return values
+
+
+def _each_model(arguments: Sequence[str], given: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """If `hf` or `hf.name` is a list, the settings of each model in it."""
+    for key in ("hf", "hf.name"):
+        if isinstance(names := given.get(key), list):
+            others = [argument for argument in arguments if argument.partition("=")[0] != key]
+            return [compose("analyze", [*others, f"{key}={_written(name)}"]) for name in names]
+    return []
 
 
 def _of_runs(values: dict[str, Any], typed: Sequence[str]) -> Path:
@@ -117,22 +136,25 @@ def _of_runs(values: dict[str, Any], typed: Sequence[str]) -> Path:
     return folder
 
 
-def _of_pretrained(values: dict[str, Any], typed: Sequence[str]) -> Path:
+def _pretrained(values: dict[str, Any], typed: Sequence[str]) -> tuple["PretrainedConfig", dict[str, Any]]:
+    """The settings of one model's analysis, and those of its task."""
     if values["hf"]["url"] is None:
         _refuse(typed, OF_SERVERS, "There is no hf.url")
     else:
         _refuse(typed, OF_WEIGHTS, "The server loads the model")
     from pretrained_bridge.export import is_export
-    from toylab.jobs.pretrained import PretrainedConfig, analyze_pretrained
+    from toylab.jobs.pretrained import PretrainedConfig
+    from toylab.tasks.registry import task_spec
+    from toylab.tasks.text_form import text_form
 
     if is_export(Path(str(values["hf"]["name"]))):
         _refuse(
             [key for key in typed if key != "task"], ("task", "mode", "trace"), "An export has its own inputs and mode"
         )
-    elif values["task"]["name"] == "boxes":
-        _refuse(typed, ("hf.chat", "hf.reference_tokenizer"), "The boxes task is plain text")
-    task = values.pop("task")
-    return analyze_pretrained(parse_settings(PretrainedConfig, values), task)
+    elif text_form(spec := task_spec(values["task"]["name"])).plain_text:
+        _refuse(typed, ("hf.chat", "hf.reference_tokenizer"), f"The {spec.name} task is plain text")
+    own = {key: value for key, value in values.items() if key not in (*OF_RUNS, "task")}
+    return parse_settings(PretrainedConfig, own), values["task"]
 
 
 def _refuse(typed: Sequence[str], keys: Sequence[str], reason: str) -> None:

@@ -55,7 +55,8 @@ def cost_lines(cases: Sequence[tuple[str, Model, Posed]], behavior: bool, mechan
 
 
 def _describe(work: Workload, model: Model) -> str:
-    size = f"{work.inputs:,} inputs, with about {work.read:,} tokens to read and {work.written:,} to write"
+    unit = "tokens" if isinstance(model, Pretrained) else "characters"
+    size = f"{work.inputs:,} inputs, with about {work.read:,} {unit} to read and {work.written:,} to write"
     if not isinstance(model, Pretrained) or 2 * model.checkpoint.parameters * work.read < LONG_WORK:
         return size
     speed = Speed.measured(model.checkpoint.parameters, model.checkpoint.device, model.checkpoint.dtype)

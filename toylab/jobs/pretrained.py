@@ -106,11 +106,15 @@ class Loader:
     on_progress: Callable[[int, int], None]
     _held: tuple[str, Generator] | None = None
 
-    def generator(self, model: Model) -> Generator:
+    def generator(self, model: Model, studied_tokens: int = 0) -> Generator:
+        """Studies run the same prompts many times, so their keys and values are kept if all of them fit."""
         identity = model.identity()
         if self._held is None or self._held[0] != identity or isinstance(model, RemoteModel):
             self._held = None
             self._held = identity, self._opened(model)
+        held = self._held[1]
+        if isinstance(held, Subject) and 0 < 2 * len(held.layers) * held.width * studied_tokens <= held.budget.numbers:
+            self._held = identity, held.remembering()
         return self._held[1]
 
     def beside(self, checkpoint: Model) -> Subject:
@@ -186,14 +190,18 @@ class Job:
         else:
             model = Pretrained(config.hf, mode, config.device)
         mechanisms = config.study.name not in ONLY_GENERATE and not config.hf.url
-        audience = replace(model.audience(), mechanisms=mechanisms, on_progress=self._countdown.on_grid)
+        check_room = partial(model.check_room, shorter=form.shorter)
+        audience = replace(
+            model.audience(), mechanisms=mechanisms, check_room=check_room, on_progress=self._countdown.on_grid
+        )
         posed = form.pose(parse_settings(task_spec(name).settings, self._task, "task"), mode, audience)
-        model.check_room(posed.longest, form.shorter)
+        check_room(posed.longest)
         self._posed.append((mode, model, posed))
 
         has_trace = form.chooses_trace and mode != "nonthinking"
         trace = config.trace if has_trace else "own" if form.chooses_trace else None
-        opened = partial(self._opener(model, posed.task), untrained=model.untrained, trace=trace)
+        opener = self._opener(model, posed.task, posed.mechanisms.read if mechanisms else 0)
+        opened = partial(opener, untrained=model.untrained, trace=trace)
         label = RunLabel(mode, mode, 0, "trace=gold" if trace == "gold" else "")
         return Case(label, opened, model.facts() | dict(posed.facts), {"trace": config.trace} if has_trace else {})
 
@@ -207,7 +215,7 @@ class Job:
         opened = partial(self._opener(model, export.task), untrained=lambda: model.subject_of(export.untrained()))
         return Case(RunLabel(self._name, export.config.mode, export.config.seed), opened, model.facts())
 
-    def _opener(self, model: Model, task: Task) -> Callable[..., Context]:
+    def _opener(self, model: Model, task: Task, studied_tokens: int = 0) -> Callable[..., Context]:
         """A function that loads the model, and takes any further parts of its `Context`."""
         config, loader = self._config, self._loader
         earlier = checkpoints_of(model, config.hf, config.device) if isinstance(model, Pretrained) else {}
@@ -215,7 +223,7 @@ class Job:
         checkpoints = {step: partial(loader.beside, checkpoint) for step, checkpoint in earlier.items()}
 
         def open_context(**parts: Any) -> Context:
-            generator = loader.generator(model)
+            generator = loader.generator(model, studied_tokens)
             notes = generator.notes if isinstance(generator, Server) else []
             return Context(generator, task, config.study, checkpoints=checkpoints, notes=notes, **parts)
 

@@ -68,7 +68,10 @@ class PromptMemory:
         unshared = frozenset(layer for site, layer in plan.sites if site in ("k", "v"))
         names = [(unshared, *row) for row in tokens.tolist()]
         if new := {name: row for row, name in enumerate(names) if name not in self._prompts}:
-            computed = _cache_of(plan, tokens[list(new.values())], layers[-1]).contents()
+            opening = _cache_of(plan, tokens[:1, : plan.shared if len(new) > 1 else 0], layers[-1])
+            clean = _CleanPass(opening.select(torch.zeros(len(new), dtype=torch.long)), layers[-1])
+            clean.run(plan.backend, tokens[list(new.values())], plan.sites)
+            computed = clean.contents()
             for row, name in enumerate(new):
                 self._prompts[name] = {layer: computed[layer][:, row].clone() for layer in layers}
                 self._held += _size(self._prompts[name])

@@ -27,6 +27,8 @@ class Audience:
     sampling: Sampling = GREEDY
     mechanisms: bool = True
     """Whether anything beyond behaviour will be studied."""
+    check_room: Callable[[int], None] = lambda tokens: None
+    """Refuses an input of so many tokens if it cannot fit, for a task whose inputs are slow to make."""
     on_progress: Callable[[float], None] = lambda share: None
     """Gets the share of `behavior`'s work that is done, from a task that makes its inputs a part at a time."""
 

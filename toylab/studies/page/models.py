@@ -25,7 +25,7 @@ def medians(description: Description, found: Mapping[str, Results]) -> pd.DataFr
         for run in description.runs
     ).dropna()
     frames = []
-    for kind, rows in cells.merge(models, on="run").groupby("kind", sort=False):
+    for kind, rows in cells[["run", "window", "count", "value"]].merge(models).groupby("kind", sort=False):
         shared = rows.pivot(index=["window", "count"], columns="model", values="value").dropna()
         if len(shared) and len(shared.columns) > 1:
             low, median, high = shared.quantile([0.25, 0.5, 0.75], axis=1).to_numpy()

@@ -19,6 +19,8 @@ CHARACTERS_PER_TOKEN = 8
 """More than any tokenizer needs for prose."""
 SPARE_CHARACTERS = 400
 LONGEST_WORD = 40
+CHECKED_TOKENS = 300_000
+"""The checks before a job stop at about this many tokens of passages, so that it starts within seconds."""
 ENDINGS = ("", ".", ". .", ". . .")
 """Of no tokens to three. They make up a length that falls inside a character of several tokens."""
 
@@ -69,7 +71,8 @@ class PassageBuilder:
     def sharing(self, seeds: range, length: int) -> str | None:
         """A warning, if the haystack is too short to give each seed its own passage."""
         own = self.haystack.own_characters(seeds)
-        stretches = (self.haystack.text(seed, min(room, CHARACTERS_PER_TOKEN * length)) for seed, room in own.items())
+        tightest = sorted(own, key=own.__getitem__)[: max(1, CHECKED_TOKENS // length)]
+        stretches = (self.haystack.text(seed, min(own[seed], CHARACTERS_PER_TOKEN * length)) for seed in tightest)
         tokens = [len(self.encode(stretch).tokens) for stretch in stretches]
         if len(own) < 2 or min(tokens) >= length:
             return None

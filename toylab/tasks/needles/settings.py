@@ -31,6 +31,8 @@ class NeedlesSettings:
     """How many records a passage holds."""
     seeds: Annotated[int, Field(ge=1, le=1000)] = 30
     """How many passages there are of each length and count. A seed gives the same ones to every model and mode."""
+    selection_seeds: Annotated[int, Field(ge=1)] | None = None
+    """On how many of the seeds heads and layers are chosen. The rest evaluate that choice. By default, two thirds."""
     question: Literal["count", "kth", "category"] = "count"
     """What is asked: how many records there are, which is the k-th, or how many are of one of two kinds."""
     domain: Domain = "city"
@@ -48,6 +50,8 @@ class NeedlesSettings:
         for key, values in (("lengths", self.lengths), ("counts", self.counts)):
             if len(set(values)) < len(values):
                 raise UserError(f"task.{key} names a value twice, which would count its inputs twice. Name it once.")
+        if self.selection_seeds and self.selection_seeds >= self.seeds:
+            raise UserError(f"task.selection_seeds leaves none of the {self.seeds} task.seeds to evaluate. Lower it.")
         if (tokens := self.grid_tokens) > MOST_TOKENS:
             raise UserError(
                 f"These passages would have {tokens:,} tokens in all, and the limit is {MOST_TOKENS:,}. "

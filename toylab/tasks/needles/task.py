@@ -12,7 +12,7 @@ from toylab.tasks.example import Example
 from toylab.tasks.haystack import Budgets, background, trace_errors
 from toylab.tasks.needles.pairs import needles_contrasts
 from toylab.tasks.needles.parsing import COUNT, RECORD, Item, ItemFinder, find_answer
-from toylab.tasks.needles.passage import Passage, PassageBuilder
+from toylab.tasks.needles.passage import CHECKED_TOKENS, Passage, PassageBuilder
 from toylab.tasks.needles.prompts import Question, Wording
 from toylab.tasks.needles.records import NAMES, draw_records
 from toylab.tasks.needles.settings import FIRST_SEED, Domain, NeedlesMode, NeedlesSettings
@@ -57,8 +57,9 @@ class NeedlesTask:
         self.counts_needles = self.lists_every_needle = task.question == "count"
 
     def examples(self, split: Split) -> Sequence[Example]:
-        """Two thirds of the seeds select, and the rest evaluate."""
-        seeds, edge = self.settings.all_seeds, self.settings.seeds * 2 // 3
+        """The first seeds select, and the rest evaluate."""
+        seeds = self.settings.all_seeds
+        edge = self.settings.selection_seeds or len(seeds) * 2 // 3
         if not edge:
             raise NotMeasurable("It needs one seed to select on and another to evaluate on. Raise task.seeds.")
         if split not in self._examples:
@@ -89,13 +90,14 @@ class NeedlesTask:
         others["no cue" if self.settings.cue else "cue"] = replace(self.settings, cue=not self.settings.cue)
         return {name: NeedlesTask(task, self.mode, self.tokenizer, self._builder) for name, task in others.items()}
 
-    def longest_example(self, mechanisms: bool) -> int:
-        """In tokens. The extreme passages are built here, so that any that cannot be is refused at once."""
+    def extremes(self, mechanisms: bool) -> Iterator[Example]:
+        """The fullest passages, longest first, so that any that cannot be built or cannot fit is refused at once."""
         task = self.settings
-        extremes = [(length, False) for length in {min(task.lengths), max(task.lengths)}]
-        extremes += [(task.studied_length, True)] * mechanisms
-        made = (self.made(seed, max(task.counts), *extreme) for seed in task.all_seeds for extreme in extremes)
-        return max(len(example.tokens) for examples in made for example in examples)
+        kinds = [(length, False) for length in sorted({min(task.lengths), max(task.lengths)}, reverse=True)]
+        kinds += [(task.studied_length, True)] * mechanisms
+        for seed in task.all_seeds[: max(1, CHECKED_TOKENS // max(task.lengths))]:
+            for length, mechanism in kinds:
+                yield from self.made(seed, max(task.counts), length, mechanism)
 
     def made(self, seed: int, count: int, length: int, mechanism: bool = False) -> Iterator[Example]:
         """An example for each kind of record that can be asked about."""

@@ -6,6 +6,9 @@ from toylab.tasks.needles.settings import NeedlesMode, NeedlesSettings
 from toylab.tasks.needles.task import NeedlesTask
 from toylab.tasks.text_form import Audience, Posed, TextForm, Workload
 
+TOKENIZERS_DIFFER = 2
+"""By at most about this factor in how many tokens they make of a text."""
+
 
 class NeedlesForm(TextForm):
     modes = ("nonthinking", "thinking", "bullet")
@@ -13,6 +16,7 @@ class NeedlesForm(TextForm):
     shorter = "Lower task.lengths"
 
     def pose(self, settings: NeedlesSettings, mode: NeedlesMode, audience: Audience) -> Posed:
+        audience.check_room(max(settings.lengths) // TOKENIZERS_DIFFER)
         builder = PassageBuilder(Haystack(settings.haystack), audience.reference())
         task = NeedlesTask(settings, mode, audience.tokenizer, builder, audience.sampling, audience.on_progress)
         temperature = audience.sampling.temperature
@@ -24,7 +28,10 @@ class NeedlesForm(TextForm):
             "question": f"{settings.question}, {settings.domain}{'' if settings.cue else ', no cue'}",
             "decoding": f"temperature {temperature:g}" if temperature else "greedy",
         }
-        longest = task.longest_example(audience.mechanisms)
+        longest = 0
+        for example in task.extremes(audience.mechanisms):
+            if len(example.tokens) > longest:
+                audience.check_room(longest := len(example.tokens))
         shared = builder.sharing(settings.all_seeds, max(settings.lengths))
         grid = _workload(task, settings, settings.lengths)
         studied = _workload(task, settings, (settings.studied_length,))
