@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from toylab.report.palette import GREY, Look
 from toylab.report.panels import LETTER_INCHES, SMALL_TYPE, Panels, Scale
@@ -199,6 +199,16 @@ def heatmap(
         for (row, column), value in np.ndenumerate(values):
             if not math.isnan(value):
                 scale.numbers[axes.text(column, row, f"{value:z.2f}", **style)] = value
+
+
+def logarithmic(axes: Axes) -> None:
+    """Give a panel a logarithmic y axis, for a quantity that falls by powers of ten."""
+    if any(np.any(np.asarray(line.get_ydata()) > 0) for line in axes.lines):
+        axes.set_yscale("log", nonpositive="mask")
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda number, _: _short_number(number)))
+        low, high = axes.get_ylim()
+        axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
+        axes.yaxis.set_minor_locator(NullLocator())
 
 
 def colour(axes: Axes, name: str) -> str:
