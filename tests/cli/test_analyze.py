@@ -154,7 +154,7 @@ def test_an_untrained_model_has_no_effects_and_not_zero_effects(run, capsys):
 def test_an_analysis_that_can_measure_nothing_says_why_before_the_work_and_fails(run, monkeypatch, capsys):
     arguments = [f"run={run}", "step=0", "study=dynamics"]
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("toylab.studies.analysis.Analysis.measure", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("toylab.studies.analysis.Analysis.measuring", mock.Mock(side_effect=KeyboardInterrupt))
         analyze(*arguments)
     assert "Skipping dynamics: It needs at least two" in capsys.readouterr().err
     for _ in ("measured", "stored"):

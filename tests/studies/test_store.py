@@ -35,7 +35,7 @@ def test_a_users_file_stops_the_whole_write(tmp_path):
 def test_only_its_own_files_go_and_an_edited_one_is_kept(tmp_path):
     store = Store(tmp_path)
     store.save("study", "1", dict.fromkeys(["edited.csv", "dropped.csv", "edited_and_dropped.csv"], TABLE), {})
-    store.keep(["key"], lambda: {"rows": []})
+    store.keep("study", ["key"], lambda: {"rows": []})
     mine = ["edited.csv", "edited_and_dropped.csv", "study_summary.csv", "in_progress/notes.txt"]
     for name in mine:
         (tmp_path / name).write_text(name)

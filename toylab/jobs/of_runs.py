@@ -7,11 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import Field, NonNegativeInt
 
 from toylab.config import CIRCUMSTANCES
 from toylab.devices import choose_device, keep_freed_memory
-from toylab.errors import UserError, unknown_name
+from toylab.errors import UserError, as_argument, unknown_name
 from toylab.jobs.grouping import CODE, FINAL, Found, comparable, compared_keys, distinct
 from toylab.jobs.progress import Bar
 from toylab.jobs.provenance import fingerprint
@@ -30,6 +31,7 @@ from toylab.trained import Run
 
 KEPT_OPEN = 8
 """So many runs stay in memory. Any others are opened again for each study."""
+NARROW = 128
 Opened = dict[str, Run]
 
 
@@ -90,7 +92,8 @@ def analyze(config: AnalyzeConfig) -> Path:
     analysis = Analysis(cases, store, _fingerprint(runs, config), suite.paper)
     keep_freed_memory()
     title = f"toylab: {root.resolve().name}"
-    report = measure_and_report(analysis, suite, studies, title, Bar("analysis"), warnings, config.plot or ())
+    workers = _workers(runs, config.device)
+    report = measure_and_report(analysis, suite, studies, title, Bar("analysis"), warnings, config.plot or (), workers)
     if config.wandb.mode != "disabled":
         _tell_wandb(runs, analysis, suite, config)
     return report
@@ -110,6 +113,12 @@ def export(config: AnalyzeConfig, folder: Path) -> None:
     for warning in run.warnings:
         warn(warning)
     export_run(run, folder)
+
+
+def _workers(runs: Sequence[Found], device: str) -> int:
+    """A narrow model gains little from more threads, so on a CPU each core takes a study of its own."""
+    is_narrow = all(run.settings["model.width"] <= NARROW for run in runs)
+    return torch.get_num_threads() if is_narrow and choose_device(device).type == "cpu" else 1
 
 
 def _refuse_measuring(config: AnalyzeConfig) -> None:
@@ -158,6 +167,11 @@ def _doubts(run: Run, name: str) -> list[str]:
         doubts.append(
             f"{name} has not finished training ({status}): it is at step {run.step} of {run.config.train.steps}."
         )
+    elif run.config.gated and not _summary(run.folder):
+        doubts.append(
+            f"{name} has no summary.json that can be read, so which levels it mastered is not known. "
+            f"Training writes that again, given {as_argument('resume', run.folder.path)}"
+        )
     if _summary(run.folder).get("mastered_at", True) is None:
         doubts.append(f"{name} ended before it had mastered the last level of its curriculum.")
     return doubts
@@ -197,7 +211,7 @@ def _case(run: Found, keys: Sequence[str], config: AnalyzeConfig, opened: Opened
 
     def open_context() -> Context:
         model = opened.get(run.name) or Run(run.folder, run.step, config.device, run.mode, config.test_on)
-        return replace(model.context(config.study), history=partial(_history, run))
+        return replace(model.context(config.study), history=_untested if tested else partial(_history, run))
 
     label = RunLabel(run.name, run.mode, values["seed"], variant)
     facts = _facts(run) | {key: str(value) for key, value in tested.items()}
@@ -235,6 +249,10 @@ def _history(run: Found) -> list[Row]:
         for row in rows
         if row["step"] <= run.step
     ]
+
+
+def _untested() -> list[Row]:
+    raise UserError("Training logged the run's own inputs, and not those of test_on.")
 
 
 def _fingerprint(runs: Sequence[Found], config: AnalyzeConfig) -> str:

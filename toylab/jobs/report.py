@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
 
 from toylab.devices import cpu_threads
 from toylab.errors import UserError
+from toylab.forked import usable_workers
 from toylab.jobs.overrides import PACKAGE
 from toylab.jobs.progress import Bar
 from toylab.studies.analysis import Analysis, Reasons
@@ -28,6 +28,7 @@ def measure_and_report(
     bar: Bar,
     warnings: Sequence[str] = (),
     plot: Sequence[str] = (),
+    workers: int = 1,
 ) -> Path:
     """Run the studies that are not yet stored, and return the report's path. Raises if none measures anything."""
     check_folder(analysis.store, studies)
@@ -39,11 +40,7 @@ def measure_and_report(
         _say_skipped(name, reasons, analysis)
 
     analysis.store.folder.mkdir(parents=True, exist_ok=True)
-    bar.start_at(0, len(to_do) * len(analysis.cases))
-    with cpu_threads(torch.get_num_threads()), bar.shown():
-        for study in to_do:
-            bar.say(study.name)
-            analysis.measure(study, partial(bar.advance, study.name))
+    _measure(analysis, to_do, bar, usable_workers(min(workers, len(to_do) * len(analysis.cases))))
 
     outcomes = {study.name: analysis.skipped(study) for study in studies}
     for name, (reasons, _) in outcomes.items():
@@ -57,6 +54,16 @@ def measure_and_report(
         name, (reasons, _) = next(iter(outcomes.items()))
         raise UserError(f"Nothing could be measured. {name}: {next(iter(reasons))} Choose another study or model.")
     return path
+
+
+def _measure(analysis: Analysis, studies: Sequence[Study], bar: Bar, workers: int) -> None:
+    bar.start_at(0, len(studies) * len(analysis.cases))
+    threads = torch.get_num_threads() if workers == 1 else 1
+    # The workers are forked before the bar starts its thread.
+    with cpu_threads(threads), analysis.measuring(studies, workers) as progress, bar.shown():
+        bar.say(studies[0].name if studies and workers == 1 else "")
+        for unfinished in progress:
+            bar.advance(", ".join(unfinished[:workers]))
 
 
 def draw(store: Store, description: Description, studies: Sequence[Study]) -> Path:

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,6 +21,8 @@ from toylab.studies.study import stack
 
 JOINED = "joined"
 """The fingerprint of tables that were copied, which no analysis will take for its own."""
+OF_THE_INPUTS = ("question", "haystack", "prompt")
+"""Facts in which models that are compared should agree."""
 
 
 @dataclass(frozen=True)
@@ -118,15 +120,40 @@ def _join(sources: Sequence[Source], store: Store, title: str) -> Description:
                 notes[note] += map(source.run_name, whose)
         store.save(study, JOINED, {name: stack(frames) for name, frames in tables.items()}, notes)
         records[study] = store.record(study)
+    warnings = [f"{source.name}: {text}" for source in sources for text in source.description.warnings]
+    runs = _joined_runs(sources, warnings)
     return replace(
         sources[0].description,
         title=title,
         model="",
-        runs=[_renamed(run, source) for source in sources for run in source.description.runs],
+        runs=runs,
         records=records,
-        warnings=[f"{source.name}: {text}" for source in sources for text in source.description.warnings],
+        warnings=[*warnings, *_unlike_inputs(sources)],
         sources=[source.name for source in sources],
     )
+
+
+def _joined_runs(sources: Sequence[Source], warnings: list[str]) -> list[RunFacts]:
+    """One model may have been analysed twice, and must not have two votes in a median."""
+    runs, firsts = [], dict[tuple[str, str], str]()
+    for source in sources:
+        model = source.description.model
+        for run in source.description.runs:
+            renamed = _renamed(run, source)
+            if model and "behavior" in source.description.records:
+                name = renamed.label.name
+                if (first := firsts.setdefault((model, run.label.group), name)) != name:
+                    warnings.append(f"{name} is of the same model as {first}. Only the latter counts in any median.")
+                    renamed = replace(renamed, is_repeat=True)
+            runs.append(renamed)
+    return runs
+
+
+def _unlike_inputs(sources: Sequence[Source]) -> Iterator[str]:
+    for fact in OF_THE_INPUTS:
+        values = dict.fromkeys(run.facts[fact] for s in sources for run in s.description.runs if fact in run.facts)
+        if len(values) > 1:
+            yield f"The models were not given the same {fact}: {'; '.join(values)}. They are compared all the same."
 
 
 def _renamed(run: RunFacts, source: Source) -> RunFacts:

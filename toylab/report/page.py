@@ -1,25 +1,19 @@
 """Write sections as one HTML page that needs neither a network nor any other file to display."""
 
 import io
-import multiprocessing
-import signal
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from toylab.files import write_atomically
+from toylab.forked import side_by_side
 from toylab.report.blocks import Chart, Section
 from toylab.report.markup import render
 from toylab.report.panels import SAVING, svg_uri
-
-MOST_WORKERS = 8
-_INHERITED: list[Figure] = []
-"""In a worker, the figures of the process that forked it."""
 
 
 def write_report(
@@ -56,21 +50,8 @@ def _check_distinct(kind: str, names: Iterable[str]) -> None:
 
 
 def _draw_all(figures: Sequence[Figure], workers: int) -> list[tuple[bytes, str]]:
-    """Matplotlib draws on one core. Only a forked worker pays, as it has the figures and the imports already."""
-    workers = min(workers, len(figures) // 2, MOST_WORKERS)
-    if workers < 2 or sys.platform != "linux" or multiprocessing.current_process().daemon:
-        return list(map(_drawn, figures))
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (figures,)) as pool:
-        return list(pool.map(_drawn_in_worker, range(len(figures))))
-
-
-def _start_worker(figures: Sequence[Figure]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to report.
-    _INHERITED.extend(figures)
-
-
-def _drawn_in_worker(index: int) -> tuple[bytes, str]:
-    return _drawn(_INHERITED[index])
+    with side_by_side([partial(_drawn, figure) for figure in figures], min(workers, len(figures) // 2)) as finished:
+        return [drawn for _, drawn in sorted(finished)]
 
 
 def _drawn(figure: Figure) -> tuple[bytes, str]:

@@ -2,19 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from toylab.errors import NotMeasurable
+from toylab.forked import side_by_side
 from toylab.studies import worked_example
 from toylab.studies.description import Description, RunFacts
 from toylab.studies.names import flat_names
-from toylab.studies.results import RunLabel
+from toylab.studies.results import RunLabel, Tables
 from toylab.studies.store import Store, estimates_file
-from toylab.studies.study import Context, Row, Study, stack
+from toylab.studies.study import Context, Part, Row, Study, stack
 
 NOT_MEASURED = "Not measured. "
 Reasons = dict[str, list[str]]
@@ -34,6 +36,15 @@ class Case:
     """By dotted key, for a run that was trained here."""
     is_small: bool = False
     """Whether opening it, and generating one output, costs next to nothing."""
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What one study found in one case."""
+
+    tables: Tables
+    notes: list[str]
+    examples: list[Row] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -66,27 +77,58 @@ class Analysis:
                         found[study.name][str(reason)].append(case.label.name)
         return found
 
-    def measure(self, study: Study, after_each: Callable[[], None] = lambda: None) -> None:
+    @contextmanager
+    def measuring(self, studies: Sequence[Study], workers: int = 1) -> Iterator[Iterator[list[str]]]:
+        """Measures each study on each case, and stores a study as soon as it has them all.
+
+        What this gives must be read to its end. After each study of a case, it names the studies still to be stored.
+        """
+        needs_examples = not self.store.has(worked_example.NAME, self.fingerprint)
+        # Several workers start on the last studies, which are the longest, and fill up with the short ones.
+        pairs = [(study, case) for study in (studies if workers == 1 else studies[::-1]) for case in self.cases]
+        # The example comes with a study, as a large model is not worth loading again for it.
+        jobs = [partial(self._measure, study, case, needs_examples and study is studies[0]) for study, case in pairs]
+
+        def stored(finished: Iterator[tuple[int, Measured]]) -> Iterator[list[str]]:
+            waiting: dict[str, dict[str, Measured]] = {study.name: {} for study, _ in pairs}
+            for index, measured in finished:
+                study, case = pairs[index]
+                waiting[study.name][case.label.name] = measured
+                if len(waiting[study.name]) == len(self.cases):
+                    self._save(study, waiting.pop(study.name), needs_examples and study is studies[0])
+                yield list(waiting)
+
+        with side_by_side(jobs, workers) as finished:
+            yield stored(finished)
+        with suppress(OSError):  # Whatever is left there is not ours.
+            self.store.in_progress.rmdir()
+
+    def _measure(self, study: Study, case: Case, with_example: bool) -> Measured:
+        context, columns = self._open(study, case), {"run": case.label.name, **case.columns}
+        tables = {
+            name: table.assign(**columns)[[*columns, *(column for column in table if column not in columns)]]
+            for name, table in _tables(study, context)
+        }
+        measured = Measured(tables, list(dict.fromkeys(context.notes)))
+        if with_example:
+            with suppress(NotMeasurable):
+                measured.examples.append({"run": case.label.name} | worked_example.worked_example(context, case.is_small))
+        return measured
+
+    def _save(self, study: Study, by_run: Mapping[str, Measured], with_examples: bool) -> None:
+        runs = [case.label.name for case in self.cases]
         parts: dict[str, list[pd.DataFrame]] = defaultdict(list)
         notes: Reasons = defaultdict(list)
-        examples: list[Row] = []
-        needs_examples = not self.store.has(worked_example.NAME, self.fingerprint)
-        for case in self.cases:
-            context = self._open(study, case)
-            for name, table in _tables(study, context):
-                columns = {"run": case.label.name, **case.columns}
-                parts[name].append(table.assign(**columns)[[*columns, *(c for c in table if c not in columns)]])
-            for note in dict.fromkeys(context.notes):
-                notes[note].append(case.label.name)
-            if needs_examples:  # Taken here, as a large model is not worth loading again for it.
-                with suppress(NotMeasurable):
-                    examples.append({"run": case.label.name} | worked_example.worked_example(context, case.is_small))
-            del context  # Before the next model is loaded.
-            after_each()
-        if needs_examples:
-            self.store.save(worked_example.NAME, self.fingerprint, {worked_example.FILE: pd.DataFrame(examples)}, {})
+        for run in runs:
+            for name, table in by_run[run].tables.items():
+                parts[name].append(table)
+            for note in by_run[run].notes:
+                notes[note].append(run)
+        if with_examples:
+            examples = pd.DataFrame([example for run in runs for example in by_run[run].examples])
+            self.store.save(worked_example.NAME, self.fingerprint, {worked_example.FILE: examples}, {})
         self.store.save(study.name, self.fingerprint, {name: stack(frames) for name, frames in parts.items()}, notes)
-        self.store.clear_progress(study.name, [case.label.name for case in self.cases])
+        self.store.clear_progress(study.name, runs)
 
     def _open(self, study: Study, case: Case) -> Context:
         # A study that is started again gives all its rows again, the finished ones at once.
@@ -97,8 +139,10 @@ class Analysis:
             early_rows.parent.mkdir(exist_ok=True)
             rows.assign(**case.columns).to_json(early_rows, orient="records", lines=True, mode="a")
 
-        key = [self.fingerprint, study.name, case.label.name]
-        return replace(case.open(), publish=publish, keep=lambda name, measure: self.store.keep([*key, name], measure))
+        def keep(name: str, measure: Callable[[], Part]) -> Part:
+            return self.store.keep(study.name, [self.fingerprint, case.label.name, name], measure)
+
+        return replace(case.open(), publish=publish, keep=keep)
 
     def skipped(self, study: Study) -> tuple[Reasons, bool]:
         """Why a finished study has no number for some runs, and whether it has one for any."""

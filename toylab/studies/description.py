@@ -19,6 +19,8 @@ class RunFacts:
     """What the report says of the run, in words."""
     settings: dict[str, Any] = field(default_factory=dict)
     """Its settings by their dotted keys, if it was trained here."""
+    is_repeat: bool = False
+    """Whether an earlier run of a joined report is the same model, in the same mode."""
 
     def group_without(self, key: str) -> str:
         """The name of its group, but for one setting."""

@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -86,9 +85,9 @@ class Store:
     def in_progress(self) -> Path:
         return self.folder / "in_progress"
 
-    def keep(self, key: Sequence[str], measure: Callable[[], Part]) -> Part:
+    def keep(self, study: str, key: Sequence[str], measure: Callable[[], Part]) -> Part:
         """A part of a long study, which is measured unless an interrupted attempt has left it."""
-        path = self.in_progress / f".{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.json"
+        path = self.in_progress / f".{study}.{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.json"
         if not path.exists():
             write_atomically(path, json.dumps(measure()))
         return json.loads(path.read_bytes())
@@ -98,11 +97,9 @@ class Store:
         return self.in_progress / f"{study}-{run.replace('/', '-')}.jsonl"
 
     def clear_progress(self, study: str, runs: Iterable[str]) -> None:
-        parts = self.in_progress.glob(f".{'[0-9a-f]' * 64}.json")
+        parts = self.in_progress.glob(f".{study}.{'[0-9a-f]' * 64}.json")
         for path in [*parts, *(self.early_rows(study, run) for run in runs)]:
             path.unlink(missing_ok=True)
-        with suppress(OSError):  # Whatever else is there is not this study's.
-            self.in_progress.rmdir()
 
 
 def estimates_file(study: str) -> str:

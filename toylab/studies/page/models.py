@@ -1,17 +1,19 @@
 """Several pretrained models together: Figures 1 and 8 of "Targeted Retrieval, Compact Representations"."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
+from toylab.methods.intervals import r_squared
 from toylab.methods.laws import count_laws
-from toylab.report import Chart
+from toylab.report import Block, Chart, Table
 from toylab.studies import charts
 from toylab.studies.description import Description
 from toylab.studies.results import Results
 
 FILE = "across_models.csv"
+HELD_OUT = "count held out"
 FEWEST_COUNTS = 3
 """With fewer, a law with a free parameter for each length fits anything."""
 
@@ -23,6 +25,7 @@ def medians(description: Description, found: Mapping[str, Results]) -> pd.DataFr
     models = pd.DataFrame(
         {"run": run.label.name, "model": run.settings.get("model"), "kind": run.group_without("model")}
         for run in description.runs
+        if not run.is_repeat
     ).dropna()
     frames = []
     for kind, rows in cells[["run", "window", "count", "value"]].merge(models).groupby("kind", sort=False):
@@ -40,10 +43,14 @@ def _fitted_laws(cells: pd.DataFrame) -> dict[str, np.ndarray]:
         return {}
     laws = count_laws(*cells[["count", "length"]].to_numpy(float).T)
     every = np.ones(len(cells), dtype=bool)
-    return {name: law.accuracy(law.fit(cells["median"].to_numpy(), every)) for name, law in laws.items()}
+    observed, fitted = cells["median"].to_numpy(), {}
+    for name, law in laws.items():
+        fitted[name] = law.accuracy(law.fit(observed, every))
+        fitted[f"{name}, {HELD_OUT}"] = law.left_out(observed, cells["count"].to_numpy())
+    return fitted
 
 
-def show(medians: pd.DataFrame) -> Iterator[Chart]:
+def show(medians: pd.DataFrame) -> Iterator[Block]:
     if medians.empty:
         return
     kinds = list(medians.groupby("group", sort=False))
@@ -74,3 +81,23 @@ def show(medians: pd.DataFrame) -> Iterator[Chart]:
             FILE,
             figure,
         )
+        yield _goodness(fitted, laws)
+
+
+def _goodness(kinds: Sequence[tuple[str, pd.DataFrame]], laws: Sequence[str]) -> Table:
+    def explained(cells: pd.DataFrame, column: str) -> str:
+        return f"{r_squared(cells['median'], cells[column], cells['group']).value:.3f}"
+
+    rows = pd.DataFrame(
+        {
+            "group": kind,
+            "law": law,
+            "R squared of the fit": explained(cells, law),
+            f"R squared, {HELD_OUT}": explained(cells, f"{law}, {HELD_OUT}"),
+            "n": f"{len(cells)} cells",
+        }
+        for kind, cells in kinds
+        for law in laws
+    )
+    caption = "For the second number, each count is predicted by a fit to the others. Compare the laws by that."
+    return Table("How well each law predicts the medians", rows, FILE, caption)
