@@ -1,7 +1,9 @@
+import csv
 import html
 import json
 import re
 import shutil
+from itertools import chain
 from unittest import mock
 
 import numpy as np
@@ -13,6 +15,8 @@ from cli.test_sweeps_and_tracking import wandb_records
 from report.browser import rendered_dom
 from support import BRIEF, ROOT, STUDIES, analyze, read_json, refusal_of, train
 
+from toylab import user_code
+from toylab.devices import cpu_threads
 from toylab.report import Chart, Table
 from toylab.runs import RunFolder
 from toylab.studies import page as report_page
@@ -22,12 +26,15 @@ from toylab.studies.store import Store
 
 SMALL = [*BRIEF, "task.window=10", "task.max_count=4", "task.set_size=1", "task.pool_size=3", "model.heads=2"]
 SMALL += ["task.selection_blocks=5", "task.evaluation_blocks=6", "train.steps=120", "train.checkpoints=2"]
+FORMULA = "=1+1"
+"""The name of the sweep's second Non-thinking run."""
 
 
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
     train("-m", *SMALL, "mode=thinking,nonthinking", "seed=1,2", f"out={folder}")
+    (folder / "nonthinking-seed2").rename(folder / FORMULA)
     return folder
 
 
@@ -35,8 +42,11 @@ def sweep(tmp_path_factory):
 def whole(sweep, tmp_path_factory):
     """The folder of all the usual studies, and every block of their report."""
     folder = tmp_path_factory.mktemp("analysis")
-    with mock.patch.object(report_page, "write_report", wraps=report_page.write_report) as write:
-        analyze(f"run={sweep}", f"out={folder}", "study.controls=2")
+    with (
+        mock.patch.object(report_page, "write_report", wraps=report_page.write_report) as write,
+        mock.patch("toylab.report.page.svg_uri", return_value="data:,"),
+    ):
+        analyze(f"run={sweep}", f"out={folder}", "study.controls=1", "study.windows=[8,10]")
     return folder, [block for section in write.call_args.args[2] for block in section.blocks]
 
 
@@ -47,7 +57,7 @@ def analysis(whole):
 
 @pytest.fixture(autouse=True)
 def _figures_are_made_and_not_rendered(monkeypatch):
-    """Rendering is most of a small analysis. `whole` is made before this applies, and renders every figure."""
+    """Rendering is most of a small analysis. `whole` is made before this applies, and renders every PDF."""
     monkeypatch.setattr("toylab.report.page._drawn", lambda figure: (b"%PDF", "data:,"))
 
 
@@ -77,6 +87,12 @@ def test_a_sweep_gives_one_report_with_every_study(whole):
     assert "<Sep>" not in "".join(path.read_text() for path in analysis.glob("*.csv"))
 
 
+def test_a_run_named_like_a_formula_is_text_in_every_csv(analysis):
+    cells = {path.name: set(chain(*csv.reader(path.read_text().splitlines()))) for path in analysis.glob("*.csv")}
+    assert not [name for name, texts in cells.items() if any(text.startswith("=") for text in texts)]
+    assert sum(f"'{FORMULA}" in texts for texts in cells.values()) > 20
+
+
 def test_every_figure_has_named_axes_and_no_legend_over_its_data(whole):
     for chart in (block for block in whole[1] if isinstance(block, Chart)):
         legends = [legend.get_window_extent() for legend in chart.figure.legends]
@@ -97,12 +113,12 @@ def test_the_report_opens_with_the_task_an_example_in_each_mode_and_what_was_mea
     opening = text_of(analysis).partition('id="in-brief"')[2].partition('id="claims"')[0]
     assert suite_of("counting").spec.about in opening and "figures/attention_by_mode.pdf" in opening
     examples, outputs = map(Store(analysis).read, ("worked_example.jsonl", "behavior_outputs.jsonl"))
-    for example in examples.query("run.str.endswith('seed1')").itertuples():
+    for example in examples[examples["run"].isin(["thinking-seed1", FORMULA])].itertuples():
         own = outputs[(outputs["run"] == example.run) & (outputs["input"] == example.labels["input"])].iloc[0]
         assert "".join(text for text, _ in example.prompt) == own["prompt"]
         assert sum(len(text) for text, is_needle in example.prompt if is_needle) == own["count"]
         assert f"{own['output']} <span" in opening and example.correct == own["correct"]
-    accuracy = outputs.query("run.str.startswith('nonthinking')")["correct"].mean()
+    accuracy = outputs.query("not run.str.startswith('thinking')")["correct"].mean()
     assert f"right in {accuracy:.0%}" in opening.partition("Non-thinking: what was found")[2]
 
 
@@ -114,11 +130,11 @@ def test_the_viewer_opens_on_the_retrieval_head_at_a_trace_query(analysis):
 
 
 def test_accuracy_is_trainings_and_runs_csv_has_it(sweep, analysis):
-    runs = pd.read_csv(analysis / "runs.csv").set_index("run")
+    runs = Store(analysis).read("runs.csv").set_index("run")
     trained = [read_json(sweep / name / "summary.json")["accuracy"] for name in runs.index]
-    outputs = pd.read_csv(analysis / "behavior.csv").groupby("run")["correct"].mean()
+    outputs = Store(analysis).read("behavior.csv").groupby("run")["correct"].mean()
     assert runs["accuracy"].tolist() == pytest.approx(trained) == outputs[runs.index].tolist()
-    assert runs["seed"].tolist() == [1, 2, 1, 2] and not runs.filter(like=".").columns.size
+    assert runs["seed"].tolist() == [1, 2, 2, 1] and not runs.filter(like=".").columns.size
 
 
 def test_the_last_step_of_dynamics_is_the_study_itself(analysis):
@@ -140,7 +156,7 @@ def test_every_claim_is_judged_and_shown_seed_by_seed(whole):
 
 
 def test_an_untrained_model_has_no_effects_and_not_zero_effects(run, capsys):
-    analyze(f"run={run}", "step=0")
+    analyze(f"run={run}", "step=0", "study.controls=1", "study.windows=[10]")
     page = (run / "analysis" / "report.html").read_text()
     assert "never reaches the place of the answer" in page and "at least two checkpoints" in page
     assert capsys.readouterr().err.count("Skipping dynamics: It needs at least two checkpoints.") == 1
@@ -162,19 +178,17 @@ def test_an_analysis_that_can_measure_nothing_says_why_before_the_work_and_fails
     assert "The report is" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda data: data[:100], lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]]
-)
-def test_a_damaged_checkpoint_is_named_and_passed_over(run, damage):
+def test_a_damaged_checkpoint_is_named_and_passed_over(run):
     folder = RunFolder(run)
-    folder.checkpoint(60).write_bytes(damage(folder.checkpoint(60).read_bytes()))
+    data = folder.checkpoint(60).read_bytes()
+    folder.checkpoint(60).write_bytes(data[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
     analyze(f"run={run}", "study=dynamics", "study.over=[sources]")
     assert set(pd.read_csv(run / "analysis" / "dynamics.csv")["step"]) == {0, 120}
     assert "step_000060.safetensors is damaged" in (run / "analysis" / "report.html").read_text()
     assert "is damaged" in refusal(f"run={run}", "step=60")
 
-    folder.checkpoint(120).write_bytes(b"")
-    analyze(f"run={run}", "study=behavior")
+    folder.checkpoint(120).write_bytes(data[:100])
+    analyze(f"run={run}", "study=learning")
     assert "is analysed at step 0" in (run / "analysis" / "report.html").read_text()
 
 
@@ -182,7 +196,7 @@ def test_a_run_still_training_is_not_pooled_with_finished_ones(sweep, run):
     RunFolder(run).checkpoint(120).unlink()
     RunFolder(run).update_info(status="running")
     shutil.copytree(sweep / "thinking-seed2", run.parent / "done")
-    shutil.copytree(sweep / "nonthinking-seed2", run.parent / "broken", ignore=shutil.ignore_patterns("task.json"))
+    shutil.copytree(sweep / "nonthinking-seed1", run.parent / "broken", ignore=shutil.ignore_patterns("task.json"))
     analyze(f"run={run.parent}", "study=behavior")
     assert set(pd.read_csv(run.parent / "analysis" / "behavior_summary.csv")["group"]) == {
         "thinking, step=60",
@@ -195,12 +209,13 @@ def test_a_run_still_training_is_not_pooled_with_finished_ones(sweep, run):
 def test_a_copy_and_a_seed_trained_twice_count_once(sweep, run, capsys):
     shutil.copytree(run, run.with_name("copy of it"))
     RunFolder(shutil.copytree(run, run.with_name("trained again"))).update_info(id="another")
-    shutil.copytree(sweep / "thinking-seed2", run.with_name("=1+1"), ignore=shutil.ignore_patterns("summary.json"))
+    shutil.copytree(
+        sweep / "thinking-seed2", run.with_name("no summary"), ignore=shutil.ignore_patterns("summary.json")
+    )
     analyze(f"run={run.parent}", "study=behavior")
     store = Store(run.parent / "analysis")
     assert store.read("behavior_summary.csv").query("measure == 'accuracy'")["runs"].item() == 2
-    assert list(store.read("runs.csv")["run"]) == ["=1+1", "copy"]
-    assert not [path for path in store.folder.glob("*.csv") if re.search(r'(^|,)"?=', path.read_text(), re.MULTILINE)]
+    assert list(store.read("runs.csv")["run"]) == ["copy", "no summary"]
     for told in (text_of(store.folder), capsys.readouterr().err):
         assert "copy of it is a copy of copy" in told and "trained again has the same settings and seed as copy" in told
 
@@ -209,7 +224,7 @@ def test_runs_that_finished_at_different_steps_are_seeds_of_one_group(sweep, run
     shutil.copytree(sweep / "thinking-seed2", run.with_name("slower"))
     folder = RunFolder(run)
     folder.checkpoint(120).unlink()
-    analyze(f"run={run.parent}", "study=behavior")
+    analyze(f"run={run.parent}", "study=learning")
     assert pd.read_csv(run.parent / "analysis/runs.csv")["group"].nunique() == 2  # Its end was lost, not earlier.
 
     folder.drop_metrics_after(60)
@@ -222,10 +237,41 @@ def test_runs_that_finished_at_different_steps_are_seeds_of_one_group(sweep, run
     ]
 
 
-def test_a_missing_code_file_is_named_in_the_terminal_and_the_report(run, capsys):
-    RunFolder(run).update_info(code_sha256=["0" * 64])
-    analyze(f"run={run}", "study=learning")
-    assert "code=FILE.py" in capsys.readouterr().err and "code=FILE.py" in text_of(run / "analysis")
+def test_a_missing_or_changed_code_file_is_named_in_the_terminal_and_the_report(tmp_path, capsys, forget_registered):
+    code, run = tmp_path / "mine.py", tmp_path / "run"
+    code.write_text("SCALE = 1")
+    train(*SMALL, "train.steps=1", f"code={code}", f"out={run}")
+    for arguments, source, is_doubted in [
+        ([], "", True),
+        ([f"code={code}"], "SCALE = 1", False),
+        ([f"code={code}"], "SCALE = 2", True),
+    ]:
+        user_code.forget()
+        code.write_text(source)
+        analyze(f"run={run}", "study=learning", *arguments)
+        for told in (capsys.readouterr().err, text_of(run / "analysis")):
+            assert ("code=FILE.py" in told) == is_doubted
+
+
+def test_a_window_that_was_edited_in_the_configuration_is_refused(run):
+    config = (run / "config.yaml").read_text()
+    (run / "config.yaml").write_text(config.replace("window: 10", "window: 12"))
+    assert "task.window=12" in refusal(f"run={run}") and not (run / "analysis").exists()
+
+
+def test_odd_paths_are_ordinary(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(run.parent)
+    odd = run.rename(run.with_name("données [1], a=b 数据 (x)")).name
+    analyze(f"run={odd}", "study=learning", f"out=~/{odd}")
+    assert list(pd.read_csv(tmp_path / odd / "runs.csv")["run"]) == [odd] and not (run.parent / "~").exists()
+
+
+def test_studies_side_by_side_give_the_same_tables(sweep, analysis, tmp_path):
+    with cpu_threads(2):
+        analyze(f"run={sweep}", "study=sources", "study.controls=1", f"out={tmp_path}")
+    for name in ("sources.csv", "sources_by_run.csv", "worked_example.jsonl"):
+        assert (tmp_path / name).read_bytes() == (analysis / name).read_bytes()
 
 
 def test_a_users_own_report_is_refused_before_the_work(run, tmp_path):
@@ -297,7 +343,7 @@ def test_wandb_gets_the_summary_samples_and_head_maps_in_the_runs_own_id(run, tm
 
 
 def test_group_by_compares_any_setting(sweep, tmp_path):
-    analyze(f"run={sweep}", "study=behavior", "group_by=[seed]", f"out={tmp_path}")
+    analyze(f"run={sweep}", "study=behavior", "study.windows=[10]", "group_by=[seed]", f"out={tmp_path}")
     accuracy = pd.read_csv(tmp_path / "behavior_summary.csv").query("measure == 'accuracy'")
     assert len(accuracy) == 4 and (accuracy["runs"] == 1).all() and "thinking, seed=2" in set(accuracy["group"])
     assert set(pd.read_csv(tmp_path / "claims.csv")["variant"]) == {"seed=1", "seed=2"}
@@ -317,9 +363,9 @@ def test_an_interrupted_analysis_keeps_its_finished_studies(run, monkeypatch):
     assert (run / "analysis" / "behavior.csv").stat().st_mtime_ns == written
     assert 'id="behavior"' in page and 'id="heads"' in page
 
-    analyze(f"run={run}", "study=heads", "step=60")
+    analyze(f"run={run}", "study=learning", "step=60")
     page = (run / "analysis" / "report.html").read_text()
-    assert 'id="behavior"' not in page and "files for learning, behavior come from other checkpoints" in page
+    assert 'id="behavior"' not in page and "files for behavior, heads come from other checkpoints" in page
 
 
 def test_interrupted_dynamics_goes_on_from_the_checkpoint_that_it_reached(run, monkeypatch, tmp_path):
@@ -344,6 +390,7 @@ def test_users_text_stays_text_and_stored_settings_are_never_resolved(run, monke
     monkeypatch.setenv("SECRET", "leaked")
     config = yaml.safe_load((run / "config.yaml").read_text()) | {"experiment": "${oc.env:SECRET}"}
     (run / "config.yaml").write_text(yaml.safe_dump(config))
+    RunFolder(run).update_info(trained_with={})
     folder = run.rename(run.with_name("<img src=x onerror=alert(1)> $\\oops$")).parent
     analyze(f"run={folder}", "study=heads", "group_by=experiment")
     page = (folder / "analysis" / "report.html").read_text()
@@ -355,6 +402,7 @@ def test_users_text_stays_text_and_stored_settings_are_never_resolved(run, monke
     ("arguments", "message"),
     [
         ("run=null", "Give run=DIR"),
+        ("out=", "out= is empty"),
         ("run=absent", "no run in absent"),
         ("study=head", "Did you mean heads?"),
         ("study.over=[dynamics]", "Unknown study"),

@@ -60,7 +60,7 @@ def test_heat_maps_of_one_quantity_share_a_scale_that_starts_at_chance():
     assert weak.images[0].get_clim() == strong.images[0].get_clim() == pytest.approx((0.1, 0.9))
     assert noise.images[0].get_clim() == pytest.approx((0.2, 0.4))
     figure.add_colour_bars()
-    assert [axes.get_ylabel() for axes in figure.axes[3:]] == ["T_h, from chance", "B_h, from chance"]
+    assert [axes.get_ylabel() for axes in figure.axes[3:]] == ["T_h (white is chance)", "B_h (white is chance)"]
 
 
 def test_a_table_gives_each_number_its_quantity_and_its_n():

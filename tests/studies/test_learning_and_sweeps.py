@@ -2,6 +2,7 @@
 
 import html
 import shutil
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -29,26 +30,30 @@ def figures(monkeypatch):
     return drawn
 
 
-def log(accuracies):
+def log(accuracies, has_summary):
     """Evaluations 100 steps apart, with a row between them. A step has 10 tokens and costs 1,000 flops."""
     for index, accuracy in enumerate(accuracies):
         step = 100 * index
         spent = {"step": step, "tokens": 10 * step, "flops": 1000 * step, "window": 8 * (1 + (index > 1))}
         scores = {f"{name}/{of}": accuracy / 2 for name in ("train", "longer") for of in ("accuracy", "loss")}
         yield spent | scores | {"accuracy": accuracy, "evaluated": 20}
-        yield spent | {"step": step + 50, "loss": 1.0}
-        if index == 1:
+        yield spent | {"step": step + 50, "loss": 1.0, "mastery": 0.5}
+        if index == 1 and has_summary:
             yield spent | {"step": 100 + len(accuracies), "mastered": 8}
 
 
-def swept(folder, monkeypatch, runs, plot=()):
+def swept(folder, monkeypatch, runs, plot=(), without_summary=()):
     monkeypatch.setattr(
         "toylab.studies.worked_example.worked_example", lambda *_: {"prompt": [], "gold": "", "labels": {}}
     )
+
+    def context(history):
+        return Context(None, None, history=lambda: history)
+
     cases = [
         Case(
             RunLabel(f"{rate}-{seed}", "thinking", seed, f"optim.lr={rate}"),
-            lambda curve=curve: Context(None, None, history=lambda: list(log(curve))),
+            partial(context, list(log(curve, (rate, seed) not in without_summary))),
             {},
             settings={"seed": seed, "optim.lr": rate, "model.layers": 2},
         )
@@ -80,11 +85,25 @@ def test_the_cost_of_90_percent_is_that_of_the_first_evaluation_there(tmp_path, 
 
 def test_each_run_has_a_curve_to_its_own_end_for_each_set_of_inputs(tmp_path, monkeypatch, figures):
     swept(tmp_path, monkeypatch, RUNS)
-    _, progress, outputs = figures
+    _, progress, outputs, _ = figures
     assert [line.get_xdata()[-1] for line in progress.axes[0].lines] == [400, 100, 200, 300]
     assert progress.axes[1].lines[0].get_xydata().tolist() == [[0, 8], [150, 8], [200, 16], [450, 16]]
     assert [text.get_text() for text in outputs.legends[0].texts] == ["train", "longer"]
     assert outputs.axes[0].lines[0].get_ydata().tolist() == [accuracy / 2 for accuracy in RUNS[0.01, 1]]
+
+
+def test_a_level_that_was_not_mastered_is_told_from_one_whose_cost_is_lost(tmp_path, monkeypatch, figures):
+    text = swept(tmp_path, monkeypatch, RUNS, without_summary=[(0.1, 2)])
+    assert (tmp_path / "mastery.csv").read_text().splitlines() == [
+        "run,group,mode,seed,window,steps,tokens,flops",
+        '0.01-1,"thinking, optim.lr=0.01",thinking,1,8,105,1000,100000.0',
+        '0.01-1,"thinking, optim.lr=0.01",thinking,1,16,,,',
+        '0.01-2,"thinking, optim.lr=0.01",thinking,2,8,102,1000,100000.0',
+        '0.1-1,"thinking, optim.lr=0.1",thinking,1,8,103,1000,100000.0',
+        '0.1-1,"thinking, optim.lr=0.1",thinking,1,16,,,',
+    ]
+    assert "0.1-2: The cost of each level is in summary.json" in text and "<td>1 of 1 runs</td>" in text
+    assert [line.get_ydata()[0] for line in figures[-1].axes[0].lines] == [105, 102, 103]
 
 
 def test_any_measure_can_be_plotted_and_an_absent_one_is_named(tmp_path, monkeypatch, figures, capsys):
@@ -94,13 +113,16 @@ def test_any_measure_can_be_plotted_and_an_absent_one_is_named(tmp_path, monkeyp
     assert "learning/accuracy/77, which was not measured" in capsys.readouterr().err
 
 
-def stored_model(folder, name, success, counts=(1, 2, 3)):
+def stored_model(folder, name, success, counts=(1, 2, 3), question="count"):
     """Accuracy is that of `count` steps, each of which succeeds with this chance."""
     rows = [{"measure": "accuracy_by_cell", "window": 100, "count": n, "value": success**n} for n in counts]
     rows = pd.DataFrame([*rows, {"measure": "accuracy", "value": success}]).assign(run="thinking", low=0, high=1, n=9)
     store = Store(folder)
-    store.save("behavior", name, {"behavior_by_run.csv": rows}, {})
-    runs, records = [RunFacts(RunLabel("thinking", "thinking", 0), {})], {"behavior": store.record("behavior")}
+    store.save("behavior", folder.name, {"behavior_by_run.csv": rows}, {})
+    runs, records = (
+        [RunFacts(RunLabel("thinking", "thinking", 0), {"question": question})],
+        {"behavior": store.record("behavior")},
+    )
     store.files.write({"analysis.json": Description(name, "needles", runs, records, model=name).encoded()})
 
 
@@ -116,8 +138,20 @@ def test_stored_models_make_one_report_with_their_medians(tmp_path, figures, mon
     medians = pd.read_csv(tmp_path / "analysis/across_models.csv")
     assert medians["median"].tolist() == pytest.approx([0.8, 0.64, 0.512]) and set(medians["models"]) == {3}
     assert medians["step success"].tolist() == pytest.approx([0.8, 0.64, 0.512], abs=1e-3)
+    assert medians["step success, count held out"].tolist() == pytest.approx([0.8, 0.64, 0.512], abs=1e-3)
     assert medians.loc[0, ["lower_quartile", "upper_quartile"]].tolist() == pytest.approx([0.65, 0.85])
 
     (tmp_path / "b" / "behavior_by_run.csv").write_text("edited")
     with pytest.raises(UserError, match="have changed since"):
         report_stored(tmp_path)
+
+
+def test_a_model_analysed_twice_has_one_vote_and_unlike_questions_are_named(tmp_path, figures, monkeypatch, capsys):
+    monkeypatch.setattr(type(suite_of("needles").studies["behavior"]), "show", lambda *_: ())
+    stored_model(tmp_path / "a", "a", 0.2, counts=(1,))
+    stored_model(tmp_path / "b", "b", 0.8, counts=(1,))
+    stored_model(tmp_path / "b later", "b", 0.9, counts=(1,), question="sum")
+    report_stored(tmp_path)
+    assert pd.read_csv(tmp_path / "analysis/across_models.csv")[["median", "models"]].to_numpy().tolist() == [[0.5, 2]]
+    told = capsys.readouterr().err
+    assert "b later/thinking is of the same model as b/thinking" in told and "same question: count; sum" in told

@@ -48,7 +48,10 @@ def _statements(scope: ast.Module | ast.ClassDef) -> list[ast.stmt]:
     for node in scope.body:
         if isinstance(node, ast.ClassDef):
             members, node.body = _statements(node), []
-            statements += [node, *(member for member in members if _name(member) not in SELF_DESCRIPTION or _is_field(member))]
+            statements += [
+                node,
+                *(member for member in members if _name(member) not in SELF_DESCRIPTION or _is_field(member)),
+            ]
         elif isinstance(node, ast.ImportFrom):
             statements += [ast.ImportFrom(node.module, [alias], node.level) for alias in node.names]
         else:

@@ -1,7 +1,8 @@
 """Takes an analysis through its studies to its report, and says what it had to skip."""
 
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,15 +37,17 @@ def measure_and_report(
         warn(warning)
     to_do = [study for study in studies if not analysis.is_done(study)]
     foreseen = analysis.misfits(to_do)
-    for name, reasons in foreseen.items():
-        _say_skipped(name, reasons, analysis)
+    _say_skipped(foreseen, analysis)
 
     analysis.store.folder.mkdir(parents=True, exist_ok=True)
     _measure(analysis, to_do, bar, usable_workers(min(workers, len(to_do) * len(analysis.cases))))
 
     outcomes = {study.name: analysis.skipped(study) for study in studies}
-    for name, (reasons, _) in outcomes.items():
-        _say_skipped(name, {why: runs for why, runs in reasons.items() if why not in foreseen.get(name, ())}, analysis)
+    unforeseen = {
+        name: {why: runs for why, runs in reasons.items() if why not in foreseen.get(name, ())}
+        for name, (reasons, _) in outcomes.items()
+    }
+    _say_skipped(unforeseen, analysis)
     every = list(suite.studies.values())
     description = replace(
         analysis.describe(title, suite.spec.name, every, warnings), about=suite.spec.about, plot=[*plot]
@@ -85,7 +88,10 @@ def warn(text: str) -> None:
     print(f"Warning: {text}", file=sys.stderr)
 
 
-def _say_skipped(study: str, reasons: Reasons, analysis: Analysis) -> None:
-    for reason, runs in reasons.items():
-        whose = "" if len(runs) == len(analysis.cases) else f" for {', '.join(runs)}"
-        print(f"Skipping {study}{whose}: {reason}", file=sys.stderr)
+def _say_skipped(by_study: Mapping[str, Reasons], analysis: Analysis) -> None:
+    alike: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for study, reasons in by_study.items():
+        for reason, runs in reasons.items():
+            alike["" if len(runs) == len(analysis.cases) else f" for {', '.join(runs)}", reason].append(study)
+    for (whose, reason), studies in alike.items():
+        print(f"Skipping {', '.join(studies)}{whose}: {reason}", file=sys.stderr)

@@ -3,4 +3,15 @@
 from toylab.report.blocks import Attention, AttentionExample, Block, Chart, Findings, Note, Section, Table, Transcript
 from toylab.report.page import write_report
 
-__all__ = ["Attention", "AttentionExample", "Block", "Chart", "Findings", "Note", "Section", "Table", "Transcript", "write_report"]
+__all__ = [
+    "Attention",
+    "AttentionExample",
+    "Block",
+    "Chart",
+    "Findings",
+    "Note",
+    "Section",
+    "Table",
+    "Transcript",
+    "write_report",
+]

@@ -2,7 +2,7 @@
 
 import base64
 import html
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from toylab.report.markup import render
 _LARGEST_WEIGHT = 1.01
 # The largest 16-bit code stands for NaN, and the one below it for a weight of 1.
 _MISSING_CODE = 2**16 - 1
+_SHORT_PROMPT = 400
 
 
 @dataclass(frozen=True)
@@ -159,6 +160,14 @@ class Transcript:
     gold: str
     output: str | None = None
     correct: bool = False
+
+    def shown_prompt(self) -> Iterator[tuple[str, bool]]:
+        """A short prompt stays on one line, and a mark on white space can be seen."""
+        is_short = sum(len(text) for text, _ in self.prompt) <= _SHORT_PROMPT
+        for text, marked in self.prompt:
+            if marked and not text.strip():
+                text = text.replace(" ", "␣").replace("\n", "↵" if is_short else "↵\n")
+            yield text.replace("\n", "↵") if is_short else text, marked
 
 
 @dataclass(frozen=True)

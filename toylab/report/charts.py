@@ -16,12 +16,15 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.transforms import ScaledTranslation
 
 from toylab.report.palette import GREY, Look
 from toylab.report.panels import LETTER_INCHES, SMALL_TYPE, Panels, Scale
 
 SHARE = (-0.03, 1.03)
 MOST_MARKERS = 25
+MOST_DODGED = 8
+DODGE_INCHES = 0.03
 MOST_NUMBERS = 64
 PREFIXES = {"layer": "L", "head": "H"}
 _MEANINGS: ContextVar[Mapping[str, str]] = ContextVar("meanings")
@@ -90,14 +93,19 @@ def lines(
     """
     if _is_empty(axes, rows):
         return
-    for name, look, line in _series(axes, rows, series):
+    every = _series(axes, rows, series)
+    for index, (name, look, line) in enumerate(every):
         if x == "step" and "runs" in line:
             reached_by_all = line["runs"] == line["runs"].max()
             some, line = line[~reached_by_all], line[reached_by_all]
             axes.plot(some[x], some["value"], look.marker, ms=3, color=look.colour, fillstyle="none")
         at, value, low, high = line.sort_values(x)[[x, "value", "low", "high"]].to_numpy(float).T
         marker = look.marker if len(at) <= MOST_MARKERS else ""
-        axes.plot(at, value, ls=look.dash, marker=marker, ms=3, color=look.colour, label=name)
+        (drawn,) = axes.plot(at, value, ls=look.dash, marker=marker, ms=3, color=look.colour, label=name)
+        if len(every) <= MOST_DODGED and rows[x].nunique() <= MOST_DODGED:
+            # A little to the side, so that no series hides another with the same values.
+            inches = DODGE_INCHES * (index - (len(every) - 1) / 2)
+            drawn.set_transform(axes.transData + ScaledTranslation(inches, 0, _figure(axes).dpi_scale_trans))
         if len(at) > 1:
             axes.fill_between(at, low, high, color=look.colour, alpha=0.15, lw=0)
         else:
@@ -162,10 +170,14 @@ def classes(axes: Axes, rows: pd.DataFrame, x: str, y: str, by: str = "label") -
     means = rows.groupby(by)[[x, y]].mean()
     colours: dict[str, Any] = {"cmap": "viridis", "vmin": means.index.min(), "vmax": means.index.max()}
     axes.scatter(rows[x], rows[y], c=rows[by], s=6, alpha=0.4, lw=0, rasterized=True, **colours)
-    axes.plot(means[x], means[y], color="black", lw=0.8)
-    axes.scatter(means[x], means[y], s=120, c="white", edgecolors="black", lw=0.6, zorder=3)
-    for name, (across, up) in means.iterrows():
-        axes.text(across, up, f"{name:g}", ha="center", va="center_baseline", fontsize=SMALL_TYPE - 1, zorder=4)
+    centres = means.to_numpy(float)
+    numbers = _pushed_apart(centres, gap=0.085 * np.ptp(rows[[x, y]].to_numpy(float), axis=0).max())
+    axes.plot(*centres.T, color="black", lw=0.8)
+    axes.scatter(*centres.T, c=means.index, s=22, edgecolors="black", lw=0.6, zorder=3, **colours)
+    axes.plot(*np.stack([centres, numbers]).transpose(2, 0, 1), color=GREY, lw=0.4)
+    axes.scatter(*numbers.T, s=110, c="white", edgecolors=GREY, lw=0.5, zorder=4)
+    for name, (across, up) in zip(means.index, numbers, strict=True):
+        axes.text(across, up, f"{name:g}", ha="center", va="center_baseline", fontsize=SMALL_TYPE - 1, zorder=5)
     axes.set_aspect("equal", adjustable="datalim")
     axes.locator_params(nbins=4)
     _name_axes(axes, x.upper(), y.upper())
@@ -190,7 +202,7 @@ def heatmap(
     values = cells.to_numpy(float)
     scale = _widened_scale(axes, quantity, chance, signed, _reach(values, top, chance, signed))
     axes.imshow(values, norm=scale.norm, cmap=scale.colour_map, aspect="auto", interpolation="none")
-    for axis, names, most in ((axes.xaxis, cells.columns, 8), (axes.yaxis, cells.index, 12)):
+    for axis, names, most in ((axes.xaxis, cells.columns, 8), (axes.yaxis, cells.index, 16)):
         every = 1 if every_name else math.ceil(len(names) / most)
         axis.set_ticks(range(0, len(names), every), [literal(_tick_name(names.name, name)) for name in names[::every]])
     _name_axes(axes, words(cells.columns.name or ""), words(cells.index.name or ""))
@@ -250,6 +262,19 @@ def readable(rows: pd.DataFrame, columns: Sequence[str], quantity: str | Mapping
     if "n" in rows:
         shown["n"] = ["" if pd.isna(count) else f"{count:,.0f}" for count in rows["n"]]
     return shown
+
+
+def _pushed_apart(points: np.ndarray, gap: float) -> np.ndarray:
+    """For each point, the nearest place for its label that is `gap` from the other labels and clear of all points."""
+    turns = np.linspace(0, 2 * np.pi, 24, endpoint=False)
+    offsets = np.concatenate([ring * gap * np.c_[np.cos(turns), np.sin(turns)] for ring in np.arange(0.9, 9, 0.5)])
+    taken = list(points)
+    for point in points:
+        places = point + offsets
+        room = np.linalg.norm(places[:, None] - np.array(taken), axis=2)
+        room[:, : len(points)] *= 1.25  # A point is smaller than a label.
+        taken.append(places[np.argmax(room.min(axis=1) >= gap)])
+    return np.array(taken[len(points) :])
 
 
 def _cell(column: str, value: Any) -> str:
@@ -340,7 +365,7 @@ def _reach(values: np.ndarray, top: float | None, chance: float, signed: bool) -
 def _widened_scale(axes: Axes, quantity: str, chance: float, signed: bool, reach: float) -> Scale:
     reach = max(reach, 1e-3)
     low, high = chance - reach * signed, chance + reach
-    text = literal(textwrap.fill(f"{quantity}, from chance" if quantity and chance else quantity, 30))
+    text = literal(textwrap.fill(f"{quantity} (white is chance)" if quantity and chance else quantity, 30))
     new = Scale(text, "RdBu" if signed else "Blues", Normalize(low, high))
     scale = _figure(axes).scales.setdefault(quantity or axes, new)
     scale.norm.vmin, scale.norm.vmax = min(scale.norm.vmin or 0, low), max(scale.norm.vmax or 0, high)

@@ -43,6 +43,7 @@ class Look:
 BASELINES = {
     "clean": Look(GREY, 1),
     "chance": Look(GREY, 3),
+    "one needle only": Look(GREY, 1),
     "majority": Look(GREY, 1),
     "shuffled": Look(GREY, 3),
     "untrained": Look(GREY, 2),

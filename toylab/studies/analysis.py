@@ -112,7 +112,9 @@ class Analysis:
         measured = Measured(tables, list(dict.fromkeys(context.notes)))
         if with_example:
             with suppress(NotMeasurable):
-                measured.examples.append({"run": case.label.name} | worked_example.worked_example(context, case.is_small))
+                measured.examples.append(
+                    {"run": case.label.name} | worked_example.worked_example(context, case.is_small)
+                )
         return measured
 
     def _save(self, study: Study, by_run: Mapping[str, Measured], with_examples: bool) -> None:

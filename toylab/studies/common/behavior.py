@@ -1,6 +1,5 @@
 """Can the model do the task? Free-running accuracy, by every label; exact traces, kinds of error, and other lengths."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
@@ -197,20 +196,18 @@ class Behavior(Study):
             ),
         ]
         curves = [(what, x, rows) for what, x, rows in curves if len(rows) and (x != "count" or rows[x].nunique() > 1)]
-        panel_count = len(curves) + 1
-        figure, panels = charts.grid(math.ceil(panel_count / 3), min(panel_count, 3))
-        for (what, x, rows), axes in zip(curves, panels.flat, strict=False):
+        errors = results.select("error")
+        figure, panels = charts.wrapped_grid(len(curves) + 1)
+        for (what, x, rows), axes in zip(curves, panels, strict=False):
             charts.lines(axes, rows, x)
-            charts.label(axes, f"Accuracy by {charts.words(what)}", charts.words(what), "accuracy")
-        errors, *unused = panels.flat[len(curves) :]
-        charts.bars(errors, results.select("error"), "kind")
-        charts.label(errors, "Kinds of error", y="share of outputs")
-        for axes in unused:
-            axes.remove()
-        reading = (
-            "Outputs run freely, unless the group's name says trace=gold. A missing answer is incorrect, and one "
-            "output can have several kinds of error."
-        )
+            fewest, most = rows["n"].min(), rows["n"].max()
+            n = f"{fewest:,.0f}" if fewest == most else f"{fewest:,.0f} to {most:,.0f}"
+            charts.label(axes, f"By {charts.words(what)} (n = {n} a point)", charts.words(what), "accuracy")
+        charts.bars(panels[-1], errors, "kind", share=False)
+        panels[-1].set_ylim(bottom=0)
+        charts.label(panels[-1], "Kinds of error", y="share of outputs")
+        gold = ", but for groups with trace=gold" * any("trace=gold" in group for group in results.groups)
+        reading = f"Outputs run freely{gold}. A missing answer is incorrect, and one output can have several errors."
         if results.groups_with("accuracy_by_window"):
             reading += " At other lengths, the same needles lie in more or less background."
         return Chart(name, self.cited(name, "Accuracy and errors"), reading, "behavior_summary.csv", figure)

@@ -8,10 +8,11 @@ import pandas as pd
 from toylab.report import Block, Note, Section, Table, write_report
 from toylab.report.palette import shared_palette
 from toylab.studies import charts, worked_example
+from toylab.studies.analysis import NOT_MEASURED
 from toylab.studies.description import Description
 from toylab.studies.own_files import DESCRIPTION
 from toylab.studies.page import claims, models, opening, sweep
-from toylab.studies.results import Results, Tables
+from toylab.studies.results import Results, RunLabel, Tables
 from toylab.studies.store import Store, summary_file
 from toylab.studies.study import Study
 from toylab.studies.verdicts import judge_studies
@@ -57,9 +58,12 @@ def write_page(
             Section("runs", "Runs", [_runs(description), Note(INTERVALS), *swept.show()]),
         ]
         sections = [section for section in sections if section.blocks]
-        for study in stored:
+        unmeasured = [study for study in stored if found[study.name].estimates.empty]
+        for study in (study for study in stored if study not in unmeasured):
             blocks = _study(study, found[study.name], records[study.name]["notes"])
             sections.append(Section(study.name, study.title, list(blocks)))
+        if unmeasured:
+            sections.append(Section("not-measured", "Not measured", [_reasons(unmeasured, description)]))
     return write_report(store.folder, description.title, sections, store.files.write, workers), swept.warnings
 
 
@@ -78,8 +82,25 @@ def _runs(description: Description) -> Table:
 
 def _study(study: Study, results: Results, notes: Mapping[str, Sequence[str]]) -> Iterator[Block]:
     for note, runs in notes.items():
-        yield Note(f"{'Every run' if len(runs) == len(results.runs) > 1 else ', '.join(runs)}: {note}", warning=True)
-    if len(results.estimates):
-        with charts.describing(study.measures):
-            blocks = list(study.show(results))
-        yield from blocks
+        yield Note(f"{_whose(runs, results.runs)}: {note}", warning=True)
+    with charts.describing(study.measures):
+        blocks = list(study.show(results))
+    yield from blocks
+
+
+def _reasons(studies: Sequence[Study], description: Description) -> Table:
+    rows = [
+        (study.name, _whose(runs, description.labels), note.removeprefix(NOT_MEASURED))
+        for study in studies
+        for note, runs in (description.records[study.name]["notes"] or {"It found no data.": []}).items()
+    ]
+    return Table("Studies that have no number", pd.DataFrame(rows, columns=["study", "of", "why"]))
+
+
+def _whose(runs: Sequence[str], labels: Sequence[RunLabel]) -> str:
+    if len(labels) > 1 and len(runs) in (0, len(labels)):
+        return "Every run"
+    for mode in {label.mode for label in labels}:
+        if len(runs) > 1 and set(runs) == {label.name for label in labels if label.mode == mode}:
+            return f"Every {mode} run"
+    return ", ".join(runs)

@@ -28,7 +28,9 @@ def show(verdicts: Verdicts, paper: str | None) -> Iterator[Block]:
             yield from _by_seed(seeds[seeds["claim"].isin(judged["claim"])], judged, of, several)
         if len(others := claims.drop(judged.index)):
             title = f"{len(others)} of {len(claims)} claims were not measured{of}"
-            yield Table(title, others[["claim", "verdict", "remark"]], "claims.csv", folded=several or bool(len(judged)))
+            yield Table(
+                title, others[["claim", "verdict", "remark"]], "claims.csv", folded=several or bool(len(judged))
+            )
 
 
 def _by_variant(claims: pd.DataFrame) -> Table:

@@ -72,7 +72,9 @@ def show(medians: pd.DataFrame) -> Iterator[Block]:
         figure, grid = charts.grid(len(fitted), len(laws))
         for (kind, rows), row in zip(fitted, grid, strict=True):
             for law, axes in zip(laws, row, strict=True):
-                charts.points_and_curves(axes, rows.assign(observed=rows["median"], predicted=rows[law]), "count", "length")
+                charts.points_and_curves(
+                    axes, rows.assign(observed=rows["median"], predicted=rows[law]), "count", "length"
+                )
                 charts.label(axes, f"{law}: {kind}", "count", "median accuracy")
         yield Chart(
             "across-models-laws",

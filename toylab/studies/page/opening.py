@@ -44,6 +44,7 @@ def _transcript(run: RunLabel, example: Mapping[str, Any], behavior: Results | N
 
 def _findings(labels: Sequence[RunLabel], studies: Sequence[Study], found: Mapping[str, Results]) -> Iterator[Findings]:
     groups = {label.group: label for label in labels}
+    studies = sorted(studies, key=lambda study: study.name == "learning")  # How it works comes before how it learnt.
     for index, (group, label) in enumerate(groups.items()):
         sentences = [
             (sentence, study.name)

@@ -54,7 +54,9 @@ class Sweep:
             for run in runs
         )
         if asked and not _swept(runs):
-            warnings.append("plot has no setting to draw against, as none splits these runs. Its measures are in runs.csv.")
+            warnings.append(
+                "plot has no setting to draw against, as none splits these runs. Its measures are in runs.csv."
+            )
         elif len(chosen) > MOST_DRAWN:
             warnings.append(f"plot names {len(chosen)} measures. The first {MOST_DRAWN} are drawn; runs.csv has all.")
         usual = [column for column in USUALLY_DRAWN if column in columns]
@@ -119,7 +121,11 @@ def _differing(runs: Sequence[RunFacts]) -> list[str]:
 
 def _swept(runs: Sequence[RunFacts]) -> list[str]:
     """The settings that differ and that split the runs into groups."""
-    return [key for key in _differing(runs) if key != "mode" and any(run.group_without(key) != run.label.group for run in runs)]
+    return [
+        key
+        for key in _differing(runs)
+        if key != "mode" and any(run.group_without(key) != run.label.group for run in runs)
+    ]
 
 
 def _cell(value: Any) -> Any:

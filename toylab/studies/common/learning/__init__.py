@@ -71,7 +71,9 @@ class Learning(Study):
                 yield measured(f"{cost}_to_master", _exact(row.get(key, math.nan)), level=row["level"])
 
     def derive(self, results: Results) -> Tables:
-        return {figures.MASTERY_FILE: figures.mastery_by_run(results)} if len(results.per_run("steps_to_master")) else {}
+        return (
+            {figures.MASTERY_FILE: figures.mastery_by_run(results)} if len(results.per_run("steps_to_master")) else {}
+        )
 
     def findings(self, results: Results, group: str) -> Iterator[str]:
         steps = results.per_run("steps_to_90", group=group)
@@ -118,7 +120,9 @@ def _level_changes(logged: pd.DataFrame) -> pd.DataFrame:
 def _mastery(mastered: pd.DataFrame, levels: pd.DataFrame, context: Context) -> pd.DataFrame:
     """Each level that a gated run reached, with its cost if it was mastered. An unknown cost is not a failure."""
     if mastered.empty and levels["level"].nunique() > 1:
-        context.notes.append("The cost of each level is in summary.json, which this run lacks. It is left out of those.")
+        context.notes.append(
+            "The cost of each level is in summary.json, which this run lacks. It is left out of those."
+        )
         return pd.DataFrame()
     costs = mastered.reindex(columns=["mastered", *COSTS]).set_index("mastered")
     return costs.reindex(sorted({*costs.index, *levels["level"]})).rename_axis("level").reset_index()

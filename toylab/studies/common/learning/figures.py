@@ -31,6 +31,8 @@ def progress(results: Results) -> Chart:
         charts.seeds(axes, results.per_run(measure), "step", share=measure != "level")
         charts.label(axes, panels[measure][0], "step", panels[measure][1])
     reading = "Each line is one run, and ends where its training did. A lone run has its 95% interval."
+    if "level" in shown:
+        reading += f" Accuracy is on the full task, whatever {_level_name(results)} the curriculum has reached."
     if len(older):
         charts.seeds(row[-1], older, "step", share=False)
         charts.label(row[-1], "Validation loss on the whole sequence", "step", "nats a token")
@@ -52,8 +54,8 @@ def by_inputs(results: Results) -> Chart:
     return Chart(
         "learning_outputs",
         "Training, validation and test inputs",
-        "Teacher-forced, on fixed inputs, with a line for each run. Training inputs that do better than validation "
-        "inputs mean overfitting.",
+        "Teacher-forced, on fixed inputs of the full task, with a line for each run. Training inputs that do much "
+        "better than validation inputs mean overfitting.",
         "learning_by_run.csv",
         figure,
     )
@@ -127,4 +129,6 @@ def _amount(value: float) -> str:
 def _mean_and_range(values: pd.Series) -> str:
     if values.isna().all():
         return "not mastered"
-    return _amount(values.mean()) + (f" [{_amount(values.min())} to {_amount(values.max())}]" * (int(values.count()) > 1))
+    return _amount(values.mean()) + (
+        f" [{_amount(values.min())} to {_amount(values.max())}]" * (int(values.count()) > 1)
+    )
