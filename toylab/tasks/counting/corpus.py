@@ -66,12 +66,13 @@ def load_corpus(corpus: CorpusSettings) -> str:
 
 
 def _download_shakespeare() -> str:
+    cache, name = pooch.os_cache("toylab"), "tinyshakespeare.txt"
     try:
-        return pooch.retrieve(SHAKESPEARE_URL, SHAKESPEARE_SHA256, "tinyshakespeare.txt", pooch.os_cache("toylab"))
+        return pooch.retrieve(SHAKESPEARE_URL, SHAKESPEARE_SHA256, name, cache)
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot download Tiny Shakespeare ({type(error).__name__}) from {SHAKESPEARE_URL}. "
-            "Give a copy as corpus.path=FILE, or use corpus=letters."
+            f"Put a copy at {cache / name}. Training also takes one as corpus.path=FILE, or corpus=letters."
         ) from None
 
 

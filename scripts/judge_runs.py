@@ -1,0 +1,64 @@
+"""A row for each run in a folder, with what a preset is judged by: `python scripts/judge_runs.py RUNS table.csv`.
+
+Runs that the table already has are passed over, so it can be called again as more of them end.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+import toylab
+from pretrained_bridge.stock_model import stock_model
+from toylab.runs import find_runs
+from toylab.settings import plain
+
+LENGTHS = 7
+"""Evenly spaced, from half the trained window to all of it."""
+_tasks: dict[str, toylab.Task] = {}
+
+
+def judge(run: toylab.Run) -> dict[str, Any]:
+    summary = run.folder.summary()
+    rows = toylab.evaluate(run.subject, run.task, run.task.examples("evaluation"))
+    stock_model(run.model)  # It is refused unless the logits agree.
+    row = {"mode": run.mode, "seed": run.config.seed, "steps": run.step, "mastered_at": summary.get("mastered_at")}
+    row |= {"teraflops": summary["flops"] / 1e12, "inputs": len(rows), "accuracy": rows["correct"].mean()}
+    if run.mode == "thinking":
+        row["exact_trace"] = rows["exact_trace"].mean()
+    if run.config.task.name == "counting":
+        row |= shorter_windows(run) | (retrieval_head(run) if run.mode == "thinking" else {})
+    return row
+
+
+def shorter_windows(run: toylab.Run) -> dict[str, float]:
+    half, accuracies = run.config.task.window // 2, {}
+    for window in (half + half * index // (LENGTHS - 1) for index in range(LENGTHS - 1)):
+        if (key := repr((window, run.mode, plain(run.config.task)))) not in _tasks:
+            _tasks[key] = run.task_with(window=window, selection_blocks=1)
+        rows = toylab.evaluate(run.subject, _tasks[key], _tasks[key].examples("evaluation"))
+        accuracies[f"accuracy_at_{window}"] = rows["correct"].mean()
+    return accuracies
+
+
+def retrieval_head(run: toylab.Run) -> dict[str, Any]:
+    """Chosen on the selection inputs, and scored on the evaluation inputs with the most needles."""
+    head = toylab.rank_heads(toylab.head_scores(run.subject, run.task.examples("selection")), "T_h")[0]
+    most = [each for each in run.task.examples("evaluation") if each.labels["count"] == run.config.task.max_count]
+    scores = toylab.head_scores(run.subject, most).set_index(["score", "layer", "head"]).sort_index()
+    own = scores.loc[("T_h", *head)]
+    return {"head": str(head), "T_h": own["value"].mean(), "picks": own["picks"].mean()}
+
+
+def main(runs: Path, table: Path) -> None:
+    rows = pd.read_csv(table).to_dict("records") if table.exists() else []
+    for folder in find_runs(runs):
+        if folder.has_summary() and folder.path.name not in {row["run"] for row in rows}:
+            for mode in toylab.load_run(folder.path).modes:
+                rows.append({"run": folder.path.name, **judge(toylab.load_run(folder.path, mode=mode))})
+            pd.DataFrame(rows).sort_values(["mode", "seed"]).to_csv(table, index=False, float_format="%.4g")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]))
