@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 import toylab
+from pretrained_bridge.exactness import check_logits
 from pretrained_bridge.stock_model import stock_model
 from toylab.runs import find_runs
 from toylab.settings import plain
@@ -22,7 +23,8 @@ _tasks: dict[str, toylab.Task] = {}
 def judge(run: toylab.Run) -> dict[str, Any]:
     summary = run.folder.summary()
     rows = toylab.evaluate(run.subject, run.task, run.task.examples("evaluation"))
-    stock_model(run.model)  # It is refused unless the logits agree.
+    stock = stock_model(run.model)
+    check_logits(run.model, lambda tokens: stock(tokens).logits, "transformers")
     row = {"mode": run.mode, "seed": run.config.seed, "steps": run.step, "mastered_at": summary.get("mastered_at")}
     row |= {"teraflops": summary["flops"] / 1e12, "inputs": len(rows), "accuracy": rows["correct"].mean()}
     if run.mode == "thinking":

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
-from support import BRIEF, finish, last_checkpoint, letters, metric_rows, read_json, refusal_of, start, train
+from support import BRIEF, last_checkpoint, letters, metric_rows, read_json, refusal_of, start, train
 
 from benchmarks.harness import preset as composed
 from toylab import load_run
@@ -266,28 +266,6 @@ def test_crlf_and_a_byte_order_mark_give_the_same_run(tmp_path, corpus):
     assert len({RunFolder(tmp_path / name).info()["corpus_sha256"] for name in ("clean", "saved")}) == 1
     (tmp_path / "text.txt").write_text(letters()[::-1])
     assert "not the text" in refusal(f"resume={tmp_path / 'clean'}")
-
-
-def test_two_processes_under_torchrun_give_the_loss_of_one(tmp_path, corpus):
-    arguments = [*BRIEF, *corpus, "train.steps=12", "train.log_every=1", "train.batch_size=7", "train.accumulation=2"]
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-    ]
-    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    process = start(
-        *arguments, f"out={tmp_path / 'two'}", program=[*torchrun, "--local-addr=127.0.0.1", "train.py"], env=loopback
-    )
-    train(*arguments, f"out={tmp_path / 'one'}")
-    finish(process)
-    assert RunFolder(tmp_path / "two").info()["processes"] == 2
-    one, two = (
-        [(row["loss"], row["grad_norm"]) for row in metric_rows(tmp_path / name)[1:]] for name in ("one", "two")
-    )
-    assert len(two) == 12 and all(a == pytest.approx(b, rel=1e-3) for a, b in zip(one, two, strict=True))
 
 
 def test_help_does_not_load_torch():

@@ -35,7 +35,7 @@ class BoxesSettings:
     shuffled: Share = 0.0
     """The share of stories that describe their boxes in random order."""
     curriculum: Curriculum = 0.0
-    """`mastery` makes stories longer whenever the model has learnt them. For a number, that share of the run has no
+    """`mastery` makes stories harder whenever the model has learnt them. For a number, that share of the run has no
     operations."""
     scenarios: tuple[Scenario, ...] = ()
     """The paper's failure scenarios to train on, each in a tenth of the stories."""
