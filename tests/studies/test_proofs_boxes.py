@@ -4,13 +4,14 @@ test_planted_boxes.py has the verdicts on whole models.
 """
 
 import itertools
+import re
 from functools import cache, partial
 
 import numpy as np
 import pandas as pd
 import pytest
-from proofs import Proof, estimated_from
-from support import TRACKING
+from proofs import Proof, estimated_from, unproven
+from support import ROOT, TRACKING
 
 from toylab.studies.boxes.failures import PROMPTS
 from toylab.studies.boxes.subspace import LABELS
@@ -284,3 +285,10 @@ PROOFS = [
 @pytest.mark.parametrize("proof", PROOFS, ids=str)
 def test_a_claim_holds_where_it_is_true_and_on_no_decoy(proof):
     proof.check(TRACKING)
+
+
+def test_every_claim_has_its_proof_and_its_row_in_the_manual():
+    assert not unproven(TRACKING, PROOFS)
+    manual = (ROOT / "docs" / "claims.md").read_text().partition("## Boxes")[2]
+    documented = re.findall(r"^\| (.+?) \|.*\| ((?:above|below) [\d.]+) \|$", manual, re.MULTILINE)
+    assert documented == [(claim.text, claim.rule.bound) for study in TRACKING.values() for claim in study.claims]

@@ -27,6 +27,7 @@ from toylab.tasks.boxes.task import Reader
 from toylab.tasks.boxes.wording import tell
 from toylab.tasks.boxes.words import WordTokenizer
 from toylab.tasks.boxes.world import EXISTS, REMOVED, IllegalPhrase, Story, after
+from toylab.tasks.registry import task_spec
 
 SEEDS = st.integers(0, 10**6)
 SMALL = {"boxes": 4, "objects": 20, "operations": 3, "worlds": 60, "examples": 80}
@@ -249,6 +250,39 @@ def test_both_modes_train_on_the_same_stories_with_every_box_answered_rightly():
         assert sum(role >= FIRST_COMPONENT for role in roles) == sum(len(a.split()) + 1 for a in answers.values())
 
 
+def varied(**changes):
+    trained = data()
+    return task_spec("boxes").varied("", trained.task, changes, "thinking", trained.fixtures())
+
+
+def test_other_settings_give_fresh_stories_in_the_runs_own_tokens():
+    task = varied(boxes=2, objects=8, operations=6)
+    assert task.vocabulary.tokens == data().vocabulary.tokens
+    stories = [example.story for example in task.examples("evaluation")]
+    assert max(len(story.operations) for story in stories) == 6 and {story.query for story in stories} == {0, 1}
+    stories += [example.story for example in task.trials("put", "evaluation", 20).examples["original"]]
+    assert {name for story in stories for name in story.mentioned} == set(NOUNS[:8])
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"boxes": 5}, "token '4'"),
+        ({"scenarios": ["no_op"]}, "what training shows"),
+        ({"worlds": 100_000, "operations": 1000}, "Lower task.worlds"),
+        ({"worlds": 1000, "operations": 1000, "examples": None}, "Lower task.examples"),
+        ({"trials": 10_000, "operations": 1000}, "Lower task.trials"),
+        *(
+            ({key: 10**9}, key)
+            for key in ("boxes", "objects", "max_objects", "mean_objects", "operations", "worlds", "examples", "trials")
+        ),
+    ],
+)
+def test_settings_that_cannot_apply_or_would_never_end_are_refused(changes, cause):
+    with pytest.raises(UserError, match=cause):
+        varied(**changes)
+
+
 def english_task(kind="pieces", mode="nonthinking", **changes):
     tokenizer = PretrainedChatTokenizer(tiny_tokenizer(kind), HfSettings(name="tiny", chat=False), "nonthinking")
     return text_task(BoxesSettings(**SMALL | {"examples": 10} | changes), Reader(tokenizer, "<s>"), mode)
@@ -407,6 +441,15 @@ def test_a_file_of_another_kind_is_called_so(indent, encoding, cause, tmp_path):
         read_file(tmp_path / "rows.json")
 
 
+def test_a_folder_and_a_huge_file_are_refused_unread(tmp_path):
+    with pytest.raises(UserError, match="must name a JSONL file"):
+        read_file(tmp_path)
+    with (tmp_path / "rows.jsonl").open("wb") as file:
+        file.truncate(501 * 10**6)
+    with pytest.raises(UserError, match="over 500 MB"):
+        read_file(tmp_path / "rows.jsonl")
+
+
 def row_of(operation, box="Box 1"):
     return json.dumps({"sentence": f"{STORY} {operation}. {box} contains the pen."})
 
@@ -416,6 +459,7 @@ def row_of(operation, box="Box 1"):
     [
         ("{", "not JSON"),
         ("[1]", "no text"),
+        ("[" * 50_000, "nested too deeply"),
         (json.dumps({"sentence": f"{STORY} Shake Box 1. Box 1 contains the pen."}), "'Shake Box 1' is no"),
         (json.dumps({"sentence": f"{STORY} Box 1 contains the cup."}), "leaves the pen"),
         (json.dumps({"sentence": f"{STORY} Box 1 contains the pen.", "masked_content": "nothing"}), "leaves the pen"),
@@ -430,7 +474,7 @@ def row_of(operation, box="Box 1"):
         (row_of("Put the map into Container 0"), "two ways"),
         (row_of("Put the red hat and the blue hat into Box 0. Remove the hat from Box 0"), "red hat or the blue hat"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_bad_row_is_named_by_its_line(row, cause, tmp_path):
     good = json.dumps({"sentence_masked": f"{STORY} Box 0 contains", "masked_content": "the cup"})

@@ -167,6 +167,11 @@ class Boxes(TaskSpec):
 
         return StoredBoxesTask(record, settings, mode)
 
+    def changed(self, settings: BoxesSettings, changes: Mapping[str, Any]) -> BoxesSettings:
+        if idle := [key for key in changes if key.removeprefix("task.") in ("scenarios", "curriculum")]:
+            raise UserError(f"{idle[0]} says what training shows, and changes no story to test on. Leave it out.")
+        return super().changed(settings, changes)
+
     def tokenizer(self, vocabulary: Vocabulary) -> Tokenizer:
         return WordTokenizer(Words(vocabulary.tokens))
 

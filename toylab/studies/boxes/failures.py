@@ -31,7 +31,7 @@ def _play(context: Context, scenario: str, split: Split) -> tuple[pd.DataFrame, 
     trials = task.trials(scenario, split, 3 * task.settings.trials)
     targets = trials.objects["target"]
     for role, prompt in PROMPTS.items():
-        if (role, split) == ("other object", "selection"):
+        if split == "selection" and role != "original":  # Only failures are of use in choosing a layer.
             continue
         examples = trials.examples[role]
         (said,) = answers(context, examples)
@@ -96,7 +96,7 @@ class Failures(DesignedStudy):
         if (lost := rows.loc[rows["prompt"] == PROMPTS["without"], "omitted"].mean()) > 0.5:
             context.notes.append(f"The model is weak: even with no REMOVE, {lost:.0%} of its answers omit the object.")
         failing = [s for s in SCENARIOS if min(len(played[s, split][1].cases) for split in SPLITS) >= FEWEST_TRIALS]
-        repairs = []
+        repairs: list[pd.DataFrame] = []
         if failing and not context.brief:
             with context.attempt("The repair"):
                 repairs += _repair(context, {key: tagged for key, (_, tagged) in played.items() if key[0] in failing})

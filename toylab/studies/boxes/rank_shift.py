@@ -68,7 +68,7 @@ class OperationShift(DesignedStudy):
     figures: ClassVar[str]
 
     def measure(self, context: Context) -> Tables:
-        task, frames = boxes_of(context), []
+        task, frames = boxes_of(context), list[pd.DataFrame]()
         trials = task.trials(self.design, "evaluation", 5 * task.settings.trials)
         for scope in SCOPES:
             with context.attempt(f"{self.operation} on the {scope} box"):

@@ -48,8 +48,8 @@ def tag_sample(task: BoxesTask, examples: Sequence[BoxExample], token: Token, cu
         for end, index, phrase, pairs in _mentions(example, token):
             positions[-1].append(end)
             own = {pair: phrase.tags()[pair] for pair in pairs}
-            earlier = example.story.phrases[:index] if cumulative else ()
-            tags = {pair: tag for each in earlier for pair, tag in each.tags().items()} | own
+            before = example.story.phrases[:index] if cumulative else ()
+            tags = {pair: tag for each in before for pair, tag in each.tags().items()} | own
             local += [(len(keys), box, column[name], tag) for (box, name), tag in own.items()]
             so_far += [(len(keys), box, column[name], tag) for (box, name), tag in tags.items() if cumulative]
             keys.append({"block": example.group, "kind": phrase.kind, "phrase": index + 1})

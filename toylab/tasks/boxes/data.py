@@ -79,7 +79,7 @@ class BoxesData:
         }
 
     def _worlds(self, seed: str) -> Worlds:
-        return Worlds(self.task, self.vocabulary.nouns, Random(seed))
+        return Worlds(self.task, self.vocabulary.nouns[: self.task.objects], Random(seed))
 
     def _batch(self, seed: str, size: int, use: Use, level: int | None = None) -> Batch:
         # The orders have a stream of their own, so that both modes get the same stories.

@@ -16,6 +16,7 @@ from toylab.tasks.boxes.wording import listing
 from toylab.tasks.boxes.world import Story
 from toylab.tasks.task import SPLITS, Mode, Split
 
+LARGEST_FILE_MB = 500
 LONGEST_ROW = 100_000
 MOST_NOUNS = 1000
 _ENDING = re.compile(rf"(.*\b{BOX}\s+\w+)\s+(contains\b.*|is\s+empty\W*)", re.IGNORECASE | re.DOTALL)
@@ -49,6 +50,10 @@ def text_task(task: BoxesSettings, reader: Reader, mode: Mode = "nonthinking") -
 
 def read_file(path: Path) -> list[Told]:
     """Every story of a JSONL file. A row that cannot be used is a `UserError` with its line and the cause."""
+    if not path.is_file():
+        raise UserError(f"task.path must name a JSONL file, and {path} is none.")
+    if path.stat().st_size > LARGEST_FILE_MB * 10**6:
+        raise UserError(f"{path} has over {LARGEST_FILE_MB} MB, which is the limit. Use a part of it.")
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -93,6 +98,8 @@ def _texts(line: str) -> tuple[str, str]:
         row = json.loads(line)
     except json.JSONDecodeError as error:
         raise ValueError(f"it is not JSON ({error.msg}), and each line must be one whole object") from None
+    except RecursionError:
+        raise ValueError("its brackets are nested too deeply") from None
     fields = {key.strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
     sentence, masked, content = (fields.get(key) for key in ("sentence", "sentence_masked", "masked_content"))
     if sentence is None and isinstance(masked, str) and isinstance(content, str):

@@ -14,6 +14,10 @@ Scenario = Literal["no_op", "shared_label", "reintroduction"]
 PromptStyle = Literal["completion", "instruction", "two_shot", "two_shot_all"]
 MOST_BOXES = 26
 MOST_STORIES = 20_000_000
+"""That the worlds make, of which a split may keep a sample."""
+MOST_PHRASES = 20_000_000
+"""In the stories that are kept, and in those of a designed experiment."""
+STORIES_A_TRIAL = 50
 
 
 @settings
@@ -61,3 +65,10 @@ class BoxesSettings:
             raise UserError(
                 f"The worlds make {stories:,} stories, and the limit is {MOST_STORIES:,}. Lower task.worlds."
             )
+        kept = {"examples": min(stories, 2 * (self.examples or stories)), "trials": STORIES_A_TRIAL * self.trials}
+        for key, count in kept.items():
+            if (phrases := count * (self.boxes + self.operations)) > MOST_PHRASES:
+                raise UserError(
+                    f"The stories would have up to {phrases:,} phrases, and the limit is {MOST_PHRASES:,}. "
+                    f"Lower task.{key} or task.operations."
+                )

@@ -112,9 +112,10 @@ class BoxesTask:
     def trials(self, design: str, split: Split, count: int) -> Trials:
         """Designed stories, of objects that are single tokens: they line up whichever objects they name."""
         task = self.settings
-        if len(self._short_nouns) < max(task.boxes * task.max_objects + 1, 2 * task.boxes + 4):
-            raise NotMeasurable(f"Only {len(self._short_nouns)} objects are single tokens: too few to design stories.")
-        worlds = Worlds(task, self._short_nouns, Random(f"{task.seed} {design} {split}"))
+        names = [name for name in self.nouns[: task.objects] if name in self._short_nouns]
+        if len(names) < max(task.boxes * task.max_objects + 1, 2 * task.boxes + 4):
+            raise NotMeasurable(f"Only {len(names)} objects are single tokens: too few to design stories.")
+        worlds = Worlds(task, names, Random(f"{task.seed} {design} {split}"))
         drawn = [draw_trial(design, worlds, split) for _ in range(count)]
         examples = {
             role: [self._example(read(tell(trial.stories[role])), i, i) for i, trial in enumerate(drawn)]
