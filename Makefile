@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 DEMO := runs/demo$(if $(CORPUS),-shakespeare)
 TEXT := $(if $(CORPUS),corpus=shakespeare corpus.path=$(CORPUS))
 
-.PHONY: demo test check bench reproduce
+.PHONY: demo test check gpu-check bench reproduce
 
 demo: .venv/.installed
 	$(BIN)/python train.py -m mode=thinking,nonthinking hydra/launcher=joblib out=$(DEMO) $(TEXT) $(ARGS)
@@ -24,8 +24,12 @@ bench: .venv/.installed
 	$(INSTALL) --editable '.[bench]'
 	$(BIN)/python -m benchmarks.training_step
 	$(BIN)/python -m benchmarks.head_sweep
+	$(BIN)/python -m benchmarks.shared_prefix
 	$(BIN)/python -m benchmarks.long_context
 	$(BIN)/python -m benchmarks.path_patching
+
+gpu-check: .venv/.installed
+	$(BIN)/python -m benchmarks.gpu_check
 
 # Stop it at any time, and run it again to go on.
 reproduce: .venv/.installed

@@ -159,8 +159,8 @@ FAULTS = {
 def in_bfloat16(request):
     if request.param == "tiny":
         return tiny_model("llama").bfloat16(), 2048, tiny_tokenizer()
-    if not os.environ.get("TOYLAB_REAL_MODELS"):
-        pytest.skip("TOYLAB_REAL_MODELS is not set, so no model is downloaded")
+    if not os.environ.get("TOYLAB_GPT2"):
+        pytest.skip("set TOYLAB_GPT2=1 to download GPT-2 and SmolLM2")
     model = transformers.AutoModelForCausalLM.from_pretrained(request.param, dtype=torch.bfloat16)
     return model, 1024, transformers.AutoTokenizer.from_pretrained(request.param)
 

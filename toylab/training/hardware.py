@@ -1,9 +1,10 @@
 """Where and how a step runs: the device, the precision, the compiler, and the processes of `torchrun`."""
 
-import importlib.util
 import os
 import platform
 from dataclasses import dataclass
+from importlib.util import find_spec
+from shutil import which
 
 import torch
 import torch.distributed as dist
@@ -84,4 +85,6 @@ def choose_hardware(train: TrainSettings, fixed_shapes: bool) -> Hardware:
 
 
 def _can_compile(gpu: torch.device) -> bool:
-    return importlib.util.find_spec("triton") is not None and torch.cuda.get_device_capability(gpu) >= (7, 0)
+    """Triton needs a Volta or later, and builds its launchers with a C compiler, which slim containers lack."""
+    has_tools = find_spec("triton") and (os.environ.get("CC") or which("gcc") or which("clang"))
+    return bool(has_tools) and torch.cuda.get_device_capability(gpu) >= (7, 0)
