@@ -63,7 +63,8 @@ def load_tokenizer(name: str, revision: str | None = None) -> transformers.PreTr
     options = {"trust_remote_code": False, "mistral_format": False}
     with _explained(f"the tokenizer of {name}"):
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, revision=revision, **options)
-    if not tokenizer.is_fast or not tokenizer("a b 1", add_special_tokens=False)["input_ids"]:
+    # A folder without a tokenizer's files gives one that has only special tokens.
+    if not tokenizer.is_fast or tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():
         raise UserError(f"{name} has no tokenizer that reports characters. Use a copy with a tokenizer.json.")
     return tokenizer
 
@@ -174,6 +175,7 @@ class Checkpoint:
                 device_map=self._hf.device_map or self.device,
                 trust_remote_code=False,
                 use_safetensors=True,
+                use_kernels=False,  # On a GPU it would fetch code from the Hub, and fail on a node without a network.
                 output_loading_info=True,
                 **options,
             )

@@ -15,7 +15,7 @@ from pretrained_bridge.models import audience_of
 from pretrained_bridge.self_check import checked_backend
 from pretrained_bridge.settings import OF_THE_COMMAND, HfSettings
 from pretrained_bridge.stock_generator import StockGenerator
-from pretrained_bridge.tokenizer import PretrainedChatTokenizer
+from pretrained_bridge.tokenizer import PretrainedChatTokenizer, if_writable
 from toylab.devices import choose_device
 from toylab.errors import NotMeasurable, UserError, unknown_name
 from toylab.settings import parse_settings
@@ -123,7 +123,7 @@ class Pretrained(TextModel):
 
     def token(self, text: str) -> int:
         """The id of the one token that writes this text in the middle of a line. A word needs its leading space."""
-        tokens = continuation(self.text_tokenizer, "a\n", text)
+        tokens = continuation(self.text_tokenizer, if_writable(self.tokenizer, "a\n"), text)
         if len(tokens) != 1:
             raise UserError(f"{text!r} is {len(tokens)} tokens for {self.name}: {self.spell(tokens)}. Choose another.")
         return tokens[0]

@@ -5,7 +5,7 @@ back end may differ from the model by a few times what the model's own rounding 
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor
 
 from pretrained_bridge.backend import TransformersBackend, Unsupported, attention_implementation
+from pretrained_bridge.tokenizer import if_writable
 from toylab.subject import Add, Read, Subject
 from toylab.tasks.example import Example
 
@@ -51,10 +52,8 @@ def checked_backend(
 
 def _tokens(tokenizer: Any, vocabulary_size: int) -> Sequence[int]:
     """A trained model is far more sensitive to rounding on random tokens than on text."""
-    # The tokenizer of an exported run lacks most of the text, and says so with a plain Exception.
-    with suppress(Exception):
-        if tokenizer is not None and len(tokens := tokenizer(TEXT)["input_ids"]) >= TOKENS:
-            return tokens
+    if tokenizer is not None and if_writable(tokenizer, TEXT):
+        return tokenizer(TEXT)["input_ids"]
     return torch.randint(vocabulary_size // 2, (TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
 
 

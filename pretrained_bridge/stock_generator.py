@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from toylab.model.attention_rule import without_replanning
 from toylab.subject.journal import Journal, Tensors
 from toylab.subject.sampling import choose_tokens
 from toylab.tasks.example import Example
@@ -43,12 +44,13 @@ class StockGenerator:
             return torch.zeros_like(logits).scatter(1, chosen.to(logits.device), 1)
 
         prompt = torch.tensor([example.tokens], device=self._model.device)
-        generated = self._model.generate(  # type: ignore[operator]
-            prompt,
-            attention_mask=torch.ones_like(prompt),
-            max_new_tokens=min(decoding.max_tokens, self.max_positions + 1 - start),
-            eos_token_id=sorted(decoding.stop) or None,
-            pad_token_id=0,
-            logits_processor=[choose],
-        )
+        with without_replanning():
+            generated = self._model.generate(  # type: ignore[operator]
+                prompt,
+                attention_mask=torch.ones_like(prompt),
+                max_new_tokens=min(decoding.max_tokens, self.max_positions + 1 - start),
+                eos_token_id=sorted(decoding.stop) or None,
+                pad_token_id=0,
+                logits_processor=[choose],
+            )
         return {"tokens": generated[0, start:].cpu()}

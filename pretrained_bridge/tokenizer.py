@@ -15,9 +15,23 @@ PLACEHOLDER, THOUGHT = "the message", "the reasoning"
 
 
 def encode(tokenizer: transformers.PreTrainedTokenizerFast, text: str) -> Encoded:
-    encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    try:
+        encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    except Exception as error:  # The library raises nothing more exact.
+        if "[UNK]" not in str(error):
+            raise
+        raise UserError(f"This model has no token for some of {text[:60]!r}. Use only its own tokens.") from None
     offsets = encoding["offset_mapping"]
     return Encoded(tuple(encoding["input_ids"]), [start for start, _ in offsets], [stop for _, stop in offsets])
+
+
+def if_writable(tokenizer: transformers.PreTrainedTokenizerFast, text: str) -> str:
+    """The text, or none of it: the tokenizer of an exported run has only its task's tokens."""
+    try:
+        encode(tokenizer, text)
+    except UserError:
+        return ""
+    return text
 
 
 class PretrainedChatTokenizer:
@@ -42,7 +56,7 @@ class PretrainedChatTokenizer:
         self.end_of_turn = self._end_of_turn()
         self.stop |= set(self.end_of_turn)
         if not hf.chat and mode == "nonthinking":  # Some tokenizers have one token for a blank line.
-            self.stop |= set(self.encode("\n\n").tokens[-1:])
+            self.stop |= set(self.encode(if_writable(tokenizer, "\n\n")).tokens[-1:])
         self.reasoning = self._reasoning()
 
     def _rendered(self, message: str, thinking: bool) -> str:
@@ -56,7 +70,8 @@ class PretrainedChatTokenizer:
     def _end_of_turn(self) -> tuple[int, ...]:
         """What the template writes after a reply, which need not be the tokenizer's end of text."""
         if not self._hf.chat:
-            return self.encode("\n").tokens[-1:] if self._mode == "nonthinking" else tuple(sorted(self.stop)[:1])
+            new_line = self.encode(if_writable(self._tokenizer, "\n")).tokens[-1:]
+            return new_line if new_line and self._mode == "nonthinking" else tuple(sorted(self.stop)[:1])
         after = self._with_reply().rpartition(PLACEHOLDER)[2]
         special = self.stop | set(self._tokenizer.added_tokens_decoder)
         return tuple([token for token in self.encode(after).tokens if token in special] or sorted(self.stop))[:1]
@@ -77,7 +92,9 @@ class PretrainedChatTokenizer:
 
     def frame(self, message: str) -> tuple[str, str]:
         if not self._hf.chat:
-            adds_bos = self._tokenizer("a")["input_ids"][0] == self._tokenizer.bos_token_id
+            adds_bos = self._tokenizer(if_writable(self._tokenizer, "a"))["input_ids"][:1] == [
+                self._tokenizer.bos_token_id
+            ]
             return self._tokenizer.bos_token if adds_bos else "", "\n\n"
         before, found, after = self._rendered(message, self._mode == "thinking").partition(message)
         if not found:

@@ -46,8 +46,6 @@ class Run(TextModel):
     ('thinking', 'counting')
     """
 
-    task: ToyTask
-
     def __init__(
         self,
         folder: RunFolder,
@@ -147,6 +145,9 @@ class Run(TextModel):
         """
         example = self.example(prompt) if isinstance(prompt, str) else prompt
         return super().generate(opened(self.task, example), max_tokens, edits)
+
+    def _span_finder(self) -> ToyTask:
+        return self.task
 
     def frame(self, text: str) -> tuple[str, str]:
         tag = self._vocabulary.tokens[BOS]

@@ -4,9 +4,9 @@ from dataclasses import asdict
 import pytest
 import torch
 import transformers
-from support import BRIEF, analyze, random_model, small_data, task_of, train
+from support import analyze, random_model, small_data, task_of
 
-from pretrained_bridge import export_run
+from pretrained_bridge import export_run, load_pretrained
 from pretrained_bridge.lens import lens_of, to_transformer_lens
 from pretrained_bridge.stock_model import stock_model
 from toylab import UserError, load_run
@@ -16,18 +16,12 @@ from toylab.subject import EVERYWHERE, Head, Subject, zero_heads
 from toylab.subject.toy import ToyBackend
 
 DATA = small_data()
+RUN = "reference/counting/thinking"
 TOKENS = DATA.batch(0, 1, 4).tokens
 
 
 def close(a, b):
     torch.testing.assert_close(a, b, atol=1e-4, rtol=0)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("export") / "run"
-    train(*BRIEF, "train.steps=20", f"out={folder}")
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -48,12 +42,12 @@ def test_the_decoder_is_a_stock_model(changes, family, tmp_path):
     close(stock(TOKENS).logits, model(TOKENS))
 
 
-def test_an_export_reads_text_and_generates_as_the_run_does(folder, tmp_path):
-    analyze(f"run={folder}", f"export={tmp_path / 'stock'}")
-    run = load_run(folder)
+def test_an_export_reads_text_and_generates_as_the_run_does(tmp_path):
+    analyze(f"run={RUN}", f"export={tmp_path / 'stock'}")
+    run = load_run(RUN)
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "stock")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "stock")
-    every_token = "".join(run.task.vocabulary.tokens) + " \n\n  ."
+    every_token = "".join(run.task.vocabulary.tokens) + "  a "
     assert tokenizer.decode(tokenizer.encode(every_token)) == every_token
     for example in run.task.examples("evaluation")[:3]:
         prompt = tokenizer("".join(run.task.spell(example.prompt().tokens)), return_tensors="pt")
@@ -63,6 +57,18 @@ def test_an_export_reads_text_and_generates_as_the_run_does(folder, tmp_path):
         assert [tuple(generated[0, example.prompt_length :].tolist())] == run.subject.generate(
             [example.prompt()], run.task.decoding
         )
+
+
+def test_an_export_opens_as_a_pretrained_model_though_it_knows_few_characters(tmp_path):
+    run, text = load_run(RUN), "<BOS><CountChar>abc<Sep>a cab<Think>"
+    export_run(run, tmp_path)
+    lm = load_pretrained(tmp_path)
+    assert lm.generate(text, edits=zero_heads([Head(2, 1)], "answer_query")) == run.generate(
+        text, edits=zero_heads([Head(2, 1)], [[len(run.example(text).tokens) - 1]])
+    )
+    assert lm.spell([lm.token("<Sep>")]) == ["<Sep>"]
+    with pytest.raises(UserError, match="no token for some of"):
+        lm.example("<BOS>東京")
 
 
 @pytest.mark.parametrize("convert", [stock_model, lens_of])
@@ -79,16 +85,16 @@ def test_what_has_no_exact_counterpart_is_refused(convert):
         convert(model)
 
 
-def test_a_change_that_no_setting_shows_is_refused_and_nothing_is_written(folder, tmp_path):
-    run = load_run(folder)
+def test_a_change_that_no_setting_shows_is_refused_and_nothing_is_written(tmp_path):
+    run = load_run(RUN)
     run.model.blocks[1].attn.rule = AttentionRule(run.model.blocks[1].attn.rule.scale, window=100)
     with pytest.raises(UserError, match="logits would differ"):
         export_run(run, tmp_path / "stock")
     assert not list(tmp_path.iterdir())
 
 
-def test_an_export_replaces_only_an_export(folder, tmp_path):
-    run = load_run(folder)
+def test_an_export_replaces_only_an_export(tmp_path):
+    run = load_run(RUN)
     for _ in range(2):
         export_run(run, tmp_path / "stock")
     (tmp_path / "config.json").write_text("mine")
@@ -126,8 +132,8 @@ def test_transformer_lens_gives_the_same_logits_patterns_and_ablations(changes):
     close(lens(tokens).log_softmax(dim=2), logits.log_softmax(dim=2))
 
 
-def test_transformer_lens_reads_a_runs_text(folder):
+def test_transformer_lens_reads_a_runs_text():
     pytest.importorskip("transformer_lens")
-    run = load_run(folder)
+    run = load_run(RUN)
     lens, example = to_transformer_lens(run), run.task.examples("evaluation")[0]
     close(lens("".join(run.task.spell(example.tokens))), run.model(torch.tensor([example.tokens])))

@@ -16,9 +16,6 @@ from toylab.tasks.text import Places, Tokenizer, example_from_text
 class TextModel(ABC):
     """A model with its tokenizer. A subclass supplies `subject`, `text_tokenizer` and `decoding`."""
 
-    task: Task | None = None
-    """Finds the spans of an output, so that edits can name them."""
-
     @property
     @abstractmethod
     def subject(self) -> Subject:
@@ -69,7 +66,7 @@ class TextModel(ABC):
             raise UserError(f"max_tokens={max_tokens} leaves no room for a token. Give at least 1.")
         decoding = replace(self.decoding, max_tokens=max_tokens or self.decoding.max_tokens)
         if edits:
-            (output,) = self.subject.generate([example], decoding, edits, task=self.task)
+            (output,) = self.subject.generate([example], decoding, edits, task=self._span_finder())
         else:
             (output,) = self.generator.generate([example], decoding)
         said = [token for token in output if token not in decoding.stop]
@@ -78,6 +75,10 @@ class TextModel(ABC):
     def spell(self, tokens: Sequence[int]) -> list[str]:
         """The text of each of these tokens."""
         return self.text_tokenizer.pieces(tokens)
+
+    def _span_finder(self) -> Task | None:
+        """The task that finds the spans of an output, so that edits can name them."""
+        return None
 
     def frame(self, text: str) -> tuple[str, str]:
         """What is put before and after a prompt's text."""
