@@ -57,14 +57,14 @@ def test_a_submitit_job_that_is_stopped_saves_and_fails(number, tmp_path):
 
 CAPPED = """
 import resource, sys
-from support import BRIEF, analyze, refusal_of, train
+from support import analyze, refusal_of, train
 
 used = resource.getrusage(resource.RUSAGE_SELF)
 resource.setrlimit(resource.RLIMIT_CPU, [int(used.ru_utime + used.ru_stime) + 60] * 2)
 resource.setrlimit(resource.RLIMIT_DATA, [3 * 2**30] * 2)
 for case in sys.argv[1:]:
     command, *arguments = case.split()
-    print(refusal_of(train, *BRIEF, *arguments) if command == "train" else refusal_of(analyze, *arguments))
+    print(refusal_of({"train": train, "analyze": analyze}[command], *arguments))
 """
 HUGE = {
     "train train.checkpoints=1e9": "10000",
