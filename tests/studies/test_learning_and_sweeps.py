@@ -14,9 +14,10 @@ from toylab.jobs.report import measure_and_report
 from toylab.jobs.stored import report_stored
 from toylab.report import page
 from toylab.studies.analysis import Analysis, Case
+from toylab.studies.common.behavior import Behavior
 from toylab.studies.description import Description, RunFacts
 from toylab.studies.registry import suite_of
-from toylab.studies.results import RunLabel
+from toylab.studies.results import Results, RunLabel
 from toylab.studies.store import Store
 from toylab.studies.study import Context
 
@@ -155,3 +156,15 @@ def test_a_model_analysed_twice_has_one_vote_and_unlike_questions_are_named(tmp_
     assert pd.read_csv(tmp_path / "analysis/across_models.csv")[["median", "models"]].to_numpy().tolist() == [[0.5, 2]]
     told = capsys.readouterr().err
     assert "b later/thinking is of the same model as b/thinking" in told and "same question: count; sum" in told
+
+
+def test_a_custom_label_called_length_is_no_grid_of_needles():
+    rows = pd.DataFrame({"block": 0, "count": 0, "length": [1, 1, 2, 2], "carries": [0, 1, 1, 1], "solution": 7})
+    rows = rows.assign(answer="7", correct=[True, True, True, False], exact_trace=pd.NA, error_malformed=False)
+    estimates = pd.DataFrame(Behavior().estimate({"behavior.csv": rows})).assign(run="a")
+    results = Results([RunLabel("a", "thinking", 1)], estimates, lambda name: pd.DataFrame())
+    assert results.select("accuracy_by_window")["value"].tolist() == [1, 0.5]
+    assert results.select("accuracy_by_label", label="carries")["value"].tolist() == pytest.approx([1, 2 / 3])
+    _, chart = Behavior().show(results)
+    assert [axes.get_xlabel() for axes in chart.figure.axes] == ["length", "carries", "kind"]
+    assert "needle" not in chart.reading

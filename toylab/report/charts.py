@@ -242,6 +242,12 @@ def interval_text(value: float, low: float, high: float) -> str | None:
     return f"{value:.{digits}f} [{ends}]"
 
 
+def sizes(rows: pd.DataFrame) -> str:
+    """How many observations lie behind each of these estimates, as `n = 30 to 100`."""
+    fewest, most = rows["n"].min(), rows["n"].max()
+    return f"n = {fewest:,.0f}" + f" to {most:,.0f}" * bool(most > fewest)
+
+
 def readable(rows: pd.DataFrame, columns: Sequence[str], quantity: str | Mapping[str, str] = "") -> pd.DataFrame:
     """Some columns of pooled rows as text; then each number's quantity, its estimate, and its runs and n.
 

@@ -134,7 +134,7 @@ class Behavior(Study):
     def share(self, rows: pd.DataFrame, column: str) -> Estimate:
         """Over a grid, the inputs of one seed share their text, and so are not independent trials."""
         values = rows[column].astype(float)
-        return proportion(values, rows["block"]) if "length" in rows else wilson(values)
+        return proportion(values, rows["block"]) if _is_grid(rows) else wilson(values)
 
     def _other_lengths(self, context: Context, resizable: ResizableTask) -> Iterator[pd.DataFrame]:
         task, examples = context.task, context.examples("evaluation")
@@ -163,9 +163,10 @@ class Behavior(Study):
         if "length" in rows:
             for length, part in rows.groupby("length"):
                 yield measured("accuracy_by_window", self.share(part, "correct"), window=length)
+        if _is_grid(rows):
             for (length, count), part in rows.groupby(["length", "count"]):
                 yield measured("accuracy_by_cell", wilson(part["correct"]), window=length, count=count)
-        for column in rows.filter(like=ERROR):
+        for column in rows.filter(regex=f"^{ERROR}"):
             yield measured("error", self.share(rows, column), kind=column.removeprefix(ERROR))
         if "behavior_windows.csv" in tables:
             for window, part in tables["behavior_windows.csv"].groupby("window"):
@@ -188,7 +189,7 @@ class Behavior(Study):
         """Accuracy against each thing that varies, and the kinds of error."""
         by_label = results.select("accuracy_by_label")
         curves = [
-            ("needles", "count", results.select("accuracy_by_count")),
+            ("count", "count", results.select("accuracy_by_count")),
             ("length", "window", results.select("accuracy_by_window")),
             *(
                 (label, "level", rows)
@@ -200,17 +201,20 @@ class Behavior(Study):
         figure, panels = charts.wrapped_grid(len(curves) + 1)
         for (what, x, rows), axes in zip(curves, panels, strict=False):
             charts.lines(axes, rows, x)
-            fewest, most = rows["n"].min(), rows["n"].max()
-            n = f"{fewest:,.0f}" if fewest == most else f"{fewest:,.0f} to {most:,.0f}"
-            charts.label(axes, f"By {charts.words(what)} (n = {n} a point)", charts.words(what), "accuracy")
+            charts.label(axes, f"By {charts.words(what)} ({charts.sizes(rows)} a point)", charts.words(what), "accuracy")
         charts.bars(panels[-1], errors, "kind", share=False)
         panels[-1].set_ylim(bottom=0)
         charts.label(panels[-1], "Kinds of error", y="share of outputs")
         gold = ", but for groups with trace=gold" * any("trace=gold" in group for group in results.groups)
         reading = f"Outputs run freely{gold}. A missing answer is incorrect, and one output can have several errors."
-        if results.groups_with("accuracy_by_window"):
+        if len(results.table("behavior_windows.csv")):
             reading += " At other lengths, the same needles lie in more or less background."
         return Chart(name, self.cited(name, "Accuracy and errors"), reading, "behavior_summary.csv", figure)
+
+
+def _is_grid(rows: pd.DataFrame) -> bool:
+    """A task of one's own may have a label called length too. Its examples also have their solution."""
+    return "length" in rows and "solution" not in rows
 
 
 def _varied_labels(rows: pd.DataFrame) -> list[str]:
@@ -224,7 +228,7 @@ def _grid_chart(results: Results, groups: Sequence[str], title: str) -> Chart:
     for group, (curves, cells) in zip(groups, panels, strict=True):
         rows = results.select("accuracy_by_cell", group=group).astype({"window": int, "count": int})
         charts.lines(curves, rows, "count", "window")
-        charts.label(curves, group, "count", "accuracy")
+        charts.label(curves, f"{group} ({charts.sizes(rows)} a cell)", "count", "accuracy")
         charts.heatmap(
             cells, rows.pivot(index="window", columns="count", values="value"), top=1, numbers=True, quantity="accuracy"
         )
@@ -232,7 +236,7 @@ def _grid_chart(results: Results, groups: Sequence[str], title: str) -> Chart:
     return Chart(
         "behavior_grid",
         title,
-        "Each line is one passage length, and its band is Wilson's interval over the seeds of each cell.",
+        "Each line is one length, and its band is Wilson's interval over the inputs of each cell.",
         "behavior_summary.csv",
         figure,
     )
