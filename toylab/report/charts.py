@@ -123,7 +123,7 @@ def seeds(axes: Axes, rows: pd.DataFrame, x: str, series: str = "group", share: 
         for run in runs:
             at, value, low, high = run[[x, "value", "low", "high"]].to_numpy(float).T
             weight: dict[str, Any] = {"lw": 1.5} if len(runs) == 1 else {"lw": 1, "alpha": 0.8}
-            marker = look.marker if len(at) == 1 else ""
+            marker = look.marker if len(at) <= MOST_MARKERS // 2 else ""
             axes.plot(at, value, ls=look.dash, marker=marker, ms=3, color=look.colour, label=name, **weight)
             if len(runs) == 1:
                 axes.fill_between(at, low, high, color=look.colour, alpha=0.15, lw=0)
@@ -396,6 +396,8 @@ def _finish(axes: Axes, rows: pd.DataFrame, x: str, share: bool, chance: float |
         axes.set_yticks([0, 0.5, 1])
     else:
         axes.yaxis.set_major_locator(MaxNLocator(4))
+        if axes.dataLim.y1 >= 1000:  # Matplotlib would write a power of ten where the title is.
+            axes.yaxis.set_major_formatter(FuncFormatter(lambda number, _: _short_number(number)))
     measures = rows["measure"].unique() if "measure" in rows else ()
     _name_axes(axes, words(x), words(measures[0]) if len(measures) == 1 else "share" if share else "")
     legend(axes)

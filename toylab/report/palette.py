@@ -14,7 +14,7 @@ GREY = "#777777"
 # The modes keep the paper's colours, and nothing else gets them. Their variants get shades of the same hue.
 MODES = {"thinking": ("#d55e00", "Oranges"), "nonthinking": ("#009e73", "Greens"), "bullet": ("#6a51a3", "Purples")}
 # From Okabe and Ito's palette and from Paul Tol's, which colour-blind readers can tell apart.
-COLOURS = ("#0072b2", "#e69f00", "#cc79a7", "#56b4e9", "#882255", "#999933", "#332288", "#8c510a")
+COLOURS = ("#0072b2", "#cc79a7", "#56b4e9", "#882255", "#999933", "#332288", "#8c510a", "#e69f00")
 DASHES = ("-", "--", "-.", ":")
 MARKERS = ("o", "s", "^", "D")
 HATCHES = ("", "////", "....", "xxxx")
@@ -50,6 +50,9 @@ BASELINES = {
     "position only": Look("#000000", 1),
     "bag of tokens": Look("#000000", 1),
 }
+# What is put to the test, and what it is held against, look the same from one report to the next.
+ROLES = {name: Look(COLOURS[0]) for name in ("selected", "blocked", "transplant", "probe", "train")}
+ROLES |= {"validation": Look(COLOURS[1]), "control": Look(COLOURS[4])}
 
 
 class Palette:
@@ -57,7 +60,7 @@ class Palette:
 
     def __init__(self, modes: Mapping[str, str] | None = None) -> None:
         """`modes` gives the mode of each group of runs."""
-        self._looks = BASELINES | {mode: Look(colour) for mode, (colour, _) in MODES.items()}
+        self._looks = BASELINES | ROLES | {mode: Look(colour) for mode, (colour, _) in MODES.items()}
         for mode, (colour, shades) in MODES.items():
             groups = [group for group, its_mode in (modes or {}).items() if its_mode == mode]
             if len(groups) == 1:

@@ -92,18 +92,19 @@ def side_by_side(results: Results) -> Chart | None:
     if not (shown := list(firsts.values())[:MOST_MODES]):
         return None
     figure, (panels,) = charts.grid(1, len(shown), height=3.3)
-    figure.set_figwidth(min(5.2 * len(shown), 11))
+    figure.set_figwidth(min(5.5 * len(shown), 11))
     for (run, view), axes in zip(shown, panels, strict=True):
         cells, title, rows = _by_item(view) if _retrieves(view) else _by_head(view)
-        charts.heatmap(axes, cells, top=1, numbers=True, quantity="attention weight", every_name=len(cells.T) <= 16)
+        top, query = (1, "the trace's query") if _retrieves(view) else (None, "the answer query")
+        charts.heatmap(axes, cells, top, numbers=True, quantity=f"weight from {query}", every_name=len(cells.T) <= 16)
         charts.label(axes, f"{run.name}: {title}", "needle, and its position", rows)
     same = len({str(_needle_names(view)) for _, view in shown}) == 1
     return Chart(
         "attention_by_mode",
         f"Where the heads look, on one input{'' if same else ' for each mode'}",
         "The input with the most needles in the first evaluation block. A diagonal is a head that reads one needle for "
-        "each step of the trace, and an even row is one that reads all at once. The last column has all other tokens. "
-        "Heads were chosen on other inputs.",
+        "each step of the trace, and an even row is one that reads all at once. Beside each row is its weight on all "
+        "the needles together. Heads were chosen on other inputs.",
         FILE,
         figure,
     )
@@ -139,8 +140,9 @@ def _by_head(view: Mapping[str, Any]) -> tuple[pd.DataFrame, str, str]:
 
 def _on_needles(view: Mapping[str, Any], rows: np.ndarray, names: Sequence[object]) -> pd.DataFrame:
     masses = np.stack([rows[:, start:stop].sum(axis=1) for start, stop in view["needles"]], axis=1)
-    rest = np.delete(rows, view["marked"], axis=1).sum(axis=1)
-    return pd.DataFrame(np.column_stack([masses, rest]), list(names), [*_needle_names(view), "rest"])
+    totals = rows[:, view["marked"]].sum(axis=1)
+    named = [f"{name} ({total:.0%})" for name, total in zip(names, totals, strict=True)]
+    return pd.DataFrame(masses, named, _needle_names(view))
 
 
 def _needle_names(view: Mapping[str, Any]) -> list[str]:

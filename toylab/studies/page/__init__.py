@@ -82,7 +82,7 @@ def _runs(description: Description) -> Table:
 
 def _study(study: Study, results: Results, notes: Mapping[str, Sequence[str]]) -> Iterator[Block]:
     for note, runs in notes.items():
-        yield Note(f"{_whose(runs, results.runs)}: {note}", warning=True)
+        yield Note(f"{_whose(runs, results.runs)}: {note}", warning=not note.startswith(NOT_MEASURED))
     with charts.describing(study.measures):
         blocks = list(study.show(results))
     yield from blocks
