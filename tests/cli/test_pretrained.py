@@ -16,7 +16,7 @@ from pretrained_bridge.checkpoint import Checkpoint
 from pretrained_bridge.settings import HfSettings
 from toylab.errors import UserError
 from toylab.jobs.cost import Countdown
-from toylab.studies.registry import APPENDIX_G
+from toylab.tasks.registry import task_spec
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 SMALL = ["task.lengths=[220]", "task.counts=[1,2,3]", "task.seeds=4", "task.max_tokens=4", "study.controls=1"]
@@ -83,7 +83,7 @@ def test_a_run_and_its_export_give_the_same_tables(tmp_path):
     analyze(f"run={run}", "study.controls=2", "study.over=[]")
     analyze(f"hf.name={stock}", "task=counting", "study.controls=2", f"out={tmp_path / 'bridge'}")
     compared = tables(tmp_path / "bridge") - {"claims"}
-    assert {name.partition("_")[0] for name in compared} == {study.name for study in APPENDIX_G}
+    assert {name.partition("_")[0] for name in compared} == set(task_spec("counting").usual)
     for name in compared:
         ours, bridged = (pd.read_csv(folder / f"{name}.csv") for folder in (run / "analysis", tmp_path / "bridge"))
         pd.testing.assert_frame_equal(ours, bridged, atol=2e-3, rtol=1e-2, obj=name)
