@@ -4,8 +4,11 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # CORPUS names a copy of Tiny Shakespeare. Without it, demo generates its text and reproduce downloads the real one.
 DEMO := runs/demo$(if $(CORPUS),-shakespeare)
 TEXT := $(if $(CORPUS),corpus=shakespeare corpus.path=$(CORPUS))
+# bfloat16 is several times faster on a CPU that has it, and far slower on any other.
+NATIVE_BF16 = $(shell grep -sE -m1 -o 'avx512_bf16|amx_bf16' /proc/cpuinfo)
+PRECISION = $(if $(NATIVE_BF16),hf.dtype=bfloat16,hf.dtype=float32 hf.memory_mb=1024)
 
-.PHONY: demo test check gpu-check bench reproduce
+.PHONY: demo test check gpu-check bench reproduce real
 
 demo: .venv/.installed
 	$(BIN)/python train.py -m mode=thinking,nonthinking hydra/launcher=joblib out=$(DEMO) $(TEXT) $(ARGS)
@@ -35,6 +38,11 @@ gpu-check: .venv/.installed
 reproduce: .venv/.installed
 	$(BIN)/python train.py -m mode=thinking,nonthinking experiment=paper out=runs/paper $(TEXT) $(ARGS)
 	$(BIN)/python analyze.py run=runs/paper
+
+# It downloads SmolLM2-1.7B-Instruct, which is 3.4 GB.
+real: .venv/.installed
+	$(BIN)/python analyze.py hf=smollm2-1.7b $(PRECISION) study=heads 'mode=[nonthinking,bullet]' trace=gold \
+		'task.lengths=[160]' 'task.counts=[4]' task.seeds=36 task.selection_seeds=6 out=runs/real $(ARGS)
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -8,6 +8,8 @@ from pretrained_bridge.pretrained import Pretrained
 from pretrained_bridge.settings import HfSettings
 from toylab.errors import UserError
 
+STEP = re.compile(r"(?:(?:step|checkpoint|iter)\D?|^(?=\d+$))(\d+)", re.IGNORECASE)
+
 
 def checkpoints_of(model: Pretrained, hf: HfSettings, device: str) -> dict[int, Pretrained]:
     """Those that `hf.checkpoints` names, by step, with no weights loaded. They read `model`'s tokens."""
@@ -21,15 +23,12 @@ def checkpoints_of(model: Pretrained, hf: HfSettings, device: str) -> dict[int, 
             raise UserError(f"hf.checkpoints has step {step} twice. Give each step once.")
         by_step[step] = Pretrained(place, device=device)
         _check_same_tokens(model, by_step[step], name)
+        by_step[step].checkpoint.tokenizer = model.tokenizer
     return dict(sorted(by_step.items()))
 
 
 def _step(name: str) -> int:
-    last_part = Path(name).name
-    found = re.search(r"(?:step|checkpoint|iter)\D?(\d+)", last_part, re.IGNORECASE) or re.fullmatch(
-        r"(\d+)", last_part
-    )
-    if not found:
+    if not (found := STEP.search(Path(name).name)):
         raise UserError(
             f"hf.checkpoints names {name}, which does not say its step. Use names such as step1000 or checkpoint-500."
         )

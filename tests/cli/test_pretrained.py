@@ -19,7 +19,8 @@ from toylab.jobs.cost import Countdown
 from toylab.tasks.registry import task_spec
 
 pytestmark = pytest.mark.usefixtures("undrawn")
-SMALL = ["task.lengths=[220]", "task.counts=[1,2,3]", "task.seeds=4", "task.max_tokens=4", "study.controls=1"]
+FEW = ["study.controls=1", "study.heads=1", "study.layers=[1,2]"]
+SMALL = ["task.lengths=[220]", "task.counts=[1,2,3]", "task.seeds=4", "task.max_tokens=4", *FEW]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +50,7 @@ def test_every_study_runs_without_a_trace_and_on_a_gold_one(model, tmp_path):
 
 def test_traces_that_cannot_be_read_are_no_data(model, tmp_path):
     analyze(f"hf.name={model}", *SMALL, "mode=thinking", f"out={tmp_path}")
-    assert tables(tmp_path) == {"behavior", "behavior_by_run", "behavior_summary"}
+    assert {name.partition("_")[0] for name in tables(tmp_path)} == {"behavior", "claims", "runs"}
     assert "has an item and an answer" in (tmp_path / "report.html").read_text()
 
 
@@ -105,7 +106,7 @@ def test_a_run_and_its_export_give_the_same_tables(tmp_path):
         (["task.found=true"], "cannot apply to mode=nonthinking"),
         (["hf.retries=2"], "no hf.url, so hf.retries cannot apply"),
         (["step=3"], "step cannot apply"),
-        (["run=somewhere"], "hf.name cannot apply"),
+        (["run=somewhere"], "A run has its own"),
         (["hf.url=http://me:secret@127.0.0.1/v1"], "may hold no secret"),
         (["hf.name={short}"], "Cannot load"),
         (["hf.name={short}/modèle (1)"], r"modèle \(1\): there is no such folder"),

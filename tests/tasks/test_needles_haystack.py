@@ -62,6 +62,11 @@ def test_what_is_read_and_what_is_left_out_are_both_said(tmp_path):
     )
 
 
+def test_an_empty_file_is_said_to_be_empty(tmp_path):
+    with pytest.raises(UserError, match="is empty"):
+        Haystack(str(write(tmp_path, {"a.txt": "\r\n"}) / "a.txt"))
+
+
 def test_one_file_of_any_name_is_a_haystack(tmp_path):
     write(tmp_path, {"book": diary(range(50)), "shelf/book.txt": diary(range(50))})
     alone, shelved = Haystack(str(tmp_path / "book")), Haystack(str(tmp_path / "shelf"))

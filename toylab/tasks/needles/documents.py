@@ -36,6 +36,8 @@ def read_documents(path: Path) -> Documents:
             left_out["duplicate" if text else "empty"] += 1
         else:
             texts.add(text)
+    if not texts and path.is_file():
+        raise UserError(f"task.haystack={path} is empty. Give a file with text.")
     if not texts:
         raise UserError(
             f"task.haystack={path} is not a text file, and not a folder with text in {', '.join(SUFFIXES)} files. "
