@@ -25,7 +25,7 @@ from toylab.circuits.pairs import (
 )
 from toylab.circuits.recording import Recording, parts_of, require_memory
 from toylab.circuits.roles import describe_heads
-from toylab.circuits.search import MOST_EDGES, Pruned, first_faithful, prune
+from toylab.circuits.search import MOST_EDGES, Pruned, search
 from toylab.circuits.trials import circuit_trials, control_trials, node_effects, trial_table
 from toylab.subject import Subject
 from toylab.tasks.example import Example
@@ -97,12 +97,10 @@ def find_circuit(
     if reason := _nothing_to_explain(searched.ends[0] - searched.ends[1], least_gap):
         return Circuit(reason=reason)
     ranked = rank_edges(searched, steps, MOST_EDGES)
-    patcher = EdgePatcher(searched)
-    # Half of the tolerance is left for pruning.
-    pruned = prune(patcher, first_faithful(patcher, ranked, (1 - target) / 2), ranked, 1 - target)
+    pruned = search(EdgePatcher(searched), ranked, 1 - target)
     if not pruned.edges:
         return Circuit(reason=f"No set of the {len(ranked):,} strongest edges does better than none.")
-    del patcher, searched
+    del searched
 
     pairs, places = pairs.only(unseen), _only(places, unseen)
     tested = Recording.of(subject, parts, pairs, places)

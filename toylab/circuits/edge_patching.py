@@ -29,6 +29,8 @@ class _Change:
 class Outcome(NamedTuple):
     metric: Float[Tensor, " pair"]
     faithfulness: float
+    shortfall: float
+    """How far from 1 the faithfulness may be on other pairs: its distance here, plus a standard error."""
     memory: dict[object, _Change]
     """What was computed, by all that it depends on."""
 
@@ -72,7 +74,8 @@ class EdgePatcher:
             key = node, tuple(inputs.items())
             compute = self._head if node.kind == HEAD else self._mlp
             changes[node] = memory[key] = earlier.get(key) or _Change(compute(node, inputs))
-        return Outcome(metric, recording.share_restored(metric), memory)
+        faithfulness, error = recording.share_restored(metric)
+        return Outcome(metric, faithfulness, abs(1 - faithfulness) + error, memory)
 
     def _mlp(self, node: Node, inputs: Inputs) -> Stream:
         corrupted, run = self.recording.corrupted, self.recording.spans[node.span].run

@@ -151,10 +151,12 @@ class Recording:
         """The metric of the clean run and of the corrupted one."""
         return self.score(self.final(self.clean)).cpu(), self.score(self.final(self.corrupted)).cpu()
 
-    def share_restored(self, metric: Float[Tensor, " pair"]) -> float:
-        """0 for the corrupted run, and 1 for the clean."""
+    def share_restored(self, metric: Float[Tensor, " pair"]) -> tuple[float, float]:
+        """0 for the corrupted run and 1 for the clean, and the standard error of that ratio."""
         clean, corrupted = self.ends
-        return float((metric - corrupted).mean() / (clean - corrupted).mean())
+        restored, gaps = metric - corrupted, clean - corrupted
+        share = restored.mean() / gaps.mean()
+        return float(share), float((restored - share * gaps).norm() / gaps.sum().abs())
 
 
 def parts_of(subject: Subject) -> Parts:

@@ -55,7 +55,7 @@ def _one_circuit(results: Results, keys: dict[str, str], group: str) -> Iterator
         "A node shows its role and the faithfulness lost without it. An edge's width is its real effect, and its "
         "colour the input that it enters. Heads differ between seeds, so each group's first run is drawn.",
         EDGES,
-        draw(nodes, edges, example, f"Faithfulness {faithfulness:.2f} with {len(nodes)} of {possible} nodes"),
+        draw(nodes, edges, example, faithfulness, possible),
     )
     yield Table(f"The nodes for {title}", _readable_nodes(nodes), NODES, folded=True)
 
