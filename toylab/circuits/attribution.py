@@ -48,13 +48,23 @@ def rank_edges(recording: Recording, steps: int, most: int) -> dict[Edge, float]
     strongest = shares.abs().topk(min(most, int(shares.count_nonzero()))).indices
     starts = torch.tensor([0, *(scores.numel() for scores in totals.values())]).cumsum(dim=0)
     tables = torch.searchsorted(starts, strongest, right=True) - 1
-    keys, senders, ranked = list(totals), {span: graph.senders(span) for span in graph.sees}, {}
-    for index, table in zip(strongest.tolist(), tables.tolist(), strict=True):
-        (layer, name, span), source = keys[table]
-        head, sender = divmod(index - int(starts[table]), totals[keys[table]].shape[1])
-        receiver = Node(layer, name, 0, span) if name in (MLP, LOGITS) else Node(layer, HEAD, head + 1, span)
-        ranked[Edge(senders[source][sender], receiver, name)] = float(shares[index])
+    columns = (each.tolist() for each in (tables, strongest - starts[tables], shares[strongest]))
+    ends = [
+        (graph.senders(source)[: scores.shape[1]], _receivers(inlet, len(scores)), inlet.input)
+        for (inlet, source), scores in totals.items()
+    ]
+    ranked = {}
+    for table, cell, share in zip(*columns, strict=True):
+        senders, receivers, name = ends[table]
+        receiver, sender = divmod(cell, len(senders))
+        ranked[Edge(senders[sender], receivers[receiver], name)] = share
     return ranked
+
+
+def _receivers(inlet: Inlet, count: int) -> list[Node]:
+    if inlet.input in (MLP, LOGITS):
+        return [Node(inlet.layer, inlet.input, 0, inlet.span)]
+    return [Node(inlet.layer, HEAD, head, inlet.span) for head in range(1, count + 1)]
 
 
 @torch.no_grad()

@@ -30,8 +30,8 @@ class Circuit:
     Attributes:
         nodes: A row for each head or MLP at a span, the most important first. `effect` is the faithfulness that the
             circuit loses without it on the held-out pairs. Heads have a `role`, and the scores behind it.
-        edges: A row for each edge that real patching tried on the search's pairs, with its `estimate`, its real
-            `effect`, and whether it was `kept`.
+        edges: A row for each edge that was `kept`, or tried by itself on the search's pairs, with its `estimate`.
+            The 200 strongest are tried, and have a real `effect`.
         trials: The metric of each held-out pair under each trial: the circuit, its controls, and its knock-out.
         example: The tokens of the first held-out pair, with their spans.
         possible_nodes: How many nodes lie on any path from a changed token to the logits.

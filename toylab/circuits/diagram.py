@@ -100,7 +100,7 @@ def draw(
 def _edges_to_draw(nodes: pd.DataFrame, edges: pd.DataFrame, least_effect: float) -> pd.DataFrame:
     named = {*nodes["node"], LOGITS}
     from_drawn = edges["sender"].isin(named) | edges["sender"].str.startswith(EMBEDDING)
-    edges = edges[from_drawn & edges["receiver"].isin(named)]
+    edges = edges[from_drawn & edges["receiver"].isin(named)].fillna({"effect": 0})
     strongest_out = ~edges["sender"].duplicated() & edges["sender"].isin(named)
     return edges[(edges["effect"].abs() >= least_effect) | strongest_out | ~edges["receiver"].duplicated()]
 

@@ -45,7 +45,8 @@ def find_circuit(
     *,
     spans: Sequence[str] | None = None,
     held_out: Sequence[int] | None = None,
-    target: float = 0.95,
+    target: float = 0.93,
+    most_nodes: int = 160,
     steps: int = 5,
     controls: int = 5,
     least_gap: float = 0.5,
@@ -65,7 +66,8 @@ def find_circuit(
         spans: The spans at which a head or an MLP is a node of its own, beside `last` and `rest`. A token in several
             belongs to the first. By default all spans of the clean examples, the shortest first.
         held_out: The indices of the pairs that the search may not see. By default a random half, in whole groups.
-        target: The search keeps the circuit's faithfulness at least this near to 1, on its own pairs.
+        target: The search keeps the circuit's faithfulness at least this near to 1, by a standard error, on its pairs.
+        most_nodes: The search starts from at most so many nodes. Its time grows with their square.
         steps: The number of gradients that each pair adds to the estimates.
         controls: The number of random circuits of each size. With 0, no control and no knock-out is run.
         least_gap: If the clean runs beat the corrupted ones by fewer logits, there is no circuit.
@@ -86,6 +88,8 @@ def find_circuit(
     """
     if not (0 < target <= 1 and 1 <= steps <= MOST_STEPS and 0 <= controls <= MOST_CONTROLS):
         raise Unpatchable(f"Give a target in (0, 1], 1 to {MOST_STEPS} steps, and 0 to {MOST_CONTROLS} controls.")
+    if most_nodes < 1:
+        raise Unpatchable(f"most_nodes must be at least 1, not {most_nodes}.")
     pairs, rng = Pairs.checked(subject, clean, corrupted, right, wrong), Random(seed)
     spans = span_order(pairs.clean, spans)
     places, parts = partition(pairs.clean, spans), parts_of(subject)
@@ -97,9 +101,9 @@ def find_circuit(
     if reason := _nothing_to_explain(searched.ends[0] - searched.ends[1], least_gap):
         return Circuit(reason=reason)
     ranked = rank_edges(searched, steps, MOST_EDGES)
-    pruned = search(EdgePatcher(searched), ranked, 1 - target)
+    pruned = search(EdgePatcher(searched), ranked, 1 - target, most_nodes)
     if not pruned.edges:
-        return Circuit(reason=f"No set of the {len(ranked):,} strongest edges does better than none.")
+        return Circuit(reason=f"The strongest nodes, up to {most_nodes}, do no better than none.")
     del searched
 
     pairs, places = pairs.only(unseen), _only(places, unseen)
@@ -175,8 +179,9 @@ def _node_table(
 def _edge_table(pruned: Pruned, ranked: Mapping[Edge, float]) -> pd.DataFrame:
     kept = set(pruned.edges)
     rows = [
-        (str(edge.sender), str(edge.receiver), edge.input, ranked[edge], effect, edge in kept)
-        for edge, effect in pruned.effects.items()
+        (str(edge.sender), str(edge.receiver), edge.input, estimate, pruned.effects.get(edge, math.nan), edge in kept)
+        for edge, estimate in ranked.items()
+        if edge in kept or edge in pruned.effects
     ]
     table = pd.DataFrame(rows, columns=EDGE_COLUMNS)
     return table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)

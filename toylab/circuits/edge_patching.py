@@ -52,10 +52,14 @@ class EdgePatcher:
 
     def run(self, edges: Iterable[Edge], like: Outcome | None = None) -> Outcome:
         """`like` is the outcome of a similar circuit, whose work is used again."""
-        return self.run_wiring(wiring_of(edges), like)
+        return self._run(wiring_of(edges), like)
+
+    def run_among(self, nodes: Iterable[Node], like: Outcome | None = None) -> Outcome:
+        """The circuit of these heads and MLPs, with all edges between them."""
+        return self._run(self.recording.graph.wiring_among(nodes), like)
 
     @torch.no_grad()
-    def run_wiring(self, wiring: Wiring, like: Outcome | None = None) -> Outcome:
+    def _run(self, wiring: Wiring, like: Outcome | None) -> Outcome:
         recording, changes = self.recording, dict(self._embeddings)
         earlier, memory = like.memory if like else {}, dict[object, _Change]()
         metric = recording.ends[1]

@@ -1,21 +1,30 @@
-"""From ranked edges to a circuit: take the strongest until they are faithful, then prune by real patching.
+"""From estimated edges to a circuit: take the strongest nodes until they are faithful, then prune by real patching.
 
-Parts are ordered by how far they move each pair's metric, whichever way, and pruning stops at the first that cannot be
-spared. To go on past it would pick out parts whose effects happen to cancel on these pairs, and on no others.
+Nodes come first, with all edges between them, because a pretrained model passes much through very many weak edges.
+Pruning orders parts by how far they move each pair's metric, whichever way, and drops only the weakest. To pick and
+choose would select parts whose effects happen to cancel on these pairs, and on no others.
 """
 
-import heapq
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from toylab.circuits.edge_patching import EdgePatcher, Outcome
-from toylab.circuits.graph import Edge, connected, nodes_of, without
+from toylab.circuits.graph import EMBEDDING, LOGITS, Edge, Node, connected
 
-MOST_EDGES = 4096
-GROWTH = 1.5
-TO_GROW, FOR_NODES = 0.4, 0.85
-"""How much of the tolerance may be used up before pruning, and once nodes are pruned. The rest is for edges."""
+MOST_EDGES = 2**16
+MOST_TRIED = 200
+"""So many of the strongest edges are each patched by themselves."""
+FEW_NODES = 64
+GROWTH = 1.3
+GROWN, NODES_HALF_PRUNED, NODES_PRUNED, EDGES_CHOSEN = 0.3, 0.55, 0.8, 0.87
+"""How much of the tolerance may be used up after each stage."""
+
+Part = TypeVar("Part", Node, Edge)
+Run = Callable[[Sequence[Part], Outcome | None], Outcome]
 
 
 @dataclass(frozen=True)
@@ -25,74 +34,64 @@ class Pruned:
     """For each edge that was tried by itself, kept or not, the faithfulness that was lost without it."""
 
 
-def growing(ranked: Mapping[Edge, float]) -> Iterator[list[Edge]]:
-    """Ever larger circuits of the strongest edges, each within the next."""
-    edges, count, size = list(ranked), 1, 0
-    while True:
-        circuit = connected(edges[:count])
-        if len(circuit) > size:
-            size = len(circuit)
-            yield circuit
-        if count >= len(edges):
-            return
-        count = max(count + 1, round(GROWTH * count))
-
-
-def first_faithful(patcher: EdgePatcher, ranked: Mapping[Edge, float], tolerance: float) -> list[Edge]:
-    """The smallest of the `growing` circuits whose shortfall is within the tolerance, or else the nearest."""
-    outcome, best, least = None, list[Edge](), 1.0
-    for circuit in growing(ranked):
-        outcome = patcher.run(circuit, like=outcome)
-        if outcome.shortfall <= tolerance:
-            return circuit
-        if outcome.shortfall < least:
-            best, least = circuit, outcome.shortfall
-    return best
-
-
-def search(patcher: EdgePatcher, ranked: Mapping[Edge, float], tolerance: float) -> Pruned:
-    """A small circuit whose shortfall is within the tolerance, or as near to that as the ranked edges allow."""
-    edges = first_faithful(patcher, ranked, TO_GROW * tolerance)
-    if not edges:
+def search(patcher: EdgePatcher, ranked: Mapping[Edge, float], tolerance: float, most_nodes: int) -> Pruned:
+    """A small circuit whose shortfall is within the tolerance, or as near to that as so many nodes allow."""
+    nodes, shortfall = grow(patcher, rank_nodes(ranked)[:most_nodes], GROWN * tolerance)
+    if not nodes:
         return Pruned([], {})
-    excess = max(0, patcher.run(edges).shortfall - FOR_NODES * tolerance)
-    edges = _prune_nodes(patcher, edges, excess + FOR_NODES * tolerance)
-    return _prune_edges(patcher, edges, excess + tolerance)
+    excess = max(0, shortfall - NODES_HALF_PRUNED * tolerance)
+    # Trying every node twice pays only where a trial is cheap.
+    for stage in (NODES_HALF_PRUNED, NODES_PRUNED) if len(nodes) <= FEW_NODES else (NODES_PRUNED,):
+        nodes, _ = _prune(patcher.run_among, nodes, excess + stage * tolerance)
+    edges = strongest_edges(patcher, ranked, nodes, excess + EDGES_CHOSEN * tolerance)
+    tried, untried = edges[:MOST_TRIED], edges[MOST_TRIED:]
+    kept, effects = _prune(lambda some, like: patcher.run([*some, *untried], like), tried, excess + tolerance)
+    return Pruned(connected(kept + untried), effects)
 
 
-def _prune_nodes(patcher: EdgePatcher, edges: list[Edge], tolerance: float) -> list[Edge]:
-    """Drops the node that matters least, again and again. A node is tried anew when it seems to be the next."""
-    current = patcher.run(edges)
-    queue = [(0.0, node) for node in nodes_of(edges)]
-    while queue:
-        _, node = heapq.heappop(queue)
-        fewer = without(edges, node)
-        if len(fewer) == len(edges):
-            continue
-        trial = patcher.run(fewer, like=current)
-        moved = _moved(current, trial)
-        if queue and moved > queue[0][0]:
-            heapq.heappush(queue, (moved, node))
-        elif trial.shortfall <= tolerance:
-            edges, current = fewer, trial
-        else:
-            break
-    return edges
+def rank_nodes(ranked: Mapping[Edge, float]) -> list[Node]:
+    """Heads and MLPs, by the sizes of the estimates of all that they send."""
+    sent: dict[Node, float] = defaultdict(float)
+    for edge, estimate in ranked.items():
+        sent[edge.sender] += abs(estimate)
+    return sorted((node for node in sent if node.kind != EMBEDDING), key=sent.__getitem__, reverse=True)
 
 
-def _prune_edges(patcher: EdgePatcher, edges: list[Edge], tolerance: float) -> Pruned:
-    """Tries the circuit without each edge, and keeps as few of those that matter most as the tolerance allows."""
-    whole, moved, effects = patcher.run(edges), {}, {}
-    for edge in edges:
-        trial = patcher.run((other for other in edges if other != edge), like=whole)
-        moved[edge], effects[edge] = _moved(whole, trial), whole.faithfulness - trial.faithfulness
-    strongest = sorted(edges, key=moved.__getitem__, reverse=True)
-
-    def suffice(count: int) -> bool:
-        return patcher.run(strongest[:count], like=whole).shortfall <= tolerance
-
-    return Pruned(connected(strongest[: bisect_left(range(len(edges)), True, key=suffice)]), effects)
+def grow(patcher: EdgePatcher, nodes: Sequence[Node], tolerance: float) -> tuple[list[Node], float]:
+    """As few of the first nodes as have a shortfall within the tolerance, of 0 or else of the least; and theirs."""
+    outcome, shortfalls, count = None, {0: 1.0}, 0
+    while count < len(nodes) and shortfalls[count] > tolerance:
+        count = min(len(nodes), max(count + 1, round(GROWTH * count)))
+        outcome = patcher.run_among(nodes[:count], outcome)
+        shortfalls[count] = outcome.shortfall
+    if shortfalls[count] > tolerance:
+        count = min(size for size, shortfall in shortfalls.items() if shortfall <= min(shortfalls.values()) + tolerance)
+    return list(nodes[:count]), shortfalls[count]
 
 
-def _moved(before: Outcome, after: Outcome) -> float:
-    return float((after.metric - before.metric).abs().mean())
+def strongest_edges(
+    patcher: EdgePatcher, ranked: Mapping[Edge, float], nodes: Iterable[Node], tolerance: float
+) -> list[Edge]:
+    """As few of the edges between these nodes as the tolerance allows, with the largest estimate first."""
+    inside = set(nodes)
+    edges = [edge for edge in ranked if all(end in inside or end.kind in (EMBEDDING, LOGITS) for end in edge[:2])]
+    edges = _fewest(partial(patcher.run, like=None), edges, tolerance)
+    live = set(connected(edges))
+    return [edge for edge in edges if edge in live]
+
+
+def _prune(run: Run[Part], parts: Sequence[Part], tolerance: float) -> tuple[list[Part], dict[Part, float]]:
+    """Tries the circuit without each part. Gives the parts that must stay, and the faithfulness that each adds."""
+    whole, moved, effects = run(parts, None), {}, {}
+    for part in parts:
+        trial = run([other for other in parts if other != part], whole)
+        moved[part] = float((whole.metric - trial.metric).abs().mean())
+        effects[part] = whole.faithfulness - trial.faithfulness
+    strongest = sorted(parts, key=moved.__getitem__, reverse=True)
+    return _fewest(lambda some: run(some, whole), strongest, tolerance), effects
+
+
+def _fewest(run: Callable[[Sequence[Part]], Outcome], parts: Sequence[Part], tolerance: float) -> list[Part]:
+    """The first parts, as few as bisection finds to be enough; or else all."""
+    count = bisect_left(range(len(parts)), True, key=lambda count: run(parts[:count]).shortfall <= tolerance)
+    return list(parts[:count])

@@ -1,6 +1,5 @@
 """Tests a circuit on pairs that its search did not see, beside controls."""
 
-from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 
@@ -10,14 +9,15 @@ from torch import Tensor
 
 from toylab.circuits.attribution import with_everything_kept
 from toylab.circuits.edge_patching import EdgePatcher
-from toylab.circuits.graph import HEAD, Edge, Node, connected, nodes_of, without
+from toylab.circuits.graph import HEAD, Edge, Node, nodes_of, without
 from toylab.circuits.pairs import Pairs
 from toylab.circuits.recording import Recording
+from toylab.circuits.search import rank_nodes
 from toylab.methods.intervals import Estimate, bootstrap_mean
 from toylab.subject import Edit, Replace
 
 FOUND, EVERYTHING = "found", "everything"
-STRONGEST, RANDOM, OTHER_HEADS = "strongest edges", "random nodes", "other heads"
+STRONGEST, RANDOM, OTHER_HEADS = "strongest nodes", "random nodes", "other heads"
 KNOCKED_OUT, RANDOM_KNOCKED_OUT = "knocked out", "random nodes knocked out"
 WITHOUT_NODE = "without a node"
 
@@ -38,15 +38,14 @@ def control_trials(
 ) -> Iterator[Trial]:
     """The ceiling; circuits of other sizes; random circuits; and the whole model without the circuit."""
     recording, nodes = patcher.recording, nodes_of(edges)
-    graph, possible = recording.graph, recording.graph.nodes()
+    graph, possible, strongest = recording.graph, recording.graph.nodes(), rank_nodes(ranked)
     yield {"trial": EVERYTHING, "nodes": len(possible)}, with_everything_kept(recording)
     found = min(len(nodes), len(possible))
     sizes = {2**power for power in range(found.bit_length() + 1) if 2**power < len(possible)}
     for size in sorted(sizes | {found}):
-        yield {"trial": STRONGEST, "nodes": size}, patcher.run(_strongest(list(ranked), size)).metric
+        yield {"trial": STRONGEST, "nodes": size}, patcher.run_among(strongest[:size]).metric
         for draw in range(draws):
-            wiring = graph.wiring_among(rng.sample(possible, size))
-            yield {"trial": RANDOM, "nodes": size, "draw": draw}, patcher.run_wiring(wiring).metric
+            yield {"trial": RANDOM, "nodes": size, "draw": draw}, patcher.run_among(rng.sample(possible, size)).metric
     for draw in range(draws):
         yield (
             {"trial": OTHER_HEADS, "nodes": found, "draw": draw},
@@ -83,12 +82,6 @@ def node_effects(trials: pd.DataFrame) -> dict[str, Estimate]:
     rows = trials[trials["trial"] == WITHOUT_NODE]
     rows = rows.assign(found=rows["pair"].map(found))
     return {str(node): share(its, "found", "metric") for node, its in rows.groupby("node", sort=False)}
-
-
-def _strongest(ranked: Sequence[Edge], nodes: int) -> list[Edge]:
-    """As many of the strongest edges as touch no more than so many nodes."""
-    count = bisect_right(range(len(ranked) + 1), nodes, key=lambda count: len(nodes_of(connected(ranked[:count]))))
-    return connected(ranked[: count - 1])
 
 
 def _redrawn(edges: Sequence[Edge], heads: int, rng: Random) -> list[Edge]:
