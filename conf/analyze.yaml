@@ -23,7 +23,7 @@ study:
   sparsity: 0.05
   labels: null
   spans: null
-  pairs: 40
+  pairs: 100
 
 # For your own runs.
 run: null

@@ -32,8 +32,8 @@ def induction(lm, count, seed=0):
     return tuple(zip(*pairs, strict=True))
 
 
-def indirect_objects(lm, count, seed=0):
-    """The name that is not repeated is due. The corrupted sentence has three other names."""
+def indirect_objects(lm, count, seed=0, other_names=False):
+    """The name that is not repeated is due. The corrupted sentence repeats that one, or has three `other_names`."""
     rng, pairs = Random(seed), []
     for index in range(count):
         receiver, giver, *others = rng.sample(NAMES, 5)
@@ -44,7 +44,8 @@ def indirect_objects(lm, count, seed=0):
             "subject_again": re.compile(f"({giver}) gave"),
             "subject": re.compile(f"({giver}) [aw]"),
         }
-        clean, corrupted = lm.example(text.format(*both, giver), spans), lm.example(text.format(*others))
+        clean = lm.example(text.format(*both, giver), spans)
+        corrupted = lm.example(text.format(*others) if other_names else text.format(*both, receiver))
         pairs.append((clean, corrupted, lm.token(f" {receiver}"), lm.token(f" {giver}")))
     return tuple(zip(*pairs, strict=True))
 

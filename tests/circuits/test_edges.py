@@ -86,7 +86,9 @@ def test_all_edges_together_are_the_stock_model(family, changes):
     logits = [model(torch.tensor([example.tokens])).logits[0, -1] for example in pairs.clean]
     stock = torch.stack([metric_of(each, pairs, row) for row, each in enumerate(logits)])
     assert (stock - recording.ends[1]).abs().min() > 1e-3
-    torch.testing.assert_close(EdgePatcher(recording).run_among(recording.graph.nodes()).metric, stock, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        EdgePatcher(recording).run_among(recording.graph.nodes()).metric, stock, atol=1e-4, rtol=0
+    )
     torch.testing.assert_close(with_everything_kept(recording), stock, atol=1e-4, rtol=0)
     assert set(rank_edges(recording, steps=1, most=200)) <= set(all_edges(recording))
 

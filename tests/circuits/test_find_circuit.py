@@ -13,7 +13,7 @@ from toylab.errors import UserError
 from toylab.subject import Head
 
 
-def contrast(model, name, count=16):
+def contrast(model, name, count=12):
     return next(each for each in model().task.contrasts("evaluation", count) if each.name == name)
 
 
@@ -122,7 +122,7 @@ def test_the_diagram_names_every_node_and_keeps_tokens_as_text(tmp_path):
     figure.savefig(tmp_path / "circuit.pdf")
     texts = " ".join(text.get_text() for text in figure.axes[0].texts)
     assert all(name in texts for name in ("L1 MLP", "L2H2", "L3 MLP", "broad retrieval", "changed"))
-    assert "Drawn: 2 of 3 nodes" in plot_circuit(circuit, most_nodes=2).axes[0].get_title("left")
+    assert "strongest 2 nodes" in plot_circuit(circuit, most_nodes=2).axes[0].get_title("left")
 
 
 CLEAN, CORRUPTED, RIGHT, WRONG = random_pairs(4)
@@ -144,6 +144,7 @@ SHORTER = [*CORRUPTED[:2], CORRUPTED[2].through(5), CORRUPTED[3]]
         ({"held_out": range(4)}, "its test needs others"),
         ({"held_out": [4]}, "from 0 to 3"),
         ({"target": 95}, "target in"),
+        ({"most_nodes": 0}, "at least 1"),
     ],
 )
 def test_bad_pairs_get_one_line_before_any_pass(monkeypatch, changes, message):

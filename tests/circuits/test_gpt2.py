@@ -1,4 +1,4 @@
-"""Discovery finds the heads that the literature reports in GPT-2. It needs the download, and a few minutes."""
+"""Discovery finds the heads that the literature reports in GPT-2. It needs the download, and a minute or two."""
 
 import os
 

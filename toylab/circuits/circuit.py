@@ -33,13 +33,13 @@ class Circuit:
         edges: A row for each edge that was `kept`, or tried by itself on the search's pairs, with its `estimate`.
             The 200 strongest are tried, and have a real `effect`.
         trials: The metric of each held-out pair under each trial: the circuit, its controls, and its knock-out.
-        example: The tokens of the first held-out pair, with their spans.
+        example: The tokens of one held-out pair, with their spans.
         possible_nodes: How many nodes lie on any path from a changed token to the logits.
 
     >>> import toylab
-    >>> run = toylab.load_run("reference/counting/thinking")
-    >>> pairs = run.task.contrasts("selection", 6)[-1]
-    >>> circuit = toylab.find_circuit(run.subject, *pairs.columns, spans=pairs.spans, controls=0)
+    >>> run = toylab.load_run("reference/counting/nonthinking")
+    >>> (pairs,) = run.task.contrasts("selection", 4)
+    >>> circuit = toylab.find_circuit(run.subject, *pairs.columns, spans=[], most_nodes=8, controls=0)
     >>> len(circuit.heads) <= len(circuit.nodes) < circuit.possible_nodes
     True
     """

@@ -49,7 +49,8 @@ def plot_circuit(circuit: Circuit, most_nodes: int = MOST_NODES, least_effect: f
     >>> import toylab
     >>> run = toylab.load_run("reference/counting/nonthinking")
     >>> (pairs,) = run.task.contrasts("selection", 4)
-    >>> figure = toylab.plot_circuit(toylab.find_circuit(run.subject, *pairs.columns, spans=[], controls=0))
+    >>> circuit = toylab.find_circuit(run.subject, *pairs.columns, spans=[], most_nodes=8, controls=0)
+    >>> figure = toylab.plot_circuit(circuit)
     """
     if not circuit:
         raise UserError(f"There is no circuit to draw. {circuit.reason}")

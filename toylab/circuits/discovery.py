@@ -19,6 +19,7 @@ from toylab.circuits.pairs import (
     TokenIds,
     Unpatchable,
     partition,
+    places_of,
     require_a_difference,
     span_order,
     spelled,
@@ -30,6 +31,7 @@ from toylab.circuits.trials import circuit_trials, control_trials, node_effects,
 from toylab.subject import Subject
 from toylab.tasks.example import Example
 
+TARGET, MOST_NODES = 0.93, 160
 MOST_STEPS = MOST_CONTROLS = 1000
 STANDARD_ERRORS = 3
 """By so many the clean runs must beat the corrupted ones, or there is no behaviour to explain."""
@@ -45,8 +47,8 @@ def find_circuit(
     *,
     spans: Sequence[str] | None = None,
     held_out: Sequence[int] | None = None,
-    target: float = 0.93,
-    most_nodes: int = 160,
+    target: float = TARGET,
+    most_nodes: int = MOST_NODES,
     steps: int = 5,
     controls: int = 5,
     least_gap: float = 0.5,
@@ -81,10 +83,10 @@ def find_circuit(
 
     >>> import toylab
     >>> run = toylab.load_run("reference/counting/thinking")
-    >>> pairs = run.task.contrasts("selection", 6)[-1]
-    >>> circuit = toylab.find_circuit(run.subject, *pairs.columns, spans=pairs.spans, controls=0)
-    >>> circuit.heads[0] in run.subject.heads
-    True
+    >>> count, next_needle, progress = run.task.contrasts("selection", 8)
+    >>> circuit = toylab.find_circuit(run.subject, *next_needle.columns, spans=next_needle.spans, controls=0)
+    >>> circuit.nodes["role"][0]
+    'targeted retrieval; promotes the answer'
     """
     if not (0 < target <= 1 and 1 <= steps <= MOST_STEPS and 0 <= controls <= MOST_CONTROLS):
         raise Unpatchable(f"Give a target in (0, 1], 1 to {MOST_STEPS} steps, and 0 to {MOST_CONTROLS} controls.")
@@ -96,7 +98,7 @@ def find_circuit(
     seen, unseen = _split(pairs, held_out, rng)
     require_memory(subject, parts, pairs, len(places))
 
-    searched = Recording.of(subject, parts, pairs.only(seen), _only(places, seen))
+    searched = Recording.of(subject, parts, pairs.only(seen), places_of(places, seen))
     with_everything_kept(searched.only(slice(1)))
     if reason := _nothing_to_explain(searched.ends[0] - searched.ends[1], least_gap):
         return Circuit(reason=reason)
@@ -106,7 +108,7 @@ def find_circuit(
         return Circuit(reason=f"The strongest nodes, up to {most_nodes}, do no better than none.")
     del searched
 
-    pairs, places = pairs.only(unseen), _only(places, unseen)
+    pairs, places = pairs.only(unseen), places_of(places, unseen)
     tested = Recording.of(subject, parts, pairs, places)
     require_a_difference(tested.ends[0] - tested.ends[1])
     patcher = EdgePatcher(tested)
@@ -143,10 +145,6 @@ def _split(pairs: Pairs, held_out: Sequence[int] | None, rng: Random) -> tuple[l
     if not seen or not unseen:
         raise Unpatchable("The search needs some pairs, and its test needs others. Give more pairs that differ.")
     return seen, unseen
-
-
-def _only(places: Places, rows: Sequence[int]) -> Places:
-    return {span: [positions[row] for row in rows] for span, positions in places.items()}
 
 
 def _nothing_to_explain(gaps: Float[Tensor, " pair"], least_gap: float) -> str:

@@ -48,7 +48,11 @@ class Layout:
 
 def lay_out(nodes: pd.DataFrame, edges: pd.DataFrame, example: pd.DataFrame) -> Layout:
     """From the rows of a circuit's tables that are to be drawn."""
-    parts = [(name, name.partition("@")[2], (0, EMBEDDING)) for name in edges["sender"].unique() if name.startswith(EMBEDDING)]
+    parts = [
+        (name, name.partition("@")[2], (0, EMBEDDING))
+        for name in edges["sender"].unique()
+        if name.startswith(EMBEDDING)
+    ]
     parts += [(node.node, node.span, (node.layer, node.kind)) for node in nodes.sort_values("head").itertuples()]
     parts += [(LOGITS, LAST, (1 + max(nodes["layer"], default=0), LOGITS))]
     levels = sorted({level for *_, level in parts})

@@ -159,6 +159,10 @@ def partition(examples: Sequence[Example], spans: Sequence[str] | None = None) -
     return {name: places[name] for name in sorted(used, key=lambda name: (name == LAST, _centre(places[name])))}
 
 
+def places_of(places: Places, rows: Sequence[int]) -> Places:
+    return {span: [positions[row] for row in rows] for span, positions in places.items()}
+
+
 def spelled(example: Example, tokens: Sequence[int]) -> list[str]:
     """Tokens as text, or their ids if the example does not know its vocabulary."""
     return example.spell(tokens) if example.spell else [str(token) for token in tokens]

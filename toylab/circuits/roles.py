@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from toylab.circuits.graph import HEAD, Node
-from toylab.circuits.pairs import LAST, Pairs, Places, spelled
+from toylab.circuits.pairs import LAST, Pairs, Places, places_of, spelled
 from toylab.circuits.recording import Recording
 from toylab.methods.attention import Broad, HeadScore, Paired, score_heads
 from toylab.subject import Head, Read
@@ -36,12 +36,14 @@ LEAST_EXCESS = 0.25
 """A role needs this much more attention than a head that attends evenly would pay."""
 LEAST_SPAN_EXCESS = 0.1
 LEAST_DIRECT = 0.05
-MOST_QUERIES = 8
+MOST_PAIRS, MOST_QUERIES = 40, 8
 Row = dict[str, Any]
 
 
 def describe_heads(recording: Recording, pairs: Pairs, places: Places, nodes: Sequence[Node]) -> dict[Node, Row]:
-    """Measured on the clean inputs."""
+    """Measured on the first clean inputs."""
+    first = range(min(len(pairs), MOST_PAIRS))
+    recording, pairs, places = recording.only(slice(MOST_PAIRS)), pairs.only(first), places_of(places, first)
     heads = [node for node in nodes if node.kind == HEAD and node.span in recording.spans]
     retrieval, described = _retrieval(recording, pairs.clean), {}
     for span in dict.fromkeys(node.span for node in heads):

@@ -53,7 +53,7 @@ class StudySettings:
     """The labels that `probes` looks for; `index` numbers the runs of a span. By default, every label that varies."""
     spans: tuple[str, ...] | None = None
     """The spans at which `probes` reads states. By default, `answer_query`."""
-    pairs: Annotated[int, Field(ge=2, le=10_000)] = 40
+    pairs: Annotated[int, Field(ge=2, le=10_000)] = 100
     """How many pairs of each kind `discovery` searches on, and how many others it tests on."""
     path_score: Literal["relative", "difference"] = "relative"
     """Whether path patching divides the change in log-probability by the clean one, as the boxes paper does."""

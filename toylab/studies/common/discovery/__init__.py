@@ -22,10 +22,13 @@ from toylab.studies.study import Context, Part, Row, Study, measured, stack
 from toylab.tasks.pairs import Contrast, contrasts_of
 
 MOST_CONTROLS = 5
-MOST_CHECKPOINTS = 8
-CHECKPOINT_PAIRS = 16
+FEW_PAIRS = 10
+FEWEST_CHECKPOINTS, MOST_CHECKPOINTS = 3, 12
+CHECKPOINT_PAIRS = 20
 ONSET = 0.5
 """A node has started to matter once it has, and keeps, this share of its final effect."""
+LEAST_FOLLOWED = 0.03
+"""A node that ends with a smaller share of the model's difference has no onset: it would be noise."""
 
 
 class Discovery(Study):
@@ -52,7 +55,7 @@ class Discovery(Study):
 
     def check(self, context: Context) -> None:
         context.subject  # noqa: B018  A model that only generates says so, before any pair is made.
-        contrasts_of(context.task, "selection", context.settings.pairs)
+        contrasts_of(context.task, "selection", min(context.settings.pairs, FEW_PAIRS))
 
     def measure(self, context: Context) -> Tables:
         count, parts = context.settings.pairs, defaultdict(list)
@@ -111,7 +114,7 @@ def _discover(context: Context, searched: Contrast, held_out: Contrast) -> Table
     if not circuit:
         context.notes.append(f"No circuit for '{both.name}'. {circuit.reason}")
     tables = {TRIALS: circuit.trials, NODES: circuit.nodes, EDGES: circuit.edges, EXAMPLES: circuit.example}
-    if circuit and not context.brief and len(context.checkpoints) > 1:
+    if circuit and not context.brief and len(context.checkpoints) >= FEWEST_CHECKPOINTS:
         tables[CHECKPOINTS] = _over_checkpoints(context, circuit, held_out)
     return {CONTRASTS: pd.DataFrame([about]), **tables}
 
@@ -164,15 +167,17 @@ def _estimates(tables: Tables, possible: int) -> Iterator[tuple[str, Estimate, R
             {"trial": point.trial, "size": point.nodes},
         )
     if len(history := tables.get(CHECKPOINTS, pd.DataFrame())):
+        final = history.groupby("part")["logits"].last().abs()
         for part, its in history.groupby("part", sort=False):
-            # A node's name means nothing across seeds, and `head` is the key that is never pooled.
-            yield "onset", _exact(_onset(its["step"].tolist(), its["logits"].tolist()), len(its)), {"head": part}
+            if final[part] >= LEAST_FOLLOWED * final["model"]:
+                # A node's name means nothing across seeds, and `head` is the key that is never pooled.
+                yield "onset", _exact(_onset(its["step"].tolist(), its["logits"].tolist()), len(its)), {"head": part}
 
 
 def _onset(steps: Sequence[int], effects: Sequence[float]) -> float:
     final = effects[-1]
     short = [index for index, effect in enumerate(effects) if effect * final < ONSET * final**2]
-    return steps[max(short, default=-1) + 1] if final else math.nan
+    return steps[max(short, default=-1) + 1]
 
 
 def _exact(value: float, n: int) -> Estimate:

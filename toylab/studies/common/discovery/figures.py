@@ -53,7 +53,7 @@ def _one_circuit(results: Results, keys: dict[str, str], group: str) -> Iterator
         f"The circuit for {title}",
         "Columns are spans, and layers rise from the tokens of one held-out pair, whose corrupted tokens are in red. "
         "A node shows its role and the faithfulness lost without it. An edge's width is its real effect, and its "
-        "colour the input that it enters. Heads differ between seeds, so each group's first run is drawn.",
+        "colour the input that it enters. Grey lanes carry outputs past the layers between. Heads differ between seeds, so each group's first run is drawn.",
         EDGES,
         draw(nodes, edges, example, faithfulness, possible),
     )
@@ -67,8 +67,8 @@ def _one_circuit(results: Results, keys: dict[str, str], group: str) -> Iterator
     yield Chart(
         f"discovery_tests_{name}",
         f"Tests of the circuit for {title}",
-        "Left: the strongest edges before pruning, and random nodes with all edges between them, beside the pruned "
-        "circuit and the ceiling. Next: each edge that real patching tried."
+        "Left: the strongest nodes and random ones, each with all edges between them, beside the pruned "
+        "circuit and the ceiling. Next: each edge that real patching tried by itself."
         + " Right: the final circuit in earlier checkpoints, and what it loses there without each of its strongest "
         "nodes, as a share of the same at the last step." * bool(len(history)),
         TRIALS,
