@@ -4,6 +4,7 @@ import functools
 import math
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 from circuits.random_pairs import random_pairs, random_subject
 from planted import broad_counter, last_needle_counter, targeted_counter
@@ -84,6 +85,23 @@ def test_a_part_that_works_against_the_answer_is_kept():
     effects = circuit.nodes.set_index("node")["effect"]
     assert effects[["L3H3@last", "L3H1@last"]].tolist() == pytest.approx([2, -1], abs=0.05)
     assert circuit.heads[0] == Head(3, 3)
+
+
+def test_a_node_whose_loss_is_made_up_for_is_ranked_by_its_edge():
+    nodes = pd.DataFrame({"node": ["plain", "repaired", "untried"], "effect": [0.2, 0.0, -0.1]})
+    edges = pd.DataFrame(
+        {
+            "sender": ["repaired", "repaired", "plain", "untried"],
+            "effect": [0.3, -0.25, 0.9, math.nan],
+            "kept": [True, True, False, True],
+        }
+    )
+    ranked = discovery._by_importance(nodes, edges)
+    assert list(zip(ranked["node"], ranked["importance"], strict=True)) == [
+        ("repaired", 0.3),
+        ("plain", 0.2),
+        ("untried", 0.1),
+    ]
 
 
 def test_faithfulness_comes_from_pairs_that_the_search_did_not_see():

@@ -33,9 +33,9 @@ def results_of(**runs):
 
 
 def at_strength(share):
-    """The broad counter, with its last MLP's output turned down."""
+    """The broad counter, with its logits turned down."""
     subject = broad_counter.__wrapped__().subject
-    subject.backend.model.blocks[2].mlp.down.weight *= share
+    subject.backend.model.final_norm.weight *= share
     return subject
 
 

@@ -17,8 +17,9 @@ from toylab.subject import Head, Subject
 from toylab.tasks.example import Example
 
 NODE_COLUMNS = (
-    *("node", "layer", "kind", "head", "span", "effect", "low", "high", "role", "attends_to", "attention"),
-    *("B_h", "T_h", "previous_token", "duplicate_token", "induction", "own_token", "direct", "copies", "promotes"),
+    *("node", "layer", "kind", "head", "span", "effect", "low", "high", "importance", "role", "attends_to"),
+    *("attention", "B_h", "T_h", "previous_token", "duplicate_token", "induction", "own_token"),
+    *("direct", "copies", "promotes"),
 )
 EDGE_COLUMNS = ("sender", "receiver", "input", "estimate", "effect", "kept")
 
@@ -29,7 +30,8 @@ class Circuit:
 
     Attributes:
         nodes: A row for each head or MLP at a span, the most important first. `effect` is the faithfulness that the
-            circuit loses without it on the held-out pairs. Heads have a `role`, and the scores behind it.
+            circuit loses without it on the held-out pairs. `importance` is the size of that, or of the effect of its
+            strongest edge if that is larger. Heads have a `role`, and the scores behind it.
         edges: A row for each edge that was `kept`, or tried by itself on the search's pairs, with its `estimate`.
             The 200 strongest are tried, and have a real `effect`.
         trials: The metric of each held-out pair under each trial: the circuit, its controls, and its knock-out.
@@ -60,7 +62,7 @@ class Circuit:
     def heads(self) -> list[Head]:
         """The most important first, whether they work for the answer or against it."""
         rows = self.nodes[self.nodes["kind"] == HEAD]
-        weights = rows["effect"].abs().groupby([rows["layer"], rows["head"]]).sum()
+        weights = rows.groupby(["layer", "head"])["importance"].sum()
         return [
             Head(int(layer), int(head)) for layer, head in weights.sort_values(ascending=False, kind="stable").index
         ]
@@ -110,7 +112,7 @@ class Circuit:
             return f"No circuit. {self.reason}"
         low, high = self.interval
         interval = "" if math.isnan(low) else f" [{low:.2f}, {high:.2f}]"
-        table = self.nodes[["node", "effect", "role"]].fillna({"role": ""})
+        table = self.nodes[["node", "effect", "importance", "role"]].fillna({"role": ""})
         return (
             f"A circuit of {len(self.nodes)} of {self.possible_nodes} nodes and {len(self.kept)} edges, with "
             f"faithfulness {self.faithfulness:.2f}{interval} on {self.trials['pair'].nunique()} held-out pairs.\n"

@@ -69,7 +69,7 @@ def draw(
 ) -> Figure:
     """From a circuit's tables, in which nodes and edges come most important first."""
     kept = edges[edges["kept"].astype(bool)]
-    shown = nodes[nodes["effect"].abs() >= least_effect].head(most_nodes)
+    shown = nodes[nodes["importance"] >= least_effect].head(most_nodes)
     drawn = _edges_to_draw(shown, kept, least_effect)
     title = f"Faithfulness {faithfulness:.2f} with {len(nodes)} of {possible_nodes} nodes and {len(kept)} edges"
     if len(shown) < len(nodes) or len(drawn) < len(kept):

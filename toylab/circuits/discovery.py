@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from random import Random
 
+import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
@@ -116,9 +117,10 @@ def find_circuit(
     if controls:
         trials += control_trials(patcher, pairs, pruned.edges, ranked, controls, rng)
     table = trial_table(pairs, tested, trials)
+    edges = _edge_table(pruned, ranked)
     return Circuit(
-        nodes=_node_table(tested, pairs, places, pruned.edges, table),
-        edges=_edge_table(pruned, ranked),
+        nodes=_by_importance(_node_table(tested, pairs, places, pruned.edges, table), edges),
+        edges=edges,
         trials=table.assign(pair=table["pair"].map(dict(enumerate(unseen)))),
         example=_example_table(pairs, places),
         possible_nodes=len({*tested.graph.nodes(), *nodes_of(pruned.edges)}),
@@ -170,8 +172,17 @@ def _node_table(
         | {"effect": effects[str(node)].value, "head": node.head if node.kind == HEAD else None}
         for node in nodes
     ]
-    table = pd.DataFrame(rows, columns=NODE_COLUMNS).astype({"head": "Int64"})
-    return table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
+    return pd.DataFrame(rows, columns=NODE_COLUMNS).astype({"head": "Int64"})
+
+
+def _by_importance(nodes: pd.DataFrame, edges: pd.DataFrame) -> pd.DataFrame:
+    """Later heads may make up for the loss of a node, as for GPT-2's name movers. Its edges still show what it does."""
+    kept = edges[edges["kept"]]
+    strongest = nodes["node"].map(kept["effect"].abs().groupby(kept["sender"]).max())
+    importance = np.fmax(nodes["effect"].abs().astype(float), strongest.astype(float))
+    return nodes.assign(importance=importance).sort_values(
+        "importance", ascending=False, kind="stable", ignore_index=True
+    )
 
 
 def _edge_table(pruned: Pruned, ranked: Mapping[Edge, float]) -> pd.DataFrame:

@@ -31,10 +31,12 @@ PATTERNS = {
     "own_token": "own token",
 }
 """Each score's column, and the role that it stands for."""
-FIRST = "first token"
+FIRST, ALL_NEEDLES = "first token", "all needles"
 LEAST_EXCESS = 0.25
 """A role needs this much more attention than a head that attends evenly would pay."""
 LEAST_SPAN_EXCESS = 0.1
+LEAST_EVENNESS = 2 / 3
+"""Broad retrieval needs a B_h of this share of the head's attention on needles."""
 LEAST_DIRECT = 0.05
 MOST_PAIRS, MOST_QUERIES = 40, 8
 Row = dict[str, Any]
@@ -105,7 +107,7 @@ def _masks(
         "seen": back >= 0,
         FIRST: (back == at[:, :, None]) & (back >= 0),
     }
-    for span, rows in places.items():
+    for span, rows in {**places, ALL_NEEDLES: [example.positions(Span.NEEDLE) for example in examples]}.items():
         inside = torch.zeros_like(tokens, dtype=torch.bool)
         for row, positions in zip(inside, rows, strict=True):
             row[positions] = True
@@ -121,6 +123,8 @@ def _mass(weights: Float[Tensor, "pair query key"], mask: Tensor, seen: Tensor) 
 
 def _looking(scores: dict[str, tuple[float, float]], spans: Sequence[str]) -> Row:
     excess = {name: value - chance for name, (value, chance) in scores.items()}
+    if "B_h" in scores and scores["B_h"][0] < LEAST_EVENNESS * scores[ALL_NEEDLES][0]:
+        excess["B_h"] = 0  # A head that looks at one needle of a few has some B_h too.
     pattern = max((name for name in PATTERNS if name in scores), key=excess.__getitem__)
     # Idle attention often rests on the first token, so it is named only if nothing else stands out.
     span = max((name for name in spans if name != FIRST), key=excess.__getitem__)

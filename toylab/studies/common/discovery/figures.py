@@ -53,7 +53,8 @@ def _one_circuit(results: Results, keys: dict[str, str], group: str) -> Iterator
         f"The circuit for {title}",
         "Columns are spans, and layers rise from the tokens of one held-out pair, whose corrupted tokens are in red. "
         "A node shows its role and the faithfulness lost without it. An edge's width is its real effect, and its "
-        "colour the input that it enters. Grey lanes carry outputs past the layers between. Heads differ between seeds, so each group's first run is drawn.",
+        "colour the input that it enters. Grey lanes carry outputs past the layers between. Heads differ "
+        "between seeds, so each group's first run is drawn.",
         EDGES,
         draw(nodes, edges, example, faithfulness, possible),
     )
@@ -111,7 +112,7 @@ def _readable_nodes(nodes: pd.DataFrame) -> pd.DataFrame:
     shown = nodes[["node", "role", "attends_to", "promotes"]].astype(object).fillna("").reset_index(drop=True)
     ends = nodes[["effect", "low", "high"]].to_numpy(float)
     shown.insert(1, "effect [95% interval]", [charts.interval_text(*row) for row in ends])
-    for score in ("attention", *SCORES):
+    for score in ("importance", "attention", *SCORES):
         if nodes[score].notna().any():
             shown[score] = ["" if pd.isna(value) else f"{value:z.2f}" for value in nodes[score]]
     return shown.rename(columns=charts.words)
