@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support import random_model, small_data, task_of
 
-from toylab.methods.attention import Broad, Paired, attention_rows, score_heads
+from toylab.methods.attention import Broad, Paired, attention_rows, favours, score_heads
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
 from toylab.tasks.example import Example
@@ -27,3 +27,8 @@ def test_spans_of_several_tokens():
     np.testing.assert_allclose(scores["paired"].values, expected, atol=1e-5)
     np.testing.assert_allclose(scores["paired"].chance, (3 / 17 + 2 / 22) / 2)
     assert np.isnan(scores["none"].values).all()
+
+
+def test_a_favourite_target_counts_and_a_tie_shares_the_credit():
+    sharp, even, stuck = np.eye(4), np.full((4, 4), 0.25), np.eye(4)[[0, 0, 0, 0]]
+    assert favours(np.stack([sharp, even, stuck], axis=1), [0, 1, 2, 3]).tolist() == [1, 0.25, 0.25]

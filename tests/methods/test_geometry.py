@@ -6,7 +6,7 @@ from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from toylab.methods.geometry import principal_components, relative_noise
+from toylab.methods.geometry import adjacent_noise, noise_ratios, principal_components, relative_noise
 from toylab.methods.intervals import NO_DATA
 from toylab.methods.probes import States
 
@@ -107,3 +107,19 @@ def test_one_group_gives_no_interval():
     estimate = relative_noise(fit, held_out)[1]
     assert estimate.value == pytest.approx(equation_1(fit, held_out, 1))
     assert np.isnan([estimate.low, estimate.high]).all()
+
+
+def test_the_noise_ratio_and_its_parts_follow_their_formulas():
+    def states(seed):
+        labels = np.tile(np.arange(1, 7), 300)
+        means, spreads = np.array([0, 8, 16, 20, 22, 24]), np.array([1, 1, 1, 1.5, 1.5, 1.5])
+        features = np.random.default_rng(seed).normal(means[labels - 1], spreads[labels - 1])[:, None]
+        return States(features, labels, np.repeat(np.arange(30), 60))
+
+    fit, held_out = states(0), states(1)
+    ratios = noise_ratios(list(adjacent_noise(fit, held_out).values()))
+    eta = {label: equation_1(fit, held_out, label) for label in range(1, 6)}
+    assert ratios["noise"].value == pytest.approx(np.hypot(eta[4], eta[5]) / np.hypot(eta[1], eta[2]))
+    truth = {"noise": 6, "separation": 0.25, "spread": 1.5, "closing over spreading": 4 / 1.5}
+    for part, true in truth.items():
+        assert ratios[part].low < true < ratios[part].high < 1.2 * true

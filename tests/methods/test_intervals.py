@@ -7,10 +7,13 @@ from sklearn.metrics import balanced_accuracy_score, r2_score
 
 from toylab.methods.intervals import (
     NO_DATA,
+    Estimate,
     balanced_accuracy,
     balanced_accuracy_gain,
     bootstrap_mean,
     difference,
+    greatest,
+    least,
     proportion,
     r_squared,
     r_squared_gain,
@@ -210,3 +213,9 @@ def test_bad_input_is_refused():
         proportion([50, 100], [0, 1])
     with pytest.raises(ValueError, match="one length"):
         r_squared([1, 2], [[1], [2]], [0, 1])
+
+
+def test_the_least_and_the_greatest_are_bounded_by_every_interval():
+    sure, unsure = Estimate(0.6, 0.55, 0.65, 10), Estimate(0.7, 0.4, 0.9, 5)
+    assert least([sure, unsure]) == Estimate(0.6, 0.4, 0.65, 15)
+    assert greatest([sure, unsure]) == Estimate(0.7, 0.55, 0.9, 15)

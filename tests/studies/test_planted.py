@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from planted import TASK, broad_counter, found, targeted_counter
+from planted import TASK, Circuit, broad_counter, found, targeted_counter
 from support import STUDIES
 
+from toylab.studies.common.heads import head_scores, rank_heads, retrieval_ranking
 from toylab.studies.counting.transplant import counter
 from toylab.studies.results import matching
-from toylab.subject import Read
+from toylab.subject import Head, Read
 
 
 @pytest.mark.parametrize("model", [broad_counter, targeted_counter])
@@ -35,6 +36,36 @@ def test_trace_scores_find_their_head_and_no_other(score, head):
     scores = found(targeted_counter, "heads").rows("score", score=score).set_index("head")["value"]
     assert scores[head] > 0.99
     assert scores.drop(head).max() < 0.05
+
+
+def test_a_head_that_attends_to_all_needles_alike_has_no_excess_and_picks_by_chance():
+    heads, counts = found(targeted_counter, "heads", diffuse=True), np.array(TASK.counts)
+    assert heads.rows("top_score", score="T_h")["detail"].item() == "L3H3"
+    assert heads.value("top_score", score="T_h") == pytest.approx(np.mean(1 / counts), abs=0.01)
+    assert heads.value("excess", score="T_h") == pytest.approx(0, abs=0.01)
+    assert heads.value("picks") == pytest.approx(4 / (2 + 3 + 4 + 5), abs=0.05)
+    assert found(targeted_counter, "heads").rows("picks_by_count")["value"].tolist() == [1] * 4
+
+
+def test_an_even_head_of_the_first_layer_does_not_outrank_one_that_singles_out_the_needles():
+    """Needles fill much of this passage, so an even head has the higher B_h."""
+    circuit = Circuit()
+    circuit.head(3, 2, [({"one": 1}, {"<BOS>": 24, **dict.fromkeys("abc", 20)})], [])
+    context = circuit.context("nonthinking")
+    scores = head_scores(context.subject, context.examples("selection"))
+    assert rank_heads(scores, "B_h")[0] == Head(1, 1)
+    assert retrieval_ranking(scores, "B_h")[0] == Head(3, 2)
+    even = matching(scores, {"layer": 1, "head": 1})
+    np.testing.assert_allclose(even["control"], even["value"], atol=1e-6)
+
+
+def test_profiles_and_coverage_are_even_for_the_broad_head_and_diagonal_for_the_targeted():
+    broad, targeted = found(broad_counter, "heads"), found(targeted_counter, "heads")
+    assert broad.rows("coverage_by_count")["value"].tolist() == pytest.approx([1] * 4, abs=1e-3)
+    even = matching(broad.tables["heads_profile.csv"], {"head": "L2H2"})
+    assert even["share"].tolist() == pytest.approx([0.2] * 5, abs=0.01)
+    diagonal = matching(targeted.tables["heads_profile.csv"], {"score": "T_h"})
+    np.testing.assert_allclose(diagonal.pivot_table("share", "query", "needle"), np.eye(5), atol=1e-3)
 
 
 def test_probes_read_the_linear_counter_and_beat_their_baselines():
@@ -90,6 +121,12 @@ def test_ablating_the_targeted_head_and_the_successor_head():
     assert ablation.value("successor", role="selected", outcome="exact_trace") == 1
 
 
+def test_the_bank_holds_no_head_that_does_not_retrieve():
+    ablation = found(targeted_counter, "ablation")
+    assert ablation.tables["ablation.csv"]["k"].max() == 8
+    assert set(ablation.rows("bank_effect")["detail"]) == {"L3H3"}
+
+
 def test_nothing_repairs_the_planted_head():
     ablation = found(broad_counter, "ablation")
     assert ablation.value("repair", k=1, part="lost") > 0.7
@@ -141,6 +178,8 @@ def test_sources_are_the_planted_ones():
         index=["assay", "source", "input"], columns="role", values="tokens_blocked"
     )
     assert (sizes["control"].dropna() == sizes["blocked"].dropna().clip(upper=9)).mean() > 0.95
+    at_answer = matching(sources.tables["sources.csv"], {"assay": "answer", "role": "blocked", "count": 3})
+    assert at_answer.groupby("source")["tokens_blocked"].max()[["whole trace", "trace and tags"]].tolist() == [6, 8]
     assert halfway.loc[halfway["count"] <= 3, "correct"].all()
     # With no needle in sight, the broad counter always says 1.
     assert found(broad_counter, "sources").value("effect", source="prompt needles") == pytest.approx(0.8)
@@ -154,6 +193,22 @@ def test_a_counter_transplant_moves_the_trace_and_its_controls_do_not(pairs):
     assert follows.loc[["self", "clean"], "value"].tolist() == [0, 0]
     assert follows.loc["orthogonal", "value"] < 0.1
     assert transplant.value("counter_effect", pairs=pairs, horizon=1, condition="self") == 1
+
+
+def test_forward_and_backward_transplants_are_told_apart():
+    transplant = found(targeted_counter, "transplant")
+    assert transplant.rows("counter_effect_by_direction", condition="self")["value"].tolist() == [1, 1]
+    assert set(transplant.tables["transplant_counter.csv"].query("direction == 'forward'").eval("d - k")) == {1}
+    # The planted model counts its separators anew at each step, so it follows the source once.
+    steps = transplant.rows("keeps_following").pivot(index="direction", columns="step", values="value")
+    assert steps[[1, 2]].to_numpy().tolist() == [[1, 0], [1, 0]]
+
+
+def test_distant_answers_are_carried_from_the_planted_layer_on():
+    transplant = found(broad_counter, "transplant")
+    assert transplant.rows("match_apart", apart=3, scope="state")["value"].tolist() == [0, 1, 1]
+    assert transplant.rows("match_apart", apart=3, scope="from the layer on")["value"].tolist() == [1, 1, 1]
+    assert set(transplant.tables["transplant_apart.csv"].eval("abs(source_count - count)")) == {3}
 
 
 def test_an_answer_transplant_works_from_the_planted_layer_on():

@@ -83,8 +83,8 @@ class Ablation(Study):
                 "The largest bank with controls of its own",
                 charts.readable(banks, ["group", "assay", "method", "bank"], self.measures),
                 "ablation_summary.csv",
-                "The bank is the most top heads that all show some retrieval, and for which each layer still has as many "
-                "others to be their controls. "
+                "The bank is the most top heads that all show some retrieval, and for which each layer still has as "
+                "many others to be their controls. "
                 "Zeroing also moves the stream off its usual values, so an effect that is gone under mean ablation "
                 "need not be the heads' own.",
             )
