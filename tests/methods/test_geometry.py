@@ -6,7 +6,13 @@ from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from toylab.methods.geometry import adjacent_noise, noise_ratios, principal_components, relative_noise
+from toylab.methods.geometry import (
+    adjacent_noise,
+    along_class_means,
+    noise_ratios,
+    principal_components,
+    relative_noise,
+)
 from toylab.methods.intervals import NO_DATA
 from toylab.methods.probes import States
 
@@ -123,3 +129,14 @@ def test_the_noise_ratio_and_its_parts_follow_their_formulas():
     truth = {"noise": 6, "separation": 0.25, "spread": 1.5, "closing over spreading": 4 / 1.5}
     for part, true in truth.items():
         assert ratios[part].low < true < ratios[part].high < 1.2 * true
+
+
+def test_the_plane_of_the_means_shows_labels_that_other_variation_hides():
+    def with_tokens(states):
+        tokens = np.random.default_rng(0).normal(size=(len(states.labels), 3)).repeat(5, axis=1)
+        return replace(states, features=np.hstack([states.features, tokens]))
+
+    fit, held_out = with_tokens(number_line(0, repeats=10)), with_tokens(number_line(1, repeats=10))
+    shown = along_class_means(fit, held_out.features), principal_components(fit.features, held_out.features)[0]
+    of_means, of_states = (abs(np.corrcoef(plane[:, 0], held_out.labels)[0, 1]) for plane in shown)
+    assert of_means > 0.8 and of_states < 0.3

@@ -52,7 +52,9 @@ def letter_reader(mode):
     circuit.previous_token(1, 1, [({"a": 1, "b": 1}, {"after": 1})])
     queries = [sink, ({"<Sep>": 1, "after": -1}, first), ({"after": 1}, second)]
     circuit.head(2, 1, queries, [({letter: 1}, {f"say {letter}": 50}) for letter in "abcd"])
-    circuit.head(2, 2, [sink, ({"<Ans>": 1}, second)], [({letter: 1}, {f"say {letter.upper()}": 50}) for letter in "cd"])
+    circuit.head(
+        2, 2, [sink, ({"<Ans>": 1}, second)], [({letter: 1}, {f"say {letter.upper()}": 50}) for letter in "cd"]
+    )
     following = {"<Think>": "<Sep>", "a": "<Sep>", "b": "<Sep>", "c": "</Think>", "d": "</Think>", "</Think>": "<Ans>"}
     following |= {"<Sep>": "0", "<Ans>": "0", "C": "!", "D": "!", "!": "<EOS>", "0": "<EOS>"}
     for token, then in following.items():
@@ -107,7 +109,9 @@ def on_boxes(mode):
     settings = BoxesSettings(boxes=3, objects=10, max_objects=2, operations=2, worlds=12, examples=8, trials=2)
     task = StoredBoxesTask(BoxesData(settings, mode, torch.device("cpu")).record(), settings, mode)
     subject = Subject(ToyBackend(random_model(task.vocabulary, layers=2, heads=2)))
-    return Context(subject, task, StudySettings(controls=1, heads=1), checkpoints=dict.fromkeys([0, 1], lambda: subject))
+    return Context(
+        subject, task, StudySettings(controls=1, heads=1), checkpoints=dict.fromkeys([0, 1], lambda: subject)
+    )
 
 
 def test_a_head_score_on_boxes_is_the_mass_on_each_steps_phrase():
@@ -130,6 +134,8 @@ def test_a_common_study_runs_on_boxes_and_cites_no_paper(name, mode):
     assert [note for note in gold.notes if "not measured" in note and "Self-repair" not in note] == []
     if mode == "thinking":
         by_name = {name: table.assign(run="run") for name, table in tables.items()}
-        results = Results([RunLabel("run", mode, 0)], estimates.assign(run="run"), lambda n: by_name.get(n, estimates[:0]))
+        results = Results(
+            [RunLabel("run", mode, 0)], estimates.assign(run="run"), lambda n: by_name.get(n, estimates[:0])
+        )
         charts = [block for block in study.show(results) if isinstance(block, Chart)]
         assert charts and not any("paper" in chart.title for chart in charts)

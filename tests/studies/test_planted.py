@@ -204,6 +204,11 @@ def test_forward_and_backward_transplants_are_told_apart():
     assert steps[[1, 2]].to_numpy().tolist() == [[1, 0], [1, 0]]
 
 
+def test_the_logits_shift_to_the_source_before_the_counter_is_read():
+    first, second = found(targeted_counter, "transplant").rows("logit_shift", pairs="all pairs")["value"]
+    assert first > 10 > abs(second)
+
+
 def test_distant_answers_are_carried_from_the_planted_layer_on():
     transplant = found(broad_counter, "transplant")
     assert transplant.rows("match_apart", apart=3, scope="state")["value"].tolist() == [0, 1, 1]

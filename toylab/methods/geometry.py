@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from toylab.methods.intervals import FEWEST_GROUPS, NO_DATA, Estimate, percentile_estimate, resampling_counts
-from toylab.methods.probes import Projection, States
+from toylab.methods.probes import ROUNDING, Projection, States
 
 NOISE_DRAWS = 1_000
 
@@ -28,6 +28,17 @@ def principal_components(
     rank = len(projection.variances)
     coordinates = np.pad(projection.coordinates(features), [(0, 0), (0, components - rank)])
     return coordinates, float(projection.variances.sum() / projection.total_variance) if rank else math.nan
+
+
+def along_class_means(fit: States, features: Float[np.ndarray, "m d"]) -> Float[np.ndarray, "m 2"]:
+    """The coordinates of `features` in the plane in which the class means of `fit`, standardised, differ most."""
+    if not len(fit.labels) or not np.isfinite(fit.features).all():
+        return np.full((len(features), 2), np.nan)
+    centre, spread = fit.features.mean(axis=0, dtype=float), fit.features.std(axis=0, dtype=float)
+    scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > ROUNDING * np.hypot(centre, spread))
+    means = np.array([fit.features[fit.labels == label].mean(axis=0, dtype=float) for label in np.unique(fit.labels)])
+    coordinates = Projection.fit(means * scale, 2, standardise=False).coordinates(features * scale)
+    return np.pad(coordinates, [(0, 0), (0, 2 - coordinates.shape[1])])
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A paper's finding as rules on a study's measures, and the verdict that one seed's intervals allow."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
@@ -194,13 +194,3 @@ def _combined(rules: list[Finding], rivals: list[Finding], needs: list[Finding])
 def _remark(role: str, part: Claim | Rule, finding: Finding) -> str:
     detail = finding.remark if math.isnan(finding.estimate.value) else f"at {finding.estimate.value:.3g}"
     return f"{role}: “{part.text}” ({finding.verdict}, {detail})"
-
-
-def judge(claims: Sequence[Claim], results: Results) -> Iterator[dict[str, Any]]:
-    """One study's claims on their own."""
-    from types import SimpleNamespace
-
-    from toylab.studies.verdicts import judge_studies
-
-    study: Any = SimpleNamespace(name="", claims=claims, measures={})
-    yield from judge_studies([study], {"": results}, results.runs).summary.to_dict("records")

@@ -20,6 +20,8 @@ from toylab.tasks.spans import Span
 from toylab.tasks.task import SPLITS, Task
 
 AT_CHANCE = "the clean run is no better than chance"
+MOST_INVALID = 0.1
+"""Beyond this share of invalid outputs, an intervention has broken the format, and says little about the mechanism."""
 RATES = {
     "accuracy": "the share of right outputs",
     "wrong": "the share of well-formed but wrong outputs",

@@ -90,6 +90,12 @@ def matching(rows: pd.DataFrame, keys: Mapping[str, Any]) -> pd.DataFrame:
     return rows
 
 
+def without_copy(rows: pd.DataFrame, series: str, copy: str, of: str) -> pd.DataFrame:
+    """Leaves out a series that has the very values of another, and would hide it in a figure."""
+    first, second = (rows.loc[rows[series] == name, "value"].round(6).tolist() for name in (copy, of))
+    return rows[rows[series] != copy] if first == second else rows
+
+
 def as_estimate(rows: pd.DataFrame) -> Estimate:
     """The estimate in a selection of at most one row."""
     if rows.empty:

@@ -88,28 +88,30 @@ class Sources(Study):
             wording.percent(results.select("accuracy", **keys, source=source, role="blocked"))
             for source in (NEEDLES, TRACE, TAGGED)
         )
+        invalid = results.select("invalid", **keys, source=TAGGED, role="blocked")
+        broken = f" The format then breaks: {wording.percent(invalid)} of outputs are invalid."
         yield (
             f"After the trace, the answer is right in {wording.percent(clean)} of cases: in {needles} with the "
             f"prompt's needles blocked, in {items} with the trace blocked, and in {tagged} with its tags blocked too."
+            + broken
+            * (invalid["value"].item() >= outcomes.MOST_INVALID)
         )
 
     def show(self, results: Results) -> Iterator[Block]:
-        rows = results.select("accuracy")
-        groups, assays = rows["group"].unique(), sorted(rows["assay"].unique(), reverse=True)
-        figure, panels = charts.grid(len(groups), len(assays), height=2.5)
-        for group, row in zip(groups, panels, strict=True):
-            for assay, axes in zip(assays, row, strict=True):
-                if (own := results.select("accuracy", group=group, assay=assay)).empty:
-                    axes.set_axis_off()
-                    continue
-                charts.bars(axes, own, "source", "role")
-                charts.label(axes, f"{group}: {assay} (n = {own['n'].max():.0f})", "source", f"{assay} accuracy")
+        invalid = results.select("invalid", role="blocked").assign(role="invalid when blocked")
+        rows = pd.concat([results.select("accuracy"), invalid])
+        parts = list(rows.groupby(["group", "assay"], sort=False))
+        figure, panels = charts.wrapped_grid(len(parts), height=2.7)
+        for ((group, assay), own), axes in zip(parts, panels, strict=True):
+            charts.bars(axes, own, "source", "role")
+            charts.label(axes, f"{group}: {assay} (n = {own['n'].max():.0f})", "source", "accuracy, or share invalid")
         yield Chart(
             "sources",
             self.cited("sources", "Blocking a source"),
             "A source's states are zeroed in every layer, and its control is as many background tokens. A "
-            "blocked bar below its control means that the source is read. The next needle is asked halfway "
-            "through the trace, and the answer after it. The tags are the tokens that open and close the trace.",
+            "blocked bar below its control means that the source is read, unless the outputs have only turned "
+            "invalid. The next needle is asked halfway through the trace, and the answer after it. The tags are the "
+            "tokens that open and close the trace.",
             "sources_summary.csv",
             figure,
         )

@@ -11,6 +11,7 @@ from toylab.report import Block, Chart
 from toylab.studies import charts
 from toylab.studies.common.dynamics import Dynamics, other_studies
 from toylab.studies.common.heads import SCORES
+from toylab.studies.common.heads.figures import score_panels
 from toylab.studies.counting.claims.training import DYNAMICS
 from toylab.studies.counting.geometry import counted_span, labelled_tokens, position_only
 from toylab.studies.counting.geometry.figures import TARGETS
@@ -113,18 +114,12 @@ def _lag(of: str, later: range | None, earlier: range | None) -> Row:
 
 
 def _every_head(results: Results) -> Chart:
-    runs = results.first_runs()
-    scores = [score for score in SCORES if len(results.per_run("score", score=score))]
-    figure, panels = charts.grid(len(runs), len(scores))
-    for run, row in zip(runs, panels, strict=True):
-        for score, axes in zip(scores, row, strict=True):
-            if len(rows := results.per_run("score", run=run.name, score=score)):
-                cells = rows.astype({"step": int}).pivot_table("value", "head", "step", sort=False)
-                chance = results.per_run("chance", score=score)["value"].mean()
-                charts.heatmap(axes, cells, quantity=score, chance=chance)
-                charts.label(axes, f"{score}, {run.name}", "checkpoint (step)")
-            else:
-                axes.set_axis_off()
+    figure, panels = score_panels(results, height=2.9)
+    for score, run, axes in panels:
+        rows = results.per_run("score", run=run.name, score=score)
+        cells = rows.astype({"step": int}).pivot_table("value", "head", "step", sort=False)
+        charts.heatmap(axes, cells, quantity=score, chance=results.per_run("chance", score=score)["value"].mean())
+        charts.label(axes, f"{run.group}: {score}", "checkpoint (step)")
     return Chart(
         "dynamics_every_head",
         "Every head during training (the paper's Figures 41A to 41D)",

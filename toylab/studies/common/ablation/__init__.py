@@ -9,13 +9,12 @@ from toylab.methods.intervals import NO_DATA, bootstrap_mean, proportion
 from toylab.report import Block, Chart, Note, Table
 from toylab.studies import charts, outcomes, wording
 from toylab.studies.common.ablation.assays import HeadAblations
+from toylab.studies.outcomes import MOST_INVALID
 from toylab.studies.results import Results, Tables, matching
 from toylab.studies.study import Context, Row, Study, measured, stack
 from toylab.tasks.spans import Span
 
 METHODS = ("zero", "mean")
-MOST_INVALID = 0.1
-"""Beyond this share of invalid outputs, an ablation has broken the format, and says little about the mechanism."""
 
 
 class Ablation(Study):
@@ -77,7 +76,8 @@ class Ablation(Study):
     def show(self, results: Results) -> Iterator[Block]:
         if groups := results.groups_with("accuracy"):
             yield _dose_chart(results, groups, self.cited("ablation", "Removing the top heads"))
-            banks = pd.concat(map(results.select, ("bank_effect", "bank_final_effect", "bank_invalid")))
+            shown = ("bank_effect", "bank_wrong_effect", "bank_final_effect", "bank_invalid")
+            banks = pd.concat(map(results.select, shown))
             banks = banks.sort_values("group", kind="stable").rename(columns={"detail": "bank"})
             yield Table(
                 "The largest bank with controls of its own",

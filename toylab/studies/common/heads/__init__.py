@@ -140,7 +140,7 @@ class Heads(Study):
                 "heads_profile",
                 self.cited("heads_profile", "Attention profiles"),
                 "Each needle's share of the attention that a head pays to the needles, averaged over the inputs with "
-                "the most. An even row is broad retrieval, and a diagonal is targeted retrieval.",
+                "the most. A flat line is broad retrieval, and a diagonal is targeted retrieval.",
                 "heads_profile.csv",
                 figures.attention_profiles(results),
             )

@@ -1,12 +1,17 @@
 """The heads study's figures."""
 
+import math
+from itertools import product
+
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from toylab.studies import charts
 from toylab.studies.common.heads.scores import SCORES, rows_of
-from toylab.studies.results import Results, matching
+from toylab.studies.results import Results, RunLabel, matching
+
+SHARE = "share of attention to needles"
 
 
 def plot_heads(scores: pd.DataFrame, score: str) -> Figure:
@@ -30,16 +35,29 @@ def plot_heads(scores: pd.DataFrame, score: str) -> Figure:
     return figure
 
 
+def score_panels(results: Results, height: float) -> tuple[Figure, list[tuple[str, RunLabel, Axes]]]:
+    """A panel for each score of each group's first run, laid out so that one score's panels can share a colour bar."""
+    runs = results.first_runs()
+    scores = [score for score in SCORES if len(results.per_run("score", score=score))]
+    places = list(product(scores, runs))
+    drawn = [(score, run) for score, run in places if len(results.per_run("score", score=score, run=run.name))]
+    if len(drawn) <= 4:
+        figure, panels = charts.wrapped_grid(len(drawn), height)
+        return figure, [(*place, axes) for place, axes in zip(drawn, panels, strict=True)]
+    figure, grid = charts.grid(len(runs), len(scores), height)
+    at = dict(zip(places, grid.T.flat, strict=True))
+    for place in at.keys() - drawn:
+        at[place].set_axis_off()
+    return figure, [(*place, at[place]) for place in drawn]
+
+
 def head_maps(results: Results) -> Figure:
-    scores, runs = results.table("heads.csv"), results.first_runs()
-    names = [score for score in SCORES if score in scores["score"].unique()]
-    figure, panels = charts.grid(len(runs), len(names), height=2.3)
-    for run, row in zip(runs, panels, strict=True):
-        for score, axes in zip(names, row, strict=True):
-            if len(rows := matching(scores, {"run": run.name, "score": score})):
-                _head_map(axes, rows, score, f"{score}, {run.name}", rows_of(scores, score)["chance"].mean())
-            else:
-                axes.set_axis_off()
+    scores = results.table("heads.csv")
+    figure, panels = score_panels(results, height=2.3)
+    for score, run, axes in panels:
+        rows = matching(scores, {"run": run.name, "score": score})
+        title = f"{run.group}: {score} (n = {results.per_run('score', run=run.name, score=score)['n'].max():.0f})"
+        _head_map(axes, rows, score, title, rows_of(scores, score)["chance"].mean())
     return figure
 
 
@@ -64,17 +82,18 @@ def attention_profiles(results: Results) -> Figure:
     """For each group's first run, its top head by T_h at each query if it has a trace, or else its top heads by B_h."""
     table = results.table("heads_profile.csv")
     runs = [run for run in results.first_runs() if run.name in table["run"].unique()]
-    figure, panels = charts.grid(-(-len(runs) // 3), min(len(runs), 3), height=3)
-    for axes in panels.flat[len(runs) :]:
-        axes.set_axis_off()
-    for run, axes in zip(runs, panels.flat, strict=False):
+    figure, panels = charts.wrapped_grid(len(runs), height=3)
+    for run, axes in zip(runs, panels, strict=True):
         rows = matching(table, {"run": run.name})
+        even, n = 1 / rows["needle"].max(), f"(n = {rows['n'].max()})"
         if len(targeted := matching(rows, {"score": "T_h"})):
-            cells, title, y = targeted.pivot_table("share", "query", "needle"), targeted["head"].iloc[0], "item"
+            charts.heatmap(axes, targeted.pivot_table("share", "query", "needle"), top=1, quantity=SHARE, chance=even)
+            charts.label(axes, f"{run.group}: {targeted['head'].iloc[0]} in the trace {n}", "needle", "item")
         else:
-            cells, title, y = rows.pivot_table("share", "head", "needle", sort=False), "at the answer query", "head"
-        charts.heatmap(axes, cells, top=1, quantity="share of attention to needles", chance=1 / table["needle"].max())
-        charts.label(axes, f"{run.name}, {title} (n = {rows['n'].max()})", "needle", y)
+            shares = rows.assign(value=rows["share"], low=math.nan, high=math.nan)
+            charts.lines(axes, shares, "needle", "head", share=False, chance=even)
+            axes.set_ylim(0, max(3 * even, 1.1 * rows["share"].max()))
+            charts.label(axes, f"{run.group}: at the answer query {n}", "needle", SHARE)
     return figure
 
 

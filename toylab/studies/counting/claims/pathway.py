@@ -1,10 +1,10 @@
 """Form, retrieve and consolidate: how a count is made with no trace."""
 
 from toylab.studies.claims import Claim, Rule
-from toylab.studies.common.ablation import MOST_INVALID
 from toylab.studies.counting.claims.modes import nonthinking
 from toylab.studies.counting.claims.states import NEEDLES_HOLD_INDEX
 from toylab.studies.counting.pathway.steering import POSITIVE_CONTROL
+from toylab.studies.outcomes import MOST_INVALID
 
 LEAST_ERROR = 0.05
 """The paper takes a smaller change of |E - N| / N for none."""

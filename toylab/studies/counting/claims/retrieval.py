@@ -5,10 +5,11 @@ from functools import partial
 
 from toylab.studies import wording
 from toylab.studies.claims import Claim, Quantity, Rule
-from toylab.studies.common.ablation import METHODS, MOST_INVALID
+from toylab.studies.common.ablation import METHODS
 from toylab.studies.common.heads.scores import LEAST_EXCESS
 from toylab.studies.common.sources import NEEDLES, TAGGED, TRACE
 from toylab.studies.counting.claims.modes import nonthinking, thinking
+from toylab.studies.outcomes import MOST_INVALID
 from toylab.studies.results import Results
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from toylab.errors import NotMeasurable
 from toylab.methods import intervals, probes
-from toylab.methods.geometry import adjacent_noise, noise_ratios, principal_components
+from toylab.methods.geometry import adjacent_noise, along_class_means, noise_ratios, principal_components
 from toylab.methods.intervals import Estimate
 from toylab.methods.patching import read_layers
 from toylab.methods.probes import Probe, States
@@ -99,6 +99,8 @@ def _layout(fit: Sample, held_out: Sample, layer: int) -> Tables:
     """One layer's principal components, and the noise between its adjacent labels."""
     coordinates, explained = principal_components(fit.layers[layer].features, held_out.layers[layer].features)
     components = dict(zip(("pc1", "pc2", "pc3"), coordinates.T, strict=True))
+    plane = along_class_means(fit.layers[layer], held_out.layers[layer].features)
+    components |= {"means_pc1": plane[:, 0], "means_pc2": plane[:, 1]}
     pairs = adjacent_noise(fit.layers[layer], held_out.layers[layer])
     ratios = noise_ratios(list(pairs.values()))
     return {

@@ -11,6 +11,7 @@ from toylab.studies.results import ESTIMATE, Results, matching
 BASELINE_WORDS = {"shuffled": "shuffled labels", "position_only": "position alone", "untrained": "the untrained model"}
 BASELINES = tuple(BASELINE_WORDS)
 TARGETS = ("running index", "final count")
+COMPONENTS = ("PC1 of the class means", "PC2 of the class means")
 
 
 def probe_verdicts(results: Results) -> pd.DataFrame:
@@ -94,13 +95,14 @@ def _components(results: Results, title: str) -> Chart:
             keys = {"run": run.name, "target": target}
             layer = matching(selection, keys | {"chosen": True})["layer"].item()
             states = matching(points, keys | {"layer": layer})
-            charts.classes(axes, states, "pc1", "pc2")
-            charts.label(axes, f"{run.name}: {target} in L{layer} (n = {len(states)})")
+            charts.classes(axes, states, "means_pc1", "means_pc2")
+            charts.label(axes, f"{run.group}: {target}, L{layer} (n = {len(states)})", *COMPONENTS)
     return Chart(
         "geometry_pca",
         title,
-        "Evaluation states of each group's first run, on the first two principal components of the selection "
-        "states. Colour is the label, and the numbered class means are joined in order. The table also has the third.",
+        "Evaluation states of each group's first run, on the first two principal components of the selection split's "
+        "class means. Colour is the label, and the numbered means are joined in order. The table also has the "
+        "components of the states themselves, which the tokens' identity can dominate.",
         "geometry_pca.csv",
         figure,
     )

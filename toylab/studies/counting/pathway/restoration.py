@@ -10,7 +10,7 @@ from toylab.methods.patching import read_layers
 from toylab.report import Block, Chart
 from toylab.studies import charts
 from toylab.studies.counting.pathway.common import PathwayStudy, corrupted, expected_counts, in_parts
-from toylab.studies.results import Results, Tables
+from toylab.studies.results import Results, Tables, without_copy
 from toylab.studies.study import Context, Row, measured, stack
 from toylab.subject import Replace
 from toylab.tasks.example import Example
@@ -61,16 +61,17 @@ class Restoration(PathwayStudy):
         groups = results.groups_with("effect")
         figure, panels = charts.grid(len(groups), 2, width_ratios=[2, 1])
         for group, (effects, errors) in zip(groups, panels, strict=True):
-            charts.lines(effects, results.select("effect", group=group), "layer", "patch", share=False)
-            charts.label(effects, group, "layer", "error removed (reversed: added)")
+            rows = without_copy(results.select("effect", group=group), "patch", "needle ends", of="needles")
+            charts.lines(effects, rows, "layer", "patch", share=False)
+            charts.label(effects, group, "layer", "error removed, or added")
             charts.bars(errors, results.select("error", group=group), "patch", share=False)
             charts.label(errors, "unpatched", "prompt", "error, |E - N| / N")
         yield Chart(
             "restoration",
             "Needle span patching (the paper's Figure 3B)",
-            "How much error goes when clean states enter the corrupted prompt, or comes when it is reversed. Needle "
-            "ends and ordinary text are the controls. If the bars on the right are alike, the model was not "
-            "counting, and there is nothing to restore.",
+            "How much error goes when clean states enter the corrupted prompt, or comes when it is reversed. The "
+            "controls are ordinary text, and the needles' ends if a needle has several tokens. If the bars on the "
+            "right are alike, the model was not counting, and there is nothing to restore.",
             "restoration_summary.csv",
             figure,
         )

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
-from toylab.methods.intervals import NO_DATA, paired_change, proportion
+from toylab.methods.intervals import NO_DATA, bootstrap_mean, paired_change, proportion
 from toylab.report import Block
 from toylab.studies import outcomes, wording
 from toylab.studies.counting.transplant import counter
@@ -27,6 +27,7 @@ class Transplant(Study):
         "counter_effect": "how often the trace goes on from the source, transplant minus control",
         "counter_effect_by_direction": "how often the trace goes on from the source, transplant minus control",
         "keeps_following": "how often a step follows the source, given that all before it did",
+        "logit_shift": "the shift of the next item's logits towards the source's, on the selection split",
         "agreement": "agreement with the source's answer",
         "source_count_match": "how often the answer is the source's count, where both were right",
         "match_apart": "how often the answer is the source's count, where both were right",
@@ -53,6 +54,12 @@ class Transplant(Study):
         return tables
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
+        if "transplant_selection.csv" in tables:
+            shifts = tables["transplant_selection.csv"]
+            for pairs, kept in zip(PAIRS, (shifts, shifts[shifts["same_character"]]), strict=True):
+                for layer, part in kept.groupby("layer"):
+                    shift = bootstrap_mean(part["shift"], part["input"], within_groups=True)
+                    yield measured("logit_shift", shift, pairs=pairs, layer=layer)
         if "transplant_counter.csv" in tables:
             rows = tables["transplant_counter.csv"]
             clean = rows.query("condition == 'clean' and horizon == 1")
