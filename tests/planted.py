@@ -41,7 +41,7 @@ def planted_task(mode, task=TASK):
 
 
 def untrained_subject(vocabulary=VOCABULARY, seed=0):
-    return Subject(ToyBackend(Decoder(SHAPE, len(vocabulary), vocabulary.counts, seed)))
+    return Subject(ToyBackend(Decoder(SHAPE, len(vocabulary), vocabulary.untied, seed)))
 
 
 class Circuit:

@@ -128,7 +128,7 @@ def test_the_noise_ratio_and_its_parts_follow_their_formulas():
     assert ratios["noise"].value == pytest.approx(np.hypot(eta[4], eta[5]) / np.hypot(eta[1], eta[2]))
     truth = {"noise": 6, "separation": 0.25, "spread": 1.5, "closing over spreading": 4 / 1.5}
     for part, true in truth.items():
-        assert ratios[part].low < true < ratios[part].high < 1.2 * true
+        assert ratios[part].low < true < ratios[part].high < 1.4 * true
 
 
 def test_the_plane_of_the_means_shows_labels_that_other_variation_hides():

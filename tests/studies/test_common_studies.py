@@ -36,7 +36,7 @@ class Letters(toylab.CustomTask):
         return [*"abcdCD!0123"]
 
     def sample(self, rng):
-        prompt, places, letters = rng.choices("123", k=8), rng.sample(range(8), 2), [rng.choice("ab"), rng.choice("cd")]
+        prompt, places, letters = rng.choices("123", k=8), rng.sample(range(7), 2), [rng.choice("ab"), rng.choice("cd")]
         for place, letter in zip(places, letters, strict=True):
             prompt[place] = letter
         return toylab.Problem(prompt, [letters[1].upper(), "!"], trace=letters, needles=places)
