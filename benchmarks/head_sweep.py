@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import DEVICE, machine, median_seconds, preset
-from pretrained_bridge.export import stock_model
+from pretrained_bridge.stock_model import stock_model
 from toylab.model.decoder import Decoder
 from toylab.subject import Read, Replace, Subject
 from toylab.subject.toy import ToyBackend

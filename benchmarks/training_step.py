@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.harness import DEVICE, machine, median_seconds, preset
-from pretrained_bridge.export import stock_model
+from pretrained_bridge.stock_model import stock_model
 from toylab.config import RunConfig
 from toylab.model.decoder import Decoder
 from toylab.tasks.batch import Batch

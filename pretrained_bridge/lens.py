@@ -38,6 +38,8 @@ def lens_of(model: Decoder, tokenizer: Any = None) -> Any:
     check_settings(config, LIBRARY)
     if config.positions not in ("rope", "learned", "none"):
         raise UserError(f"{LIBRARY}'s own model has no model.positions={config.positions}. Use run.subject.")
+    if config.positions == "rope" and config.rope_base % 1:
+        raise UserError(f"{LIBRARY} would round model.rope_base={config.rope_base} down. Use run.subject.")
     try:
         from transformer_lens.config import TransformerBridgeConfig
         from transformer_lens.model_bridge.sources import build_bridge_from_module

@@ -104,6 +104,11 @@ def test_an_export_replaces_only_an_export(tmp_path):
     assert (tmp_path / "config.json").read_text() == "mine"
 
 
+def test_a_rotary_base_that_transformer_lens_would_round_is_refused():
+    with pytest.raises(UserError, match=r"round model\.rope_base=300\.5"):
+        lens_of(random_model(DATA.vocabulary, rope_base=300.5))
+
+
 def test_without_transformer_lens_the_message_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformer_lens.config", None)
     with pytest.raises(UserError, match="pip install"):
@@ -115,7 +120,7 @@ def test_without_transformer_lens_the_message_says_how_to_get_it(monkeypatch):
 )
 def test_transformer_lens_gives_the_same_logits_patterns_and_ablations(changes):
     pytest.importorskip("transformer_lens")
-    model, example = random_model(DATA.vocabulary, rope_base=300.5, **changes), task_of(DATA).examples("evaluation")[0]
+    model, example = random_model(DATA.vocabulary, rope_base=300, **changes), task_of(DATA).examples("evaluation")[0]
     lens, subject, tokens = lens_of(model), Subject(ToyBackend(model)), torch.tensor([example.tokens])
     (logits, cache), ours = lens.run_with_cache(tokens), subject.read_all([example])
     close(logits, ours["logits", 0])

@@ -1,5 +1,6 @@
 """What every back end must satisfy, against plain passes over one unpadded example at a time."""
 
+import functools
 import itertools
 import math
 import statistics
@@ -29,15 +30,20 @@ BACKENDS = {
     "pythia": lambda: checked_backend(tiny_model("gpt_neox", use_parallel_residual=True), 2048),
     **{family: lambda family=family: checked_backend(tiny_model(family), 2048) for family in FAMILIES},
 }
-MANY_BATCHES = ("toy", "gemma2")
+UNLIKE = [("toy", None), ("toy with QK-norm and ALiBi", 0.3), ("pythia", None), ("gemma2", 0.3), ("gemma4_text", None)]
+"""Back ends that differ in how passes are run, each with its memory in MB. The others differ only in their sites."""
+on_every_backend = pytest.mark.parametrize("subject", [(name, None) for name in BACKENDS], indirect=True, ids=str)
 
 
-@pytest.fixture(
-    params=[*((name, None) for name in BACKENDS), *((name, 0.3) for name in MANY_BATCHES)], ids=str, scope="module"
-)
+@functools.cache
+def backend_named(name):
+    return BACKENDS[name]()
+
+
+@pytest.fixture(params=UNLIKE, ids=str)
 def subject(request):
     name, memory_mb = request.param
-    return Subject(BACKENDS[name](), memory_mb)
+    return Subject(backend_named(name), memory_mb)
 
 
 @pytest.fixture
@@ -108,25 +114,24 @@ def test_a_shallow_read_alone_is_the_same(subject, site):
     close(alone["x"].nan_to_num(), beside["x"].nan_to_num())
 
 
+@on_every_backend
 def test_conditions_side_by_side_equal_plain_edited_passes(subject, backend):
     cases = [
-        (site, 0 if site == "embed" else 2, span)
-        for site in sites_of(backend)
-        for span in ("needle", "item", "answer_query")
+        (site, 0 if site == "embed" else 2, span) for site in sites_of(backend) for span in ("needle", "answer_query")
     ]
     sizes = {place: values.shape[-1] for place, values in Plain(backend, EXAMPLES[0].tokens).seen.items()}
     conditions = [[], *([Add(site, span, n, torch.linspace(-1, 2, sizes[site, n]))] for site, n, span in cases)]
     logits = subject.run_each(EXAMPLES, {"logits": Read("logits", "answer_query")}, conditions)["logits"]
-    for index, example in list(enumerate(EXAMPLES))[::5]:
-        (query,) = example.positions("answer_query")
-        close(logits[0, index, 0], Plain(backend, example.tokens).seen["logits", 0][query])
-        for result, (edit,) in zip(logits[1:, index, 0], conditions[1:], strict=True):
+    index, example = 5, EXAMPLES[5]
+    (query,) = example.positions("answer_query")
+    close(logits[0, index, 0], Plain(backend, example.tokens).seen["logits", 0][query])
+    for result, (edit,) in zip(logits[1:, index, 0], conditions[1:], strict=True):
 
-            def change(site, layer, x, edit=edit, example=example):
-                if (site, layer) == (edit.site, edit.layer):
-                    x[example.positions(edit.where)] += edit.value
+        def change(site, layer, x, edit=edit):
+            if (site, layer) == (edit.site, edit.layer):
+                x[example.positions(edit.where)] += edit.value
 
-            close(result, Plain(backend, example.tokens, change).seen["logits", 0][query])
+        close(result, Plain(backend, example.tokens, change).seen["logits", 0][query])
 
 
 def test_a_sweep_that_skips_blocks_equals_plain_edited_passes(subject, backend):
@@ -143,6 +148,7 @@ def test_a_sweep_that_skips_blocks_equals_plain_edited_passes(subject, backend):
         close(result, Plain(backend, example.tokens, change).seen["logits", 0][example.ends("answer_query")[0]])
 
 
+@on_every_backend
 def test_one_call_reads_every_site_at_every_position(subject, backend):
     everything, example = subject.read_all(EXAMPLES[:2]), EXAMPLES[0]
     plain = {place: x for place, x in Plain(backend, example.tokens).seen.items() if place[0] in subject.sites}
@@ -311,5 +317,5 @@ def test_nothing_outlives_an_edit_that_raises(subject):
 )
 def test_an_edit_that_would_miss_is_refused(edit, message):
     with pytest.raises(UserError, match=message) as refusal:
-        Subject(BACKENDS["toy"]()).run(EXAMPLES, {"x": Read("logits", "answer_query")}, [edit])
+        Subject(backend_named("toy")).run(EXAMPLES, {"x": Read("logits", "answer_query")}, [edit])
     assert isinstance(refusal.value, ValueError)

@@ -86,6 +86,14 @@ def test_a_layer_sweep_skips_the_blocks_before_each_edit(backend):
     assert [skip for _, skip in backend.passes] == [0, 2, 1, 0]
 
 
+def test_the_last_block_works_only_on_the_tokens_that_are_used():
+    model, shapes = random_model(TASK.vocabulary).requires_grad_(False), []
+    subject = Subject(ToyBackend(model))
+    model.blocks[-1].mlp.register_forward_hook(lambda _, __, out: shapes.append(out.shape[:2]))
+    subject.run(EXAMPLES, LOGITS, [Add("z", "passage", 1, 1.0)])
+    assert shapes == [(len(EXAMPLES), 2)]  # The answer query, and the last token.
+
+
 def test_rows_that_have_stopped_are_dropped(backend):
     lengths = dict(zip([prompt.tokens for prompt in PROMPTS], [2, 9, 2, 5, 2, 2], strict=True))
 

@@ -18,12 +18,12 @@ from toylab.model.attention_rule import AttentionRule, Heads
 from toylab.model.hook import Hook
 from toylab.subject.checks import check_neurons
 from toylab.subject.interventions import PATTERN_SITES, Edit, Read
-from toylab.subject.mask import NEVER, SHARED, Mask
+from toylab.subject.mask import NEVER, QUERIES_AT_ONCE, SHARED, Mask
 from toylab.subject.patterns import Patterns
 from toylab.subject.places import ABSENT
-from toylab.subject.plan import stream_after
+from toylab.subject.plan import SEEN_BY_OTHERS, stream_after
 from toylab.subject.prefix import Finished, Prefix
-from toylab.subject.stretch import Stretch, pick
+from toylab.subject.stretch import Stretch, marked_first, pick
 
 LastStates = Float[Tensor, "row branch width"]
 
@@ -100,12 +100,38 @@ class Branches(Hook):
         positions = positions.clamp(max=backend.max_positions - 1)
         if (positions == positions[0]).all():
             positions = positions[:1]
+        self._used = self._columns_used(lengths)
         new, sites = tokens[:, :, 1:].flatten(1), self.plan.sites
         with suppress(Finished):
             backend.forward(new.to(backend.device), positions.to(backend.device), self, sites, self._skip)
         return self._final.unflatten(1, (self.count, stretch.width))[rows, :, lengths - 1]
 
+    def _columns_used(self, lengths: Int[Tensor, " row"]) -> Int[Tensor, "row column"] | None:
+        """The tokens whose output from the last block is used, if they are few and nothing looks inside that block."""
+        stretch, depth = self._stretch, self.plan.depth
+        inside = {site for site, layer in (*self._edits, *self._reads) if layer == depth}
+        if stretch.width < 3 or not self.plan.backend.can_skip or inside - {*SEEN_BY_OTHERS, "resid_post"}:
+            return None
+        last = (lengths[:, None] - 1).clamp(min=0) + stretch.width * torch.arange(self.count)
+        read = [stretch.columns(read.where) for read in self._reads.get(stream_after(depth), {}).values()]
+        used = torch.zeros_like(self._mask.query_positions, dtype=torch.bool)
+        columns = marked_first(used.scatter(1, torch.cat([last, *read], dim=1), True))
+        return columns if columns.shape[1] <= min(used.shape[1] // 2, QUERIES_AT_ONCE) else None
+
+    def wanted(self, layer: int, per_token: Tensor) -> Tensor:
+        if self._used is None or layer != self.plan.depth:
+            return per_token
+        return pick(per_token.expand(len(self._used), *per_token.shape[1:]), self._used)
+
+    def _is_narrowed(self, per_token: Tensor) -> bool:
+        """A pretrained model never asks what is wanted."""
+        return per_token.shape[1] < self._mask.query_positions.shape[1]
+
     def visit(self, site: str, layer: int, activation: Tensor) -> Tensor:
+        if site == "resid_post" and self._used is not None and self._is_narrowed(activation):
+            whole = activation.new_zeros(*self._mask.query_positions.shape, activation.shape[2])
+            whole[torch.arange(len(whole))[:, None], self._used] = activation
+            activation = whole
         if site == "embed" and self._skip:
             return self._prefix.stream(self._skip, self._mask.query_positions)
         if edits := self._edits.get((site, layer)):
@@ -125,6 +151,8 @@ class Branches(Hook):
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, rule: AttentionRule) -> Heads:
         if self._prefix.length or self.plan.new_tokens:
             k, v = self._cache.extend(layer, k, v)
+        if self._used is not None and self._is_narrowed(q):
+            return rule.attend(q, k, v, self._mask.view(self._used, rule.window).to(q.device))
         z = self._mask.attend(q, k, v, rule)
         edits = {site: self._edits.get((site, layer), []) for site in PATTERN_SITES}
         reads = [pair for site in PATTERN_SITES for pair in self._reads.get((site, layer), {}).items()]

@@ -13,7 +13,7 @@ from toylab.model.attention_rule import AttentionRule, Heads, Pattern, View, mix
 from toylab.subject.interventions import Edit, Read
 from toylab.subject.mask import QUERIES_AT_ONCE, Mask
 from toylab.subject.places import ABSENT
-from toylab.subject.stretch import Stretch, pick
+from toylab.subject.stretch import Stretch, marked_first, pick
 
 HIDDEN = {"attention_logits": -math.inf, "attention": 0.0}
 """What each site has for a key that the query cannot see. No edit changes that."""
@@ -51,9 +51,8 @@ class Patterns:
             edited[row, column] = True
         if not edited.any():
             return z
-        z, most = z.clone(), int(edited.sum(dim=1).max())
-        # Each row's edited columns come first. A row with fewer has some others worked out too, which does no harm.
-        for columns in edited.byte().argsort(dim=1, descending=True)[:, :most].split(QUERIES_AT_ONCE, dim=1):
+        z = z.clone()
+        for columns in marked_first(edited).split(QUERIES_AT_ONCE, dim=1):
             z[torch.arange(len(z))[:, None], columns] = mix(self._at("attention", columns)[0], v).to(z.dtype)
         return z
 

@@ -9,6 +9,8 @@ MOST_BRANCH_TOKENS = 256
 """Branches of one row attend over each other's masked slots, so only this many tokens of them share a pass."""
 OVERHEAD_TOKENS = {"cpu": 100, "cuda": 4000}
 """Merely starting a block costs about as much as so many tokens in it."""
+CACHE_COST = 5
+"""Reading one cached token costs about this many new tokens, divided by the model's width."""
 
 
 def schedule(plan: Plan, budget: Budget) -> tuple[list[list[int]], list[slice]]:
@@ -22,7 +24,8 @@ def schedule(plan: Plan, budget: Budget) -> tuple[list[list[int]], list[slice]]:
 
 def _groups(plan: Plan, widths: list[int], rows: int) -> list[list[int]]:
     """A condition joins the group before it if that is cheaper than a pass of its own."""
-    overhead = OVERHEAD_TOKENS.get(plan.backend.device.type, 1000) * (1 + plan.new_tokens)
+    reading_the_cache = CACHE_COST * rows * int(plan.starts.max()) / plan.backend.width
+    overhead = (OVERHEAD_TOKENS.get(plan.backend.device.type, 1000) + reading_the_cache) * (1 + plan.new_tokens)
 
     def tokens(group: list[int]) -> int:
         return len(group) * max(widths[condition] for condition in group)

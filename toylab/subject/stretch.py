@@ -1,7 +1,7 @@
 """Finds places among the tokens of one pass. This bookkeeping stays on the CPU."""
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from toylab.subject.interventions import EVERYWHERE, Onward, Positions
@@ -50,6 +50,11 @@ class Stretch:
         columns = (self.places.table(where)[self.examples] - self._start[:, None]).clamp(min=0)
         offsets = torch.arange(self.branches) * self.width
         return (offsets[:, None] + columns[:, None]).flatten(1)
+
+
+def marked_first(marked: Bool[Tensor, "row column"]) -> Int[Tensor, "row picked"]:
+    """Each row's marked columns. A row with fewer than another is filled up with some of its other columns."""
+    return marked.byte().argsort(dim=1, descending=True)[:, : int(marked.sum(dim=1).max())]
 
 
 def pick(values: Tensor, columns: Int[Tensor, "row column"]) -> Tensor:
