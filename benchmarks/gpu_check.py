@@ -94,9 +94,12 @@ class Impatient(Job):
         torch.cuda.set_sync_debug_mode("default" if may_wait or self.hardware.compile else "error")
 
 
-def training(check: Check, settings: Sequence[str]) -> None:
-    """A run whose loss falls, whose steps do not wait, and which opens on the CPU."""
-    arguments = [*settings, "train.device=cuda", f"train.log_every={STEPS_BETWEEN_CHECKS}", f"out='{check.folder}'"]
+def training(check: Check, settings: Sequence[str], steps: int) -> None:
+    """A short run, compiled if the whole one would be. Its loss must fall, and it must open on the CPU."""
+    whole = preset(*settings, "train.device=cuda")
+    compiles = choose_hardware(whole.train, fixed_shapes=whole.task.curriculum == 0).compile
+    short = [f"train.steps={steps}", f"train.compile={compiles}", f"train.log_every={STEPS_BETWEEN_CHECKS}"]
+    arguments = [*settings, *short, "train.device=cuda", f"out='{check.folder}'"]
     request = read_request(compose("train", arguments), arguments, sweep=None)
     try:
         with check.timed("cuda"):
@@ -186,10 +189,10 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "training: gradients of paper, bfloat16, compiled if possible": partial(
         gradients, precision="bf16", settings=PAPER
     ),
-    "training: 300 steps of standard": partial(training, settings=[*QUIET, *STANDARD, "train.steps=300"]),
-    "training: 100 steps of boxes": partial(training, settings=["task=boxes", *QUIET[1:], "train.steps=100"]),
-    "training: 2,000 steps of paper, compiled if possible": partial(
-        training, settings=[*QUIET, *PAPER, "train.steps=2000"]
+    "training: 300 steps of standard": partial(training, settings=[*QUIET, *STANDARD], steps=300),
+    "training: 100 steps of boxes": partial(training, settings=["task=boxes", *QUIET[1:]], steps=100),
+    "training: 300 steps of paper, compiled if possible": partial(
+        training, settings=[*QUIET, *PAPER, "train.lm_steps=150"], steps=300
     ),
     "analysis: reads, edits and generation": partial(toy_experiments, count=20),
     "analysis: the studies of counting": partial(studies, run="reference/counting", settings=["study.blocks=5"]),

@@ -20,10 +20,10 @@ from toylab.training.hardware import choose_hardware
 from toylab.training.settings import TrainSettings
 
 SMALL = [*BRIEF, "task.evaluation_blocks=1", "task.selection_blocks=1", "train.checkpoints=1", "train.batch_size=4"]
-GATED = [*SMALL, "task.curriculum=mastery", "optim.muon_lr=0.01", "train.steps=10", "train.lm_steps=0"]
+GATED = [*SMALL, "task.curriculum=mastery", "optim.muon_lr=0.01", "train.lm_steps=0"]
 CHECKS = {
     "gradients": partial(gpu_check.gradients, precision="bf16", settings=[*SMALL, "model.positions=alibi"]),
-    "training": partial(gpu_check.training, settings=GATED),
+    "training": partial(gpu_check.training, settings=GATED, steps=10),
     "experiments": partial(gpu_check.toy_experiments, count=2),
     "studies": partial(gpu_check.studies, run=gpu_check.REFERENCE, settings=["study=heads", "study.blocks=1"]),
     "export": partial(gpu_check.exported, dtype="bfloat16", count=2),
@@ -38,7 +38,7 @@ def gpu():
 
 
 @pytest.mark.parametrize("name", CHECKS)
-def test_the_cuda_path_agrees_with_the_cpus(gpu, name, tmp_path):
+def test_the_cuda_path_agrees_with_the_cpus(gpu, name, tmp_path, undrawn):
     CHECKS[name](gpu_check.Check(tmp_path / "work"))
     assert gpu.operations > 100
 

@@ -1,13 +1,16 @@
 """A block and a decoder from a user's file are the ones that are trained, loaded and studied."""
 
+import re
+
 import pytest
 import torch
-from support import BRIEF, random_model, refusal_of, small_data, train
+from support import BRIEF, ROOT, random_model, refusal_of, small_data, train
 
 import toylab
 from pretrained_bridge import export_run
 from toylab.model.registry import PARTS
 from toylab.runs import TensorFile
+from toylab.subject.toy import ToyBackend
 from toylab.training.checkpoints import load_weights, weights_file
 
 CODE = """
@@ -31,7 +34,15 @@ class Capped(toylab.Decoder):
 
 def test_a_files_block_and_decoder_are_trained_loaded_and_studied(tmp_path, forget_registered):
     (code := tmp_path / "mine.py").write_text(CODE)
-    settings = [*BRIEF, "train.steps=3", "model.block=gated", "model.decoder=capped"]
+    settings = [
+        *BRIEF,
+        "train.steps=3",
+        "task.evaluation_blocks=1",
+        "task.selection_blocks=1",
+        "train.checkpoints=1",
+        "model.block=gated",
+        "model.decoder=capped",
+    ]
     assert "code=FILE" in refusal_of(train, *settings, f"out={tmp_path / 'run'}")
     assert not (tmp_path / "run").exists()
     train(*settings, f"code={code}", f"out={tmp_path / 'run'}")
@@ -47,6 +58,18 @@ def test_a_files_block_and_decoder_are_trained_loaded_and_studied(tmp_path, forg
     torch.testing.assert_close(logits, run.model(torch.tensor([example.tokens])), atol=1e-7, rtol=0)
     with pytest.raises(toylab.UserError, match=r"model\.block=gated"):
         export_run(run, tmp_path / "stock")
+
+
+def test_the_manuals_block_has_a_window_in_its_odd_layers(forget_registered):
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "models.md").read_text(), re.DOTALL)[0], {})
+    subject = toylab.Subject(ToyBackend(random_model(small_data().vocabulary, block="local", init_std=0.02)))
+    read = subject.read_all([toylab.Example(tuple(range(12)), 12, {}, {}, 0)], sites="attention")
+    assert [int(pattern[0, -1, 0].count_nonzero()) for pattern in read.values()] == [8, 12, 8]
+
+
+def test_a_rotary_base_without_rotary_positions_is_refused(tmp_path):
+    settings = ["model.positions=none", "model.rope_base=50", f"out={tmp_path}"]
+    assert "model.rope_base cannot apply" in refusal_of(train, *BRIEF, *settings)
 
 
 @pytest.mark.parametrize("noted", [True, False])

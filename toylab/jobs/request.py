@@ -83,6 +83,8 @@ def _refuse_idle_keys(config: RunConfig, typed: Sequence[str]) -> None:
         needs |= dict.fromkeys(("train.mastery", "train.mixed_every", "train.batch_tokens"), "task.curriculum=mastery")
     if config.optim.schedule != "wsd":
         needs["optim.decay_steps"] = "optim.schedule=wsd"
+    if config.model.positions != "rope":
+        needs["model.rope_base"] = "model.positions=rope"
     for key in typed:
         if key in needs:
             raise UserError(f"{key} cannot apply without {needs[key]}. Add that, or leave it out.")

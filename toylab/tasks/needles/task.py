@@ -151,6 +151,8 @@ class NeedlesTask:
     def with_output(self, example: Example, output: Sequence[int]) -> Example:
         """Items that name no needle get no span."""
         start = example.prompt_length
+        if not example.spans.keys() >= set(PROMPT_SPANS):  # Typed text has no needles for an output to name.
+            return replace(example, tokens=example.tokens[:start] + tuple(output))
         encoded, answer, items = self._read(example, output)
         spans = {name: list(example.spans[name]) for name in PROMPT_SPANS}
         spans[Span.ANSWER] = [encoded.covering(range(*answer.span("answer")), start)] if answer else []
