@@ -1,51 +1,52 @@
+import functools
 import json
-import re
 
 import pandas as pd
 import pytest
 import transformers
 from families import saved
-from support import ROOT, TRACKING, analyze, last_checkpoint, read_json, refusal_of, train
+from proofs import measured_on
+from support import TRACKING, analyze, last_checkpoint, refusal_of, train
 
 from toylab import load_run
+from toylab.studies.study import StudySettings
 
 BOXES = ["task=boxes", "experiment=smoke", "wandb.mode=disabled", "train.evaluations=1"]
-# Enough to learn which box was described with which object.
-LEARNS = [*BOXES, "model.lookback_heads=2", "task.curriculum=0.7", "task.operations=1", "train.steps=450"]
+FEW = {"worlds": 60, "examples": 40, "trials": 5}
+SMALL = StudySettings(layers=(1,), controls=1, heads=1, pairs=5, labels=("size",))
 
 
-@pytest.fixture(scope="module")
-def sweep(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("boxes")
-    train("-m", *LEARNS, "train.checkpoints=1", "mode=thinking,nonthinking", f"out={folder}")
-    return folder
+@functools.cache
+def context_of(mode):
+    return load_run(f"reference/boxes/{mode}", test_on=FEW).context(SMALL)
 
 
-def test_a_model_learns_and_gets_every_study(sweep):
-    assert read_json(sweep / "nonthinking-seed1234" / "summary.json")["accuracy"] > 0.5
-    analyze(f"run={sweep}", "study.layers=[1]", "study.controls=1")
-    assert "too few stories with one operation right" in (sweep / "analysis" / "report.html").read_text()
-    for study in TRACKING.keys() - {"erase"}:
-        assert "nonthinking-seed1234" in set(pd.read_csv(sweep / "analysis" / f"{study}_by_run.csv")["run"]), study
-    claims = pd.read_csv(sweep / "analysis" / "claims.csv")
-    manual = (ROOT / "docs" / "claims.md").read_text().partition("## Boxes")[2]
-    documented = re.findall(r"^\| (.+?) \|.*\| ((?:above|below) [\d.]+) \|$", manual, re.MULTILINE)
-    assert list(zip(claims["claim"], claims["rule"], strict=True)) == documented
-    assert "Unknown study for this task 'heads'" in refusal_of(analyze, f"run={sweep}", "study=heads")
+@pytest.mark.parametrize("name", [name for name in TRACKING if name not in ("learning", "discovery")])
+def test_a_study_measures_and_draws_a_trained_model(name):
+    """The planted models of test_planted_boxes.py have no trace, so this is the one with."""
+    study = TRACKING[name]
+    results = measured_on(study, thinking=context_of("thinking"))[name]
+    assert results.estimates["value"].notna().any() and list(study.show(results))
 
 
-def test_an_export_gives_the_runs_own_answers(sweep, tmp_path):
-    run = sweep / "thinking-seed1234"
+def test_a_model_is_tested_on_longer_stories_than_it_was_trained_on(tmp_path):
+    analyze("run=reference/boxes/nonthinking", "study=behavior", "test_on={operations:6,worlds:60}", f"out={tmp_path}")
+    accuracy = pd.read_csv(tmp_path / "behavior.csv").groupby("operations")["correct"].mean()
+    assert accuracy.index.tolist() == list(range(7)) and accuracy[:3].min() > 0.9
+
+
+def test_an_export_gives_the_runs_own_answers(tmp_path):
+    run = tmp_path / "run"
+    train(*BOXES, "mode=thinking", "task.examples=20", f"out={run}")
     analyze(f"run={run}", f"export={tmp_path / 'model'}")
     analyze(f"hf.name={tmp_path / 'model'}", "task=boxes", "study=behavior", f"out={tmp_path / 'bridge'}")
-    analyze(f"run={run}", "study=behavior", f"out={tmp_path / 'own'}")
-    own, bridge = (pd.read_csv(tmp_path / name / "behavior.csv").drop(columns="run") for name in ("own", "bridge"))
-    pd.testing.assert_frame_equal(own, bridge, atol=1e-3)
+    own = TRACKING["behavior"].measure(load_run(run).context(SMALL))["behavior.csv"]
+    bridge = pd.read_csv(tmp_path / "bridge" / "behavior.csv")
+    columns = ["input", "correct", "hits", "claimed", "logit", "rank"]
+    pd.testing.assert_frame_equal(own[columns], bridge[columns], atol=1e-3)
     task = load_run(run).task
-    tokens, tokenizer = (
-        task.examples("evaluation")[0].tokens,
-        transformers.AutoTokenizer.from_pretrained(tmp_path / "model"),
-    )
+    tokens = task.examples("evaluation")[0].tokens
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
     assert tuple(tokenizer("".join(task.spell(tokens)))["input_ids"]) == tokens
 
 

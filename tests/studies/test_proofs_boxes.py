@@ -194,16 +194,16 @@ CIRCUIT_DECOYS = {
     circuits(circuit=0.3, ceiling=0.3, without=0.1): FAILS,
     circuits(without=0.95): NO_EFFECT,
 }
-MASK_DECOYS = {subspaces(random=0.4): NO_EFFECT, subspaces(same_order=0.4): CONFOUNDED, subspaces(full=0): UNMEASURED}
+MASK_DECOYS = {subspaces(random=0.4): FAILS, subspaces(same_order=0.4): CONFOUNDED, subspaces(full=0): UNMEASURED}
 SHIFT_DECOYS = {
     shifts(mentioned=5): CONFOUNDED,
     shifts(queried=1, irrelevant=1, if_wrong=-1): NO_EFFECT,  # Noise, which leans one way in the stories got right.
 }
-NULLING_DECOYS = {erasures(random=0.8): NO_EFFECT, erasures(intruded=True): NO_EFFECT}
-FAILURE_DECOYS = {failures(without=0.8): NO_EFFECT, failures(other=0.8): CONFOUNDED}
+NULLING_DECOYS = {erasures(random=0.8): FAILS, erasures(intruded=True): FAILS, erasures(object=0, exists=0, found=0.1): UNMEASURED}
+FAILURE_DECOYS = {failures(without=0.8): FAILS, failures(original=0.06, without=0, other=0): NO_EFFECT, failures(other=0.8): CONFOUNDED}
 REPAIR_DECOYS = {
-    failures(random=0.7): NO_EFFECT,
-    failures(intruded=True): NO_EFFECT,
+    failures(random=0.7): FAILS,
+    failures(intruded=True): FAILS,
     failures(original=0.5, without=0.8): UNMEASURED,
 }
 
@@ -217,7 +217,7 @@ PROOFS = [
         "The first token is right more often than the whole answer",
         behavior(),
         {
-            behavior(untouched=0.95, touched=0.95): NO_EFFECT,
+            behavior(untouched=0.95, touched=0.95): FAILS,
             behavior(untouched=0, touched=0, first_token=0.1): UNMEASURED,
         },
     ),

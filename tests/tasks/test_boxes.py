@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from pretrained_bridge.settings import HfSettings
 from pretrained_bridge.tokenizer import PretrainedChatTokenizer
 from toylab.errors import UserError
+from toylab.studies.boxes.rank_shift import RankShift
 from toylab.studies.boxes.tags import tag_sample
 from toylab.tasks.batch import FIRST_COMPONENT
 from toylab.tasks.boxes.data import BoxesData, StoredBoxesTask
@@ -334,6 +335,12 @@ def test_contrasts_align_and_differ_only_as_they_say(mode):
         for split in ("selection", "evaluation")
     ]
     assert not set.intersection(*worlds_of)
+
+
+def test_a_designed_study_is_costed_by_its_own_stories():
+    task = english_task(trials=4)
+    made = task.trials("removal_pairs", "evaluation", 5 * 4).examples
+    assert len(RankShift().own_inputs(task)) == sum(map(len, made.values()))
 
 
 @pytest.mark.parametrize("mode", ["nonthinking", "thinking"])

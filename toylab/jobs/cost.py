@@ -9,6 +9,7 @@ import torch
 
 from pretrained_bridge.models import Model
 from pretrained_bridge.pretrained import Pretrained
+from toylab.studies.study import Study
 from toylab.tasks.text_form import Posed, Workload
 
 WIDTH = 2048
@@ -39,18 +40,20 @@ class Speed:
         return cls(*(min(seconds(rows) for _ in range(REPEATS)) for rows in (ROWS_READ, ROWS_WRITTEN)))
 
 
-def cost_lines(cases: Sequence[tuple[str, Model, Posed]], behavior: bool, mechanisms: Sequence[str]) -> list[str]:
+def cost_lines(cases: Sequence[tuple[str, Model, Posed]], behavior: bool, mechanisms: Sequence[Study]) -> list[str]:
     """What each mode of a model is about to do. A time is given only for long work that is done here."""
     lines = []
     for mode, model, posed in cases:
         lines += [f"{name}: {fact}" for name, fact in (model.facts() | dict(posed.facts)).items()]
         if behavior:
             lines.append(f"behavior, {mode}: {_describe(posed.behavior, model)}.")
-        if mechanisms:
-            once = _describe(posed.mechanisms, model)
-            lines.append(
-                f"{', '.join(mechanisms)}, {mode}: {once}. That is one run; a sweep of heads or layers has many."
-            )
+        sharing: dict[Workload, list[str]] = {}
+        for study in mechanisms:
+            own = study.own_inputs(posed.task)
+            sharing.setdefault(Workload.of(own) if own else posed.mechanisms, []).append(study.name)
+        for work, names in sharing.items():
+            once = _describe(work, model)
+            lines.append(f"{', '.join(names)}, {mode}: {once}. That is one run; a sweep of heads or layers has many.")
     return list(dict.fromkeys(lines))
 
 

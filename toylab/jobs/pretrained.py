@@ -159,8 +159,8 @@ class Job:
 
     def run(self) -> Path:
         analysis = Analysis(self._cases, self._store, self._fingerprint(), self._suite.paper, model=self._name)
-        if to_do := [study.name for study in self._studies if not analysis.is_done(study)]:
-            mechanisms = [name for name in to_do if name not in ONLY_GENERATE]
+        if to_do := [study for study in self._studies if not analysis.is_done(study)]:
+            mechanisms = [study for study in to_do if study.name not in ONLY_GENERATE]
             lines = cost_lines(self._posed, len(mechanisms) < len(to_do), mechanisms)
             print(*lines, sep="\n", end="\n" if lines else "", file=sys.stderr, flush=True)
         warnings = list(dict.fromkeys(warning for _, _, posed in self._posed for warning in posed.warnings))

@@ -206,6 +206,10 @@ class Study(ABC):
         """Sentences about one group of runs, for the report's opening."""
         return iter(())
 
+    def own_inputs(self, task: Task) -> Sequence[Example]:
+        """Inputs as many and as long as those that it makes in place of the splits, for an estimate of its cost."""
+        return ()
+
     def check(self, context: Context) -> None:
         """Raises `NotMeasurable` if the study does not fit, without running the model."""
         if self.spans:

@@ -11,6 +11,7 @@ from toylab.report import Block, Chart, Table
 from toylab.studies import charts
 from toylab.studies.boxes.common import (
     COMPETENT,
+    LEAST_EFFECT,
     OVER_GUESSING,
     answered,
     boxes_of,
@@ -37,6 +38,7 @@ OF_A_SET = {
 }
 """What is measured on all inputs, and again for each number and kind of operation."""
 DRAWN = ("accuracy", "precision", "recall", "first_token")
+KINDS = ("none", "put", "move in", "remove", "move out", "mixed")
 
 
 class TrackingBehavior(Behavior):
@@ -62,7 +64,7 @@ class TrackingBehavior(Behavior):
             "The first token is right more often than the whole answer",
             "0.72 (91% against 19%)",
             nonthinking("first_token_lead"),
-            above=0,
+            above=LEAST_EFFECT,
             needs=(COMPETENT,),
         ),
     )
@@ -96,8 +98,9 @@ class TrackingBehavior(Behavior):
         yield measured("accuracy_by_nouns", self.share(rows, "correct_by_nouns"))
         for count, part in rows.groupby("local_operations"):
             yield from _of_a_set(part, "_by_operations", operations=count)
-        for kind, part in rows.groupby("only"):
-            yield from _of_a_set(part, "_by_kind", kind=kind)
+        for kind in KINDS:
+            if len(part := rows[rows["only"] == kind]):
+                yield from _of_a_set(part, "_by_kind", kind=kind)
         for measure, among in (("cost_of_operations", rows), ("matched_cost", _matched(rows))):
             untouched = among["local_operations"] == 0
             cost = difference(self.share(among[untouched], "correct"), self.share(among[~untouched], "correct"))
@@ -121,7 +124,7 @@ class TrackingBehavior(Behavior):
             charts.lines(by_count, _drawn(results, group, "_by_operations"), "operations", "curve")
             charts.label(by_count, group, "operations on the queried box", "share")
             charts.bars(by_kind, _drawn(results, group, "_by_kind"), "kind", "curve")
-            charts.label(by_kind, group, "their kind", "share")
+            charts.label(by_kind, group, "kind of those operations", "share")
         yield Chart(
             "behavior",
             "Tracking for each number and kind of operation (the paper's Table 4)",

@@ -139,6 +139,7 @@ FETCHING = (
 class CircuitStudy(DesignedStudy):
     name = "circuit"
     title = "Circuits for DESCRIPTION and PUT"
+    draws: ClassVar = {"renamed_put": 6}
     spans = (BoxSpan.QUERY_BOX, BoxSpan.EARLIER_BOX_ID)
     teacher_forced = True
     measures: ClassVar = {
@@ -182,7 +183,7 @@ class CircuitStudy(DesignedStudy):
             yield from _faithfulness(rows, target)
 
     def findings(self, results: Results, group: str) -> Iterator[str]:
-        if reason := _out_of_reach("description", results, group):
+        if reason := next(filter(None, (_out_of_reach(target, results, group) for target in TARGETS)), ""):
             yield f"{reason[0].upper()}{reason[1:]}."
 
     def show(self, results: Results) -> Iterator[Block]:
@@ -198,7 +199,9 @@ class CircuitStudy(DesignedStudy):
             rows = results.select("group_top_k", group=group, kept="with the other's group")
             charts.bars(swapped, rows, "heads", "target")
             charts.label(swapped, f"{group}\nwith the other circuit's group", "group of heads", "top-2 accuracy")
-            charts.bars(shared, results.select("overlap", group=group).assign(curve="overlap"), "heads", "curve")
+            overlaps = results.select("overlap", group=group)
+            written = overlaps["heads"] + ": " + overlaps["value"].map("{:.2f}".format).replace("nan", "empty")
+            charts.bars(shared, overlaps.assign(heads=written, curve="overlap").fillna({"value": 0}), "heads", "curve")
             charts.label(shared, f"{group}\nthe two circuits", "group of heads", "overlap coefficient")
         yield Chart(
             "circuit_faithfulness",
@@ -240,7 +243,8 @@ def _paths_chart(results: Results) -> Chart:
         "circuit",
         "Path patching (the paper's Figure 3a)",
         "How far the object's log-probability falls when one head's path is patched from a story with other "
-        "objects, in a group's first run. Dots mark the heads that are kept.",
+        "objects, in a group's first run. Dots mark the heads that are kept: on a blank cell, the best of heads that "
+        "all do next to nothing.",
         "circuit.csv",
         figure,
     )

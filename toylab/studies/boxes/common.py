@@ -1,9 +1,10 @@
 """What the studies of boxes share: their task, and the trials that a model gets right."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -21,10 +22,13 @@ from toylab.subject import Condition
 from toylab.tasks.boxes.example import BoxExample, Trials
 from toylab.tasks.boxes.task import BoxesTask
 from toylab.tasks.boxes.world import Contents
+from toylab.tasks.example import Example
 from toylab.tasks.spans import Span
-from toylab.tasks.task import Split
+from toylab.tasks.task import Split, Task
 
 FEWEST_TRIALS = 5
+LEAST_EFFECT = 0.05
+"""On a share of trials. Where a control never fails, enough trials would otherwise let a few slips prove a claim."""
 Said = frozenset[str] | None
 
 
@@ -166,6 +170,19 @@ def layer_ranges(layers: Sequence[int]) -> list[tuple[str, int, Sequence[int]]]:
 
 class DesignedStudy(Study):
     """It makes its own stories, so a user's file has no part in it."""
+
+    draws: ClassVar[Mapping[str, int]]
+    """About how many times `task.trials` it takes of each design."""
+    fits_tags: ClassVar[bool] = False
+
+    def own_inputs(self, task: Task) -> Sequence[Example]:
+        assert isinstance(task, BoxesTask)
+        inputs = list(task.generated.examples("selection")) if self.fits_tags else []
+        for design, times in self.draws.items():
+            with suppress(NotMeasurable):  # The study itself will say why.
+                for stories in task.generated.trials(design, "selection", 1).examples.values():
+                    inputs += stories * times * task.settings.trials
+        return inputs
 
     def run(self, context: Context) -> tuple[Tables, pd.DataFrame]:
         if boxes_of(context).settings.path:

@@ -1,6 +1,7 @@
 """Does the model use its tags? Section 4.2.3 and Appendix H.10: the whole cross of Figure 9, with controls."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import ClassVar
 
 import pandas as pd
@@ -8,9 +9,9 @@ import pandas as pd
 from toylab.errors import NotMeasurable
 from toylab.methods.intervals import bootstrap_mean, paired_change, proportion
 from toylab.report import Block, Chart, Table
-from toylab.studies import charts
+from toylab.studies import charts, wording
 from toylab.studies.boxes import nulling
-from toylab.studies.boxes.common import DesignedStudy, nonthinking
+from toylab.studies.boxes.common import LEAST_EFFECT, DesignedStudy, nonthinking
 from toylab.studies.boxes.nulling import ERRORS, METHODS, Tagged
 from toylab.studies.boxes.tags import TOKEN_NAMES, TOKENS, TagProbes, Token, fit_tags
 from toylab.studies.claims import Claim, Quantity, Rule
@@ -39,15 +40,25 @@ def single_operations(context: Context, operations: Sequence[str], splits: Seque
     return sets
 
 
+def _nothing_to_null(operation: str, token: str, results: Results, group: str) -> str:
+    """That nulling does nothing says nothing about a tag that the probes do not find."""
+    keys = {"group": group, "operation": operation, "token": token}
+    works = (results.per_run("exact_effect", **keys)["low"] > LEAST_EFFECT).any()
+    # A moved object's token cannot know which box it leaves, so its probes are tried on a REMOVE.
+    found = results.per_run("found", **keys | {"operation": operation.replace("move_out", "remove")})
+    return "the probes find no tag there to null" if (found["value"] <= 0.5).any() and not works else ""
+
+
 def _undoes(text: str, operation: str, token: str) -> Claim:
-    return Claim(text, "Figure 9", nonthinking("exact_effect", operation=operation, token=token), above=0)
+    effect = nonthinking("exact_effect", operation=operation, token=token)
+    return Claim(text, "Figure 9", effect, above=LEAST_EFFECT, unless=partial(_nothing_to_null, operation, token))
 
 
 def _matters_otherwise(results: Results, group: str) -> str:
     means = results.per_run("success", group=group, operation="remove", token="box_id", method="mean")
     if means.empty or not means["low"].max() > 0.1:
         return ""
-    return f"the token itself is not idle: its mean state undoes up to {means['value'].max():.0%} of REMOVEs"
+    return f"the box's token itself is not idle: its mean state undoes up to {means['value'].max():.0%} of REMOVEs"
 
 
 def _at_the_box(measure: str) -> Quantity:
@@ -75,6 +86,8 @@ IDLE = Claim(
 class Erase(DesignedStudy):
     name = "erase"
     title = "Erasing a tag"
+    draws: ClassVar = dict.fromkeys(OPERATIONS, 4)
+    fits_tags = True
     spans = TOKENS
     measures: ClassVar = nulling.MEASURES | {
         "target": "share of trials in which the operation is undone for its object",
@@ -115,6 +128,15 @@ class Erase(DesignedStudy):
             changes = nulling.over_random(rows, "success")
             yield measured(
                 "every_layer_effect", paired_change(changes, changes.index), operation=operation, token=token
+            )
+
+    def findings(self, results: Results, group: str) -> Iterator[str]:
+        nulled = [results.select("exact_best", group=group, operation="remove", token=token) for token in TOKENS]
+        if all(map(wording.has_value, nulled)):
+            otherwise = _matters_otherwise(results, group)
+            yield (
+                f"Nulling the probes' remove tag undoes {wording.percent(nulled[0])} of REMOVEs on the object's token, "
+                f"and {wording.percent(nulled[1])} on the box's.{f' But {otherwise}.' if otherwise else ''}"
             )
 
     def show(self, results: Results) -> Iterator[Block]:

@@ -34,6 +34,8 @@ def _place(case: Case) -> Row:
 class EraseAlong(DesignedStudy):
     name = "erase_along"
     title = "Erasing a tag along the story"
+    draws: ClassVar = {"lone_operation": 12}
+    fits_tags = True
     spans = TOKENS
     measures: ClassVar = {outcome: Erase.measures[outcome] for outcome in OUTCOMES}
 

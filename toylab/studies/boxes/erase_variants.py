@@ -22,6 +22,8 @@ PUSHES = {"remove tag negated": ("tag", -1), "exist tag boosted": ("other tag", 
 class EraseVariants(DesignedStudy):
     name = "erase_variants"
     title = "Erasing a remove tag with more force"
+    draws: ClassVar = dict.fromkeys(OPERATIONS, 2)
+    fits_tags = True
     spans = TOKENS
     measures: ClassVar = {outcome: Erase.measures[outcome] for outcome in OUTCOMES}
 

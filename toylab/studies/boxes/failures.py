@@ -8,9 +8,9 @@ import pandas as pd
 from toylab.errors import NotMeasurable
 from toylab.methods.intervals import NO_DATA, paired_change, pooled_share, proportion
 from toylab.report import Block, Chart, Table
-from toylab.studies import charts
+from toylab.studies import charts, wording
 from toylab.studies.boxes import nulling
-from toylab.studies.boxes.common import FEWEST_TRIALS, DesignedStudy, answers, boxes_of, nonthinking, tally
+from toylab.studies.boxes.common import FEWEST_TRIALS, LEAST_EFFECT, DesignedStudy, answers, boxes_of, nonthinking, tally
 from toylab.studies.boxes.nulling import Case, Tagged
 from toylab.studies.boxes.tags import Pair, fit_tags
 from toylab.studies.claims import Claim, Rule
@@ -57,11 +57,13 @@ def _loses(text: str, scenario: str, rate: float) -> Claim:
     specific = Rule(
         "A REMOVE of another object loses it less often", nonthinking("specific", scenario=scenario), above=0
     )
-    return Claim(text, f"degeneration {rate}", nonthinking("excess", scenario=scenario), above=0, beyond=(specific,))
+    excess = nonthinking("excess", scenario=scenario)
+    return Claim(text, f"degeneration {rate}", excess, above=LEAST_EFFECT, beyond=(specific,))
 
 
 def _repairs(text: str, failure: Claim, rate: float) -> Claim:
-    return Claim(text, str(rate), nonthinking("exact_effect", **failure.quantity.keys), above=0, needs=(failure,))
+    effect = nonthinking("exact_effect", **failure.quantity.keys)
+    return Claim(text, str(rate), effect, above=LEAST_EFFECT, needs=(failure,))
 
 
 NO_OP = _loses("A REMOVE from the wrong box loses the object", "no_op", 0.84)
@@ -71,6 +73,8 @@ SHARED_LABEL = _loses("Removing one of two namesakes loses the other", "shared_l
 class Failures(DesignedStudy):
     name = "failures"
     title = "Failures of a global REMOVE"
+    draws: ClassVar = dict.fromkeys(SCENARIOS, 4)
+    fits_tags = True
     spans = (BoxSpan.OBJECT,)
     measures: ClassVar = nulling.MEASURES | {
         "degeneration": "share of answers that omit the object",
@@ -117,21 +121,28 @@ class Failures(DesignedStudy):
             repairs = matching(tables.get("failures_repair.csv", pd.DataFrame()), {"scenario": scenario})
             yield from _repaired(rows[rows["prompt"] == PROMPTS["original"]], repairs, scenario)
 
+    def findings(self, results: Results, group: str) -> Iterator[str]:
+        rates = [results.select("degeneration", group=group, scenario="no_op", prompt=each) for each in PROMPTS.values()]
+        if all(map(wording.has_value, rates)):
+            yield (
+                f"After a REMOVE from a box that does not hold the object, {wording.percent(rates[0])} of answers leave "
+                f"it out of the box that does; without that REMOVE, {wording.percent(rates[1])} do."
+            )
+
     def show(self, results: Results) -> Iterator[Block]:
         def named(rows: pd.DataFrame) -> pd.DataFrame:
             return rows.assign(scenario=rows["scenario"].map(NAMES))
 
         groups = results.groups_with("degeneration")
-        figure, panels = charts.grid(len(groups), 2, height=2.6)
-        for group, (failing, repaired) in zip(groups, panels, strict=True):
+        kinds = {"best": "repaired", "exact_best": "repaired, with no further object"}
+        repairs = pd.concat([results.select(measure).assign(kind=kind) for measure, kind in kinds.items()])
+        figure, panels = charts.grid(len(groups), 2 if len(repairs) else 1, height=2.6)
+        for group, (failing, *repaired) in zip(groups, panels, strict=True):
             charts.bars(failing, named(results.select("degeneration", group=group)), "scenario", "prompt")
             charts.label(failing, group, "scenario", "degeneration rate")
-            kinds = {"best": "repaired", "exact_best": "repaired, with no further object"}
-            rows = pd.concat(
-                [results.select(measure, group=group).assign(kind=kind) for measure, kind in kinds.items()]
-            )
-            charts.bars(repaired, named(rows), "scenario", "kind")
-            charts.label(repaired, group, "scenario", "share of the failures")
+            for axes in repaired:
+                charts.bars(axes, named(matching(repairs, {"group": group})), "scenario", "kind")
+                charts.label(axes, group, "scenario", "share of the failures")
         yield Chart(
             "failures",
             "Three scenarios that tell a global REMOVE from a local one (the paper's Table 1)",

@@ -150,9 +150,10 @@ class OperationShift(DesignedStudy):
         for group, row in zip(groups, panels, strict=True):
             for of, axes in zip(SHIFTS, row, strict=True):
                 rows = results.select("shift_by_outcome", group=group, of=of).dropna(subset="value")
-                rows = rows.assign(stories=rows["scope"] + " box, " + rows["outcome"], role=rows["role"] + " objects")
-                charts.bars(axes, rows, "stories", "role", share=False)
-                charts.label(axes, group, f"box of the {self.operation}, and the first token", f"change of {of}")
+                sizes = rows.groupby(["scope", "outcome"])["n"].transform("min").map("{:,.0f}".format)
+                stories = rows["scope"] + " box, " + rows["outcome"] + " (" + sizes + ")"
+                charts.bars(axes, rows.assign(stories=stories, role=rows["role"] + " objects"), "stories", "role", False)
+                charts.label(axes, group, f"box of the {self.operation}, first token (stories)", f"change of {of}")
         yield Chart(
             self.name,
             f"Logits and ranks, with a {self.operation} less without it (the paper's {self.figures})",
@@ -176,6 +177,7 @@ class OperationShift(DesignedStudy):
 class PutShift(OperationShift):
     name = "put_shift"
     title = "Rank shifts after PUT"
+    draws: ClassVar = {"put_pairs": 5}
     operation, design, role = "PUT", "put_pairs", "put"
     largest_shift, figures = 1000, "Figures 25 to 27"
 
@@ -189,6 +191,7 @@ def _suppresses(text: str, scope: str) -> Claim:
 class RankShift(OperationShift):
     name = "rank_shift"
     title = "Rank shifts after REMOVE"
+    draws: ClassVar = {"removal_pairs": 5}
     operation, design, role = "REMOVE", "removal_pairs", "removed"
     largest_shift, figures = 20, "Figures 6 and 17"
     phrases = ("after", "mentioned")

@@ -29,6 +29,7 @@ def _last(examples: Sequence[BoxExample], span: str) -> list[list[int]]:
 class RemovePatching(DesignedStudy):
     name = "remove_patching"
     title = "Patching a REMOVE"
+    draws: ClassVar = {"other_removal": 4}
     spans = (Span.ANSWER_QUERY,)
     teacher_forced = True
     measures: ClassVar = {"returned": "share of trials in which the removed object is the likeliest token"}

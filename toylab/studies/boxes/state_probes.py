@@ -222,7 +222,8 @@ class StateProbes(Study):
             figure,
         )
         yield from probe_banks.summary_tables(results, "state_probes_summary.csv")
-        counts = [count for count in range(1, len(PRIOR)) if len(results.select("prior", operations=count))]
+        # A panel needs enough worlds for an interval.
+        counts = [n for n in range(1, len(PRIOR)) if results.select("prior", operations=n)["low"].notna().any()]
         if not counts:
             return
         figure, panels = charts.grid(len(groups), len(counts), height=2.4)

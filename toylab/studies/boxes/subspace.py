@@ -16,7 +16,7 @@ from toylab.methods.readout import last_tokens, read_out
 from toylab.methods.subspace_mask import Swap, learn_masks, principal_directions
 from toylab.report import Block, Chart
 from toylab.studies import charts
-from toylab.studies.boxes.common import DesignedStudy, asked, boxes_of, fact, nonthinking, object_tokens, solved_trials
+from toylab.studies.boxes.common import LEAST_EFFECT, DesignedStudy, asked, boxes_of, fact, nonthinking, object_tokens, solved_trials
 from toylab.studies.claims import Claim, Rule
 from toylab.studies.results import Results, Tables, matching
 from toylab.studies.study import Context, Row, measured, stack
@@ -77,19 +77,20 @@ CARRIES_PLACE = Claim(
     "The last token carries the object's place in the story",
     "Figure 4",
     nonthinking("order_gain"),
-    above=0,
+    above=LEAST_EFFECT,
     # A patch that only confuses the model also makes it name other objects of its story.
     beyond=(Rule("A donor in the original's order does it less often", nonthinking("over_same_order"), above=0),),
 )
 
 
 def _serves(text: str, figure: str, label: str) -> Claim:
-    return Claim(text, figure, nonthinking("transfer", label=label), above=0, needs=(CARRIES_PLACE,))
+    return Claim(text, figure, nonthinking("transfer", label=label), above=LEAST_EFFECT, needs=(CARRIES_PLACE,))
 
 
 class Subspace(DesignedStudy):
     name = "subspace"
     title = "Subspaces of order and content"
+    draws: ClassVar = {"reordered_puts": 4, "no_operation": 5}
     spans = (Span.ANSWER_QUERY,)
     teacher_forced = True
     measures: ClassVar = {

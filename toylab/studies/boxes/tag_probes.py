@@ -219,8 +219,10 @@ def _structure_chart(results: Results, groups: list[str]) -> Chart:
             rows = results.select(measure, group=group, target="box_id")
             if measure == "norm_kept":
                 rows = rows[rows["classes"].isin(["removed in absent", "absent in removed"])]
+                rows = rows.assign(classes=rows["classes"].str.replace(" in ", ", projected onto "))
             charts.lines(axes, rows, "layer", "classes", share=measure == "norm_kept")
             charts.label(axes, group, "layer", name)
+        row[-1].locator_params(axis="y", integer=True)
     return Chart(
         "tag_probes_structure",
         "The weights of the probes at the box's token (the paper's Figures 29 and 31)",
