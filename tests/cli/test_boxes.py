@@ -8,7 +8,7 @@ from families import saved
 from proofs import measured_on
 from support import TRACKING, analyze, last_checkpoint, refusal_of, train
 
-from toylab import load_run
+from toylab import evaluate, load_run
 from toylab.studies.study import StudySettings
 
 BOXES = ["task=boxes", "experiment=smoke", "wandb.mode=disabled", "train.evaluations=1"]
@@ -29,9 +29,9 @@ def test_a_study_measures_and_draws_a_trained_model(name):
     assert results.estimates["value"].notna().any() and list(study.show(results))
 
 
-def test_a_model_is_tested_on_longer_stories_than_it_was_trained_on(tmp_path):
-    analyze("run=reference/boxes/nonthinking", "study=behavior", "test_on={operations:6,worlds:60}", f"out={tmp_path}")
-    accuracy = pd.read_csv(tmp_path / "behavior.csv").groupby("operations")["correct"].mean()
+def test_a_model_is_tested_on_longer_stories_than_it_was_trained_on():
+    run = load_run("reference/boxes/nonthinking", test_on={"operations": 6, "worlds": 60, "examples": 200})
+    accuracy = evaluate(run.subject, run.task, run.task.examples("evaluation")).groupby("operations")["correct"].mean()
     assert accuracy.index.tolist() == list(range(7)) and accuracy[:3].min() > 0.9
 
 

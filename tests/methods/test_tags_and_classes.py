@@ -4,7 +4,7 @@ import torch
 from sklearn.metrics import balanced_accuracy_score
 
 from toylab.methods.class_counts import Counts, balanced_share
-from toylab.methods.erasure import Erasure
+from toylab.methods.erasure import Erasure, pushed, pushed_aside
 from toylab.methods.intervals import balanced_accuracy
 from toylab.methods.probe_bank import ProbeBank
 from toylab.studies.boxes.tag_probes import structure
@@ -26,8 +26,8 @@ def test_balanced_accuracy_from_counts_is_that_of_the_predictions():
 def test_a_push_sets_a_states_distance_from_the_null_space_and_nothing_else(strength):
     states, directions = torch.tensor([[3.0, 4], [5, -6]]), torch.tensor([[0.0, 9], [2, 0], [0, 7]])
     edit = Erasure("resid_post", "object", 1, directions, strength)
-    pushed = edit.apply(states, torch.tensor([1, 2]), torch.zeros(2, dtype=torch.long))
-    assert pushed.tolist() == [[3 * strength, 4], [5, 6 * strength]]
+    moved = edit.apply(states, torch.tensor([1, 2]), torch.zeros(2, dtype=torch.long))
+    assert moved.tolist() == [[3 * strength, 4], [5, 6 * strength]]
 
 
 def test_the_structure_of_planted_weights_is_found():
@@ -44,3 +44,10 @@ def test_the_structure_of_planted_weights_is_found():
     assert (found["components", "absent"], found["components", "removed"]) == (3, 1)
     assert found["norm_kept", "removed in absent"] == pytest.approx(1)
     assert found["norm_kept", "absent in removed"] == pytest.approx(1 / 6)
+
+
+def test_a_random_push_is_as_large_as_the_push_that_it_controls_and_leaves_the_direction_alone():
+    states, directions, noise = torch.randn(3, 5, 8, generator=torch.Generator().manual_seed(0))
+    aimed, aside = pushed(states, directions, -3) - states, pushed_aside(states, directions, noise, -3) - states
+    torch.testing.assert_close(aside.norm(dim=1), aimed.norm(dim=1))
+    torch.testing.assert_close((aside * directions).sum(dim=1), torch.zeros(5))

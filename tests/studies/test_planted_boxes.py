@@ -238,7 +238,9 @@ def test_more_force_works_where_the_tag_is_read_and_never_on_the_box():
 
     assert success("up to it", 3) > 0.8 and success("from it on", 1) > 0.8 and success("remove tag negated", 1) > 0.8
     assert success("one layer", 3) == success("from it on", 3) == success("remove tag negated", 3) == 0
-    assert not result.rows("target", token="box_id", strength=1)["value"].any()
+    pushes = result.rows("success", token="object", layer=1, strength=1).set_index("method")["value"]
+    assert pushes["remove tag negated"] > pushes["random push as large"]
+    assert not result.rows("target", token="box_id", method="remove tag negated", strength=1)["value"].any()
 
 
 def test_nulling_works_on_the_object_at_each_place_of_the_story():

@@ -199,8 +199,16 @@ SHIFT_DECOYS = {
     shifts(mentioned=5): CONFOUNDED,
     shifts(queried=1, irrelevant=1, if_wrong=-1): NO_EFFECT,  # Noise, which leans one way in the stories got right.
 }
-NULLING_DECOYS = {erasures(random=0.8): FAILS, erasures(intruded=True): FAILS, erasures(object=0, exists=0, found=0.1): UNMEASURED}
-FAILURE_DECOYS = {failures(without=0.8): FAILS, failures(original=0.06, without=0, other=0): NO_EFFECT, failures(other=0.8): CONFOUNDED}
+NULLING_DECOYS = {
+    erasures(random=0.8): FAILS,
+    erasures(intruded=True): FAILS,
+    erasures(object=0, exists=0, found=0.1): UNMEASURED,
+}
+FAILURE_DECOYS = {
+    failures(without=0.8): FAILS,
+    failures(original=0.06, without=0, other=0): NO_EFFECT,
+    failures(other=0.8): CONFOUNDED,
+}
 REPAIR_DECOYS = {
     failures(random=0.7): FAILS,
     failures(intruded=True): FAILS,

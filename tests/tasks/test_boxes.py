@@ -338,8 +338,8 @@ def test_contrasts_align_and_differ_only_as_they_say(mode):
 
 
 def test_a_designed_study_is_costed_by_its_own_stories():
-    task = english_task(trials=4)
-    made = task.trials("removal_pairs", "evaluation", 5 * 4).examples
+    task = toy_task("nonthinking")
+    made = task.trials("removal_pairs", "evaluation", 5 * task.settings.trials).examples
     assert len(RankShift().own_inputs(task)) == sum(map(len, made.values()))
 
 

@@ -31,9 +31,9 @@ def pushed(states: Vectors, directions: Vectors, strength: float) -> Vectors:
     return nulled(states, directions) + strength * distances * F.normalize(directions, dim=1)
 
 
-def pushed_aside(states: Vectors, directions: Vectors, noise: Vectors) -> Vectors:
-    """Moved as far as `nulled` moves them, but along the part of the noise that is at right angles to the direction."""
-    distances = along(states, directions).norm(dim=1, keepdim=True)
+def pushed_aside(states: Vectors, directions: Vectors, noise: Vectors, strength: float = 0.0) -> Vectors:
+    """Moved as far as `pushed` moves them, but along the part of the noise that is at right angles to the direction."""
+    distances = (pushed(states, directions, strength) - states).norm(dim=1, keepdim=True)
     return states + distances * F.normalize(nulled(noise, directions), dim=1)
 
 
@@ -41,8 +41,8 @@ def pushed_aside(states: Vectors, directions: Vectors, noise: Vectors) -> Vector
 class Erasure(Edit):
     """`value` has a direction for each example. It works on the state that it meets, so it can be in several layers.
 
-    By default it nulls the direction. Otherwise it is `pushed` with a `strength`, or `pushed_aside` by noise from a
-    `seed`, or keeps the direction `alone`.
+    By default it nulls the direction. Otherwise it is `pushed` with a `strength`, or `pushed_aside` as far by noise
+    from a `seed`, or keeps the direction `alone`.
     """
 
     strength: float = 0.0
@@ -54,7 +54,7 @@ class Erasure(Edit):
         directions = every[example.to(every.device)].to(states)
         if self.seed is not None:
             noise = torch.randn(every.shape, generator=torch.Generator().manual_seed(self.seed))
-            return pushed_aside(states, directions, noise[example.cpu()].to(states)).to(old)
+            return pushed_aside(states, directions, noise[example.cpu()].to(states), self.strength).to(old)
         return self.combine(states, directions).to(old)
 
     def combine(self, old: Tensor, value: Tensor) -> Tensor:

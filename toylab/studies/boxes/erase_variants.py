@@ -16,7 +16,11 @@ from toylab.studies.study import Context, Row, measured
 
 OPERATIONS = ("remove", "move_out")
 STRENGTHS = (1.0, 1.5, 2.0, 3.0)
-PUSHES = {"remove tag negated": ("tag", -1), "exist tag boosted": ("other tag", 1)}
+PUSHES = {
+    "remove tag negated": ("tag", -1),
+    "random push as large": ("random", -1),
+    "exist tag boosted": ("other tag", 1),
+}
 
 
 class EraseVariants(DesignedStudy):
@@ -66,8 +70,8 @@ class EraseVariants(DesignedStudy):
                 f"erase_variants_{index}",
                 f"Several layers, and pushes: {group} (the paper's Figures 36 and 37)",
                 "Success is that the removed object returns while the box's others stay. A push puts the state so "
-                "many times as far from the direction's null space as it was, after a REMOVE. The object's token is "
-                "the positive control for the box's. The table has the two parts of success apart.",
+                "many times as far from the direction's null space as it was, after a REMOVE. Each token is "
+                "the other's positive control. The table has the two parts of success apart.",
                 "erase_variants_summary.csv",
                 figure,
             )

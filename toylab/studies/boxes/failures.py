@@ -10,7 +10,15 @@ from toylab.methods.intervals import NO_DATA, paired_change, pooled_share, propo
 from toylab.report import Block, Chart, Table
 from toylab.studies import charts, wording
 from toylab.studies.boxes import nulling
-from toylab.studies.boxes.common import FEWEST_TRIALS, LEAST_EFFECT, DesignedStudy, answers, boxes_of, nonthinking, tally
+from toylab.studies.boxes.common import (
+    FEWEST_TRIALS,
+    LEAST_EFFECT,
+    DesignedStudy,
+    answers,
+    boxes_of,
+    nonthinking,
+    tally,
+)
 from toylab.studies.boxes.nulling import Case, Tagged
 from toylab.studies.boxes.tags import Pair, fit_tags
 from toylab.studies.claims import Claim, Rule
@@ -122,11 +130,13 @@ class Failures(DesignedStudy):
             yield from _repaired(rows[rows["prompt"] == PROMPTS["original"]], repairs, scenario)
 
     def findings(self, results: Results, group: str) -> Iterator[str]:
-        rates = [results.select("degeneration", group=group, scenario="no_op", prompt=each) for each in PROMPTS.values()]
+        rates = [
+            results.select("degeneration", group=group, scenario="no_op", prompt=each) for each in PROMPTS.values()
+        ]
         if all(map(wording.has_value, rates)):
             yield (
-                f"After a REMOVE from a box that does not hold the object, {wording.percent(rates[0])} of answers leave "
-                f"it out of the box that does; without that REMOVE, {wording.percent(rates[1])} do."
+                f"After a REMOVE from a box that does not hold the object, {wording.percent(rates[0])} of answers "
+                f"leave it out of the box that does; without that REMOVE, {wording.percent(rates[1])} do."
             )
 
     def show(self, results: Results) -> Iterator[Block]:

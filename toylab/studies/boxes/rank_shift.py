@@ -152,7 +152,9 @@ class OperationShift(DesignedStudy):
                 rows = results.select("shift_by_outcome", group=group, of=of).dropna(subset="value")
                 sizes = rows.groupby(["scope", "outcome"])["n"].transform("min").map("{:,.0f}".format)
                 stories = rows["scope"] + " box, " + rows["outcome"] + " (" + sizes + ")"
-                charts.bars(axes, rows.assign(stories=stories, role=rows["role"] + " objects"), "stories", "role", False)
+                charts.bars(
+                    axes, rows.assign(stories=stories, role=rows["role"] + " objects"), "stories", "role", False
+                )
                 charts.label(axes, group, f"box of the {self.operation}, first token (stories)", f"change of {of}")
         yield Chart(
             self.name,

@@ -69,7 +69,7 @@ class RemovePatching(DesignedStudy):
                     charts.lines(
                         axes, results.select("returned", group=group, donor=donor, method=method), "layer", "part"
                     )
-                    charts.label(axes, f"{method}\ndonor: {donor}", "layer", "share of removed objects that return")
+                    charts.label(axes, f"{method}\ndonor: {donor}", "layer", "share that return")
             yield Chart(
                 f"remove_patching_{index}",
                 f"Patching the tokens of a REMOVE: {group} (the paper's Figure 40)",

@@ -16,7 +16,16 @@ from toylab.methods.readout import last_tokens, read_out
 from toylab.methods.subspace_mask import Swap, learn_masks, principal_directions
 from toylab.report import Block, Chart
 from toylab.studies import charts
-from toylab.studies.boxes.common import LEAST_EFFECT, DesignedStudy, asked, boxes_of, fact, nonthinking, object_tokens, solved_trials
+from toylab.studies.boxes.common import (
+    LEAST_EFFECT,
+    DesignedStudy,
+    asked,
+    boxes_of,
+    fact,
+    nonthinking,
+    object_tokens,
+    solved_trials,
+)
 from toylab.studies.claims import Claim, Rule
 from toylab.studies.results import Results, Tables, matching
 from toylab.studies.study import Context, Row, measured, stack
