@@ -72,6 +72,7 @@ hydra:
         toylab-analyze run=reference/counting out=analysis   the runs that come with toylab
         toylab-analyze run=runs/sweep/thinking-seed1 export=exported
         toylab-analyze hf=qwen3-8b task=needles 'mode=[nonthinking,thinking]' study=behavior
+        toylab-analyze 'hf=[smollm2,smollm2-360m]' study=behavior
         toylab-analyze hf=smollm2 task=boxes task.path=stories.jsonl
         toylab-analyze run=runs/sweep code=logit_lens.py   with a study of your own
 

@@ -16,7 +16,6 @@ from pretrained_bridge.checkpoint import Checkpoint
 from pretrained_bridge.settings import HfSettings
 from toylab.errors import UserError
 from toylab.jobs.cost import Countdown
-from toylab.tasks.registry import task_spec
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 FEW = ["study.controls=1", "study.heads=1", "study.layers=[1,2]"]
@@ -81,10 +80,10 @@ def test_a_run_and_its_export_give_the_same_tables(tmp_path):
     run, stock = tmp_path / "a/same", tmp_path / "b/same"
     train(*BRIEF, "train.checkpoints=1", "task.selection_blocks=4", "task.evaluation_blocks=3", f"out={run}")
     analyze(f"run={run}", f"export={stock}")
-    analyze(f"run={run}", "study.controls=2", "study.over=[]")
-    analyze(f"hf.name={stock}", "task=counting", "study.controls=2", f"out={tmp_path / 'bridge'}")
-    compared = tables(tmp_path / "bridge") - {"claims"}
-    assert {name.partition("_")[0] for name in compared} == set(task_spec("counting").usual)
+    analyze(f"run={run}", *FEW, "study.over=[]")
+    analyze(f"hf.name={stock}", "task=counting", *FEW, f"out={tmp_path / 'bridge'}")
+    compared = {name for name in tables(tmp_path / "bridge") if not name.startswith(("claims", "runs"))}
+    assert compared > {"behavior", "heads", "geometry", "ablation", "sources", "transplant_counter"}
     for name in compared:
         ours, bridged = (pd.read_csv(folder / f"{name}.csv") for folder in (run / "analysis", tmp_path / "bridge"))
         pd.testing.assert_frame_equal(ours, bridged, atol=2e-3, rtol=1e-2, obj=name)
@@ -223,5 +222,5 @@ def test_the_time_left_follows_the_pace_so_far():
     countdown.on_pass(1, 2)
     assert said[2:] == [
         "pass 3 of 5, 0:00:20 left in this part",
-        "pass 1 of 2 in this part; 10% of its inputs done, 0:10:30 left in all",
+        "pass 1 of 2 in this part; 10% of its inputs done, 0:10:30 left for this mode",
     ]

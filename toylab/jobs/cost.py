@@ -75,7 +75,7 @@ class Countdown:
 
     def on_grid(self, share: float) -> None:
         left = self._grid.left(share)
-        self._in_grid = f"; {share:.0%} of its inputs done, {left} left in all" if left and share < 1 else ""
+        self._in_grid = f"; {share:.0%} of its inputs done, {left} left for this mode" if left and share < 1 else ""
 
     def on_pass(self, done: int, due: int) -> None:
         left = self._part.left(done / due)
