@@ -28,6 +28,8 @@ refused at once. `python docs/make_settings.py` makes this page from the docstri
 OF_THE_COMMAND = {
     "out": "The [run folder](runs.md), or for a sweep the folder of its runs. By default, a new one in `runs/`.",
     "resume": "A run folder to continue.",
+    "objective": "What a job returns to a sweeper that searches: `loss` or `accuracy`, after `validation/`, `train/` "
+    "or the name of a test set. Evaluation inputs are not on offer.",
     "code": "A Python file, or a list of them, that [registers tasks, studies or models](extending.md).",
 }
 """Keys that say what a command is to do, and so are no field of a run's settings."""
@@ -76,13 +78,14 @@ def _allowed(parts: list[Any]) -> str:
     names = [
         f"`{name}`" for part in parts if typing.get_origin(part) is typing.Literal for name in typing.get_args(part)
     ]
+    names += ["`true`", "`false`"] * (bool in parts)
     bounds = [
         f"{words} {bound:,}" if bound < 2**62 else ""
         for part in parts
         for attribute, words in BOUNDS.items()
         if not isinstance(part, type | types.GenericAlias) and (bound := getattr(part, attribute, None)) is not None
     ]
-    return ", ".join(filter(None, [*names, " ".join(filter(None, dict.fromkeys(bounds)))]))
+    return ", ".join(filter(None, [*names, *dict.fromkeys(bounds)]))
 
 
 def _written(value: object) -> str:

@@ -32,3 +32,11 @@ class Hops(toylab.CustomTask):
         visited = [cycle[hop % self.symbols] for hop in range(self.hops)]
         trace = [table[key] for key in visited]
         return toylab.Problem([*table, "|", ascii_lowercase[cycle[0]]], answer=trace[-1], trace=trace, needles=visited)
+
+    def as_text(self, problem: toylab.Problem) -> toylab.Problem:
+        """For a pretrained model: "After a comes c. After b comes d. ... 3 steps after a comes" and " d"."""
+        *table, _, start = problem.prompt
+        facts = [[f"After {ascii_lowercase[key]} comes", f" {value}", ". "] for key, value in enumerate(table)]
+        prompt = [*(piece for fact in facts for piece in fact), f"{self.hops} steps after {start} comes"]
+        trace = [[" then", f" {symbol}"] for symbol in problem.trace]
+        return toylab.Problem(prompt, f" {problem.answer}", trace, needles=[3 * key + 1 for key in problem.needles])

@@ -9,10 +9,11 @@ import matplotlib.pyplot as plt
 
 import toylab
 
-SETTINGS = ["mode=nonthinking", "task.window=24", "task.max_count=5", "task.evaluation_blocks=60", "train.track=[]"]
-SETTINGS += ["train.steps=2500", "optim.decay_steps=400", "train.evaluations=4", "wandb.mode=disabled"]
+TASK = ["mode=nonthinking", "task.window=24", "task.max_count=5", "task.evaluation_blocks=60"]
+TRAINING = ["train.steps=2500", "optim.schedule=wsd", "optim.decay_steps=400"]
+SETTINGS = [*TASK, *TRAINING, "train.evaluations=4", "train.track=[]", "wandb.mode=disabled"]
 
-figure, axes = plt.subplots(figsize=(5, 3), layout="constrained")
+figure, axes = plt.subplots(figsize=(6.5, 3), layout="constrained")
 for positions in ("rope", "none", "learned", "alibi"):
     run = toylab.train([*SETTINGS, f"model.positions={positions}", *sys.argv[1:]], out=f"runs/positions/{positions}")
     trained = run.config.task.window

@@ -10,7 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from support import STUDIES, TRACKING
+import yaml
+from support import ROOT, STUDIES, TRACKING, lost_since_release
 
 from toylab.model.decoder import Decoder, ModelSettings
 from toylab.studies.results import Results, RunLabel, as_estimate, matching
@@ -21,6 +22,7 @@ from toylab.tasks.counting.settings import CountingSettings
 from toylab.tasks.counting.task import CountingTask
 from toylab.tasks.counting.vocabulary import CountingVocabulary
 
+RELEASED = yaml.safe_load((ROOT / "tests" / "api" / "released_planted.yaml").read_text(encoding="utf-8"))
 TASK = CountingSettings(window=14, max_count=5)
 VOCABULARY = CountingVocabulary.build("abcxyz", TASK)
 SHAPE = ModelSettings(layers=3, heads=4, width=96, mlp_ratio=1, rope_base=1e30)
@@ -204,6 +206,8 @@ class Found:
     def __init__(self, model, study, **options):
         context = model(**options)
         self.tables, self.estimates = (TRACKING if "boxes" in model.__name__ else STUDIES)[study].run(context)
+        if (released := RELEASED.get(f"{model.__name__} {study}")) and set(options) <= {"layers", "primed"}:
+            assert not lost_since_release(released, self.tables, self.estimates)
         label = RunLabel("run", getattr(context.task, "layout", context.task).mode, 0)
         self.results = Results(
             [label], self.estimates.assign(run="run"), lambda name: self.tables[name].assign(run="run")

@@ -89,6 +89,18 @@ def finish(process):
     assert process.returncode == 0, errors
 
 
+def lost_since_release(released, tables, estimates):
+    """The columns and measures that a study had, and has no more."""
+    lost = [
+        (file, each)
+        for file, columns in released["tables"].items()
+        for each in columns
+        if each not in tables.get(file, ())
+    ]
+    lost += [("estimates", column) for column in released["estimates"] if column not in estimates]
+    return lost + [("measure", name) for name in set(released["measures"]) - set(estimates.get("measure", ()))]
+
+
 def read_json(path):
     return json.loads(path.read_text())
 

@@ -45,6 +45,15 @@ def test_commands(page, tmp_path, monkeypatch, capsys, forget_registered):
         assert (tmp_path / results[-1]).exists()
 
 
+@pytest.mark.parametrize("page", ["python.md", "extending.md"])
+def test_python(page, tmp_path, monkeypatch, forget_registered):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL))
+    code = code.replace('"experiment=smoke"', '"experiment=smoke", "wandb.mode=disabled", "train.evaluations=1"')
+    exec(code.replace("openai-community/gpt2", str(saved(tmp_path / "tiny"))), names := {"__name__": __name__})
+    assert names["report"].is_file()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):

@@ -29,11 +29,24 @@ if TYPE_CHECKING:
     from toylab.studies.common.heads import head_scores, plot_heads, rank_heads
     from toylab.studies.common.probes import plot_probe, probe
     from toylab.studies.views import head_map, view_attention
-    from toylab.subject import EVERYWHERE, Add, Edit, Head, Onward, Read, Replace, Subject, knock_out, zero_heads
+    from toylab.subject import (
+        EVERYWHERE,
+        Add,
+        Edit,
+        Head,
+        Onward,
+        Read,
+        Remove,
+        Replace,
+        Subject,
+        knock_out,
+        zero_heads,
+    )
     from toylab.tasks.custom import CustomTask, Problem
     from toylab.tasks.example import Example
+    from toylab.tasks.pairs import Contrast
     from toylab.tasks.spans import Span
-    from toylab.tasks.task import Decoding, Score, Task
+    from toylab.tasks.task import Decoding, Sampling, Score, Task
     from toylab.trained import Run, load_run
 
 _HOMES = {
@@ -51,11 +64,15 @@ _HOMES = {
     "studies.common.heads": ("head_scores", "plot_heads", "rank_heads"),
     "studies.common.probes": ("plot_probe", "probe"),
     "studies.views": ("head_map", "view_attention"),
-    "subject": ("EVERYWHERE", "Add", "Edit", "Head", "Onward", "Read", "Replace", "Subject", "knock_out", "zero_heads"),
+    "subject": (
+        *("Subject", "Head", "Read", "EVERYWHERE", "Onward"),
+        *("Edit", "Add", "Remove", "Replace", "knock_out", "zero_heads"),
+    ),
     "tasks.custom": ("CustomTask", "Problem"),
     "tasks.example": ("Example",),
+    "tasks.pairs": ("Contrast",),
     "tasks.spans": ("Span",),
-    "tasks.task": ("Decoding", "Score", "Task"),
+    "tasks.task": ("Decoding", "Sampling", "Score", "Task"),
     "trained": ("Run", "load_run"),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

@@ -6,7 +6,14 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """Something that the user can put right. Its message is one line: the cause, then the remedy."""
+    """Something that the user can put right. Its message is one line: the cause, then the remedy.
+
+    >>> try:
+    ...     toylab.load_run("reference/counting/thinking", mode="nonthinking")
+    ... except toylab.UserError as error:
+    ...     print(str(error).rpartition(". ")[2])
+    Use mode=thinking.
+    """
 
 
 class NotMeasurable(Exception):

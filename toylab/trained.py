@@ -37,6 +37,7 @@ class Run(TextModel):
         config: The settings that it was trained with.
         step: The checkpoint.
         mode: The format in which it is asked. `modes` are all that it has learnt.
+        test_on: The task settings that `load_run` was asked to change, or None.
         model: The torch module.
         warnings: Reasons to doubt the results, such as a `code=` file that is missing.
         skipped: Why any later checkpoints were passed over.
@@ -59,6 +60,7 @@ class Run(TextModel):
         self.modes, self.mode = self.config.modes, mode or self.config.modes[0]
         if self.mode not in self.modes:
             raise UserError(f"{folder.path} has not learnt mode={mode}. Use mode={' or '.join(self.modes)}.")
+        self.test_on = dict(test_on) if test_on else None
         self.task = self.task_with(**test_on) if test_on else self._stored_task
         self._vocabulary = self._stored_task.vocabulary
         self.warnings = self._code_warnings()
@@ -162,10 +164,10 @@ class Run(TextModel):
         Returns:
             The task, for `evaluate` and for `examples`.
 
-        >>> run = toylab.load_run("reference/counting/thinking")
-        >>> shorter = run.task_with(window=48, selection_blocks=1, evaluation_blocks=1)
-        >>> len(shorter.examples("evaluation")[0].positions("passage"))
-        48
+        >>> run = toylab.load_run("reference/boxes/nonthinking")
+        >>> at_rest = run.task_with(operations=0, worlds=10, examples=10)
+        >>> {example.labels["operations"] for example in at_rest.examples("evaluation")}
+        {0}
         """
         return self.config.kind.varied(self._corpus(), self.config.task, changes, self.mode, self.folder.task())
 

@@ -660,27 +660,6 @@ tables:
         geometry_noise.csv: [target, layer, label, value, low, high, n]
       estimates: [measure, target, layer, value, low, high, n, probe, readout, detail, label]
       measures: [cross_validated, by_layer, gain_by_layer, chosen_layer, gain, relative_noise]
-    ablation:
-      tables:
-        ablation_repair.csv: [block, input, removed, clean, ablated, score, k]
-        ablation_successor.csv: [block, count, input, answer, valid, correct, exact_trace, error_missed, error_repeated, error_invented,
-          error_miscounted, error_malformed, role, heads]
-      estimates: [measure, k, part, value, low, high, n, role, outcome, detail]
-      measures: [repair, successor, successor_effect]
-    sources:
-      tables:
-        sources.csv: [block, count, input, due, prediction, valid, correct, source, role, tokens_blocked, assay]
-      estimates: [measure, assay, source, role, value, low, high, n, detail]
-      measures: [accuracy, wrong, invalid, effect]
-    transplant:
-      tables:
-        transplant_selection.csv: [block, count, input, d, k, same_character, due, layer, shift]
-        transplant_counter.csv: [block, count, input, d, k, same_character, due, follows_source, follows_target, layer, scope,
-          condition, replicate, horizon]
-        transplant_answer.csv: [block, count, input, prediction, valid, correct, source_count, both_correct, source_prediction,
-          donor, scope, layer, agrees, donor_block, layers_above]
-      estimates: [measure, pairs, scope, horizon, condition, detail, value, low, high, n]
-      measures: [follows_source, counter_effect, late_effect]
     dynamics:
       tables:
         dynamics.csv: [measure, value, low, high, n, count, kind, study, step, score, head, detail, target, layer, probe,
@@ -708,10 +687,6 @@ tables:
         accuracy_by_operations, precision_by_operations, recall_by_operations, first_token_by_operations, top_k_by_operations,
         logit_by_operations, rank_by_operations, accuracy_by_kind, precision_by_kind, recall_by_kind, first_token_by_kind,
         top_k_by_kind, logit_by_kind, rank_by_kind, cost_of_operations, first_token_lead]
-    rank_shift:
-      tables: {}
-      estimates: []
-      measures: []
     dynamics:
       tables:
         dynamics.csv: [measure, value, low, high, n, kind, operations, study, step]

@@ -7,7 +7,7 @@ import tomllib
 import pandas as pd
 import pytest
 import yaml
-from support import ROOT
+from support import ROOT, lost_since_release
 
 import toylab
 from toylab.jobs.code import load_code
@@ -62,15 +62,10 @@ def test_names_of_studies_and_claims(task):
 
 @pytest.mark.parametrize("task", RELEASED["tables"])
 def test_columns_and_measures_of_each_study(task):
-    """Of the studies that the stored runs are good enough for."""
-    context, lost = toylab.load_run(STORED / task).context(StudySettings(controls=1, layers=(1,))), []
+    """Of the studies that the stored runs are good enough for. `planted.Found` checks the others."""
+    context = toylab.load_run(STORED / task).context(StudySettings(blocks=5, layers=(1,)))
     for name, released in RELEASED["tables"][task].items():
-        tables, estimates = suite_of(task).studies[name].run(context)
-        for file, columns in released["tables"].items():
-            lost += [f"{file}: {column}" for column in columns if column not in tables.get(file, ())]
-        lost += [f"{name}'s estimates: {column}" for column in released["estimates"] if column not in estimates]
-        lost += [f"{name}: {each}" for each in set(released["measures"]) - set(estimates.get("measure", ()))]
-    assert not lost
+        assert not lost_since_release(released, *suite_of(task).studies[name].run(context)), name
 
 
 def test_columns_of_an_analysis_and_of_the_functions_results(tmp_path):

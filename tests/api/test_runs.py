@@ -14,6 +14,7 @@ import torch
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.utils import JobRuntime
 from support import BRIEF, ROOT, analyze, refusal_of, train
 
 import toylab
@@ -96,16 +97,32 @@ def test_other_settings_give_fresh_inputs_in_the_models_own_tokens(run):
             model.task_with(**changes)
 
 
+def hydra_state():
+    search_path = GlobalHydra.instance().hydra.config_loader.get_search_path().get_path()
+    groups = {name: list(node) for name, node in ConfigStore.instance().repo.items() if isinstance(node, dict)}
+    return list(map(str, search_path)), groups, JobRuntime().get("name"), hydra.version.getbase()
+
+
+def test_train_with_code_leaves_hydra_as_it_was(tmp_path, forget_registered):
+    settings = ["experiment=smoke", "train.steps=1", "train.evaluations=1", "task.examples=10", "wandb.mode=disabled"]
+    with hydra.initialize_config_dir(str(tmp_path), "mine", version_base="1.2"):
+        before = hydra_state()
+        run = toylab.train([f"code={ROOT / 'examples' / 'hops.py'}", "task=hops", *settings], out=tmp_path / "run")
+        assert hydra_state() == before
+    assert (run.config.task.name, run.step, run.warnings) == ("hops", 1, [])
+    with pytest.raises(toylab.UserError, match=r"Did you mean task\.hops\?"):
+        toylab.train(["task=hops", "task.hop=2"], out=tmp_path / "mistyped")
+    with pytest.raises(toylab.UserError, match=r"no setting task\.window\. --help"):
+        toylab.train(["task=hops", "task.window=2"], out=tmp_path / "mistyped")
+
+
 def test_analyze_does_what_the_command_does_and_leaves_hydra_as_it_was(run, tmp_path):
-    store, out = dict(ConfigStore.instance().repo), tmp_path / "é, [a=b] 'c' ${d}"
-    with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):  # As a user's own application would.
-        own = GlobalHydra.instance().hydra.config_loader.get_search_path().get_path()
-        report = toylab.analyze(run, ["study.windows=20"], study="behavior", test_on={"window": 20}, out=out)
-        assert list(map(str, GlobalHydra.instance().hydra.config_loader.get_search_path().get_path())) == list(
-            map(str, own)
-        )
+    out, longer = tmp_path / "é, [a=b] 'c' ${d}", toylab.load_run(STORED / "counting", test_on={"window": 20})
+    with hydra.initialize_config_dir(str(tmp_path), "mine", version_base="1.2"):  # As a user's own application would.
+        before = hydra_state()
+        report = toylab.analyze(longer, ["study.windows=20"], study="behavior", out=out)
+        assert hydra_state() == before
     assert report == out / "report.html" and not GlobalHydra.instance().is_initialized()
-    assert ConfigStore.instance().repo.keys() == store.keys()
 
     arguments = ["study=behavior", "study.windows=[20]", "test_on={window:20}", f"out={tmp_path / 'command'}"]
     analyze(f"run={STORED / 'counting'}", *arguments)

@@ -131,6 +131,23 @@ def test_an_own_study_may_give_a_number_for_each_head_or_position():
     assert [block.name for block in study.show(results) if hasattr(block, "figure")] == ["mine_positions", "mine_heads"]
 
 
+def test_an_axis_that_could_be_heads_or_positions_is_remarked_on():
+    """The model has four heads, and the examples that are cut to four tokens have as many positions."""
+
+    class Cut:
+        def examples(self, split):
+            return [example.through(3) for example in HELD_OUT]
+
+    def norms(subject, task, examples):
+        values = torch.ones(len(examples), 2, 4, requires_grad=True)
+        return {"norm": values, "norm by head": values, "norm by position": values}
+
+    context = Context(SUBJECT, Cut(), StudySettings(blocks=1))
+    CustomStudy(norms).run(context)
+    (note,) = context.notes
+    assert "'norm' was taken for the 4 heads" in note
+
+
 def test_an_own_study_of_another_shape_is_refused():
     with pytest.raises(toylab.UserError, match=r"has the shape \(25, 5, 4\)"):
         own_study(mass=(5, 4))

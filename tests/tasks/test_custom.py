@@ -2,6 +2,7 @@
 
 import runpy
 from collections import Counter
+from functools import partial
 from itertools import product
 
 import pytest
@@ -95,6 +96,15 @@ def test_fixed_splits_are_kept_apart_and_a_batch_goes_through_the_whole_set():
     assert len(training) + len(selection) + len(evaluation) == len(training | selection | evaluation) == 11**2
     assert Counter(prompts(data, [1], 2 * len(training))) == dict.fromkeys(training, 2)
     assert prompts(data, [1], 16) == prompts(data, [1], 16) != prompts(data, [2], 16)
+
+
+def test_other_settings_cannot_put_trained_problems_into_a_test():
+    data, _ = example_task("grokking.py", "modular", modulus=11)
+    varied = partial(TASKS["modular"].varied, "", data.task, mode="nonthinking", record=data.record())
+    for changes in ({"seed": 1}, {"trained_share": 0.2}):
+        with pytest.raises(toylab.UserError, match="that the model is trained on"):
+            varied(changes)
+    assert len(varied({"examples": 10}).examples("evaluation")) == 10
 
 
 def test_any_task_can_have_a_small_fixed_training_set():

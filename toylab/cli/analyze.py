@@ -8,16 +8,14 @@ from omegaconf import DictConfig
 from toylab.cli.messages import one_line_errors
 from toylab.cli.shell import run_hydra, tidy_command_line
 from toylab.jobs.analysis import carry_out, prepare
-from toylab.jobs.choices import choices
-from toylab.jobs.overrides import CONF, resolved
+from toylab.jobs.overrides import resolved
 
 
 def main() -> None:
     with one_line_errors():
         tidy_command_line()
         prepare(sys.argv[1:])
-        with choices("analyze", CONF):
-            run_hydra("analyze", _job)
+        run_hydra("analyze", _job)
 
 
 def _job(composed: DictConfig) -> None:

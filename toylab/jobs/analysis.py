@@ -1,17 +1,16 @@
 """From the settings of an analysis to its report: of runs, or of a pretrained model."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from toylab.errors import UserError
-from toylab.jobs.choices import choices
 from toylab.jobs.code import load_code
 from toylab.jobs.mistakes import hydra_errors
-from toylab.jobs.overrides import CONF, compose, overrides, with_quoted_paths
+from toylab.jobs.overrides import compose, overrides, with_quoted_paths
 from toylab.settings import parse_settings
 
 if TYPE_CHECKING:
@@ -41,25 +40,26 @@ def analyze(run: "str | Path | Run | None" = None, overrides: Sequence[str] = ()
     """Do what `analyze.py` does: run studies, and write their tables and one report.
 
     Args:
-        run: A run, its folder, or a folder of runs. Leave it out to study a pretrained model, with `hf=`.
+        run: A run's folder, or a folder of runs; or a `Run`, which brings its step and its `test_on`. Leave it out
+            to study a pretrained model, with `hf=`.
         overrides: Settings as the command line has them, such as `["study.blocks=5"]`.
         **settings: The same as keywords, such as `study="heads"`, `out="tables"` or `test_on={"window": 128}`.
 
     Returns:
         The path of the report, beside which the tables lie; or with `export=`, that folder.
 
-    >>> toylab.analyze("reference/counting/thinking", ["study.blocks=2"], study="heads", out="heads").name
+    >>> toylab.analyze("reference/counting/thinking", study="learning", out="curves").name
     'report.html'
     """
     if isinstance(run, str | os.PathLike):
         settings = {"run": run} | settings
     elif run is not None:
-        settings = {"run": run.folder.path, "step": run.step} | settings
+        settings = {"run": run.folder.path, "step": run.step, "test_on": run.test_on} | settings
     typed = [overrides] if isinstance(overrides, str) else overrides
     arguments = [*(f"{key}={_written(value)}" for key, value in settings.items() if value is not None), *typed]
     arguments = with_quoted_paths(arguments)
     prepare(arguments)
-    with choices("analyze", CONF), hydra_errors("analyze", arguments):
+    with hydra_errors("analyze", arguments):
         values = compose("analyze", arguments)
     return carry_out(values, arguments)
 
@@ -70,7 +70,7 @@ def _written(value: object) -> str:
         return QuotedString(os.fspath(value).replace("${", r"\${"), Quote.single).with_quotes()
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{key}:{_written(each)}" for key, each in value.items()) + "}"
-    if isinstance(value, Sequence):
+    if isinstance(value, Iterable):
         return f"[{','.join(map(_written, value))}]"
     return "null" if value is None else str(value)
 

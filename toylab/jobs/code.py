@@ -5,7 +5,6 @@ from pathlib import Path
 
 from toylab.errors import UserError
 from toylab.jobs.overrides import overrides, text_of
-from toylab.user_code import LOADED as LOADED
 from toylab.user_code import run_file
 
 
@@ -17,17 +16,3 @@ def load_code(arguments: Sequence[str]) -> None:
             value = override.value()
             for name in value if isinstance(value, list) else [text_of(override)]:
                 run_file(Path(getattr(name, "text", str(name))).expanduser())
-            _offer_choices()
-
-
-def _offer_choices() -> None:
-    from hydra.core.config_store import ConfigStore
-
-    from toylab.settings import parse_settings, plain
-    from toylab.tasks.registry import TASKS
-
-    store = ConfigStore.instance()
-    for name in (name for name, spec in TASKS.items() if spec.custom):
-        store.store(name, plain(parse_settings(TASKS[name].settings, {}, "task")), group="task")
-        for experiment in ("quick", "smoke"):
-            store.store(f"{name}_{experiment}", {"defaults": [f"custom_{experiment}"]}, "preset", "_global_")

@@ -12,7 +12,9 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
 from hydra.errors import OverrideParseException
+from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 
 from toylab.errors import UserError
@@ -21,6 +23,8 @@ from toylab.jobs.choices import choices
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configuration inside the package, and a checkout beside it.
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
+APPLICATION_STATE: tuple[type, ...] = (GlobalHydra, JobRuntime, VersionBase)
+"""What Hydra keeps, for the whole process, of the application that it was started for."""
 PATH_KEYS = (
     *("out", "resume", "run", "export", "init_from", "code", "corpus.path"),
     *("hf.name", "hf.revision", "hf.reference_tokenizer", "hf.thinking.name", "hf.served_name", "hf.checkpoints"),
@@ -51,13 +55,15 @@ def compose(command: str, arguments: Sequence[str]) -> dict[str, Any]:
 
     Hydra is left as it was found, so this also works inside another Hydra application.
     """
-    outer = Singleton._instances.pop(GlobalHydra, None)
+    state = Singleton._instances
+    outer = {kind: state.pop(kind) for kind in APPLICATION_STATE if kind in state}
     try:
         with choices(command, CONF), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
             return resolved(hydra.compose(command, with_quoted_paths(arguments)))
     finally:
-        if outer is not None:
-            Singleton._instances[GlobalHydra] = outer
+        for kind in APPLICATION_STATE:
+            state.pop(kind, None)
+        state.update(outer)
 
 
 def with_quoted_paths(arguments: Sequence[str], sweep: bool = False) -> list[str]:

@@ -18,6 +18,7 @@ COMMON = {
     "sources": "toylab.studies.common.sources:Sources",
     "discovery": "toylab.studies.common.discovery:Discovery",
     "probes": "toylab.studies.common.probes:Probes",
+    "patching": "toylab.studies.common.patching:Patching",
 }
 """The studies that run on any task which has their spans."""
 OF_TRAINING = ("learning", "dynamics")
@@ -70,6 +71,3 @@ def built_in_names() -> list[str]:
     """The name of every study that comes with toylab."""
     of_tasks = (name for spec in TASKS.values() for name in (*spec.usual, *spec.when_named))
     return list(dict.fromkeys([*OF_TRAINING, *COMMON, *of_tasks]))
-
-
-SUITES = {name: suite_of(name) for name in TASKS}

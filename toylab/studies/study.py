@@ -54,7 +54,7 @@ class StudySettings:
     spans: tuple[str, ...] | None = None
     """The spans at which `probes` reads states. By default, `answer_query`."""
     pairs: Annotated[int, Field(ge=2, le=10_000)] = 100
-    """How many pairs of each kind `discovery` searches on, and how many others it tests on."""
+    """How many pairs of each kind `patching` uses. `discovery` searches on so many, and tests on as many others."""
     path_score: Literal["relative", "difference"] = "relative"
     """Whether path patching divides the change in log-probability by the clean one, as the boxes paper does."""
     sparsity: Annotated[float, Field(gt=0, le=1000)] = 0.05

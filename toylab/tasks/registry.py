@@ -198,7 +198,7 @@ class Custom(TaskSpec):
 
     custom = True
     text_form = "toylab.tasks.custom.as_text:CustomForm"
-    usual: tuple[str, ...] = ("behavior", "heads", "ablation", "sources", "probes")
+    usual: tuple[str, ...] = ("behavior", "heads", "ablation", "sources", "probes", "patching")
 
     def __init__(self, name: str, settings: type, about: str) -> None:
         self.name, self.settings, self.about = name, settings, about
@@ -213,9 +213,16 @@ class Custom(TaskSpec):
 
         return StoredCustomTask(record, settings, mode)
 
+    def varied_data(
+        self, text: str, settings: Any, changes: Mapping[str, Any], mode: Mode, record: Record
+    ) -> "TrainingData":
+        from toylab.tasks.custom.problems import Problems
+
+        Problems(self.changed(settings, changes)).check_unseen_by(Problems(settings))
+        return super().varied_data(text, settings, changes, mode, record)
+
 
 TASKS: dict[str, TaskSpec] = {spec.name: spec for spec in (Counting(), Boxes(), Needles())}
-TaskKind = TaskSpec
 
 
 def task_spec(name: str) -> TaskSpec:

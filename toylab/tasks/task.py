@@ -15,7 +15,20 @@ SPLITS: tuple[Split, ...] = ("selection", "evaluation")
 
 @dataclass(frozen=True)
 class Sampling:
-    """Greedy over the whole vocabulary, unless there is a temperature."""
+    """How the next token is chosen: the likeliest of the whole vocabulary, unless there is a temperature.
+
+    Attributes:
+        temperature: Divides the logits. With 0, nothing is drawn.
+        top_k: Draw only among so many of the likeliest tokens.
+        top_p: Draw only among the likeliest tokens that have this much probability together.
+        seed: The same seed gives the same tokens.
+
+    >>> run = toylab.load_run("reference/counting/thinking")
+    >>> prompt = run.task.examples("evaluation")[0].prompt()
+    >>> decoding = toylab.Decoding(max_tokens=4, sampling=toylab.Sampling(temperature=5, seed=1))
+    >>> run.subject.generate([prompt], decoding) == run.subject.generate([prompt], decoding)
+    True
+    """
 
     temperature: float = 0.0
     top_k: int | None = None

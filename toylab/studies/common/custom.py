@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import ArrayLike
 
 from toylab.errors import UserError
@@ -20,7 +21,8 @@ from toylab.tasks.task import Task
 Measure = Callable[[Subject, Task, Sequence[Example]], Mapping[str, ArrayLike]]
 """Gives, for each name, `[example]`, `[example, layer]`, `[example, layer, head]` or `[example, layer, position]`.
 
-NaN is no data. The layers may begin with the embedding, as layer 0.
+NaN is no data. The layers may begin with the embedding, as layer 0. A last axis that is as long as a layer has heads
+is taken for the heads, unless the name has the word "position" or the layers begin with the embedding.
 """
 
 
@@ -31,36 +33,42 @@ class CustomStudy(Study):
         self.title = self.name.replace("_", " ").capitalize()
 
     def measure(self, context: Context) -> Tables:
-        subject, examples = context.subject, context.examples("evaluation")
-        results = self._function(subject, context.task, examples)
+        examples = context.examples("evaluation")
+        results = self._function(context.subject, context.task, examples)
         if not isinstance(results, Mapping):
             raise UserError(f"{self.name} gave a {type(results).__name__}. Return a dictionary of arrays by name.")
-        cells = stack([self._cells(str(name), given, len(examples), subject) for name, given in results.items()])
+        cells = stack([self._cells(str(name), given, examples, context) for name, given in results.items()])
         if cells.empty:
             raise UserError(f"{self.name} gave no numbers. Return a dictionary of arrays by name.")
         who = identify(examples).rename(columns=lambda label: f"label_{label}" if label in cells else label)
         return {f"{self.name}.csv": who.iloc[cells.pop("example")].reset_index(drop=True).join(cells)}
 
-    def _cells(self, name: str, given: ArrayLike, examples: int, subject: Subject) -> pd.DataFrame:
+    def _cells(self, name: str, given: ArrayLike, examples: Sequence[Example], context: Context) -> pd.DataFrame:
         """A row for each number, with its example's index and its place in the model."""
         try:
-            values = np.asarray(given, dtype=float)
+            values = np.asarray(given.detach().double().cpu() if isinstance(given, torch.Tensor) else given, float)
         except (ValueError, TypeError, RuntimeError) as error:
             raise UserError(f"'{name}' of {self.name} is no array of numbers ({error}). Pad it with NaN.") from None
-        layers = len(subject.layers)
+        layers, count = len(context.subject.layers), len(examples)
         fits = values.ndim == 1 or (values.ndim in (2, 3) and values.shape[1] in (layers, layers + 1))
-        if not fits or len(values) != examples:
+        if not fits or len(values) != count:
             raise UserError(
                 f"'{name}' of {self.name} has the shape {values.shape}. Give [example], [example, layer], "
-                f"[example, layer, head] or [example, layer, position], for {examples} examples and {layers} layers."
+                f"[example, layer, head] or [example, layer, position], for {count} examples and {layers} layers."
             )
         axes: dict[str, Sequence[float]] = {
             "layer": range(layers + 1)[-values.shape[1] :] if values.ndim > 1 else [np.nan]
         }
         if values.ndim == 3:
-            per_head = values.shape[2] == len(subject.heads) // layers and "position" not in name
-            axes |= {"head": range(1, values.shape[2] + 1)} if per_head else {"position": range(values.shape[2])}
-        places = pd.MultiIndex.from_product([*axes.values(), range(examples)], names=[*axes, "example"])
+            last = values.shape[2]
+            per_head = values.shape[1:] == (layers, context.subject.heads_per_layer) and "position" not in name
+            axes |= {"head": range(1, last + 1)} if per_head else {"position": range(last)}
+            if per_head and "head" not in name and last in _numbers_of_positions(examples):
+                context.notes.append(
+                    f"The last axis of '{name}' was taken for the {last} heads. If it is {last} positions, put the "
+                    "word position in that name. The word head there silences this note."
+                )
+        places = pd.MultiIndex.from_product([*axes.values(), range(count)], names=[*axes, "example"])
         cells = places.to_frame(index=False).assign(value=np.moveaxis(values, 0, -1).ravel())
         cells.insert(0, "measure", name)
         return cells
@@ -108,3 +116,10 @@ class CustomStudy(Study):
                 charts.heatmap(axes, cells, numbers=True, quantity=measure, signed=bool((own["value"] < 0).any()))
                 charts.label(axes, f"{measure}\n{model}")
         return Chart(f"{self.name}_{across}s", f"{self.title}, by layer and {across}", reading, file, figure)
+
+
+def _numbers_of_positions(examples: Sequence[Example]) -> set[int]:
+    """How many positions a read gives: of whole examples, of their prompts, or of any one span."""
+    names = {name for example in examples for name in example.spans}
+    of_spans = {max(len(example.positions(name)) for example in examples) for name in names}
+    return {max(len(example.tokens) for example in examples), max(e.prompt_length for e in examples), *of_spans}

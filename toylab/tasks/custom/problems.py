@@ -10,7 +10,7 @@ from typing import Any
 from toylab.errors import UserError
 from toylab.tasks.custom import MOST_TOKENS, MOST_TRAINING_EXAMPLES, CustomTask, Problem, Tokens
 from toylab.tasks.splits import ATTEMPTS, USES, Use
-from toylab.tasks.task import Split
+from toylab.tasks.task import SPLITS, Split
 
 RESERVED_LABELS = {"input", "block", "run", "solution", "answer", "valid", "correct", "layer", "head", "value"}
 
@@ -47,6 +47,17 @@ class Problems:
                 f"{self.task.name} has only {len(problems)} problems to train on. Lower task.training_examples."
             )
         return problems
+
+    def check_unseen_by(self, trained: "Problems") -> None:
+        """Other settings may deal fixed splits anew, and so hold out problems that a run was trained on."""
+        if not trained.training:
+            return
+        seen = set(map(_key, trained.training))
+        if leaked := [problem for split in SPLITS for problem in self.held_out(split) if _key(problem) in seen]:
+            raise UserError(
+                f"With those settings, {len(leaked)} held-out problems are ones that the model is trained on, such as "
+                f"'{' '.join(leaked[0].prompt)}'. Change only settings that leave the splits as they are."
+            )
 
     def checked(self, given: object) -> Problem:
         """A problem made of plain strings and numbers, which a run can store."""

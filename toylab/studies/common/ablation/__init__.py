@@ -44,7 +44,8 @@ class Ablation(Study):
         with context.attempt("Self-repair"):
             tables["ablation_repair.csv"] = ablations.repair()
         if context.has(Span.ITEM) and context.has(Span.ITEM_QUERY):
-            tables["ablation_successor.csv"] = stack(list(ablations.successor()))
+            with context.attempt("Ablation of the successor-like head"):
+                tables["ablation_successor.csv"] = stack(list(ablations.successor()))
         return tables
 
     def estimate(self, tables: Tables) -> Iterator[Row]:

@@ -1,0 +1,84 @@
+"""Everything public says what it takes and gives, with an example that runs; and so does every setting."""
+
+import ast
+import doctest
+import inspect
+import re
+import runpy
+
+import pytest
+from support import ROOT
+
+import pretrained_bridge
+import toylab
+from toylab.jobs.overrides import compose
+from toylab.settings import flatten
+
+EXPORTED = {
+    f"{package.__name__}.{name}": getattr(package, name)
+    for package in (toylab, pretrained_bridge)
+    for name in package.__all__
+}
+PACKAGES = ("toylab", "pretrained_bridge")
+OPTIONS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+
+
+def documented(name):
+    """An exported thing, and the public methods that toylab defines for it."""
+    thing = EXPORTED[name]
+    members = inspect.getmembers(thing, inspect.isfunction) if inspect.isclass(thing) else []
+    own = {f"{name}.{key}": member for key, member in members if member.__module__.startswith(PACKAGES)}
+    return {name: thing} | {key: member for key, member in own.items() if "._" not in key}
+
+
+@pytest.mark.parametrize("name", [name for name, thing in EXPORTED.items() if callable(thing)])
+def test_it_is_explained(name):
+    thing = EXPORTED[name]
+    assert ">>>" in (thing.__doc__ or ""), "It has no example."
+    if inspect.isfunction(thing):
+        assert "Returns:" in thing.__doc__ or inspect.signature(thing).return_annotation is None
+        unexplained = [
+            each for each in inspect.signature(thing).parameters if not re.search(rf"\b{each}\b", thing.__doc__)
+        ]
+        assert not unexplained
+
+
+@pytest.mark.parametrize("name", [name for name, thing in EXPORTED.items() if callable(thing)])
+def test_its_examples_run(name, tmp_path, monkeypatch, forget_registered):
+    monkeypatch.chdir(tmp_path)
+    runner, printed = doctest.DocTestRunner(optionflags=OPTIONS, verbose=False), []
+    for key, thing in documented(name).items():
+        names = vars(inspect.getmodule(thing)) | {"toylab": toylab, "pretrained_bridge": pretrained_bridge}
+        runner.run(doctest.DocTestParser().get_doctest(thing.__doc__ or "", names, key, None, 0), out=printed.append)
+    assert not runner.failures, "".join(printed)
+
+
+def test_type_checkers_see_the_names_that_are_exported():
+    tree = ast.parse((ROOT / "toylab" / "__init__.py").read_text())
+    (block,) = (node for node in tree.body if isinstance(node, ast.If))
+    imported = {alias.name: node.module for node in block.body for alias in node.names}
+    assert imported == {name: f"toylab.{home}" for name, home in toylab._HOME_OF.items()}
+
+
+def test_the_manual_names_all_that_is_exported():
+    words = set(re.findall(r"\w+", (ROOT / "docs" / "python.md").read_text(encoding="utf-8")))
+    assert not {name.partition(".")[2] for name in EXPORTED} - words
+
+
+@pytest.fixture(scope="module")
+def reference():
+    maker = runpy.run_path(str(ROOT / "docs" / "make_settings.py"))
+    return maker, maker["sections"]()
+
+
+def test_every_setting_is_explained_beside_its_field(reference):
+    settings = [setting for rows, _ in reference[1].values() for setting in rows]
+    assert not [setting.key for setting in settings if not setting.meaning]
+    known = {setting.key for setting in settings} | {"task.name"}
+    for command in ("train", "analyze"):
+        assert not [key for key in flatten(compose(command, [])) if known.isdisjoint([key, key.rpartition(".")[0]])]
+
+
+def test_the_reference_is_current(reference):
+    maker, sections = reference
+    assert maker["PAGE"].read_text(encoding="utf-8") == maker["page"](sections), "Run: python docs/make_settings.py"
