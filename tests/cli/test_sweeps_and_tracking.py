@@ -6,6 +6,7 @@ import time
 
 import joblib
 import pytest
+import wandb
 from support import BRIEF, finish, last_checkpoint, metric_rows, read_json, start, train
 from wandb.proto import wandb_internal_pb2
 
@@ -13,6 +14,8 @@ from toylab.jobs.sweep import Sweep
 from toylab.runs import RunFolder, find_runs
 
 TINY = [*BRIEF, "train.steps=10"]
+BOTH_MODES = ["-m", *TINY, "mode=thinking,nonthinking", "seed=1"]
+HALF_THE_CORES = max(1, joblib.cpu_count() // 2)
 
 
 def wandb_file(run):
@@ -42,7 +45,17 @@ def wandb_history(run):
     ]
 
 
-def test_three_jobs_with_one_failing_are_three_wandb_runs_with_one_failed(tmp_path, capsys):
+@pytest.fixture
+def under_an_agent(monkeypatch):
+    """wandb reads the environment once, and keeps it until it is torn down."""
+    wandb.teardown()
+    monkeypatch.setenv("WANDB_RUN_ID", "agents")
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    yield
+    wandb.teardown()
+
+
+def test_three_jobs_with_one_failing_are_three_wandb_runs_with_one_failed(tmp_path, capsys, under_an_agent):
     with pytest.raises(SystemExit, match="Not every job"):
         train("-m", *TINY, "wandb.mode=offline", "optim.lr=0.01,1e30,0.02", f"out={tmp_path}")
     assert "not finite" in capsys.readouterr().err
@@ -55,11 +68,11 @@ def test_three_jobs_with_one_failing_are_three_wandb_runs_with_one_failed(tmp_pa
         assert [record.exit.exit_code for record in records if record.HasField("exit")] == [int(rate > 1)]
         config = {item.key: json.loads(item.value_json) for item in opened[rate].config.update}
         assert config.items() >= RunFolder(run).config().items()
-    assert len({run.run_id for run in opened.values()}) == 3
+    assert len({run.run_id for run in opened.values()} - {"agents"}) == 3
     assert len({run.run_group for run in opened.values()} - {""}) == 1
 
 
-def test_the_wandb_run_mirrors_the_metrics_even_after_resuming(tmp_path, monkeypatch):
+def test_the_wandb_run_mirrors_the_metrics_even_after_resuming(tmp_path, monkeypatch, under_an_agent):
     arguments = [*TINY, "wandb.mode=offline", "train.log_every=2", "train.track=[heads,geometry]", f"out={tmp_path}"]
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr("toylab.jobs.training.Job.should_stop", lambda job: len(job.folder.metrics()) > 2)
@@ -69,6 +82,10 @@ def test_the_wandb_run_mirrors_the_metrics_even_after_resuming(tmp_path, monkeyp
     assert [row["step"] for row in mirrored] == [0, 2, 4, 6, 8, 10]
     assert all(mirror.items() >= row.items() for mirror, row in zip(mirrored, rows, strict=True))
     assert "teacher_forced/heads/score/T_h/L2H1" in mirrored[-1]
+    assert {record.run.run_id for record in wandb_records(tmp_path) if record.HasField("run")} == {"agents"}
+    (media,) = tmp_path.glob("wandb/offline-run-*/files/media")
+    assert len(read_json(next(media.glob("table/samples*.json")))["data"]) == 10
+    assert len(list(media.glob("images/head_maps/?_h*.png"))) == 3
 
 
 @pytest.mark.parametrize("broken", ["wandb.init", "wandb.sdk.wandb_run.Run.log"])
@@ -89,18 +106,22 @@ def test_disabled_wandb_and_transformers_are_never_imported(tmp_path):
     assert not imported & {"wandb", "transformers"}
 
 
+@pytest.fixture(scope="module")
+def one_by_one(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("basic")
+    train(*BOTH_MODES, f"train.threads={HALF_THE_CORES}", f"out={folder}")
+    return folder
+
+
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
-def test_parallel_launchers_give_the_basic_launchers_runs_without_oversubscribing(launcher, tmp_path):
-    arguments = ["-m", *TINY, "mode=thinking,nonthinking", "seed=1"]
+def test_parallel_launchers_give_the_basic_launchers_runs_without_oversubscribing(launcher, tmp_path, one_by_one):
     unlimited = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
-    finish(start(*arguments, f"hydra/launcher={launcher}", f"out={tmp_path / 'parallel'}", env=unlimited))
+    finish(start(*BOTH_MODES, f"hydra/launcher={launcher}", f"out={tmp_path / 'parallel'}", env=unlimited))
     runs = find_runs(tmp_path / "parallel")
     assert [run.path.name for run in runs] == ["nonthinking-seed1", "thinking-seed1"]
-    threads = max(1, joblib.cpu_count() // 2)
-    assert [run.info()["threads"] for run in runs] == [threads] * 2
-    train(*arguments, f"train.threads={threads}", f"out={tmp_path / 'basic'}")
+    assert [run.info()["threads"] for run in runs] == [HALF_THE_CORES] * 2
     for run in runs:
-        assert last_checkpoint(run.path) == last_checkpoint(tmp_path / "basic" / run.path.name)
+        assert last_checkpoint(run.path) == last_checkpoint(one_by_one / run.path.name)
 
 
 def test_jobs_take_turns_on_the_cores(tmp_path, monkeypatch):

@@ -1,3 +1,6 @@
+import math
+from itertools import combinations
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -77,3 +80,18 @@ def test_a_table_gives_each_number_its_quantity_and_its_n():
 )
 def test_a_share_in_a_sentence_is_never_rounded_to_all_or_beyond(estimate, text):
     assert wording.percent(pd.DataFrame([estimate], columns=["value", "low", "high"])) == text
+
+
+def test_heat_maps_with_another_chance_get_another_scale():
+    _, (panels,) = charts.grid(1, 2)
+    for axes, needles in zip(panels, (2, 4), strict=True):
+        charts.heatmap(axes, pd.DataFrame([[1 / needles] * needles]), top=1, quantity="share", chance=1 / needles)
+    assert [axes.images[0].get_clim() for axes in panels] == [(0.5, 1), (0.25, 1)]
+
+
+def test_the_numbers_of_classes_that_coincide_can_all_be_read():
+    states = pd.DataFrame({"label": [*range(10)] * 2, "pc1": [-5] * 10 + [5] * 10, "pc2": 0.0})
+    _, ((axes,),) = charts.grid(1, 1)
+    charts.classes(axes, states, "pc1", "pc2")
+    places = [text.get_position() for text in axes.texts]
+    assert len(places) == 10 and min(math.dist(*pair) for pair in combinations(places, 2)) > 0.8

@@ -66,7 +66,7 @@ def _measure(analysis: Analysis, studies: Sequence[Study], bar: Bar, workers: in
     with cpu_threads(threads), analysis.measuring(studies, workers) as progress, bar.shown():
         bar.say(studies[0].name if studies and workers == 1 else "")
         for unfinished in progress:
-            bar.advance(", ".join(unfinished[:workers]))
+            bar.advance(", ".join(unfinished[:workers]) or "the report is next")
 
 
 def draw(store: Store, description: Description, studies: Sequence[Study]) -> Path:

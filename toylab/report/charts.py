@@ -89,7 +89,8 @@ def lines(
 ) -> None:
     """A line with a band for each value of `series`, over a dotted line at `chance`. `log` is for the x axis.
 
-    Where runs ended at different steps, the line joins only the steps that all reached. The others are hollow points.
+    Where runs ended at different steps, the line joins only the steps that all reached. The others are hollow points,
+    as is a point that has too few data for an interval, where the rest have one.
     """
     if _is_empty(axes, rows):
         return
@@ -106,6 +107,9 @@ def lines(
             # A little to the side, so that no series hides another with the same values.
             inches = DODGE_INCHES * (index - (len(every) - 1) / 2)
             drawn.set_transform(axes.transData + ScaledTranslation(inches, 0, _figure(axes).dpi_scale_trans))
+        if marker and 0 < (unsure := np.isnan(low) & ~np.isnan(value)).sum() < np.isfinite(value).sum():
+            hollow: dict[str, Any] = {"ms": 4, "mfc": "white", "transform": drawn.get_transform()}
+            axes.plot(at[unsure], value[unsure], marker, color=look.colour, **hollow)
         if len(at) > 1:
             axes.fill_between(at, low, high, color=look.colour, alpha=0.15, lw=0)
         else:
@@ -195,7 +199,7 @@ def heatmap(
 ) -> None:
     """A table as colours, with its first row on top. White is `chance`; if `signed`, red lies below it.
 
-    The figure's heat maps of one `quantity` share one scale and one colour bar. The scale reaches `top`, or else the
+    The figure's heat maps of one `quantity` and `chance` share one scale. The scale reaches `top`, or else the
     largest value, and at least twice chance. The axes are named after the table's index and columns, and a long
     one names only some of its cells, unless `every_name`.
     """
@@ -214,12 +218,12 @@ def heatmap(
 
 
 def logarithmic(axes: Axes) -> None:
-    """Give a panel a logarithmic y axis, for a quantity that falls by powers of ten."""
-    if any(np.any(np.asarray(line.get_ydata()) > 0) for line in axes.lines):
+    """Give a panel a logarithmic y axis, if its lines span over a power of ten."""
+    if axes.dataLim.y1 > 10 * axes.dataLim.minposy:
         axes.set_yscale("log", nonpositive="mask")
         axes.yaxis.set_major_formatter(FuncFormatter(lambda number, _: _short_number(number)))
         low, high = axes.get_ylim()
-        axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
+        axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 3)))
         axes.yaxis.set_minor_locator(NullLocator())
 
 
@@ -238,6 +242,8 @@ def interval_text(value: float, low: float, high: float) -> str | None:
     if math.isnan(value):
         return None
     digits = 3 if abs(value) < 100 else 0
+    if any(1e-5 <= abs(end) < 5e-4 for end in (low, high)):  # A verdict may turn on which side of zero an end lies.
+        digits = 5
     ends = "no interval" if math.isnan(low) else f"{low:.{digits}f}, {high:.{digits}f}"
     return f"{value:.{digits}f} [{ends}]"
 
@@ -373,7 +379,7 @@ def _widened_scale(axes: Axes, quantity: str, chance: float, signed: bool, reach
     low, high = chance - reach * signed, chance + reach
     text = literal(textwrap.fill(f"{quantity} (white is chance)" if quantity and chance else quantity, 30))
     new = Scale(text, "RdBu" if signed else "Blues", Normalize(low, high))
-    scale = _figure(axes).scales.setdefault(quantity or axes, new)
+    scale = _figure(axes).scales.setdefault((quantity or axes, chance), new)
     scale.norm.vmin, scale.norm.vmax = min(scale.norm.vmin or 0, low), max(scale.norm.vmax or 0, high)
     scale.panels.append(axes)
     return scale
@@ -395,7 +401,7 @@ def _finish(axes: Axes, rows: pd.DataFrame, x: str, share: bool, chance: float |
         axes.set_ylim(SHARE)
         axes.set_yticks([0, 0.5, 1])
     else:
-        axes.yaxis.set_major_locator(MaxNLocator(4))
+        axes.yaxis.set_major_locator(MaxNLocator(4, integer=bool((rows["value"].dropna() % 1 == 0).all())))
         if axes.dataLim.y1 >= 1000:  # Matplotlib would write a power of ten where the title is.
             axes.yaxis.set_major_formatter(FuncFormatter(lambda number, _: _short_number(number)))
     measures = rows["measure"].unique() if "measure" in rows else ()

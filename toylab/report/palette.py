@@ -76,7 +76,8 @@ class Palette:
                 self._looks.setdefault(name, Look(shade))
         for name in names:
             if name not in self._looks:
-                self._looks[name] = Look(self._rarest_colour([*beside, *names]))
+                of_its_mode = self._looks.get(name.partition(", ")[0]) if name.startswith(tuple(MODES)) else None
+                self._looks[name] = of_its_mode or Look(self._rarest_colour([*beside, *names]))
         shown = dict(beside)
         for name in names:
             if name not in shown:

@@ -196,12 +196,19 @@ class Behavior(Study):
                 for label, rows in (by_label.groupby("label", sort=False) if len(by_label) else ())
             ),
         ]
-        curves = [(what, x, rows) for what, x, rows in curves if len(rows) and (x != "count" or rows[x].nunique() > 1)]
+        # A count that is the same for all the inputs of a run says nothing.
+        curves = [
+            (what, x, rows)
+            for what, x, rows in curves
+            if len(rows) and (x != "count" or rows["group"].duplicated().any())
+        ]
         errors = results.select("error")
         figure, panels = charts.wrapped_grid(len(curves) + 1)
         for (what, x, rows), axes in zip(curves, panels, strict=False):
             charts.lines(axes, rows, x)
-            charts.label(axes, f"By {charts.words(what)} ({charts.sizes(rows)} a point)", charts.words(what), "accuracy")
+            charts.label(
+                axes, f"By {charts.words(what)} ({charts.sizes(rows)} a point)", charts.words(what), "accuracy"
+            )
         charts.bars(panels[-1], errors, "kind", share=False)
         panels[-1].set_ylim(bottom=0)
         charts.label(panels[-1], "Kinds of error", y="share of outputs")

@@ -53,13 +53,14 @@ class Sweep:
             | {column: measures[name].get(run.label.name) for column, name in columns.items()}
             for run in runs
         )
+        table = table.astype({column: "Int64" for column in ("steps_to_90", "tokens_to_90") if column in table})
         if asked and not _swept(runs):
             warnings.append(
                 "plot has no setting to draw against, as none splits these runs. Its measures are in runs.csv."
             )
         elif len(chosen) > MOST_DRAWN:
             warnings.append(f"plot names {len(chosen)} measures. The first {MOST_DRAWN} are drawn; runs.csv has all.")
-        usual = [column for column in USUALLY_DRAWN if column in columns]
+        usual = [column for column in USUALLY_DRAWN if column in columns and table[column].notna().any()]
         return cls(runs, table, chosen[:MOST_DRAWN] or usual, warnings)
 
     def show(self) -> Iterator[Chart]:
