@@ -156,12 +156,13 @@ def shifts(queried=5, irrelevant=3, mentioned=0, if_wrong=None):
 def erasures(object=0.8, box_id=0, exists=0.8, random=0, intruded=False, every_layer=0, found=1):
     single, together = [], []
     cells = {("remove", "object"): object, ("move_out", "object"): object, ("remove", "box_id"): box_id}
-    cells["put", "box_id"] = exists
+    cells |= {("put", "box_id"): exists, ("put", "object"): 0}
     for ((operation, token), works), method in itertools.product(cells.items(), ("tag", "random")):
         success = some(works if method == "tag" else random)
         keys = {"trial": TRIALS, "operation": operation, "token": token, "method": method}
         rows = pd.DataFrame(keys).assign(layer=1, target=success, others=True, success=success, found=some(found))
-        rows = rows.assign(intruded=intruded, exact_success=success & (not intruded), error="other", neighbour_chance=0)
+        rows = rows.assign(intruded=intruded, exact_success=success & (not intruded), neighbour_chance=0.4)
+        rows["error"] = np.where(some(0.8), "neighbour", "other")
         single += [rows.assign(split=split) for split in SPLITS]
         together.append(pd.DataFrame(keys).assign(success=some(every_layer) & (method == "tag")))
     return {"erase.csv": pd.concat(single, ignore_index=True), "erase_every_layer.csv": pd.concat(together)}
@@ -293,6 +294,13 @@ PROOFS = [
 @pytest.mark.parametrize("proof", PROOFS, ids=str)
 def test_a_claim_holds_where_it_is_true_and_on_no_decoy(proof):
     proof.check(TRACKING)
+
+
+def test_wrong_objects_after_nulling_are_shared_out_by_kind_and_drawn():
+    results = erasures(intruded=True)()["erase"]
+    shares = results.select("error", token="object").set_index("kind")["value"]
+    assert shares.to_dict() == {"enumeration": 0, "neighbour": 0.8, "other": 0.2}
+    assert "erase_errors" in [getattr(block, "name", None) for block in TRACKING["erase"].show(results)]
 
 
 def test_every_claim_has_its_proof_and_its_row_in_the_manual():

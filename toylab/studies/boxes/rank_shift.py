@@ -225,7 +225,9 @@ class RankShift(OperationShift):
 
     def findings(self, results: Results, group: str) -> Iterator[str]:
         here, there = (results.select("excess_in_all", group=group, scope=scope, of="rank") for scope in SCOPES)
-        if wording.has_value(here) and wording.has_value(there):
+        # A gold trace has already said what is left.
+        at_once = any(run.group == group and run.mode == "nonthinking" for run in results.runs)
+        if at_once and wording.has_value(here) and wording.has_value(there):
             yield (
                 f"After a REMOVE, its object sinks {wording.number(here, 1)} places further among the next tokens than "
                 f"the story's other objects if its box is queried, and {wording.number(there, 1)} if another box is."
