@@ -9,6 +9,7 @@ from proofs import measured_on
 from support import TRACKING, analyze, last_checkpoint, refusal_of, train
 
 from toylab import evaluate, load_run
+from toylab.studies.outcomes import next_needles
 from toylab.studies.study import StudySettings
 
 BOXES = ["task=boxes", "experiment=smoke", "wandb.mode=disabled", "train.evaluations=1"]
@@ -27,6 +28,15 @@ def test_a_study_measures_and_draws_a_trained_model(name):
     study = TRACKING[name]
     results = measured_on(study, thinking=context_of("thinking"))[name]
     assert results.estimates["value"].notna().any() and list(study.show(results))
+
+
+def test_a_step_of_the_trace_is_right_in_any_order():
+    context = context_of("thinking")
+    several = [example for example in context.examples("selection") if len(example.story.history()[0]) > 1]
+    asked = [example.through(example.ends("item_query")[0]) for example in several]
+    written = context.subject.generate(asked, context.task.decoding)
+    assert any(own[:2] != example.output[:2] for own, example in zip(written, several, strict=True))
+    assert next_needles(context, asked, [[]])[0]["correct"].all()
 
 
 def test_a_model_is_tested_on_longer_stories_than_it_was_trained_on():

@@ -17,7 +17,7 @@ from toylab.subject import Condition
 from toylab.tasks.example import Example
 from toylab.tasks.haystack import HaystackTask
 from toylab.tasks.spans import Span
-from toylab.tasks.task import SPLITS, Task
+from toylab.tasks.task import SPLITS, ReadsItems, Task
 
 AT_CHANCE = "the clean run is no better than chance"
 MOST_INVALID = 0.1
@@ -127,6 +127,8 @@ def _needle_due(task: HaystackTask, prefix: Example) -> str | None:
 
 
 def _content(task: Task, example: Example, item: int) -> str | None:
+    if isinstance(task, ReadsItems):
+        return task.item(example, item)
     contents = example.spans.get(Span.ITEM_CONTENT, ())
     return "".join(task.spell([example.tokens[p] for p in contents[item]])) if item < len(contents) else None
 

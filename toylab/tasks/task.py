@@ -113,6 +113,14 @@ class Task(Protocol):
         """The text of each token."""
 
 
+@runtime_checkable
+class ReadsItems(Protocol):
+    """A task in which an item of the trace can be written in several ways, all of them right."""
+
+    def item(self, example: Example, index: int) -> str | None:
+        """What this item of the example's output says, in one spelling. None if it is missing or malformed."""
+
+
 class ToyTask(Task, Protocol):
     """The task of a model that was trained here."""
 

@@ -193,7 +193,12 @@ class BoxesTask:
             "malformed": said is None,
             "not_a_list": said is None and bool(reply.answer.nouns),
         }
-        return Score(said == due, None if said is None else " ".join(sorted(said)) or "nothing", exact, errors)
+        return Score(said == due, _spelt(said), exact, errors)
+
+    def item(self, example: Example, index: int) -> str | None:
+        """A step of the trace may list its objects in any order."""
+        trace = self.reply(example.output).trace
+        return _spelt(trace[index].objects) if index < len(trace) else None
 
     def spell(self, tokens: Sequence[int]) -> list[str]:
         return self._reader.tokenizer.pieces(tokens)
@@ -209,6 +214,10 @@ class BoxesTask:
         labels = {"input": index} | _labels(story)
         example = BoxExample(encoded.tokens, length, spans, labels, block, spell=self.spell, story=story)
         return self.with_output(example, example.output)
+
+
+def _spelt(objects: frozenset[str] | None) -> str | None:
+    return None if objects is None else " ".join(sorted(objects)) or "nothing"
 
 
 def _prompt_spans(told: Told, encoded: Encoded, story_start: int, query_start: int) -> dict[str, list[range]]:
