@@ -9,17 +9,18 @@ import nbformat
 import pytest
 from matplotlib import pyplot
 from nbclient import NotebookClient
-from support import ROOT
+from support import ROOT, letters
 
 import toylab
 
 EXAMPLES = ROOT / "examples"
 SMOKE = ["experiment=smoke", "train.steps=2", "train.evaluations=1", "train.checkpoints=1"]
+SHORT_TEXT = ["corpus=shakespeare", "corpus.path=letters.txt"]
 SCRIPTS = {
     "addition": (["task.longest=2", "task.examples=10"], r"with a scratchpad.* 5 digits(.|\n)*without.* 5 digits"),
     "grokking": (["task.modulus=11", "train.batch_size=8"], r"training set: .*%.*\nheld out: .*%"),
     "positions": (
-        ["task.pool_size=5", "task.selection_blocks=1", "task.evaluation_blocks=1"],
+        ["task.pool_size=5", "task.selection_blocks=1", "task.evaluation_blocks=1", *SHORT_TEXT],
         r"rope(.|\n)*none(.|\n)*learned(.|\n)*alibi.* 72 characters",
     ),
 }
@@ -44,6 +45,7 @@ def test_an_example_is_a_page_of_public_names(name):
 def test_a_script_trains_and_draws_its_figure(name, tmp_path, monkeypatch, capsys, forget_registered):
     settings, printed = SCRIPTS[name]
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "letters.txt").write_text(letters(20_000), encoding="utf-8")
     monkeypatch.setattr(sys, "argv", [name, *SMOKE, *settings])
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     pyplot.close("all")
