@@ -22,7 +22,7 @@ import toylab
 from benchmarks.harness import preset
 from pretrained_bridge import export_run, load_pretrained
 from pretrained_bridge.self_check import checked_backend
-from toylab import EVERYWHERE, Add, Example, Head, Read, Subject, knock_out, zero_heads
+from toylab import EVERYWHERE, Add, Edit, Example, Head, Read, Subject, knock_out, zero_heads
 from toylab.jobs.overrides import compose
 from toylab.jobs.request import read_request
 from toylab.jobs.sweep import StopRequest
@@ -75,7 +75,7 @@ def gradients(check: Check, precision: str, settings: Sequence[str]) -> None:
     def work(device: str) -> list[Tensor]:
         on_cpu = {"precision": "fp32", "compile": False}
         own = {"precision": precision} if device == "cuda" else on_cpu
-        train = replace(config.train, device=device, **own)  # type: ignore[arg-type]
+        train = replace(config.train, device=device, **own)
         hardware = choose_hardware(train, data.fixed_shapes)
         model = config.untrained(data.vocabulary).to(hardware.device)
         outcome = Stepper(model, data.components, train, config.optim, hardware).backward(1, batch.to(hardware.device))
@@ -115,7 +115,7 @@ def training(check: Check, settings: Sequence[str], steps: int) -> None:
 def experiments(subject: Subject, examples: Sequence[Example]) -> list[Tensor]:
     """Every way into a model: reads, edits, cached prompts, scores, gradients and generation."""
     push = torch.linspace(-1, 1, subject.width).requires_grad_()
-    conditions = [
+    conditions: list[Sequence[Edit]] = [
         zero_heads([Head(2, 1)], "answer_query"),
         knock_out([Head(2, 2)], "answer_query", keys="needle"),
         [Add("neurons", "needle", 1, 1.0, neurons=[1, 2]), Add("v", EVERYWHERE, 2, 0.1)],

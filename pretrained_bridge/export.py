@@ -73,7 +73,7 @@ def read_export(folder: Path, task: str) -> Export:
     try:
         record = json.loads((folder / RECORD).read_bytes())
         config = parse_settings(RunConfig, record["config"])
-        export = Export(config, config.kind.task(record["task"], config.task, config.mode))
+        export = Export(config, config.kind.task(record["task"], config.task, config.modes[0]))
     except (OSError, ValueError, KeyError, TypeError):
         raise UserError(
             f"task={task} needs a folder that export wrote, and {folder} is none. Use task=needles or task=boxes."
