@@ -1,4 +1,4 @@
-"""Discovery finds the heads that the literature reports in GPT-2. It needs the download, and a minute or two."""
+"""Discovery finds the heads that the literature reports in GPT-2. It needs the download, and some minutes."""
 
 import os
 
@@ -25,14 +25,14 @@ def at_the_last_token(circuit, names):
 
 
 def test_induction_heads(gpt2):
-    circuit = toylab.find_circuit(gpt2.subject, *induction(gpt2, 24), controls=0)
+    circuit = toylab.find_circuit(gpt2.subject, *induction(gpt2, 40), controls=0)
     assert circuit.faithfulness == pytest.approx(1, abs=0.2)
     assert at_the_last_token(circuit, ["5.1", "5.5", "6.9", "7.2", "7.10"])["role"].str.startswith("induction").all()
     assert circuit.nodes.set_index("node").loc[f"{from_zero('4.11')}@due", "role"] == "previous token"
 
 
 def test_name_movers_and_negative_name_movers(gpt2):
-    circuit = toylab.find_circuit(gpt2.subject, *indirect_objects(gpt2, 24), controls=0)
+    circuit = toylab.find_circuit(gpt2.subject, *indirect_objects(gpt2, 40), controls=0)
     movers, negative = ["9.6", "9.9", "10.0"], ["10.7", "11.10"]
     assert circuit.faithfulness == pytest.approx(1, abs=0.2)
     assert set(map(from_zero, movers + negative)) <= set(circuit.heads[:12])

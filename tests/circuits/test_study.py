@@ -51,6 +51,7 @@ def test_the_summary_has_the_circuit_beside_its_ceiling_and_controls():
     assert abs(values["random_nodes"]) < 0.1
     # Layers 1 and 2 at four spans and layer 3 at the last token, each with four heads and an MLP.
     assert values[["nodes", "edges", "node_share"]].tolist() == pytest.approx([3, 4, 3 / 45])
+    assert values["share_of_all_nodes"] == pytest.approx(3 / 60)
 
 
 def test_a_part_starts_to_matter_when_it_gains_half_of_its_effect_for_good():

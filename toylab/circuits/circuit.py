@@ -37,6 +37,7 @@ class Circuit:
         trials: The metric of each held-out pair under each trial: the circuit, its controls, and its knock-out.
         example: The tokens of one held-out pair, with their spans.
         possible_nodes: How many nodes lie on any path from a changed token to the logits.
+        all_nodes: The number of heads and MLPs, times the number of spans.
 
     >>> import toylab
     >>> run = toylab.load_run("reference/counting/nonthinking")
@@ -51,6 +52,7 @@ class Circuit:
     trials: pd.DataFrame = field(default_factory=pd.DataFrame)
     example: pd.DataFrame = field(default_factory=pd.DataFrame)
     possible_nodes: int = 0
+    all_nodes: int = 0
     reason: str = ""
     spans: Sequence[str] = ()
     kept: Sequence[Edge] = ()

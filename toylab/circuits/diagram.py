@@ -23,7 +23,7 @@ from toylab.report.palette import GREY
 from toylab.report.panels import SMALL_TYPE, Panels
 
 INPUTS = {"q": ("query", "#e69f00"), "k": ("key", "#0072b2"), "v": ("value", "#cc79a7"), "": ("MLP or logits", GREY)}
-PORTS = {"q": -0.3, "k": 0.0, "v": 0.3}
+PORTS = {"q": -0.27, "k": 0.0, "v": 0.27}
 """Where each input enters a head's box, in inches from the middle."""
 TINTS = ("#fdf1d9", "#e3f1fa", "#e5f4eb", "#f8e9f1", "#edeaf7", "#f5f5da", "#fae8df", "#e0f3f3")
 CORRUPTED = "#b2182b"
@@ -118,7 +118,7 @@ def _boxes(axes: Axes, layout: Layout, nodes: pd.DataFrame, answers: pd.Series) 
         axes.add_artist(FancyBboxPatch((x - BOX_WIDTH / 2, bottom), BOX_WIDTH, top - bottom, shape, **style))
         _text(axes, (x, top - 0.115), heading, weight="bold")
         if detail:
-            lines = textwrap.fill(detail, 22, max_lines=2, placeholder="…")
+            lines = textwrap.fill(detail, 19, max_lines=2, placeholder="…")
             _text(axes, (x, bottom + 0.125), lines, SMALL_TYPE - 2, linespacing=0.9)
 
     for node in nodes.itertuples():

@@ -15,6 +15,7 @@ from toylab.circuits.circuit import EDGE_COLUMNS, NODE_COLUMNS, Circuit
 from toylab.circuits.edge_patching import EdgePatcher
 from toylab.circuits.graph import HEAD, Edge, nodes_of
 from toylab.circuits.pairs import (
+    LAST,
     Pairs,
     Places,
     TokenIds,
@@ -124,6 +125,7 @@ def find_circuit(
         trials=table.assign(pair=table["pair"].map(dict(enumerate(unseen)))),
         example=_example_table(pairs, places),
         possible_nodes=len({*tested.graph.nodes(), *nodes_of(pruned.edges)}),
+        all_nodes=len(places) * (len(tested.graph.senders(LAST)) - 1),
         spans=spans,
         kept=pruned.edges,
     )
@@ -202,7 +204,8 @@ def _example_table(pairs: Pairs, places: Places) -> pd.DataFrame:
     clean, corrupted = pairs.clean[row], pairs.corrupted[row]
     owner = {position: span for span, positions in places.items() for position in positions[row]}
     tokens, weights = pairs.metric.tokens[row], pairs.metric.weights[row]
-    right, wrong = (", ".join(spelled(clean, tokens[side].tolist())) for side in (weights > 0, weights < 0))
+    answers = (spelled(clean, tokens[side].tolist()) for side in (weights > 0, weights < 0))
+    right, wrong = (", ".join(piece.strip(" ") or piece for piece in pieces) for pieces in answers)
     return pd.DataFrame(
         {
             "position": range(len(clean.tokens) + 1),

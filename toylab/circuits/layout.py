@@ -13,8 +13,8 @@ import pandas as pd
 from toylab.circuits.graph import EMBEDDING, HEAD, LOGITS
 from toylab.circuits.pairs import LAST
 
-BOX_WIDTH, HEAD_HEIGHT, MLP_HEIGHT = 1.1, 0.4, 0.22
-CELL, LANE, MARGIN, GAP = 1.2, 0.085, 0.08, 0.34
+BOX_WIDTH, HEAD_HEIGHT, MLP_HEIGHT = 0.94, 0.4, 0.22
+CELL, LANE, MARGIN, GAP = 1.0, 0.075, 0.07, 0.34
 STRIP, SPAN_NAMES = 0.8, 0.26
 """The heights of the tokens, and of the spans' names above them."""
 LEAST_WIDTH = 6.5

@@ -30,12 +30,12 @@ def plot_patching(table: pd.DataFrame) -> Figure:
     cells = table.pivot_table(share, "layer", across, sort=False)
     if "token" in table:
         tokens = table.groupby("place")["token"].first()
-        cells = cells.rename(columns=lambda place: f"{place} {visible(tokens[place])}").rename_axis(columns="position")
+        cells = cells.rename(columns=lambda place: f"{place}: {visible(tokens[place])}").rename_axis(columns="position")
     figure, ((axes,),) = charts.grid(1, 1, height=max(2.9, 0.2 * len(cells) + 1))
     figure.set_figwidth(min(max(4.2, 0.3 * cells.shape[1] + 2), 11))
     _signed(axes, cells, f"share {share}", lean=across == "place")
     gap = abs(table["change"].abs().sum() / table[share].abs().sum()) if table[share].any() else float("nan")
-    charts.label(axes, f"{table['pair'].nunique()} pairs, {gap:.3g} logits apart")
+    charts.label(axes, f"Clean and corrupted are {gap:.3g} logits apart (n = {table['pair'].nunique()})")
     return figure
 
 

@@ -46,6 +46,7 @@ class Discovery(Study):
         "model_right": "share of pairs in which the model prefers the due answer on both inputs",
         "nodes": "heads and MLPs at spans in the circuit",
         "node_share": "their share of the nodes that lie between a changed token and the logits",
+        "share_of_all_nodes": "their share of all heads and MLPs at all spans",
         "edges": "edges in the circuit",
         "agreement": "Pearson's correlation of the edges' estimates with their real effects",
         "rank_agreement": "Spearman's correlation of the edges' estimates with their real effects",
@@ -75,7 +76,7 @@ class Discovery(Study):
                 yield measured("faithfulness", NO_DATA, contrast=about.contrast, detail="no circuit")
                 continue
             own = {name: matching(table, {"contrast": about.contrast}) for name, table in tables.items()}
-            for measure, estimate, keys in _estimates(own, about.possible_nodes):
+            for measure, estimate, keys in _estimates(own, about.possible_nodes, about.all_nodes):
                 yield measured(measure, estimate, contrast=about.contrast, **keys)
 
     def derive(self, results: Results) -> Tables:
@@ -110,7 +111,8 @@ def _discover(context: Context, searched: Contrast, held_out: Contrast) -> Table
         held_out=range(len(searched.pairs), len(both.pairs)),
         controls=0 if context.brief else min(context.settings.controls, MOST_CONTROLS),
     )
-    about = {"description": both.description, "possible_nodes": circuit.possible_nodes, "reason": circuit.reason}
+    sizes = {"possible_nodes": circuit.possible_nodes, "all_nodes": circuit.all_nodes}
+    about = {"description": both.description, **sizes, "reason": circuit.reason}
     if not circuit:
         context.notes.append(f"No circuit for '{both.name}'. {circuit.reason}")
     tables = {TRIALS: circuit.trials, NODES: circuit.nodes, EDGES: circuit.edges, EXAMPLES: circuit.example}
@@ -139,7 +141,7 @@ def _over_checkpoints(context: Context, circuit: Circuit, held_out: Contrast) ->
     return stack(frames)
 
 
-def _estimates(tables: Tables, possible: int) -> Iterator[tuple[str, Estimate, Row]]:
+def _estimates(tables: Tables, possible: int, every: int) -> Iterator[tuple[str, Estimate, Row]]:
     rows, edges = tables[TRIALS], tables[EDGES]
     found = matching(rows, {"trial": trials.FOUND})
     size = int(found["nodes"].iloc[0])
@@ -157,6 +159,7 @@ def _estimates(tables: Tables, possible: int) -> Iterator[tuple[str, Estimate, R
     yield "model_right", proportion((found["clean"] > 0) & (found["corrupted"] < 0), found["block"]), {}
     yield "nodes", _exact(size, possible), {}
     yield "node_share", _exact(size / possible, possible), {}
+    yield "share_of_all_nodes", _exact(size / every, every), {}
     yield "edges", _exact(edges["kept"].sum(), len(edges)), {}
     yield "agreement", _exact(agreement_of(edges), len(edges)), {}
     yield "rank_agreement", _exact(agreement_of(edges, "spearman"), len(edges)), {}
