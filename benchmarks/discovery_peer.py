@@ -1,14 +1,14 @@
 """From pairs to a faithful circuit of GPT-2's indirect objects, beside auto-circuit, in one process.
 
-python -m benchmarks.discovery_peer [--pairs 40] [--prune]        # needs auto-circuit 1.0 and TransformerLens 2
+python -m benchmarks.discovery_peer [PAIRS]        # needs auto-circuit 1.0 and TransformerLens 2
 
 The corrupted sentences have three other names, so neither side can skip a common prefix. Both rank edges by five
-gradients on half of the pairs, and then look among the strongest for a faithful circuit. auto-circuit bisects over
-numbers of edges, on its smaller graph that has no token positions, for one as faithful as toylab's. It does not prune,
-so toylab is timed both until it has chosen its edges, and with pruning. Each circuit is then tested on the other half.
+gradients on half of the pairs, and then look among the strongest parts for a circuit whose faithfulness there is within
+0.025 of 1. toylab grows a set of nodes. auto-circuit bisects over numbers of edges, on its smaller graph that has no
+token positions. It does not prune, so toylab's pruning is left out. Each circuit is tested, untimed, on the other half.
 """
 
-import argparse
+import sys
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -27,18 +27,18 @@ from benchmarks.harness import DEVICE, machine
 from examples.gpt2_circuits import indirect_objects
 from pretrained_bridge import load_pretrained
 from toylab.circuits.attribution import rank_edges
-from toylab.circuits.discovery import MOST_NODES, TARGET
 from toylab.circuits.edge_patching import EdgePatcher
+from toylab.circuits.graph import Node
 from toylab.circuits.pairs import Pairs, partition
 from toylab.circuits.recording import Recording, parts_of
-from toylab.circuits.search import GROWN, MOST_EDGES, grow, rank_nodes, search, strongest_edges
+from toylab.circuits.search import MOST_EDGES, grow, rank_nodes
 from toylab.devices import keep_freed_memory
 from toylab.subject import Subject
 
-STEPS, TOLERANCE = 5, 1 - TARGET
+STEPS, TOLERANCE = 5, 0.025
 SIZES = [round(2 ** (half / 2)) for half in range(14, 30)]
-Result = tuple[float, int, float]
-"""Seconds, edges and held-out faithfulness."""
+Result = tuple[float, int, int, float]
+"""Seconds, the edges of the circuit and of the model, and held-out faithfulness."""
 
 
 def clock() -> float:
@@ -48,26 +48,20 @@ def clock() -> float:
     return time.process_time() if DEVICE.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter()
 
 
-def ours(subject: Subject, searched: Pairs, held_out: Pairs, prune: bool) -> tuple[dict[str, Result], float]:
-    """The results, and the first circuit's faithfulness on the search's pairs."""
-
+def ours(subject: Subject, searched: Pairs, held_out: Pairs) -> Result:
     def patcher_of(pairs: Pairs) -> EdgePatcher:
         return EdgePatcher(Recording.of(subject, parts_of(subject), pairs, partition(pairs.clean)))
 
+    def edges_among(nodes: Sequence[Node]) -> int:
+        wiring = patcher.recording.graph.wiring_among(nodes)
+        return sum(len(senders) for inputs in wiring.values() for senders in inputs.values())
+
     began = clock()
     patcher = patcher_of(searched)
-    ranked = rank_edges(patcher.recording, STEPS, MOST_EDGES)
-    ranking = clock() - began
-    nodes, shortfall = grow(patcher, rank_nodes(ranked)[:MOST_NODES], GROWN * TOLERANCE)
-    edges = strongest_edges(patcher, ranked, nodes, shortfall + GROWN * TOLERANCE)
-    found = {"toylab": (edges, clock() - began)}
-    if prune:
-        began = clock()
-        found["toylab, pruned"] = search(patcher, ranked, TOLERANCE, MOST_NODES).edges, ranking + clock() - began
-    reached = patcher.run(edges).faithfulness
-    patcher = patcher_of(held_out)
-    results = {name: (seconds, len(edges), patcher.run(edges).faithfulness) for name, (edges, seconds) in found.items()}
-    return results, reached
+    nodes, _ = grow(patcher, rank_nodes(rank_edges(patcher.recording, STEPS, MOST_EDGES)), TOLERANCE)
+    seconds, patcher = clock() - began, patcher_of(held_out)
+    every = edges_among(patcher.recording.graph.nodes())
+    return seconds, edges_among(nodes), every, patcher.run_among(nodes).faithfulness
 
 
 def lens_model(stock: Any) -> Any:
@@ -94,7 +88,7 @@ def lens_model(stock: Any) -> Any:
     return patchable_model(model, factorized=True, slice_output="last_seq", separate_qkv=True, device=DEVICE)
 
 
-def theirs(model: Any, searched: Pairs, held_out: Pairs, wanted: float) -> Result:
+def theirs(model: Any, searched: Pairs, held_out: Pairs) -> Result:
     def tensors(pairs: Pairs) -> Sequence[torch.Tensor]:
         clean, corrupted = (torch.tensor([e.tokens for e in each]) for each in (pairs.clean, pairs.corrupted))
         return [each.to(DEVICE) for each in (clean, corrupted, *pairs.metric.tokens.split(1, dim=1))]
@@ -124,23 +118,19 @@ def theirs(model: Any, searched: Pairs, held_out: Pairs, wanted: float) -> Resul
     scores = mask_gradient_prune_scores(model, loader, None, "logit", "avg_diff", integrated_grad_samples=STEPS - 1)
     strengths = torch.cat([each.flatten() for each in scores.values()]).abs().sort(descending=True).values
     faithfulness = tester(searched)
-    size = SIZES[bisect_left(SIZES[:-1], True, key=lambda size: faithfulness(size) >= wanted)]
-    return clock() - began, size, tester(held_out)(size)
+    size = SIZES[bisect_left(SIZES[:-1], True, key=lambda size: faithfulness(size) >= 1 - TOLERANCE)]
+    return clock() - began, size, len(strengths), tester(held_out)(size)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--pairs", type=int, default=40)
-    parser.add_argument("--prune", action="store_true")
-    options = parser.parse_args()
     keep_freed_memory()
-    count, lm = options.pairs, load_pretrained("openai-community/gpt2")
+    count, lm = int(sys.argv[1]) if len(sys.argv) > 1 else 40, load_pretrained("openai-community/gpt2")
     everything = Pairs.checked(lm.subject, *indirect_objects(lm, count, other_names=True))
     halves = everything.only(range(count // 2)), everything.only(range(count // 2, count))
     with torch.no_grad():
-        results, reached = ours(lm.subject, *halves, options.prune)
-    results["auto-circuit"] = theirs(lens_model(lm.subject.backend.model), *halves, reached)  # type: ignore[attr-defined]
+        results = {"toylab": ours(lm.subject, *halves)}
+    results["auto-circuit"] = theirs(lens_model(lm.subject.backend.model), *halves)  # type: ignore[attr-defined]
     print(f"{machine()}; {count} pairs of {len(everything.clean[0].tokens)} tokens")
-    for name, (seconds, edges, faithfulness) in results.items():
-        ratio = results["auto-circuit"][0] / seconds
-        print(f"{name}: {seconds:.1f} s, {ratio:.1f} times as fast; {edges} edges, faithfulness {faithfulness:.3f}")
+    for name, (seconds, edges, every, faithfulness) in results.items():
+        speed = f"{seconds:.1f} s, {results['auto-circuit'][0] / seconds:.1f} times as fast"
+        print(f"{name}: {speed}; {edges:,} of {every:,} edges, faithfulness {faithfulness:.3f}")

@@ -17,7 +17,7 @@ PLACES = ("store", "park", "school", "office", "garden", "station")
 THINGS = ("drink", "book", "ring", "ball", "bone", "computer")
 
 
-def induction(lm, count, seed=0):
+def induction(lm: pretrained_bridge.Pretrained, count: int, seed: int = 0) -> tuple:
     """Ten random words, and then the first six again. The corrupted input begins with ten other words."""
     rng, pairs = Random(seed), []
     words = [piece for token in range(1000, 6000) for piece in lm.spell([token]) if re.fullmatch(" [a-z]{4,}", piece)]
@@ -32,7 +32,7 @@ def induction(lm, count, seed=0):
     return tuple(zip(*pairs, strict=True))
 
 
-def indirect_objects(lm, count, seed=0, other_names=False):
+def indirect_objects(lm: pretrained_bridge.Pretrained, count: int, seed: int = 0, other_names: bool = False) -> tuple:
     """The name that is not repeated is due. The corrupted sentence repeats that one, or has three `other_names`."""
     rng, pairs = Random(seed), []
     for index in range(count):

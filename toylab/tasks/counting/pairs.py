@@ -30,7 +30,7 @@ def counting_contrasts(task: "CountingTask", split: Split, count: int) -> list[C
     def pairs(make: Callable[["CountingTask", Example, Random], Twins | None]) -> list[Pair]:
         twins = islice(_each(task, split, make), count)
         # Either twin is the clean one in turn, so that a constant push towards one answer restores nothing.
-        return [_pair(*(two if index % 2 else two[::-1]), at) for index, (*two, at) in enumerate(twins)]
+        return [_pair(a, b, at) if index % 2 else _pair(b, a, at) for index, (a, b, at) in enumerate(twins)]
 
     if task.layout.mode == "nonthinking":
         about = "One needle becomes background, or the reverse, and the count is predicted."
