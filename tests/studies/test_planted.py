@@ -1,5 +1,7 @@
 """Each study finds what was planted, and nothing in its controls."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from support import STUDIES
 from toylab.studies.common.heads import head_scores, rank_heads, retrieval_ranking
 from toylab.studies.counting.transplant import counter
 from toylab.studies.results import matching
+from toylab.studies.study import StudySettings
 from toylab.subject import Head, Read
 
 
@@ -125,6 +128,33 @@ def test_the_bank_holds_no_head_that_does_not_retrieve():
     ablation = found(targeted_counter, "ablation")
     assert ablation.tables["ablation.csv"]["k"].max() == 8
     assert set(ablation.rows("bank_effect")["detail"]) == {"L3H3"}
+
+
+@pytest.mark.parametrize(
+    ("study", "model", "words"),
+    [
+        ("heads", targeted_counter, "Head L3H3 finds the needles one at a time"),
+        ("heads", broad_counter, "head L2H2 looks at the needles"),
+        ("geometry", targeted_counter, "no better than position alone"),
+        ("ablation", targeted_counter, "breaks the format too: 100%"),
+        ("ablation", broad_counter, "zeroed, the answer is right in 20%"),
+        ("sources", broad_counter, "With the needles blocked, the answer is right in 20%"),
+        ("sources", targeted_counter, "The format then breaks: 100%"),
+    ],
+)
+def test_the_opening_says_what_was_planted(study, model, words):
+    results = found(model, study).results
+    (sentence,) = STUDIES[study].findings(results, results.groups[0])
+    assert words in sentence
+
+
+def test_a_model_that_writes_no_item_keeps_the_rest_of_its_ablation():
+    circuit = Circuit()
+    circuit.relu(1, {"one": 1}, {"say <EOS>": 50})
+    context = replace(circuit.context("thinking"), settings=StudySettings(blocks=1, heads=1, controls=1))
+    tables, _ = STUDIES["ablation"].run(context)
+    assert list(tables) == ["ablation_repair.csv"]
+    assert any("successor-like head was not measured" in note for note in context.notes)
 
 
 def test_nothing_repairs_the_planted_head():

@@ -80,22 +80,29 @@ class Sources(Study):
                 yield outcomes.effect("loss", clean, blocked, informative, assay=assay, source=source)
 
     def findings(self, results: Results, group: str) -> Iterator[str]:
-        keys = {"group": group, "assay": "answer"}
-        if not wording.has_value(results.select("effect", **keys, source=TRACE)):
+        def share(source: str, role: str = "blocked", measure: str = "accuracy") -> pd.DataFrame:
+            return results.select(measure, group=group, assay="answer", source=source, role=role)
+
+        if not wording.has_value(results.select("effect", group=group, assay="answer")):
             return
-        clean = results.select("accuracy", **keys, source=TRACE, role="clean")
-        needles, items, tagged = (
-            wording.percent(results.select("accuracy", **keys, source=source, role="blocked"))
-            for source in (NEEDLES, TRACE, TAGGED)
-        )
-        invalid = results.select("invalid", **keys, source=TAGGED, role="blocked")
-        broken = f" The format then breaks: {wording.percent(invalid)} of outputs are invalid."
-        yield (
-            f"After the trace, the answer is right in {wording.percent(clean)} of cases: in {needles} with the "
-            f"prompt's needles blocked, in {items} with the trace blocked, and in {tagged} with its tags blocked too."
-            + broken
-            * (invalid["value"].item() >= outcomes.MOST_INVALID)
-        )
+        clean, needles = wording.percent(share(NEEDLES, "clean")), wording.percent(share(NEEDLES))
+        if wording.has_value(share(TAGGED)):
+            sentence = (
+                f"After the trace, the answer is right in {clean} of cases: in {needles} with the prompt's needles "
+                f"blocked, in {wording.percent(share(TRACE))} with the trace blocked, and in "
+                f"{wording.percent(share(TAGGED))} with its tags blocked too."
+            )
+            invalid = share(TAGGED, measure="invalid")
+        else:
+            control = wording.percent(share(NEEDLES, "control"))
+            sentence = (
+                f"With the needles blocked, the answer is right in {needles} of cases, against {control} with as many "
+                f"other tokens blocked, and {clean} with none."
+            )
+            invalid = share(NEEDLES, measure="invalid")
+        if invalid["value"].item() >= outcomes.MOST_INVALID:
+            sentence += f" The format then breaks: {wording.percent(invalid)} of outputs are invalid."
+        yield sentence
 
     def show(self, results: Results) -> Iterator[Block]:
         invalid = results.select("invalid", role="blocked").assign(role="invalid when blocked")

@@ -65,14 +65,19 @@ class Ablation(Study):
         keys = {"group": group, "method": "zero"}
         if not wording.has_value(effect := results.select("bank_effect", **keys)):
             return
-        selected, control = (results.select("bank_accuracy", **keys, role=role) for role in ("selected", "control"))
-        invalid = results.select("bank_invalid", **keys)
-        yield (
-            f"With {wording.detail(results, 'bank_effect', **keys)} zeroed, the {effect['assay'].item()} is right in "
-            f"{wording.percent(selected)} of cases, against {wording.percent(control)} with as many other heads zeroed."
-            + f" The format breaks too: {wording.percent(invalid)} of outputs are invalid."
-            * (invalid["value"].item() >= MOST_INVALID)
+        zeroed, zeroed_control, at_mean, at_mean_control = (
+            wording.percent(results.select("bank_accuracy", group=group, method=method, role=role))
+            for method in METHODS
+            for role in ("selected", "control")
         )
+        sentence = (
+            f"With {wording.detail(results, 'bank_effect', **keys)} zeroed, the {effect['assay'].item()} is right in "
+            f"{zeroed} of cases, against {zeroed_control} with as many other heads zeroed. Holding them at their mean "
+            f"instead gives {at_mean} against {at_mean_control}."
+        )
+        if (invalid := results.select("bank_invalid", **keys))["value"].item() >= MOST_INVALID:
+            sentence += f" Zeroing breaks the format too: {wording.percent(invalid)} of outputs are invalid."
+        yield sentence
 
     def show(self, results: Results) -> Iterator[Block]:
         if groups := results.groups_with("accuracy"):
@@ -159,7 +164,7 @@ def _bank_estimates(rows: pd.DataFrame) -> Iterator[Row]:
             yield measured("bank_effect", NO_DATA, **keys, detail="the top head's layer has no other head")
             continue
         selected, control = _by_role(matching(apart, {"k": largest, "method": method}))
-        heads = selected["heads"].iloc[0] if largest <= 8 else f"the top {largest} heads"
+        heads = _listed(selected["heads"].iloc[0].split()) if largest <= 8 else f"the top {largest} heads"
         yield from ({"detail": heads} | row for row in outcomes.damage(selected, control, informative, "bank_", **keys))
         if "final_correct" in rows:
             yield outcomes.effect("bank_final_effect", control, selected, informative, "final_correct", **keys)
@@ -167,6 +172,10 @@ def _bank_estimates(rows: pd.DataFrame) -> Iterator[Row]:
         yield measured("bank_invalid", proportion(~selected["valid"], selected["block"]), **keys)
         for role, part in (("selected", selected), ("control", control)):
             yield next(outcomes.rates(part, **keys, role=role)) | {"measure": "bank_accuracy"}
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _format_estimates(rows: pd.DataFrame) -> Iterator[Row]:

@@ -180,8 +180,8 @@ def _against_controls(top: pd.DataFrame, score: str) -> Iterator[Row]:
         for count, rows in several.dropna(subset="picks").groupby("needles"):
             yield measured("excess_by_count", _mean(rows, rows["excess"]), score=score, count=count)
             yield measured("picks_by_count", picks := _picks(rows), score=score, count=count)
-            scaled = (np.array([picks.value, picks.low, picks.high]) * count - 1) / (count - 1)
-            beyond_chance.append(Estimate(*scaled, picks.n))
+            value, low, high = (np.array([picks.value, picks.low, picks.high]) * count - 1) / (count - 1)
+            beyond_chance.append(Estimate(value, low, high, picks.n))
         yield measured("worst_picks", least(beyond_chance), score=score)
 
 

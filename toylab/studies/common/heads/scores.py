@@ -1,6 +1,6 @@
 """Each head's broad, targeted and successor-like attention, beside what an indifferent head would score."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, takewhile
 
@@ -126,7 +126,7 @@ def with_excess(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(excess=(rows["value"] - rows["control"]).mask(no_choice))
 
 
-def profiles(subject: Subject, examples: Sequence[Example], heads: dict[str, Sequence[Head]]) -> pd.DataFrame:
+def profiles(subject: Subject, examples: Sequence[Example], heads: Mapping[str, Sequence[Head]]) -> pd.DataFrame:
     """On the inputs with the most needles, each needle's mean share of some heads' attention to the needles."""
     most = max(len(example.spans.get(Span.NEEDLE, ())) for example in examples)
     fullest = [example for example in examples if len(example.spans.get(Span.NEEDLE, ())) == most]
