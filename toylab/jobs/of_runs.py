@@ -278,7 +278,8 @@ def _tell_wandb(runs: Sequence[Found], analysis: Analysis, suite: Suite, config:
     summaries = analysis.summaries(list(suite.studies.values()))
     chosen = {key: value for key, value in plain(config.wandb).items() if value is not None}
     for folder in dict.fromkeys(run.folder for run in runs):
-        summary, contexts = {}, {}
+        summary: dict[str, float] = {}
+        contexts = {}
         for run, case in zip(runs, analysis.cases, strict=True):
             if run.folder == folder:
                 mode = f"{run.mode}/" if run.settings["mode"] != run.mode else ""

@@ -121,12 +121,12 @@ def _join(sources: Sequence[Source], store: Store, title: str) -> Description:
         store.save(study, JOINED, {name: stack(frames) for name, frames in tables.items()}, notes)
         records[study] = store.record(study)
     warnings = [f"{source.name}: {text}" for source in sources for text in source.description.warnings]
-    runs = _joined_runs(sources, warnings)
+    joined = _joined_runs(sources, warnings)
     return replace(
         sources[0].description,
         title=title,
         model="",
-        runs=runs,
+        runs=joined,
         records=records,
         warnings=[*warnings, *_unlike_inputs(sources)],
         sources=[source.name for source in sources],

@@ -177,9 +177,9 @@ def classes(axes: Axes, rows: pd.DataFrame, x: str, y: str, by: str = "label") -
     centres = means.to_numpy(float)
     numbers = _pushed_apart(centres, gap=0.085 * np.ptp(rows[[x, y]].to_numpy(float), axis=0).max())
     axes.plot(*centres.T, color="black", lw=0.8)
-    axes.scatter(*centres.T, c=means.index, s=22, edgecolors="black", lw=0.6, zorder=3, **colours)
+    axes.scatter(means[x], means[y], c=means.index, s=22, edgecolors="black", lw=0.6, zorder=3, **colours)
     axes.plot(*np.stack([centres, numbers]).transpose(2, 0, 1), color=GREY, lw=0.4)
-    axes.scatter(*numbers.T, s=110, c="white", edgecolors=GREY, lw=0.5, zorder=4)
+    axes.scatter(numbers[:, 0], numbers[:, 1], s=110, c="white", edgecolors=GREY, lw=0.5, zorder=4)
     for name, (across, up) in zip(means.index, numbers, strict=True):
         axes.text(across, up, f"{name:g}", ha="center", va="center_baseline", fontsize=SMALL_TYPE - 1, zorder=5)
     axes.set_aspect("equal", adjustable="datalim")
@@ -311,7 +311,7 @@ def _inches_wide(axes: Axes) -> float:
     """About how wide a panel will be, once it is laid out."""
     place = axes.get_subplotspec()
     assert place is not None
-    widths = place.get_gridspec().get_width_ratios()
+    widths = np.asarray(place.get_gridspec().get_width_ratios())
     return _figure(axes).get_figwidth() * sum(widths[column] for column in place.colspan) / sum(widths) - 0.6
 
 
@@ -404,6 +404,6 @@ def _finish(axes: Axes, rows: pd.DataFrame, x: str, share: bool, chance: float |
         axes.yaxis.set_major_locator(MaxNLocator(4, integer=bool((rows["value"].dropna() % 1 == 0).all())))
         if axes.dataLim.y1 >= 1000:  # Matplotlib would write a power of ten where the title is.
             axes.yaxis.set_major_formatter(FuncFormatter(lambda number, _: _short_number(number)))
-    measures = rows["measure"].unique() if "measure" in rows else ()
+    measures = list(rows["measure"].unique()) if "measure" in rows else []
     _name_axes(axes, words(x), words(measures[0]) if len(measures) == 1 else "share" if share else "")
     legend(axes)

@@ -93,7 +93,7 @@ class OwnFiles:
         if (description := read_record(self.folder / DESCRIPTION)).keys() >= {"task", "runs", "records"}:
             records = description["records"] | records
             made += [DESCRIPTION, "runs.csv", "claims.csv", "claims_by_seed.csv", "across_models.csv"]
-        tables = {}
+        tables: dict[str, int | None] = {}
         for study, record in records.items():
             if "fingerprint" in record and record.get("tables"):
                 tables |= record["tables"]
