@@ -12,12 +12,14 @@ from typing import Any
 import torch
 
 from benchmarks.harness import DEVICE, machine, median_seconds
-from pretrained_bridge import load_pretrained
+from pretrained_bridge import Pretrained, load_pretrained
 from toylab.studies.boxes.behavior import TrackingBehavior
 from toylab.studies.study import Context
 from toylab.tasks.task import Task
 
 BATCH_SIZES = (8, 32)
+SIZES = ({"boxes": 3, "operations": 1}, {"boxes": 7, "operations": 12})
+"""Short stories and the task's default. The gain is at most a prompt's length over that of its own part."""
 
 
 def stock_outputs(model: Any, task: Task, batch_size: int) -> list[str]:
@@ -41,9 +43,8 @@ def stock_outputs(model: Any, task: Task, batch_size: int) -> list[str]:
     return [outputs[prompt] for prompt in prompts]
 
 
-def compare(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", stories: str = "64", rounds: str = "3") -> None:
-    lm = load_pretrained(name, dtype="float32")
-    task = lm.task("boxes", prompt="two_shot", examples=int(stories))
+def compare(lm: Pretrained, size: dict[str, int], stories: int, rounds: int = 1) -> None:
+    task = lm.task("boxes", prompt="two_shot", examples=stories, **size)
     model, outputs = lm.subject.backend.model, {}  # type: ignore[attr-defined]
 
     def ours() -> None:
@@ -53,14 +54,15 @@ def compare(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", stories: str = "6
         outputs[f"batches of {batch_size}"] = stock_outputs(model, task, batch_size)
 
     peers = {f"batches of {size}": partial(peer, size) for size in BATCH_SIZES}
-    seconds = median_seconds({"toylab": ours, **peers}, int(rounds), warmup=0)
+    seconds = median_seconds({"toylab": ours, **peers}, rounds, warmup=0)
     assert all(each == outputs["toylab"] for each in outputs.values()), outputs
     prompts = [example.prompt().tokens for example in task.examples("evaluation")]
     best = min(peers, key=seconds.__getitem__)
     print(
-        f"{name}, {len(prompts)} prompts that share {_shared(prompts)} of {sum(map(len, prompts)) / len(prompts):.0f} "
-        f"tokens: {seconds['toylab']:.1f} s; {seconds[best] / seconds['toylab']:.1f} times generate at its best, in "
-        f"{best}; the same outputs"
+        f"{lm.name}, {size}: {len(prompts)} prompts that share {_shared(prompts)} of "
+        f"{sum(map(len, prompts)) / len(prompts):.0f} tokens take {seconds['toylab']:.1f} s; "
+        f"{seconds[best] / seconds['toylab']:.1f} times generate at its best, in {best}; the same outputs",
+        flush=True,
     )
 
 
@@ -68,6 +70,12 @@ def _shared(prompts: Sequence[Sequence[int]]) -> int:
     return len(list(takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False))))
 
 
-if __name__ == "__main__":
+def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", stories: str = "32") -> None:
     print(machine())
-    compare(*sys.argv[1:])
+    lm = load_pretrained(name, dtype="float32")
+    for size in SIZES:
+        compare(lm, size, int(stories))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
