@@ -33,7 +33,7 @@ class Circuit:
             circuit loses without it on the held-out pairs. `importance` is the size of that, or of the effect of its
             strongest edge if that is larger. Heads have a `role`, and the scores behind it.
         edges: A row for each edge that was `kept`, or tried by itself on the search's pairs, with its `estimate`.
-            The 200 strongest are tried, and have a real `effect`.
+            Up to 200 of the strongest are tried, and have a real `effect`.
         trials: The metric of each held-out pair under each trial: the circuit, its controls, and its knock-out.
         example: The tokens of one held-out pair, with their spans.
         possible_nodes: How many nodes lie on any path from a changed token to the logits.

@@ -19,6 +19,7 @@ MOST_EDGES = 2**16
 MOST_TRIED = 200
 """So many of the strongest edges are each patched by themselves."""
 FEW_NODES = 64
+"""With more, a trial is dear: nodes are tried only once, and half as many edges."""
 GROWTH = 1.3
 GROWN, NODES_HALF_PRUNED, NODES_PRUNED, EDGES_CHOSEN = 0.3, 0.55, 0.8, 0.87
 """How much of the tolerance may be used up after each stage."""
@@ -40,11 +41,11 @@ def search(patcher: EdgePatcher, ranked: Mapping[Edge, float], tolerance: float,
     if not nodes:
         return Pruned([], {})
     excess = max(0, shortfall - NODES_HALF_PRUNED * tolerance)
-    # Trying every node twice pays only where a trial is cheap.
     for stage in (NODES_HALF_PRUNED, NODES_PRUNED) if len(nodes) <= FEW_NODES else (NODES_PRUNED,):
         nodes, _ = _prune(patcher.run_among, nodes, excess + stage * tolerance)
     edges = strongest_edges(patcher, ranked, nodes, excess + EDGES_CHOSEN * tolerance)
-    tried, untried = edges[:MOST_TRIED], edges[MOST_TRIED:]
+    count = MOST_TRIED if len(nodes) <= FEW_NODES else MOST_TRIED // 2
+    tried, untried = edges[:count], edges[count:]
     kept, effects = _prune(lambda some, like: patcher.run([*some, *untried], like), tried, excess + tolerance)
     return Pruned(connected(kept + untried), effects)
 
