@@ -18,6 +18,8 @@ from toylab.studies.study import StudySettings
 
 RELEASED = yaml.safe_load((ROOT / "tests" / "api" / "released.yaml").read_text(encoding="utf-8"))
 STORED = ROOT / "tests" / "stored_runs" / "format_1"
+# The released name holds FP8 weights, which need a kernel from the Hub.
+CORRECTED = {"analyze hf=ministral3-8b": {"hf.name": "mistralai/Ministral-3-8B-Instruct-2512-BF16"}}
 
 
 def test_commands():
@@ -31,7 +33,7 @@ def test_keys_and_the_values_of_presets(line, forget_registered):
     command, *arguments = line.split()
     if "task=hops" in arguments:
         load_code([f"code='{ROOT / 'examples' / 'hops.py'}'"])
-    composed, released = flatten(compose(command, arguments)), RELEASED["settings"][line]
+    composed, released = flatten(compose(command, arguments)), RELEASED["settings"][line] | CORRECTED.get(line, {})
     assert {key: composed.get(key, "missing") for key in released} == released
 
 

@@ -40,8 +40,8 @@ class Circuit:
         all_nodes: The number of heads and MLPs, times the number of spans.
 
     >>> import toylab
-    >>> run = toylab.load_run("reference/counting/nonthinking")
-    >>> (pairs,) = run.task.contrasts("selection", 4)
+    >>> run = toylab.load_run("reference/counting/thinking")
+    >>> pairs = run.task.contrasts("selection", 4)[0]
     >>> circuit = toylab.find_circuit(run.subject, *pairs.columns, spans=[], most_nodes=8, controls=0)
     >>> len(circuit.heads) <= len(circuit.nodes) < circuit.possible_nodes
     True

@@ -47,8 +47,8 @@ def plot_circuit(circuit: Circuit, most_nodes: int = MOST_NODES, least_effect: f
         effect, and its colour the input that it enters. A dashed edge works against the answer.
 
     >>> import toylab
-    >>> run = toylab.load_run("reference/counting/nonthinking")
-    >>> (pairs,) = run.task.contrasts("selection", 4)
+    >>> run = toylab.load_run("reference/counting/thinking")
+    >>> pairs = run.task.contrasts("selection", 4)[0]
     >>> circuit = toylab.find_circuit(run.subject, *pairs.columns, spans=[], most_nodes=8, controls=0)
     >>> figure = toylab.plot_circuit(circuit)
     """
