@@ -72,7 +72,7 @@ def plain_loop(
 
 def compare(name: str, trials: int, *overrides: str) -> None:
     config = preset("task=boxes", "mode=nonthinking", "task.worlds=10", *overrides)
-    task = StoredBoxesTask(BoxesData(config.task, config.mode, DEVICE).record(), config.task, config.mode)
+    task = StoredBoxesTask(BoxesData(config.task, config.modes[0], DEVICE).record(), config.task, config.modes[0])
     model, drawn = config.untrained(task.vocabulary).to(DEVICE), task.trials("renamed_put", "selection", trials)
     examples, counterfactuals = (asked(drawn.examples[role]) for role in ("original", "counterfactual"))
     targets, last = object_tokens(task, [(name,) for name in drawn.objects["put"]]), config.model.layers

@@ -78,7 +78,7 @@ def read_request(values: Mapping[str, Any], arguments: Sequence[str], sweep: Swe
 
 
 def _refuse_idle_keys(config: RunConfig, typed: Sequence[str]) -> None:
-    needs = {}
+    needs: dict[str, str] = {}
     if not config.gated:
         needs |= dict.fromkeys(("train.mastery", "train.mixed_every", "train.batch_tokens"), "task.curriculum=mastery")
     if config.optim.schedule != "wsd":
@@ -132,7 +132,7 @@ def _check_new_length(stored: RunConfig, steps: int, folder: RunFolder) -> None:
     old, new = (Schedule(stored.optim, n, stored.gated, progress.mastered_at) for n in (stored.train.steps, steps))
     if progress.stopped_at is not None or new.last_step <= done:
         raise refusal(f"it ended at step {done} because it had learnt the task")
-    if not stored.gated and getattr(stored.task, "curriculum", 0):
+    if not stored.gated and getattr(stored.task, "curriculum", None):
         raise refusal("its task.curriculum is a share of its steps")
     if step := old.first_difference(new, through=done):
         raise refusal(f"with optim.schedule={stored.optim.schedule} the learning rate would differ from step {step} on")

@@ -234,7 +234,8 @@ class Job:
         behavior, *tracked = self.studies
         few = StudySettings(blocks=self.config.train.eval_blocks)
         every = StudySettings(blocks=LARGEST_SIZE)
-        subject, metrics = Subject(ToyBackend(model)), {}
+        subject = Subject(ToyBackend(model))
+        metrics: Metrics = {}
         for mode, task in self.tasks.items():
             own = live_metrics([behavior], Context(subject, task, every if final else few))
             own |= live_metrics(tracked, Context(subject, task, few))

@@ -249,7 +249,8 @@ class Trainer:
         except UserError as error:
             raise UserError(f"Cannot resume; init_from can start a new run from a checkpoint. {error}") from None
         self.stepper.optimizers.load_state(state.tensors)
-        self.progress = Progress(**{"compute_known": False} | state.notes)
+        notes: dict[str, Any] = {"compute_known": False} | state.notes
+        self.progress = Progress(**notes)
         if self.gate and self.progress.gate:
             self.gate.load_state(self.progress.gate)
         return step
