@@ -70,7 +70,7 @@ def _shared(prompts: Sequence[Sequence[int]]) -> int:
     return len(list(takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False))))
 
 
-def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", stories: str = "32") -> None:
+def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", stories: str = "64") -> None:
     print(machine())
     lm = load_pretrained(name, dtype="float32")
     for size in SIZES:
