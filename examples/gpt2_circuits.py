@@ -18,17 +18,14 @@ THINGS = ("drink", "book", "ring", "ball", "bone", "computer")
 
 
 def induction(lm: pretrained_bridge.Pretrained, count: int, seed: int = 0) -> tuple:
-    """Ten random words, and then the first six again. The corrupted input begins with ten other words."""
+    """Twenty random words, and then three of them again. The corrupted input repeats three others of them."""
     rng, pairs = Random(seed), []
     words = [piece for token in range(1000, 6000) for piece in lm.spell([token]) if re.fullmatch(" [a-z]{4,}", piece)]
     for _ in range(count):
         drawn = rng.sample(words, 20)
-        first, others = drawn[:10], drawn[10:]
-        again, start = "".join(first[:6]), len("".join(first[:5]))
-        due = start + len(first[5])
-        spans = {"match": range(start, due), "due": range(due, due + len(first[6]))}
-        clean, corrupted = lm.example("".join(first) + again, spans), lm.example("".join(others) + again)
-        pairs.append((clean, corrupted, lm.token(first[6]), lm.token(others[6])))
+        start, other = rng.sample([2, 7, 12], 2)
+        clean, corrupted = (lm.example("".join(drawn + drawn[at : at + 3])) for at in (start, other))
+        pairs.append((clean, corrupted, lm.token(drawn[start + 3]), lm.token(drawn[other + 3])))
     return tuple(zip(*pairs, strict=True))
 
 

@@ -111,6 +111,8 @@ def test_faithfulness_comes_from_pairs_that_the_search_did_not_see():
     circuit = find_circuit(targeted_counter().subject, *both.columns, spans=[], held_out=range(8, 16), controls=0)
     assert set(circuit.trials["pair"]) == set(range(8, 16))
     assert abs(circuit.faithfulness) < 0.1
+    assert "does not explain the model" in str(circuit)
+    assert "does not explain" not in str(circuit_of(broad_counter, "count"))
     again = circuit.test(targeted_counter().subject, *searched.columns).query("trial == 'found'")
     assert again["metric"].tolist() == pytest.approx(again["clean"].tolist(), rel=0.05)
 

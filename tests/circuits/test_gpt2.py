@@ -27,8 +27,9 @@ def at_the_last_token(circuit, names):
 def test_induction_heads(gpt2):
     circuit = toylab.find_circuit(gpt2.subject, *induction(gpt2, 40), controls=0)
     assert circuit.faithfulness == pytest.approx(1, abs=0.2)
-    assert at_the_last_token(circuit, ["5.1", "5.5", "6.9", "7.2", "7.10"])["role"].str.startswith("induction").all()
-    assert circuit.nodes.set_index("node").loc[f"{from_zero('4.11')}@due", "role"] == "previous token"
+    heads = ["5.1", "5.5", "6.9", "7.2", "7.10"]
+    assert set(map(from_zero, heads)) <= set(circuit.heads[:15])
+    assert at_the_last_token(circuit, heads)["role"].str.startswith("induction").all()
 
 
 def test_name_movers_and_negative_name_movers(gpt2):

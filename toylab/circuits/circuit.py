@@ -22,6 +22,8 @@ NODE_COLUMNS = (
     *("direct", "copies", "promotes"),
 )
 EDGE_COLUMNS = ("sender", "receiver", "input", "estimate", "effect", "kept")
+MOST_SHORTFALL = 0.2
+UNFAITHFUL = "It does not explain the model. Give more pairs, pairs that differ less, or a larger most_nodes.\n"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -118,6 +120,7 @@ class Circuit:
         return (
             f"A circuit of {len(self.nodes)} of {self.possible_nodes} nodes and {len(self.kept)} edges, with "
             f"faithfulness {self.faithfulness:.2f}{interval} on {self.trials['pair'].nunique()} held-out pairs.\n"
+            + UNFAITHFUL * (abs(1 - self.faithfulness) > MOST_SHORTFALL)
             + (table.to_string(index=False, max_rows=40, float_format="{:.2f}".format) if len(table) else "")
         )
 
