@@ -141,6 +141,14 @@ def test_a_wrong_score_is_an_invention_and_an_index_in_words_is_an_index():
     assert not example.spans["numbered_item"] and task.with_output(example, cued).spans["numbered_item"]
 
 
+def test_a_trace_that_is_cut_off_before_its_answer_is_not_exact():
+    task, tokenizer = task_of(), tokenizer_of("bullet")
+    example = task.examples("evaluation")[1]
+    items = "".join(task.spell(example.output)).partition("Total")[0]
+    assert not task.score(example, continuation(tokenizer, "\n", items + "- Now and then")).exact_trace
+    assert task.score(example, continuation(tokenizer, "\n", items) + tokenizer.end_of_turn).exact_trace
+
+
 def test_the_kth_record_needs_its_name_and_its_score():
     task, tokenizer = task_of("nonthinking", question="kth"), tokenizer_of("nonthinking")
     example = list(task.cells())[1][0]

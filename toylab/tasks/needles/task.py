@@ -189,7 +189,8 @@ class NeedlesTask:
         scores = {record.name: record.score for record in self.question_of(example).records}
         # With another score, it is a record that the passage does not have.
         due, listed = list(scores), [item.name if item.score in (None, scores.get(item.name)) else "" for item in items]
-        return Score(correct, answer, listed == due, errors | trace_errors(due, listed))
+        finished = match is not None or not truncated
+        return Score(correct, answer, finished and listed == due, errors | trace_errors(due, listed))
 
     def _value(self, example: Example, match: re.Match[str] | None) -> int | None:
         """A count; or the place of the record named, which is 0 if no record has that name and score."""
