@@ -25,7 +25,8 @@ class Sums(toylab.CustomTask):
 
     def sample(self, rng):
         a, b, c = rng.choices(range(10), k=3)
-        return toylab.Problem([a, b, c], str(a + b + c), trace=[str(a + b), str(a + b + c)], labels={"first": a})
+        labels = {"first": a, "length": len(str(a + b + c))}
+        return toylab.Problem([a, b, c], str(a + b + c), trace=[str(a + b), str(a + b + c)], labels=labels)
 
     def as_text(self, problem):
         a, b, c = problem.prompt
@@ -99,6 +100,8 @@ def test_the_command_and_python_run_it_on_a_pretrained_model(tmp_path, undrawn):
     assert "mode=bullet cannot apply" in refusal_of(analyze, *arguments, "task=sums", "mode=bullet")
     analyze(*arguments, "task=sums", "task.examples=50")
     assert {"behavior", "heads", "ablation", "sources"} <= {path.stem for path in (tmp_path / "out").glob("*.csv")}
+    summary = pd.read_csv(tmp_path / "out/behavior_summary.csv")  # A label called length makes no grid of needles.
+    assert set(summary["window"].dropna()) == {1, 2} and "accuracy_by_cell" not in set(summary["measure"])
 
     lm = load_pretrained(model, chat=True)
     task = lm.task("sums", examples=50)

@@ -148,6 +148,27 @@ def test_faulty_splits_are_refused(splits, cause):
         Problems(Listed()).held_out("evaluation")
 
 
+@pytest.mark.parametrize(
+    ("named", "cause"),
+    [
+        ({"spans": {"answer": [0]}}, "span 'answer'"),
+        ({"spans": {"needle": [0]}}, "as needles="),
+        ({"spans": {"item": [0]}, "trace": ["a"]}, "span 'item'"),
+        ({"labels": {"output": 1}}, "column 'output'"),
+        ({"labels": {"error_rate": 1}}, "column 'error_rate'"),
+    ],
+)
+def test_a_name_that_would_be_overwritten_is_refused(named, cause):
+    class Letters(toylab.CustomTask):
+        def tokens(self):
+            return "a"
+
+    problems = Problems(Letters())
+    assert problems.checked(toylab.Problem("a", "a", spans={"item": [0]})).spans == {"item": [0]}
+    with pytest.raises(toylab.UserError, match=cause):
+        problems.checked(toylab.Problem("a", "a", **named))
+
+
 def test_sizes_have_limits():
     class Endless(toylab.CustomTask):
         def tokens(self):

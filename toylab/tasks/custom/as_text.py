@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from toylab.errors import UserError
 from toylab.tasks.custom import CustomTask, Problem
-from toylab.tasks.custom.problems import Problems
+from toylab.tasks.custom.problems import Problems, check_names
 from toylab.tasks.custom.task import BLOCK
 from toylab.tasks.example import Example
 from toylab.tasks.spans import Span
@@ -125,9 +125,15 @@ class TextTask:
         places = {**problem.spans, Span.NEEDLE: problem.needles}
         spans = {name: [pieces[place] for place in each] for name, each in places.items()}
         spans[Span.PASSAGE] = [range(pieces[0].start, pieces[-1].stop)]
-        labels = {**self._problems[index].labels, **problem.labels, "input": index}
-        prompt = Example(encoded.tokens, len(encoded.tokens), spans, labels, index // BLOCK, spell=tokenizer.pieces)
-        return self.with_output(prompt, continuation(tokenizer, text, reply) + tokenizer.end_of_turn)
+        prompt = Example(
+            encoded.tokens, len(encoded.tokens), spans, {"input": index}, index // BLOCK, spell=tokenizer.pieces
+        )
+        gold = self.with_output(prompt, continuation(tokenizer, text, reply) + tokenizer.end_of_turn)
+        if not (answer := gold.positions(Span.ANSWER)):
+            raise UserError(f"as_text of {self._settings.name} gave an answer that cannot be read back: {reply!r}.")
+        own = {**self._problems[index].labels, **problem.labels}
+        labels = {"count": len(problem.needles), **own, "solution": gold.tokens[answer[0]], "input": index}
+        return replace(gold, labels=labels)
 
 
 def _checked(given: object, name: str) -> Problem:
@@ -142,6 +148,7 @@ def _checked(given: object, name: str) -> Problem:
         raise UserError(f"as_text of {name} gave a needle or a span outside its prompt. Count its pieces from 0.")
     if given.needles and given.trace and len(given.needles) != len(given.trace):
         raise UserError(f"as_text of {name} needs one needle for each step of its trace, or none. Correct it.")
+    check_names(given, name)
     return given
 
 

@@ -9,10 +9,16 @@ from typing import Any
 
 from toylab.errors import UserError
 from toylab.tasks.custom import MOST_TOKENS, MOST_TRAINING_EXAMPLES, CustomTask, Problem, Tokens
+from toylab.tasks.spans import Span
 from toylab.tasks.splits import ATTEMPTS, USES, Use
 from toylab.tasks.task import SPLITS, Split
 
-RESERVED_LABELS = {"input", "block", "run", "solution", "answer", "valid", "correct", "layer", "head", "value"}
+RESERVED_LABELS = {
+    *("input", "block", "run", "solution", "layer", "head", "value"),
+    *("answer", "valid", "correct", "exact_trace", "prompt", "gold", "output"),
+}
+MARKED = set(Span)
+MARKED_WITHOUT_A_TRACE = MARKED - {Span.TRACE, Span.ITEM, Span.ITEM_QUERY, Span.ITEM_CONTENT}
 
 
 class Problems:
@@ -83,8 +89,7 @@ class Problems:
             raise UserError(f"A problem of {name} has a needle or a span outside its prompt. Count from 0.")
         if problem.needles and problem.trace and len(problem.needles) != len(problem.trace):
             raise UserError(f"A problem of {name} needs one needle for each step of its trace, or none. Correct it.")
-        if taken := RESERVED_LABELS & set(problem.labels):
-            raise UserError(f"The tables already have a column '{min(taken)}'. Rename that label of {name}.")
+        check_names(problem, name)
         return problem
 
     def _whole(self, value: Any) -> int:
@@ -135,6 +140,16 @@ class Problems:
                     prompt = " ".join(problem.prompt)
                     raise UserError(f"fixed_splits of {name} has '{prompt}' for {other} and for {use}. Keep it in one.")
         return splits
+
+
+def check_names(problem: Problem, task: str) -> None:
+    """A label or a span with one of toylab's own names would be overwritten, or be taken for toylab's."""
+    if taken := [label for label in problem.labels if label in RESERVED_LABELS or str(label).startswith("error_")]:
+        raise UserError(f"The tables keep the column '{taken[0]}' for their own use. Rename that label of {task}.")
+    marked = MARKED if problem.trace else MARKED_WITHOUT_A_TRACE
+    if taken := [span for span in problem.spans if span in marked]:
+        advice = "Give it as needles=" if taken[0] == Span.NEEDLE else "Rename it"
+        raise UserError(f"A problem of {task} has a span '{taken[0]}', which toylab marks itself. {advice}.")
 
 
 def choose(among: int, size: int, rng: Random) -> list[int]:
