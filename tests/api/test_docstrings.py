@@ -31,20 +31,26 @@ def documented(name):
     return {name: thing} | {key: member for key, member in own.items() if "._" not in key}
 
 
-@pytest.mark.parametrize("name", [name for name, thing in EXPORTED.items() if callable(thing)])
+METHODS = {
+    "toylab.Subject": ("run", "run_each", "read_all", "generate", "generate_each", "score_each", "unembed"),
+    "toylab.Run": ("example", "generate", "task_with"),
+}
+CALLABLE = {name: thing for name, thing in EXPORTED.items() if callable(thing)}
+CALLABLE |= {f"{name}.{method}": getattr(EXPORTED[name], method) for name in METHODS for method in METHODS[name]}
+
+
+@pytest.mark.parametrize("name", CALLABLE)
 def test_it_is_explained(name):
-    thing = EXPORTED[name]
+    thing = CALLABLE[name]
     assert ">>>" in (thing.__doc__ or ""), "It has no example."
     if inspect.isfunction(thing):
         assert "Returns:" in thing.__doc__ or inspect.signature(thing).return_annotation is None
-        unexplained = [
-            each for each in inspect.signature(thing).parameters if not re.search(rf"\b{each}\b", thing.__doc__)
-        ]
-        assert not unexplained
+        arguments = set(inspect.signature(thing).parameters) - {"self"}
+        assert not arguments - set(re.findall(r"\w+", thing.__doc__.partition(">>>")[0]))
 
 
 @pytest.mark.parametrize("name", [name for name, thing in EXPORTED.items() if callable(thing)])
-def test_its_examples_run(name, tmp_path, monkeypatch, forget_registered):
+def test_its_examples_run(name, tmp_path, monkeypatch, forget_registered, undrawn):
     monkeypatch.chdir(tmp_path)
     runner, printed = doctest.DocTestRunner(optionflags=OPTIONS, verbose=False), []
     for key, thing in documented(name).items():

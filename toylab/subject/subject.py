@@ -62,13 +62,43 @@ class Subject:
         self._memory: PromptMemory | None = None
 
     def run(self, examples: Sequence[Example], reads: Mapping[str, Read], edits: Condition = ()) -> dict[str, Tensor]:
-        """What each read asks for, as `[example, position, ...]`. A read sees the edits at its own site."""
+        """Run the examples, outputs included, and read activations.
+
+        Args:
+            examples: The inputs, of any lengths.
+            reads: What to read, under names of your choice.
+            edits: Changes to make, in order. A read sees those at its own site.
+
+        Returns:
+            For each name, `[example, position, ...]`.
+
+        >>> run = toylab.load_run("reference/counting/thinking")
+        >>> examples = run.task.examples("evaluation")[:2]
+        >>> silence = toylab.zero_heads([toylab.Head(1, 2)], "needle")
+        >>> z = run.subject.run(examples, {"z": toylab.Read("z", "needle", 1)}, silence)["z"]
+        >>> z[0, 0].any(dim=-1).tolist()[:3]  # Whether each head has an output at the first needle.
+        [True, False, True]
+        """
         return {name: values[0] for name, values in self.run_each(examples, reads, [edits]).items()}
 
     def run_each(
         self, examples: Sequence[Example], reads: Mapping[str, Read], conditions: Sequence[Condition]
     ) -> dict[str, Tensor]:
-        """`run` under each condition, as `[condition, example, position, ...]`."""
+        """`run` under many conditions. What they share is computed once.
+
+        Args:
+            examples, reads: As for `run`.
+            conditions: Lists of edits. An empty one is the clean run.
+
+        Returns:
+            For each name, `[condition, example, position, ...]`.
+
+        >>> run = toylab.load_run("reference/counting/thinking")
+        >>> examples = run.task.examples("evaluation")[:2]
+        >>> conditions = [[], toylab.zero_heads(run.subject.heads[:1], "needle")]
+        >>> run.subject.run_each(examples, {"y": toylab.Read("logits", "answer_query")}, conditions)["y"].shape
+        torch.Size([2, 2, 1, ...])
+        """
         plan = self._plan(examples, conditions, reads)
         self._check_rules(plan, lambda _: [[()]] * len(examples))
         return self._gather(plan, "read", _read)
@@ -80,9 +110,20 @@ class Subject:
         sites: Iterable[str] | None = None,
         where: Positions = EVERYWHERE,
     ) -> dict[tuple[str, int], Tensor]:
-        """Every site of every layer at every position, or only the `sites` and the place given.
+        """Read every site of every layer at every position.
 
-        The result maps `(site, layer)` to `[example, position, ...]`. `embed` and `logits` are under layer 0.
+        Args:
+            examples, edits: As for `run`.
+            sites: Read only these.
+            where: Read only at this place.
+
+        Returns:
+            For each `(site, layer)`, `[example, position, ...]`. `embed` and `logits` are under layer 0.
+
+        >>> run = toylab.load_run("reference/counting/thinking")
+        >>> examples = run.task.examples("evaluation")[:2]
+        >>> list(run.subject.read_all(examples, sites=["logits", "neurons"]))
+        [('logits', 0), ('neurons', 1), ('neurons', 2), ...]
         """
         sites = self.sites if sites is None else [sites] if isinstance(sites, str) else sites
         # A site that no layer has is still asked for, so that it is refused with the reason.
@@ -94,7 +135,22 @@ class Subject:
     def score_each(
         self, examples: Sequence[Example], continuations: Continuations, conditions: Sequence[Condition]
     ) -> Float[Tensor, "condition example continuation"]:
-        """The log-probability of each whole continuation."""
+        """Score given continuations, under many conditions.
+
+        Args:
+            examples: The inputs. A continuation follows all of an example's tokens.
+            continuations: For each example, equally many sequences of token ids.
+            conditions: Lists of edits. An empty one is the clean run.
+
+        Returns:
+            The log-probability of each whole continuation, as `[condition, example, continuation]`.
+
+        >>> run = toylab.load_run("reference/counting/thinking")
+        >>> examples = run.task.examples("evaluation")[:2]
+        >>> outputs = [example.output for example in examples]
+        >>> run.subject.score_each([examples[0].prompt()], [outputs], [[]]).argmax().item()  # Its own is likelier.
+        0
+        """
         table = padded([tokens for options in continuations for tokens in options], ABSENT)
         table = table.unflatten(0, (len(examples), -1))
 
@@ -109,9 +165,21 @@ class Subject:
     def generate(
         self, examples: Sequence[Example], decoding: Decoding, edits: Condition = (), *, task: Task | None = None
     ) -> Outputs:
-        """The tokens that follow each example, up to and including a stop token, or until the context is full.
+        """Continue the examples.
 
-        With a `task` to find them, the spans that edits name also reach generated tokens.
+        Args:
+            examples: The inputs. To start from the prompt, pass `example.prompt()`.
+            decoding: How many tokens to write, which end an output, and how each is chosen.
+            edits: Changes to make while the model reads and writes.
+            task: If given, it finds the spans that edits name among the generated tokens too.
+
+        Returns:
+            The tokens that follow each example, up to and including a stop token, or until the context is full.
+
+        >>> run = toylab.load_run("reference/counting/thinking")
+        >>> examples = run.task.examples("evaluation")[:2]
+        >>> run.subject.generate([examples[0].prompt()], run.task.decoding) == [examples[0].output]
+        True
         """
         return self.generate_each(examples, decoding, [edits], task=task)[0]
 
@@ -124,7 +192,22 @@ class Subject:
         *,
         task: Task | None = None,
     ) -> list[Outputs]:
-        """`generate` under each condition, as `[condition][example]`."""
+        """`generate` under many conditions.
+
+        Args:
+            examples, decoding, task: As for `generate`.
+            conditions: Lists of edits. An empty one is the clean run.
+
+        Returns:
+            The tokens, as `[condition][example]`.
+
+        >>> run = toylab.load_run("reference/counting/thinking")
+        >>> examples = run.task.examples("evaluation")[:2]
+        >>> conditions = [[], toylab.zero_heads(run.subject.heads, toylab.EVERYWHERE)]
+        >>> clean, deaf = run.subject.generate_each([examples[1].prompt()], toylab.Decoding(4), conditions)
+        >>> clean == deaf
+        False
+        """
         if task is None:
             return self._generate(examples, decoding, conditions)
 
@@ -155,7 +238,21 @@ class Subject:
 
     @torch.no_grad()
     def unembed(self, states: Float[Tensor, "*token width"]) -> Float[Tensor, "*token vocabulary"]:
-        """The logits that these states would give after the last layer."""
+        """Put states through the last norm and the output layer.
+
+        Args:
+            states: Of the residual stream, after any layer.
+
+        Returns:
+            The logits that they would give after the last layer.
+
+        >>> run = toylab.load_run("reference/counting/thinking")
+        >>> examples = run.task.examples("evaluation")[:2]
+        >>> read = run.subject.read_all(examples, sites=["resid_post", "logits"], where="answer_query")
+        >>> last = read["resid_post", run.subject.layers[-1]]
+        >>> run.subject.unembed(last).allclose(read["logits", 0], atol=1e-4)
+        True
+        """
         return self.backend.unembed(states.to(self.device)).float().cpu()
 
     def chunks(self, count: int, numbers: int) -> list[slice]:
