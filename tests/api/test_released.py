@@ -70,7 +70,7 @@ def test_columns_and_measures_of_each_study(task):
         assert not lost_since_release(released, *suite_of(task).studies[name].run(context)), name
 
 
-def test_columns_of_an_analysis_and_of_the_functions_results(tmp_path):
+def test_columns_of_an_analysis_and_of_the_functions_results(tmp_path, undrawn):
     toylab.analyze(STORED / "counting", ["study.windows=[12]"], study="behavior", out=tmp_path)
     for file, columns in RELEASED["files"].items():
         assert not set(columns) - set(pd.read_csv(tmp_path / file)), file

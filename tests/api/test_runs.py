@@ -23,6 +23,8 @@ from toylab.jobs.overrides import compose
 from toylab.studies.registry import suite_of
 from toylab.tasks.registry import TASKS
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 STORED = ROOT / "tests" / "stored_runs" / "format_1"
 PROMPT = "<BOS><CountChar>abc<Sep>a xab"
 
