@@ -92,6 +92,8 @@ def test_a_token_stays_edited_when_its_edit_destroys_what_it_was_recognised_by()
         (lambda: generate(zero_heads(RETRIEVAL, Onward("trace")), task=None), "give generate task="),
         (lambda: generate(zero_heads(RETRIEVAL, "tarce")), "Did you mean trace"),
         (lambda: generate(zero_heads(RETRIEVAL, Onward("trace", after=0))), "No token follows"),
+        (lambda: shares(zero_heads(SUBJECT.heads, [[], [], []])), "list of positions is empty"),
+        (lambda: SUBJECT.run(PROMPTS, {"x": Read("z", [[], [], []], 1)}), "list of positions is empty"),
         (lambda: SUBJECT.run(PROMPTS, {"x": Read("z", "item", 1)}), "No example has a span 'item'"),
         (lambda: SUBJECT.run(PROMPTS, {"x": Read("attention", "needle", 1, onto="item")}), "a span 'item'"),
     ],

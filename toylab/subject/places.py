@@ -76,6 +76,8 @@ class Places:
         for positions, example in zip(place, self._examples, strict=True):
             if not all(0 <= position < len(example.tokens) for position in positions):
                 raise BadRequest(f"Positions {list(positions)} are not all inside {len(example.tokens)} tokens.")
+        if not any(map(len, place)):
+            raise Unreachable("Every example's list of positions is empty, so no token would be reached.")
         return place
 
     def _named(self, name: str) -> Sequence[Sequence[int]]:
