@@ -97,6 +97,20 @@ def test_each_window_of_a_cell_is_equally_likely(stretch, monkeypatch):
         assert stats.chisquare(list(starts.values())).pvalue > 1e-3
 
 
+def test_a_corpus_is_indexed_in_parts_that_miss_no_window_and_say_how_far_they_are(monkeypatch, capsys):
+    monkeypatch.setattr("toylab.tasks.counting.sampler.TALLIED_AT_ONCE", 2048)
+    monkeypatch.setattr("toylab.reporting.SECONDS_BETWEEN_LINES", -1)
+    text, pool = np.random.default_rng(0).integers(8, size=4096 + 12), np.array([[0, 1], [2, 5]])
+    task = CountingSettings(window=12, min_count=2, max_count=5, held_out_counts=(3,), set_size=2, pool_size=2)
+    sampler = WindowSampler("train", text, pool, task, torch.device("cpu"))
+    assert "train region: 50%" in capsys.readouterr().err
+    windows = np.lib.stride_tricks.sliding_window_view(text, 12)
+    counts = np.stack([np.isin(windows, members).sum(axis=1) for members in pool])
+    assert sampler._cell_size.tolist() == [[(row == count).sum() for count in (2, 4, 5)] for row in counts]
+    draw = sampler.draw(torch.arange(3).repeat(200), torch.Generator().manual_seed(0))
+    assert counts[draw.target_set.numpy(), draw.start.numpy()].tolist() == [2, 4, 5] * 200
+
+
 def test_proportional_fitting_finds_the_maximum_of_the_entropy():
     feasible = np.array([[1, 1, 0], [1, 1, 1], [1, 1, 1], [1, 0, 1]], dtype=bool)
     rows, columns = np.nonzero(feasible)

@@ -12,6 +12,8 @@ from toylab.reporting import reported
 from toylab.tasks.counting.settings import CountingSettings
 
 STRETCH = 1024
+TALLIED_AT_ONCE = 128 * STRETCH
+"""So many windows stay in the processor's cache."""
 
 
 def maximum_entropy(feasible: Bool[np.ndarray, "set count"]) -> Float[np.ndarray, "set count"]:
@@ -57,7 +59,8 @@ class WindowSampler:
             if not available:
                 raise UserError(
                     f"A count of {count} cannot be reached: no window of {task.window} characters in the "
-                    f"corpus's {name} region has it. Narrow the range of counts or use a longer corpus."
+                    f"corpus's {name} region has it. Narrow the range of counts or use a longer corpus; for one "
+                    "of few characters, such as DNA, lower task.set_size, task.pool_size and task.window."
                 )
         self.task, self.joint = task, maximum_entropy(windows > 0)
         self.text = torch.from_numpy(text).to(device)
@@ -91,8 +94,17 @@ class WindowSampler:
 
 def _tally(text: np.ndarray, members: np.ndarray, task: CountingSettings) -> Int[np.ndarray, "count stretch"]:
     """How many of each stretch's windows have each count."""
+    starts = range(0, len(text) - task.window + 1, TALLIED_AT_ONCE)
+    parts = (text[start : start + TALLIED_AT_ONCE + task.window - 1] for start in starts)
+    return np.concatenate([_tally_part(part, members.tolist(), task) for part in parts], axis=1)
+
+
+def _tally_part(text: np.ndarray, members: list[int], task: CountingSettings) -> Int[np.ndarray, "count stretch"]:
     hit = np.logical_or.reduce([text == member for member in members]).view(np.int8)
-    counts = np.concatenate([[hit[: task.window].sum()], hit[task.window :] - hit[: -task.window]]).cumsum()
-    stretches = np.split(counts, range(STRETCH, len(counts), STRETCH))
-    drawn = np.array(task.drawn_counts)
-    return np.stack([np.bincount(each, minlength=task.counts.stop)[drawn] for each in stretches], axis=1)
+    # Each stretch has a bin for every count, and one for all that are too large.
+    bins = task.max_count + 2
+    changes = np.concatenate([[hit[: task.window].sum()], hit[task.window :] - hit[: -task.window]])
+    cells = np.minimum(changes.cumsum(), bins - 1)
+    stretch = np.arange(len(cells), dtype=np.int32) // STRETCH
+    cells += stretch * bins
+    return np.bincount(cells, minlength=(stretch[-1] + 1) * bins).reshape(-1, bins).T[task.drawn_counts]
