@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -111,6 +112,8 @@ class RunFolder:
     def config(self) -> dict[str, Any]:
         if not self.exists():
             raise UserError(f"There is no run in {self.path}. Give a folder that training wrote.")
+        if not (self.path / "run.json").exists() and not self.steps():
+            raise UserError(f"{self.path} has a config.yaml that toylab did not write. Choose another folder.")
         info = self.info()
         if (version := info.get("format_version")) != FORMAT_VERSION:
             raise UserError(
@@ -121,8 +124,8 @@ class RunFolder:
         for key, value in info.get("trained_with", {}).items():
             if stated.get(key) != value:
                 raise UserError(
-                    f"{self.path / 'config.yaml'} has {key}={stated.get(key)}, but the run and its stored inputs "
-                    f"were made with {value}. Put that back; test_on analyses a run under other task settings."
+                    f"{self.path / 'config.yaml'} has {key}={stated.get(key)!r}, but the run and its stored inputs "
+                    f"were made with {value!r}. Put that back; test_on analyses a run under other task settings."
                 )
         return config
 
@@ -153,7 +156,11 @@ class RunFolder:
         self.update_info(trained_with=fixed | {"train.steps": config["train"]["steps"]})
 
     def has_summary(self) -> bool:
-        return self._summary.exists()
+        """Whether it has one that can be read."""
+        try:
+            return bool(self.summary())
+        except UserError:
+            return False
 
     @property
     def _summary(self) -> Path:
@@ -174,6 +181,15 @@ class RunFolder:
             return [json.loads(line) for line in lines if line.strip()]
         except ValueError:
             raise UserError(f"{self._metrics} has a line that is not JSON. Remove that line.") from None
+
+    def lost_steps(self, log_every: int) -> str:
+        """The steps, up to the last checkpoint, whose rows are missing from the metrics, as in `0, 40 to 75`."""
+        done, present = max(self.steps(), default=-1), {row["step"] for row in self.metrics()}
+        due = set(range(0, done + 1, log_every))
+        if self.info().get("status") == "finished" and done > max(present, default=-1):
+            due.add(done)  # The last step has a row, wherever it falls.
+        lost = [list(stretch) for is_there, stretch in groupby(sorted(due), present.__contains__) if not is_there]
+        return ", ".join(f"{first} to {rest[-1]}" if rest else str(first) for first, *rest in lost)
 
     def append_metrics(self, row: Mapping[str, float]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
@@ -238,7 +254,8 @@ def runs_below(path: Path) -> list[RunFolder]:
         if "config.yaml" in files and ("run.json" in files or "checkpoints" in subdirectories):
             found.append(RunFolder(Path(directory)))
             subdirectories.clear()
-        subdirectories.sort()
+        # A run in .Trash is no seed of the sweep.
+        subdirectories[:] = sorted(name for name in subdirectories if not name.startswith("."))
     return found
 
 

@@ -27,6 +27,9 @@ def parse_settings(cls: type[T], values: Mapping[str, Any], *parents: str) -> T:
         key = ".".join(str(part) for part in (*parents, *problem["loc"]) if not isinstance(part, int))
         if problem["type"] == "unexpected_keyword_argument":
             raise UserError(f"There is no setting {key}. Remove it; --help lists the settings.") from None
+        if problem["type"] == "tuple_type":
+            items = "" if problem["input"] is None else problem["input"]
+            raise UserError(f"{key} takes a list. Write '{key}=[{items}]'.") from None
         raise UserError(f"{key}={problem['input']} is not valid: {problem['msg'].lower()}.") from None
 
 

@@ -220,6 +220,23 @@ def test_a_copy_and_a_seed_trained_twice_count_once(sweep, run, capsys):
         assert "copy of it is a copy of copy" in told and "trained again has the same settings and seed as copy" in told
 
 
+def test_a_run_in_a_hidden_folder_is_no_seed_and_lost_metrics_are_named(sweep, run, capsys):
+    shutil.copytree(sweep / "thinking-seed2", run.parent / ".Trash" / "deleted")
+    RunFolder(run).drop_metrics_after(60)
+    analyze(f"run={run.parent}", "study=learning")
+    assert list(Store(run.parent / "analysis").read("runs.csv")["run"]) == ["copy"]
+    for told in (text_of(run.parent / "analysis"), capsys.readouterr().err):
+        assert "lost the rows of steps 70 to 120" in told
+
+
+def test_a_sweep_of_analyses_never_replaces_one_with_the_next(sweep, run):
+    other = shutil.copytree(sweep / "thinking-seed2", run.with_name("other"))
+    assert "each step would replace" in refusal(f"run={run}", "-m", "step=60,120")
+    assert "each run would replace" in refusal(f"run={run},{other}", "-m", f"out={run.parent / 'both'}")
+    analyze(f"run={run},{other}", "-m", "study=learning")
+    assert [Store(each / "analysis").read("runs.csv")["seed"].item() for each in (run, other)] == [1, 2]
+
+
 def test_runs_that_finished_at_different_steps_are_seeds_of_one_group(sweep, run):
     shutil.copytree(sweep / "thinking-seed2", run.with_name("slower"))
     folder = RunFolder(run)

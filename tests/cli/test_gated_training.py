@@ -146,7 +146,12 @@ def test_lost_metrics_are_named_and_a_lost_summary_is_made_again(gated, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "message"), [("  window: 7", "  window: 70", "were made with 7"), ("  window", "\twindow", "line 7")]
+    ("old", "new", "message"),
+    [
+        ("  window: 7", "  window: 70", "were made with 7"),
+        ("window: 7", "window: '7'", "task.window='7'"),
+        ("  window", "\twindow", "line 7"),
+    ],
 )
 def test_an_edited_configuration_is_refused(old, new, message, gated, tmp_path):
     file = shutil.copytree(gated, tmp_path / "run") / "config.yaml"

@@ -13,7 +13,7 @@ import yaml
 from support import BRIEF, last_checkpoint, letters, metric_rows, read_json, refusal_of, start, train
 
 from benchmarks.harness import preset as composed
-from toylab import load_run
+from toylab import load_run, user_code
 from toylab.config import RunConfig
 from toylab.jobs.overrides import CONF
 from toylab.runs import RunFolder, TensorFile
@@ -238,6 +238,11 @@ def test_a_loss_that_is_not_finite_keeps_only_good_checkpoints(tmp_path):
         ("mode=Thinking", "Did you mean thinking?"),
         ("corpus=shakespeare corpus.path=unmarked.txt", "Save it as UTF-8"),
         ("corpus=shakespeare corpus.path=dna.txt", "task.set_size"),
+        ("corpus=shakespeare corpus.path=dna.fasta", "task.set_size"),
+        ("task.held_out_counts=3", "Write 'task.held_out_counts=[3]'"),
+        ("task=hops", "code=FILE.py"),
+        ("train.eval_blocks=1e9", "100000"),
+        ("out=.", "has a config.yaml that toylab did not write"),
         ("out=", "out= is empty"),
         ("out=short.txt", "is a file"),
         ("train.mastery=0.8", "without task.curriculum=mastery"),
@@ -254,6 +259,8 @@ def test_bad_input_gets_one_line_and_writes_nothing(arguments, message, tmp_path
     (tmp_path / "utf16.txt").write_text(letters(), encoding="utf-16")
     (tmp_path / "unmarked.txt").write_text(letters(), encoding="utf-16-le")
     (tmp_path / "dna.txt").write_text("GATTACA" * 1000)
+    (tmp_path / "dna.fasta").write_text(">chr1 Homo\n" + "GATTACA" * 1000)
+    (tmp_path / "config.yaml").write_text("mine: 1")
     assert message in refusal(*BRIEF, "out=run", *arguments.split())
     assert not (tmp_path / "run").exists()
 
@@ -266,6 +273,27 @@ def test_crlf_and_a_byte_order_mark_give_the_same_run(tmp_path, corpus):
     assert len({RunFolder(tmp_path / name).info()["corpus_sha256"] for name in ("clean", "saved")}) == 1
     (tmp_path / "text.txt").write_text(letters()[::-1])
     assert "not the text" in refusal(f"resume={tmp_path / 'clean'}")
+
+
+def test_a_lost_last_row_is_named_and_a_damaged_summary_is_made_again(reference, tmp_path, capsys):
+    run = shutil.copytree(reference, tmp_path / "run")
+    train(f"resume={run}")
+    assert "lost" not in capsys.readouterr().err
+    (run / "metrics.jsonl").write_bytes((run / "metrics.jsonl").read_bytes()[:-20])
+    (run / "summary.json").write_text('{"param')
+    train(f"resume={run}")
+    assert "lost the rows of steps 80." in capsys.readouterr().err  # No multiple of train.log_every.
+    assert read_json(run / "summary.json")["accuracy"] == read_json(reference / "summary.json")["accuracy"]
+
+
+def test_resuming_without_the_runs_code_file_says_so(tmp_path, capsys, forget_registered):
+    code, run = tmp_path / "mine.py", tmp_path / "run"
+    code.write_text("SCALE = 1")
+    train(*BRIEF, "train.steps=1", f"code={code}", f"out={run}")
+    for arguments in ([f"code={code}"], []):
+        user_code.forget()
+        train(f"resume={run}", *arguments)
+        assert ("code=FILE.py" in capsys.readouterr().err) == (not arguments)
 
 
 def test_help_does_not_load_torch():

@@ -45,6 +45,8 @@ def _nearest_key(typed: str, keys: Sequence[str]) -> str:
 
 def _unknown_choice(path: str, options: Sequence[str]) -> str:
     group, _, name = path.rpartition("/")
+    if group == "task":
+        return f"{unknown_name(group, name, options)} A task of your own needs its file, as code=FILE.py."
     if group != "preset":
         return str(unknown_name(group, name, options))
     task, _, experiment = name.rpartition("_")

@@ -172,6 +172,9 @@ def _doubts(run: Run, name: str) -> list[str]:
             f"{name} has no summary.json that can be read, so which levels it mastered is not known. "
             f"Training writes that again, given {as_argument('resume', run.folder.path)}"
         )
+    with suppress(UserError):  # The study that reads the metrics says what is wrong with them.
+        if lost := run.folder.lost_steps(run.config.train.log_every):
+            doubts.append(f"The metrics.jsonl of {name} has lost the rows of steps {lost}, so its curves lack them.")
     if _summary(run.folder).get("mastered_at", True) is None:
         doubts.append(f"{name} ended before it had mastered the last level of its curriculum.")
     return doubts

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +35,7 @@ from toylab.training.hardware import choose_hardware
 from toylab.training.loop import Metrics, Trainer
 from toylab.training.modes import in_modes
 from toylab.training.step import Stepper
-from toylab.user_code import LOADED
+from toylab.user_code import LOADED, absent
 
 Summary = dict[str, Any]
 SHOWN = ("window", "level", "mastery", "loss", "accuracy")
@@ -113,19 +112,15 @@ class Job:
         device = self.hardware.device.type
         if self.folder.exists() and (began := self.folder.info()["device"]) != device:
             yield f"this run began on {began}, and draws other batches on {device}."
+        if self.folder.exists() and absent(self.folder.info().get("code_sha256", ())):
+            yield (
+                "this run began with a code= file that is not given here, or that has changed since. If that file "
+                "alters the model or the task, stop now, and pass it, as it was, as code=FILE.py."
+            )
         if self.config.experiment == "paper" and device == "cpu":
             yield "experiment=paper is meant for a GPU. At its full size, it takes days on a CPU."
         if train.device == "auto" and os.environ.get("CUDA_VISIBLE_DEVICES") == "" and torch.version.cuda:
             yield "any GPU is hidden from this job. With submitit, add hydra.launcher.gpus_per_node=1."
-
-    def _lost_steps(self) -> Iterator[str]:
-        """Stretches of steps, up to the last checkpoint, whose rows are missing from the metrics."""
-        train, done = self.config.train, max(self.folder.steps(), default=-1)
-        present = {row["step"] for row in self.folder.metrics()}
-        for is_there, stretch in groupby(range(0, done + 1, train.log_every), key=present.__contains__):
-            if not is_there:
-                first, *rest = stretch
-                yield f"{first} to {rest[-1]}" if rest else str(first)
 
     def _checkpoints_to_come(self) -> int:
         """This run's, and if it has any, those of its sweep's runs that have not begun."""
@@ -203,7 +198,7 @@ class Job:
             self.folder.change_steps(values)
         else:
             self.folder.write_config(values)
-        if lost := ", ".join(self._lost_steps()):
+        if lost := self.folder.lost_steps(self.config.train.log_every):
             print(f"Warning: metrics.jsonl has lost the rows of steps {lost}. They stay missing.", file=sys.stderr)
 
     def _provenance(self) -> dict[str, object]:

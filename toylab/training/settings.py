@@ -43,7 +43,7 @@ class TrainSettings:
     """Evenly spaced, or denser at the start."""
     evaluations: Annotated[int, Field(ge=1, le=10_000)] = 20
     """Evaluations over `train.steps`, beside that of step 0."""
-    eval_blocks: PositiveInt = 10
+    eval_blocks: Annotated[int, Field(ge=1, le=100_000)] = 10
     """Blocks of evaluation inputs for each evaluation but the last, which uses all."""
     track: Names = ("heads", "geometry")
     """Studies to run at each evaluation, beside `behavior`."""
