@@ -27,6 +27,15 @@ def boxes_sample():
 
 @pytest.fixture
 def forget_registered():
+    yield from _forgetting()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_code_outlives_its_module():
+    yield from _forgetting()
+
+
+def _forgetting():
     from toylab import user_code
     from toylab.model.registry import PARTS
     from toylab.studies.registry import OWN_STUDIES

@@ -161,7 +161,7 @@ def test_bfloat16_keeps_the_gradient_of_the_first_blocks_table():
     for bf16 in (False, True):
         with Hardware(torch.device("cpu"), bf16=bf16).autocast():
             total = model(tokens)[:, :, 0].float().sum()
-        gradients += torch.autograd.grad(total, model.blocks[0].value.weight)
+        gradients += torch.autograd.grad(total, model.blocks[0].attn.value.weight)
     assert (gradients[1] - gradients[0]).norm() < 0.05 * gradients[0].norm()
 
 
