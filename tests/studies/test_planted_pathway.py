@@ -8,7 +8,7 @@ from planted import broad_counter, found, last_needle_counter, targeted_counter
 from support import STUDIES
 
 from toylab.errors import NotMeasurable
-from toylab.studies.counting.pathway import common
+from toylab.studies.counting.pathway import common, serial
 from toylab.studies.results import matching
 
 
@@ -50,13 +50,17 @@ def test_removal_hurts_from_the_layer_that_brings_the_count():
 
 
 def test_the_serial_test_finds_one_pathway():
-    serial = found(broad_counter, "serial")
-    effects = serial.rows("effect").set_index("contrast")
+    effects = found(broad_counter, "serial").rows("effect").set_index("contrast")
     assert re.fullmatch("L1, .*L2H2.*, L[23]", effects["detail"].iloc[0])
     assert effects.loc["restoration", "value"] == pytest.approx(
         found(broad_counter, "restoration").value("effect", patch="needles", layer=1), abs=1e-3
     )
     assert effects.loc["retrieval removal", "low"] > 0.1
+
+
+def test_the_serial_test_restores_the_needles_before_any_head_reads_them():
+    """The planted head is in layer 2, so a bank in layer 3 must not have the needles restored just before it."""
+    assert serial._needle_layer(broad_counter(), retrieval_layer=3) == 1
 
 
 @pytest.mark.parametrize("study", ["restoration", "steering", "removal", "serial"])

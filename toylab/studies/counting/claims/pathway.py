@@ -1,6 +1,6 @@
 """Form, retrieve and consolidate: how a count is made with no trace."""
 
-from toylab.studies.claims import Claim, Rule
+from toylab.studies.claims import Claim, Quantity, Rule
 from toylab.studies.counting.claims.modes import nonthinking
 from toylab.studies.counting.claims.states import NEEDLES_HOLD_INDEX
 from toylab.studies.counting.pathway.steering import POSITIVE_CONTROL
@@ -9,6 +9,11 @@ from toylab.studies.outcomes import MOST_INVALID
 LEAST_ERROR = 0.05
 """The paper takes a smaller change of |E - N| / N for none."""
 
+
+def _serial(contrast: str) -> Quantity:
+    return nonthinking("effect", contrast=contrast)
+
+
 FORMS = Claim(
     "Shallow needle states restore the count",
     "0.47 to 0.50",
@@ -16,6 +21,7 @@ FORMS = Claim(
     above=LEAST_ERROR,
     beyond=(Rule("They do more than ordinary text", nonthinking("early_over_ordinary"), above=0),),
     needs=(Rule("Taking the needles out spoils the count", nonthinking("damage"), above=LEAST_ERROR),),
+    caveat=lambda results, group: "such a state still holds its token, so this comes close to putting the needle back",
 )
 FADES = Claim(
     "Deep needle states restore less", "0.47 to under 0.05", nonthinking("fading"), above=LEAST_ERROR, needs=(FORMS,)
@@ -45,14 +51,22 @@ SERIAL = (
     Claim(
         "Needles, retrieval and answer lie on one pathway",
         "Figure 20",
-        nonthinking("effect", contrast="interaction"),
+        _serial("interaction"),
         below=0,
         also=(
-            Rule("Cutting the retrieval does harm", nonthinking("effect", contrast="retrieval removal"), above=0),
-            Rule("Cutting the answer's state does harm", nonthinking("effect", contrast="answer removal"), above=0),
+            Rule("Cutting the retrieval does harm", _serial("retrieval removal"), above=0),
+            Rule("Cutting the answer's state does harm", _serial("answer removal"), above=0),
         ),
-        needs=(
-            Rule("The needles restore the count", nonthinking("effect", contrast="restoration"), above=LEAST_ERROR),
+        beyond=(
+            Rule("Cutting the retrieval is worse than no cut", _serial("retrieval removal, against none"), above=0),
+            Rule("Cutting the answer's state is worse than no cut", _serial("answer removal, against none"), above=0),
+            Rule(
+                "The second cut does not undo the first",
+                _serial("retrieval removal, after the answer's"),
+                above=-LEAST_ERROR,
+            ),
         ),
+        needs=(Rule("The needles restore the count", _serial("restoration"), above=LEAST_ERROR),),
+        caveat=lambda results, group: "two cuts that each spoil the count would give this too, in series or not",
     ),
 )

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -13,10 +14,17 @@ from toylab.methods.patching import read_layers
 from toylab.methods.probes import choose_layer
 from toylab.methods.subspaces import LabelSubspace
 from toylab.report import Block, Table
-from toylab.studies import charts
+from toylab.studies import charts, outcomes
 from toylab.studies.common.heads import head_scores, retrieval_ranking
 from toylab.studies.counting.geometry import collect
-from toylab.studies.counting.pathway.common import PathwayStudy, answer_subspaces, corrupted, expected_counts, in_parts
+from toylab.studies.counting.pathway.common import (
+    PathwayStudy,
+    answer_subspaces,
+    corrupted,
+    counts,
+    expected_counts,
+    in_parts,
+)
 from toylab.studies.results import Results, Tables
 from toylab.studies.study import Context, Row, measured, stack
 from toylab.subject import Edit, Head, Replace
@@ -29,9 +37,13 @@ CONTRASTS = {
     "answer removal": {"S Aa": 1, "S Ao": -1},
     "interaction": {"S Ra Aa": 1, "S Ro Aa": -1, "S Ra Ao": -1, "S Ro Ao": 1},
     "remaining repair": {"O": 1, "S Ra Aa": -1},
+    "retrieval removal, against none": {"S Ra": 1, "S": -1},
+    "answer removal, against none": {"S Aa": 1, "S": -1},
+    "retrieval removal, after the answer's": {"S Ra Aa": 1, "S Ro Aa": -1},
 }
 """Sums of errors. S restores the needles and O ordinary text; R and A remove from the retrieval and from the
 answer's state, either the aligned subspace (a) or an orthogonal one (o)."""
+NEARLY_ALL = 0.95
 
 
 @dataclass(frozen=True)
@@ -71,22 +83,41 @@ class Serial(PathwayStudy):
             "serial_summary.csv",
             "On corrupted prompts. The stages are the needles' layer, the retrieval heads "
             "and the answer's layer. In one pathway the first three are above zero, and the interaction below: "
-            "cutting the retrieval adds little once the answer's state is cut.",
+            "cutting the retrieval adds little once the answer's state is cut. Removals are held against an orthogonal "
+            "one, and also against none, since a control can happen to mend an answer.",
         )
 
 
 def _choose_stages(context: Context) -> Stages:
-    """On the selection split: the best broad heads of one layer, and the best NCC layer before and from there on."""
+    """On the selection split: the best broad heads of one layer, and the best NCC layer from there on."""
     subject, examples = context.subject, context.examples("selection")
     ranking = [head for head in retrieval_ranking(head_scores(subject, examples), "B_h") if head.layer > 1]
     if not ranking:
         raise NotMeasurable("It needs a model with at least two layers.")
     middle = ranking[0].layer
     bank = sorted(head for head in ranking[: context.most_heads(4, 32)] if head.layer == middle)
-    samples = collect(subject, examples, Span.NEEDLE)
-    early = {n: s for n, s in samples["running index"].layers.items() if n < middle and n in subject.reaching_layers}
-    late = {n: s for n, s in samples["final count"].layers.items() if n >= middle}
-    return Stages(choose_layer(early), bank, choose_layer(late))
+    late = collect(subject, examples, Span.NEEDLE, [n for n in subject.layers if n >= middle])["final count"].layers
+    return Stages(_needle_layer(context, middle), bank, choose_layer(late))
+
+
+def _needle_layer(context: Context, retrieval_layer: int) -> int:
+    """The deepest layer before the retrieval from which the needles restore nearly as much as from any.
+
+    Further on, other heads have already read the corrupted needles, and there would be no count left to cut.
+    """
+    early = [layer for layer in context.subject.reaching_layers if layer < retrieval_layer]
+    layers = [layer for layer in early if layer in (context.settings.layers or ())] or early
+    most = counts(context)[-1]
+    fullest = [example for example in context.examples("selection") if example.labels["count"] == most]
+    removed = np.zeros(len(layers))
+    for clean in in_parts(context, outcomes.through_answer_query(fullest), len(layers)):
+        where = [example.positions(Span.NEEDLE) for example in clean]
+        states = read_layers(context.subject, clean, "resid_post", where, layers)
+        conditions = [[Replace("resid_post", where, layer, states[layer])] for layer in layers]
+        spoilt, *restored = expected_counts(context, list(map(corrupted, clean)), [[], *conditions])
+        removed += [(spoilt["error"] - frame["error"]).sum() for frame in restored]
+    enough = min(removed.max(), NEARLY_ALL * removed.max())
+    return max(layer for layer, error in zip(layers, removed, strict=True) if error >= enough)
 
 
 def _removals(context: Context, stages: Stages) -> dict[str, Edit]:
