@@ -42,6 +42,12 @@ def test_a_thing_keeps_its_colour_in_any_order_and_company():
     assert second["thinking, lr=1"] == drawn("thinking")["thinking"]
 
 
+def test_what_is_tested_never_looks_like_a_control():
+    looks = drawn("control") | drawn("needles", "ordinary text") | drawn("count", "orthogonal") | drawn("selected")
+    assert looks["needles"] == looks["count"] == looks["selected"] != looks["control"]
+    assert looks["ordinary text"] == looks["orthogonal"] == looks["control"]
+
+
 def test_more_things_than_colours_still_look_different():
     assert len(set(drawn(*map(str, range(2 * len(COLOURS) + 1))).values())) == 2 * len(COLOURS) + 1
 

@@ -42,6 +42,7 @@ class Look:
 
 BASELINES = {
     "clean": Look(GREY, 1),
+    "self": Look(GREY, 1),
     "chance": Look(GREY, 3),
     "one needle only": Look(GREY, 1),
     "majority": Look(GREY, 1),
@@ -51,8 +52,9 @@ BASELINES = {
     "bag of tokens": Look("#000000", 1),
 }
 # What is put to the test, and what it is held against, look the same from one report to the next.
-ROLES = {name: Look(COLOURS[0]) for name in ("selected", "blocked", "transplant", "probe", "train")}
-ROLES |= {"validation": Look(COLOURS[1]), "control": Look(COLOURS[4])}
+TESTED = ("selected", "blocked", "transplant", "probe", "train", "needles", "count", "state")
+ROLES = {name: Look(COLOURS[0]) for name in TESTED} | {"validation": Look(COLOURS[1])}
+ROLES |= {name: Look(COLOURS[4]) for name in ("control", "orthogonal", "ordinary text")}
 
 
 class Palette:
