@@ -18,6 +18,14 @@ def test_a_score_that_never_rises_has_no_onset():
     assert matching(estimates, {"measure": "lag"})["value"].isna().tolist() == [True]
 
 
+def test_two_checkpoints_say_nothing_of_what_came_first():
+    rows = pd.DataFrame({"study": "heads", "measure": "top_score", "score": ["T_h", "U_h"] * 2})
+    rows = rows.assign(step=[0, 0, 500, 500], value=[0, 0, 0.8, 0.5])
+    lags = matching(pd.DataFrame(STUDIES["dynamics"].estimate({"dynamics.csv": rows})), {"measure": "lag"})
+    assert lags["value"].isna().tolist() == [True, True]
+    assert lags["detail"].str.contains("no checkpoint between").all()
+
+
 def test_no_change_in_few_trials_is_not_certainty():
     bound = stats.binomtest(0, 20).proportion_ci(method="wilson").high
     estimate = paired_change([0] * 20, range(20))

@@ -94,6 +94,7 @@ def test_a_perfect_probe_is_confounded_when_position_gives_the_label():
     assert matching(verdicts, {"target": "final count"})["value"].item() == 1
     assert (verdicts["position_only"] == 1).all()
     assert (verdicts["verdict"] == "confounded").all()
+    assert next(STUDIES["geometry"].show(geometry.results)).rows["layer"].str.fullmatch(r"L\d").all()
 
 
 def test_ablating_the_broad_head_gives_wrong_answers_and_its_controls_do_not():
@@ -140,6 +141,7 @@ def test_the_bank_holds_no_head_that_does_not_retrieve():
         ("ablation", broad_counter, "zeroed, the answer is right in 20%"),
         ("sources", broad_counter, "With the needles blocked, the answer is right in 20%"),
         ("sources", targeted_counter, "The format then breaks: 100%"),
+        ("transplant", broad_counter, "3 or 5 apart, it gives the source's count in 100%"),
     ],
 )
 def test_the_opening_says_what_was_planted(study, model, words):

@@ -82,6 +82,7 @@ def test_further_rules(role, main, other, verdict):
     row, _ = judged(positive(**{role: (OTHER,)}), both)
     assert row["verdict"] == verdict
     assert (OTHER.text in row["remark"]) == (other != YES)
+    assert ("must be above 0" in row["remark"]) == (other in (NO, MAYBE))
 
 
 def test_a_claim_needs_that_of_another_study_in_the_same_seed():

@@ -193,4 +193,6 @@ def _combined(rules: list[Finding], rivals: list[Finding], needs: list[Finding])
 
 def _remark(role: str, part: Claim | Rule, finding: Finding) -> str:
     detail = finding.remark if math.isnan(finding.estimate.value) else f"at {finding.estimate.value:.3g}"
+    if isinstance(part, Rule) and not math.isnan(finding.estimate.value):
+        detail += f", and must be {part.bound}"
     return f"{role}: “{part.text}” ({finding.verdict}, {detail})"

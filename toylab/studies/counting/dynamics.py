@@ -7,7 +7,7 @@ from typing import ClassVar
 import pandas as pd
 
 from toylab.methods.intervals import NO_DATA, Estimate, balanced_accuracy, difference
-from toylab.report import Block, Chart
+from toylab.report import Block, Chart, Note
 from toylab.studies import charts
 from toylab.studies.common.dynamics import Dynamics, other_studies
 from toylab.studies.common.heads import SCORES
@@ -18,6 +18,10 @@ from toylab.studies.counting.geometry.figures import TARGETS
 from toylab.studies.results import Results, Tables, as_estimate, estimate_in, matching
 from toylab.studies.study import Context, Row, measured
 from toylab.tasks.task import SPLITS
+
+LAGS = ("T_h after U_h", "accuracy after NCC")
+FEWEST_STEPS = 3
+TOO_FEW = "there is no checkpoint between the first and the last"
 
 
 class CountingDynamics(Dynamics):
@@ -46,13 +50,18 @@ class CountingDynamics(Dynamics):
                 keys = {"target": target, "step": row.step, "detail": f"L{row.layer:g}"}
                 yield measured("ncc_at_final_layer", estimate_in(row), **keys)
 
+        if rows["step"].nunique() < FEWEST_STEPS:
+            yield from (measured("lag", NO_DATA, of=of, detail=TOO_FEW) for of in LAGS)
+            yield measured("fall_from_peak", NO_DATA, detail=TOO_FEW)
+            return
+
         targeted, successor = (matching(rows, {"measure": "top_score", "score": score}) for score in ("T_h", "U_h"))
         if len(targeted):
             onsets = [_onset(curve, curve["value"].iloc[[0, -1]].mean()) for curve in (targeted, successor)]
-            yield _lag("T_h after U_h", *onsets)
+            yield _lag(LAGS[0], *onsets)
         accuracy = matching(rows, {"study": "behavior", "measure": "accuracy"})
         if len(accuracy) and len(ncc["final count"]):
-            yield _lag("accuracy after NCC", _onset(accuracy, 0.5), _onset(ncc["final count"], 0.5))
+            yield _lag(LAGS[1], _onset(accuracy, 0.5), _onset(ncc["final count"], 0.5))
 
         earlier = _at_final_layer(rows, "cross_validated", "running index").iloc[1:-1].dropna(subset="value")
         if len(earlier):
@@ -64,6 +73,9 @@ class CountingDynamics(Dynamics):
                 yield measured("peak_over_position", difference(peak, position))
 
     def show(self, results: Results) -> Iterator[Block]:
+        if len(sparse := results.per_run("fall_from_peak", detail=TOO_FEW)):
+            text = f"{', '.join(sparse['run'])}: {TOO_FEW}, so the lines say nothing of when anything was learnt."
+            yield Note(text, warning=True)
         curves = {(f"top head by {s}", s): results.per_run("top_score", score=s) for s in SCORES}
         curves |= {
             (f"NCC, {target}", "balanced accuracy"): results.per_run("ncc_at_final_layer", target=target)

@@ -105,7 +105,7 @@ class Heads(Study):
             picks = wording.percent(results.select("picks", **keys))
             yield (
                 f"Head {head} {lead}: its favourite needle is the right one at {picks} of the trace's queries, and "
-                f"that needle gets {wording.percent(top)} of its attention."
+                f"the right one gets {wording.percent(top)} of its attention."
             )
             return
         retrieves &= (results.per_run("over_twice_control", **keys)["low"] > 0).to_numpy()
@@ -124,7 +124,8 @@ class Heads(Study):
             charts.readable(rows, ["group", "score", "top head"], self.measures),
             "heads_summary.csv",
             "Heads are chosen on the selection split, for each run. The control is the head's own score if it treated "
-            "the needles as ordinary text (B_h), or all needles alike (T_h). Heads that beat theirs rank first.",
+            "the needles as ordinary text (B_h), or all needles alike (T_h). Heads that beat theirs rank first. "
+            "In the claims, T_h's excess over its control leaves out inputs with one needle, where it must be zero.",
         )
         yield Chart(
             "heads",

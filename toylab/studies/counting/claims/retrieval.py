@@ -130,8 +130,9 @@ def _is_read(text: str, paper: str, assay: str, source: str, *rivals: Rule) -> C
 
 
 def _without_tags(results: Results, group: str) -> str:
-    rows = results.select("effect", group=group, assay="answer", source=TRACE)
-    return f"with the tags spared, {wording.number(rows)}"
+    spared = wording.number(results.select("effect", group=group, assay="answer", source=TRACE))
+    invalid = results.select("invalid", group=group, assay="answer", source=TAGGED, role="blocked")
+    return f"{wording.percent(invalid)} of outputs are invalid; with the tags spared, the effect is {spared}"
 
 
 FROM_PROMPT = _is_read("The next needle is read from the prompt", "96% falls to 21%", "next needle", NEEDLES)

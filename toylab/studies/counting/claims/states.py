@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from toylab.studies import wording
 from toylab.studies.claims import Claim, Quantity, Rule
@@ -112,10 +113,10 @@ def _over(control: str, pairs: str = "all pairs") -> Quantity:
     return thinking("counter_effect", pairs=pairs, horizon=1, condition=control, scope="item")
 
 
-def _same_character(results: Results, group: str) -> str:
-    rows = results.select("counter_effect", group=group, **_over("self", "same character").keys)
-    where = f"; where the content is the same, {wording.number(rows)}" if wording.has_value(rows) else ""
-    return f"content moves with the state{where}"
+def _same_character(control: str, results: Results, group: str) -> str:
+    rows = results.select("counter_effect", group=group, **_over(control, "same character").keys)
+    where = f"; between items of the same content, it is {wording.number(rows)}" if wording.has_value(rows) else ""
+    return f"the item's content is copied too, and may be all that steers{where}"
 
 
 def _late_state(mode: Mode, name: str, paper: str) -> Claim:
@@ -125,10 +126,19 @@ def _late_state(mode: Mode, name: str, paper: str) -> Claim:
 
 
 STEERS = Claim(
-    "A counter state steers the trace", "0.383 [0.100, 0.660]", _over("self"), above=0, caveat=_same_character
+    "A counter state steers the trace",
+    "0.383 [0.100, 0.660]",
+    _over("self"),
+    above=0,
+    caveat=partial(_same_character, "self"),
 )
 NOT_A_PUSH = Claim(
-    "It does so beyond a random push", "0.160 [0.042, 0.290]", _over("orthogonal"), above=0, needs=(STEERS,)
+    "It does so beyond a random push",
+    "0.160 [0.042, 0.290]",
+    _over("orthogonal"),
+    above=0,
+    needs=(STEERS,),
+    caveat=partial(_same_character, "orthogonal"),
 )
 PROGRESS = Claim(
     "Progress moves without content",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import pandas as pd
 
 from toylab.report import Block, Chart, Table
-from toylab.studies import charts
+from toylab.studies import charts, wording
 from toylab.studies.results import ESTIMATE, Results, matching
 
 BASELINE_WORDS = {"shuffled": "shuffled labels", "position_only": "position alone", "untrained": "the untrained model"}
@@ -39,9 +39,13 @@ def show_geometry(results: Results, cited: Callable[[str, str], str]) -> Iterato
         "them, with an interval above zero, is confounded."
     )
     chosen = verdicts["layer"] == "chosen"
+    layers = [
+        wording.detail(results, "chosen_layer", group=row.group, target=row.target, probe=row.probe, readout="probe")
+        for row in verdicts[chosen].itertuples()
+    ]
     yield Table(
         "Probes at the layer chosen by cross-validation",
-        _readable(verdicts[chosen]),
+        _readable(verdicts[chosen].assign(layer=layers)),
         "geometry_probes.csv",
         caption,
     )

@@ -31,6 +31,7 @@ class Transplant(Study):
         "agreement": "agreement with the source's answer",
         "source_count_match": "how often the answer is the source's count, where both were right",
         "match_apart": "how often the answer is the source's count, where both were right",
+        "late_match_apart": "how often the answer is the source's count, patched at the last layer but one",
         "late_effect": "agreement with the source, patched at the last layer but one minus unpatched",
         "late_over_control": "agreement with the source, patched from it minus from the target's own count",
     }
@@ -88,12 +89,19 @@ class Transplant(Study):
             )
         elif wording.has_value(late := results.select("late_effect", group=group)):
             yield (
-                "Copying the answer query's state from an input with another count, one layer from the end, changes "
-                f"how often that input's answer is given by {wording.points(late)}."
+                "Copying the answer query's state from an input with one needle more or less, one layer from the end, "
+                f"changes how often that input's answer is given by {wording.points(late)}."
+                + _from_further(results.select("late_match_apart", group=group))
             )
 
     def show(self, results: Results) -> Iterator[Block]:
         return show_transplants(results, self.cited)
+
+
+def _from_further(rows: pd.DataFrame) -> str:
+    if not wording.has_value(rows):
+        return ""
+    return f" From counts that lie 3 or 5 apart, it gives the source's count in {wording.percent(rows)} of cases."
 
 
 def _counter_estimates(rows: pd.DataFrame, informative: bool, suffix: str = "", **subset: str) -> Iterator[Row]:

@@ -113,3 +113,5 @@ def answer_estimates(tables: Tables) -> Iterator[Row]:
         far = tables["transplant_apart.csv"]
         for (apart, scope, layer), trials in far[far["both_correct"]].groupby(["apart", "scope", "layer"], sort=False):
             yield measured("match_apart", agreement(trials), apart=apart, scope=scope, layer=layer)
+        if len(late := matching(far[far["both_correct"]], {"scope": "state", "layers_above": 1})):
+            yield measured("late_match_apart", agreement(late))
