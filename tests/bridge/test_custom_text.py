@@ -11,6 +11,7 @@ from pretrained_bridge.models import audience_of
 from pretrained_bridge.settings import HfSettings, ThinkingSettings
 from pretrained_bridge.tokenizer import PretrainedChatTokenizer
 from toylab.tasks.custom.as_text import TextTask
+from toylab.tasks.pairs import contrasts_of
 from toylab.tasks.text import continuation
 
 CODE = """
@@ -92,6 +93,26 @@ def test_outputs_are_judged(mode, chat, text, ended, outcome):
     assert not score.exact_trace
 
 
+@pytest.mark.parametrize(("mode", "chat"), [("nonthinking", False), ("thinking", True)])
+def test_pairs_are_aligned_and_end_where_their_right_outputs_part(mode, chat):
+    task, _ = task_of(mode, chat)
+    golds = {example.prompt().tokens: example.tokens for example in task.examples("evaluation")}
+    contrasts = contrasts_of(task, "evaluation", 4)
+    assert [contrast.name for contrast in contrasts] == ["answer", "step"][: 1 + (mode == "thinking")]
+    for contrast in contrasts:
+        assert contrast.spans[:2] == ("first", "needle")
+        for pair in contrast.pairs:
+            assert len(pair.clean.tokens) == len(pair.corrupted.tokens) and pair.right != pair.wrong
+            for example, due in ((pair.clean, pair.right), (pair.corrupted, pair.wrong)):
+                assert golds[example.prompt().tokens][: len(example.tokens) + 1] == example.tokens + due
+
+
+def test_a_problem_that_is_not_held_out_becomes_an_example():
+    task, _ = task_of("thinking", True)
+    example = task.example(toylab.Problem([20, 3, 4], "27", trace=["23", "27"]))
+    assert texts(example, "item_content") == ["23", "27"] and task.score(example, example.output).correct
+
+
 def test_the_command_and_python_run_it_on_a_pretrained_model(tmp_path, undrawn):
     (tmp_path / "sums.py").write_text(CODE)
     model = saved(tmp_path / "model")
@@ -99,7 +120,8 @@ def test_the_command_and_python_run_it_on_a_pretrained_model(tmp_path, undrawn):
     assert "Give it a method as_text" in refusal_of(analyze, *arguments, "task=mute")
     assert "mode=bullet cannot apply" in refusal_of(analyze, *arguments, "task=sums", "mode=bullet")
     analyze(*arguments, "task=sums", "task.examples=50")
-    assert {"behavior", "heads", "ablation", "sources"} <= {path.stem for path in (tmp_path / "out").glob("*.csv")}
+    tables = {path.stem for path in (tmp_path / "out").glob("*.csv")}
+    assert {"behavior", "heads", "ablation", "sources", "probes", "patching"} <= tables
     summary = pd.read_csv(tmp_path / "out/behavior_summary.csv")  # A label called length makes no grid of needles.
     assert set(summary["window"].dropna()) == {1, 2} and "accuracy_by_cell" not in set(summary["measure"])
 

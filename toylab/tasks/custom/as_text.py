@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
 from toylab.errors import UserError
 from toylab.tasks.custom import CustomTask, Problem
+from toylab.tasks.custom.pairs import custom_contrasts
 from toylab.tasks.custom.problems import Problems, check_names
-from toylab.tasks.custom.task import BLOCK
-from toylab.tasks.example import Example
+from toylab.tasks.custom.task import BLOCK, CustomExample
+from toylab.tasks.example import AnyExample, Example
+from toylab.tasks.pairs import Contrast
 from toylab.tasks.spans import Span
-from toylab.tasks.task import SPLITS, Decoding, Mode, Score, Split
+from toylab.tasks.task import SPLITS, TYPED, Decoding, Mode, Score, Split
 from toylab.tasks.text import REASONING_STYLES, Encoded, continuation, tokens_before
 from toylab.tasks.text_form import Audience, Posed, TextForm
 
@@ -30,29 +32,40 @@ class CustomForm(TextForm):
         return Posed.of(TextTask(settings, mode, audience), "problems", settings.name)
 
 
+@dataclass(frozen=True)
+class TextExample(CustomExample):
+    text: Problem = field(kw_only=True)
+    """What `as_text` makes of its problem."""
+
+
 class TextTask:
     """The answer is the first line of an output; with a trace, it is what follows `Answer:` on its line."""
 
     def __init__(self, settings: CustomTask, mode: Mode, audience: Audience) -> None:
-        self._settings, self._mode, self._chat, self._tokenizer = settings, mode, audience.chat, audience.tokenizer
-        problems = Problems(settings)
-        selection, evaluation = (problems.held_out(split) for split in SPLITS)
-        self._problems = [*selection, *evaluation]
-        self._texts = [_checked(settings.as_text(problem), settings.name) for problem in self._problems]
-        if mode == "thinking" and not any(text.trace for text in self._texts):
+        self.settings, self.mode, self._chat, self._tokenizer = settings, mode, audience.chat, audience.tokenizer
+        self._problems = Problems(settings)
+        selection, evaluation = (self._problems.held_out(split) for split in SPLITS)
+        examples = [self._example(problem, index) for index, problem in enumerate([*selection, *evaluation])]
+        if mode == "thinking" and not any(example.text.trace for example in examples):
             raise UserError(f"as_text of {settings.name} gives no trace. Give it one, or use mode=nonthinking.")
-        examples = [self._example(index) for index in range(len(self._problems))]
         self._examples = {"selection": examples[: len(selection)], "evaluation": examples[len(selection) :]}
         longest = max(len(example.output) for example in examples)
         self.decoding = Decoding(longest + SPARE_TOKENS[mode], self._tokenizer.stop)
 
-    def examples(self, split: Split) -> Sequence[Example]:
+    def examples(self, split: Split) -> Sequence[TextExample]:
         return self._examples[split]
+
+    def example(self, problem: Problem) -> TextExample:
+        """Any problem of the task as an example, with its gold output."""
+        return replace(self._example(self._problems.checked(problem), TYPED), group=0)
+
+    def contrasts(self, split: Split, count: int) -> Sequence[Contrast]:
+        return custom_contrasts(self, split, count)
 
     def spell(self, tokens: Sequence[int]) -> list[str]:
         return self._tokenizer.pieces(tokens)
 
-    def with_output(self, example: Example, output: Sequence[int]) -> Example:
+    def with_output(self, example: AnyExample, output: Sequence[int]) -> AnyExample:
         """The items are those steps of the right trace that the output has, word for word and in order."""
         start = example.prompt_length
         text, encoded = self._written(example, output)
@@ -60,8 +73,9 @@ class TextTask:
         spans = dict(example.spans)
         spans[Span.ANSWER] = [encoded.covering(answer, start)] if answer else []
         spans[Span.ANSWER_QUERY] = tokens_before(spans[Span.ANSWER])
-        if self._mode == "thinking":
-            problem = self._texts[example.labels["input"]]
+        if self.mode == "thinking":
+            assert isinstance(example, TextExample)
+            problem = example.text
             steps = list(_steps_in(text[:trace_end], problem))
             spans[Span.TRACE] = [encoded.covering(range(trace_end), start)] if trace_end else []
             spans[Span.ITEM] = [encoded.covering(whole, start) for _, whole, _ in steps]
@@ -72,21 +86,21 @@ class TextTask:
 
     def score(self, example: Example, output: Sequence[int]) -> Score:
         """A line that the model did not get to finish is no answer."""
-        index = example.labels["input"]
+        assert isinstance(example, TextExample)
         text, _ = self._written(example, output)
         place, trace_end = self._answer(text)
         ended = bool(output) and output[-1] in self._tokenizer.stop
         truncated = not ended and not (place and "\n" in text[place.stop :])
         answer = text[place.start : place.stop] if place and not truncated else None
-        correct = answer is not None and bool(self._settings.judge_text(self._problems[index], answer))
+        correct = answer is not None and bool(self.settings.judge_text(example.problem, answer))
         errors = {
             "wrong": answer is not None and not correct,
             "unparsable": answer is None and not truncated,
             "truncated": truncated,
         }
-        if self._mode == "nonthinking":
+        if self.mode == "nonthinking":
             return Score(correct, answer, None, errors)
-        return Score(correct, answer, text[:trace_end].split() == self._trace(self._texts[index]).split(), errors)
+        return Score(correct, answer, text[:trace_end].split() == self._trace(example.text).split(), errors)
 
     def _written(self, example: Example, output: Sequence[int]) -> tuple[str, Encoded]:
         """An output's text, without the token that ends it."""
@@ -99,7 +113,7 @@ class TextTask:
         if any(style.is_open(text) for style in REASONING_STYLES):
             return None, len(text)
         reasoned = max(0, *(text.rfind(style.closing) for style in REASONING_STYLES))
-        found = list(ANSWER_LINES[self._mode].finditer(text, reasoned))
+        found = list(ANSWER_LINES[self.mode].finditer(text, reasoned))
         if not found:
             return None, len(text)
         line = found[-1] if self._chat else found[0]
@@ -109,10 +123,10 @@ class TextTask:
         opening, closing = self._tokenizer.reasoning
         return opening + "".join(map("".join, problem.steps)).strip() + closing
 
-    def _example(self, index: int) -> Example:
-        problem, tokenizer = self._texts[index], self._tokenizer
+    def _example(self, drawn: Problem, index: int) -> TextExample:
+        problem, tokenizer = _checked(self.settings.as_text(drawn), self.settings.name), self._tokenizer
         question, reply = "".join(problem.prompt), "".join(problem.answer_tokens)
-        if self._mode == "thinking":
+        if self.mode == "thinking":
             question, reply = question + INSTRUCTION, f"{self._trace(problem)}{ANSWER_LABEL} {reply.strip()}"
         if self._chat:  # Templates trim a message.
             question, reply = question.rstrip(), reply.lstrip()
@@ -125,13 +139,12 @@ class TextTask:
         places = {**problem.spans, Span.NEEDLE: problem.needles}
         spans = {name: [pieces[place] for place in each] for name, each in places.items()}
         spans[Span.PASSAGE] = [range(pieces[0].start, pieces[-1].stop)]
-        prompt = Example(
-            encoded.tokens, len(encoded.tokens), spans, {"input": index}, index // BLOCK, spell=tokenizer.pieces
-        )
+        tokens, block = encoded.tokens, index // BLOCK
+        prompt = TextExample(tokens, len(tokens), spans, {}, block, problem=drawn, text=problem, spell=tokenizer.pieces)
         gold = self.with_output(prompt, continuation(tokenizer, text, reply) + tokenizer.end_of_turn)
         if not (answer := gold.positions(Span.ANSWER)):
-            raise UserError(f"as_text of {self._settings.name} gave an answer that cannot be read back: {reply!r}.")
-        own = {**self._problems[index].labels, **problem.labels}
+            raise UserError(f"as_text of {self.settings.name} gave an answer that cannot be read back: {reply!r}.")
+        own = {**drawn.labels, **problem.labels}
         labels = {"count": len(problem.needles), **own, "solution": gold.tokens[answer[0]], "input": index}
         return replace(gold, labels=labels)
 

@@ -8,12 +8,14 @@ from random import Random
 from typing import TYPE_CHECKING
 
 from toylab.errors import UserError
+from toylab.tasks.custom.problems import MARKED
 from toylab.tasks.example import Example
 from toylab.tasks.pairs import Contrast, Pair
 from toylab.tasks.spans import Span
 from toylab.tasks.task import Split
 
 if TYPE_CHECKING:
+    from toylab.tasks.custom.as_text import TextTask
     from toylab.tasks.custom.task import CustomExample, StoredCustomTask
 
 MOST_OWN_SPANS = 3
@@ -21,13 +23,14 @@ CANDIDATES = 200
 """Among so many held-out problems, the most similar is a problem's partner."""
 
 
-def custom_contrasts(task: "StoredCustomTask", split: Split, count: int) -> list[Contrast]:
+def custom_contrasts(task: "StoredCustomTask | TextTask", split: Split, count: int) -> list[Contrast]:
     """One contrast for the answer, and with a trace, one for the first step in which two problems differ."""
     examples = task.examples(split)
     # In a fixed random order, so that even a few pairs come from several blocks.
     in_turn = sorted(examples, key=lambda example: Random(example.labels["input"]).random())
     partners = list(islice(_partners(task, in_turn), 4 * count))
-    own = tuple(dict.fromkeys(name for example in examples for name in example.problem.spans))[:MOST_OWN_SPANS]
+    named = dict.fromkeys(name for example in examples for name in example.spans)
+    own = [name for name in named if name not in MARKED][:MOST_OWN_SPANS]
     targets = {Span.ANSWER: "the first token in which their answers differ"}
     if task.mode == "thinking":
         targets[Span.ITEM_CONTENT] = "the first token in which their traces differ"
@@ -41,7 +44,9 @@ def custom_contrasts(task: "StoredCustomTask", split: Split, count: int) -> list
     return contrasts
 
 
-def _partners(task: "StoredCustomTask", examples: Sequence["CustomExample"]) -> Iterator[tuple[Example, Example]]:
+def _partners(
+    task: "StoredCustomTask | TextTask", examples: Sequence["CustomExample"]
+) -> Iterator[tuple[Example, Example]]:
     aligned: dict[tuple[int, ...], list[CustomExample]] = defaultdict(list)
     for example in examples:
         aligned[_shape(example)].append(example)
