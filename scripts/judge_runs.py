@@ -14,6 +14,7 @@ from pretrained_bridge.exactness import check_logits
 from pretrained_bridge.stock_model import stock_model
 from toylab.runs import find_runs
 from toylab.settings import plain
+from toylab.tasks.boxes.task import BoxesTask
 
 LENGTHS = 7
 """Evenly spaced, from half the trained window to all of it."""
@@ -31,6 +32,10 @@ def judge(run: toylab.Run) -> dict[str, Any]:
         row["exact_trace"] = rows["exact_trace"].mean()
     if run.config.task.name == "counting":
         row |= shorter_windows(run) | (retrieval_head(run) if run.mode == "thinking" else {})
+    if isinstance(run.task, BoxesTask):
+        # Few held-out stories take one of a box's two objects away, so a model can pass without this.
+        stories = run.task.trials("other_removal", "evaluation", 200).examples["original"]
+        row["partial_removal"] = toylab.evaluate(run.subject, run.task, stories)["correct"].mean()
     return row
 
 
