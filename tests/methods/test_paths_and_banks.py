@@ -84,11 +84,11 @@ def test_states_on_disk_are_those_of_one_pass():
     torch.testing.assert_close(stored[3], torch.cat([row[where] for row, where in zip(whole, positions, strict=True)]))
 
 
-def test_ranks_and_log_probabilities_are_over_the_whole_vocabulary(monkeypatch):
-    monkeypatch.setattr(readout, "LOGIT_ROWS", 2)
+def test_ranks_and_log_probabilities_are_over_the_whole_vocabulary():
+    cramped = Subject(SUBJECT.backend, memory_mb=0.0003)  # Two rows of logits at a time.
     logits = MODEL(torch.tensor([example.tokens for example in examples(0)]))[:, -1].detach()
     for conditions in ([[]], [[], zero_heads([Head(1, 1)], [[8]] * 5)]):
-        result = readout.read_out(SUBJECT, examples(0), logits.argsort(descending=True), conditions)
+        result = readout.read_out(cramped, examples(0), logits.argsort(descending=True), conditions)
         assert (result.rank[0] == torch.arange(1, 13)).all()
         torch.testing.assert_close(result.log_probability[0], logits.log_softmax(dim=1).sort(descending=True).values)
 

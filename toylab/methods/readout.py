@@ -10,8 +10,8 @@ from torch import Tensor
 from toylab.subject import Condition, Read, Subject
 from toylab.tasks.example import Example
 
-LOGIT_ROWS = 512
-"""A row is as long as the vocabulary, so only so many are held."""
+COPIES = 3
+"""Rating a row of logits takes about so many times its memory."""
 
 
 @dataclass(frozen=True)
@@ -34,17 +34,15 @@ def read_out(
     conditions: Sequence[Condition] = ((),),
 ) -> Readout:
     # Edits are for all examples together, so it is conditions that take turns; without edits, examples do.
-    rows, columns = (len(examples), max(1, LOGIT_ROWS // len(examples))) if any(conditions) else (LOGIT_ROWS, 1)
+    numbers = COPIES * subject.vocabulary_size
     results = torch.empty(3, len(conditions), *candidates.shape)
-    for row in range(0, len(examples), rows):
-        some = examples[row : row + rows]
+    for rows in [slice(None)] if any(conditions) else subject.chunks(len(examples), numbers):
+        some = examples[rows]
         reads = {"logits": Read("logits", last_tokens(some))}
-        for column in range(0, len(conditions), columns):
-            logits = subject.run_each(some, reads, conditions[column : column + columns])["logits"][:, :, 0]
-            rated = rate_candidates(logits, candidates[row : row + rows])
-            results[:, column : column + columns, row : row + rows] = torch.stack(
-                [rated.logit, rated.log_probability, rated.rank]
-            )
+        for columns in subject.chunks(len(conditions), len(some) * numbers):
+            logits = subject.run_each(some, reads, conditions[columns])["logits"][:, :, 0]
+            rated = rate_candidates(logits, candidates[rows])
+            results[:, columns, rows] = torch.stack([rated.logit, rated.log_probability, rated.rank])
     return Readout(results[0], results[1], results[2].long())
 
 
