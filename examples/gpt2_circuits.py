@@ -36,7 +36,7 @@ def indirect_objects(lm: pretrained_bridge.Pretrained, count: int, seed: int = 0
         receiver, giver, *others = rng.sample(NAMES, 5)
         text = f"When {{}} and {{}} went to the {rng.choice(PLACES)}, {{}} gave a {rng.choice(THINGS)} to"
         both = (receiver, giver) if index % 2 else (giver, receiver)
-        spans = {
+        spans: dict[str, str | re.Pattern[str]] = {
             "object": receiver,
             "subject_again": re.compile(f"({giver}) gave"),
             "subject": re.compile(f"({giver}) [aw]"),

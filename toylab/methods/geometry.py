@@ -69,7 +69,7 @@ def adjacent_noise(fit: States, held_out: States) -> dict[int, PairNoise]:
     """
     labels = np.union1d(fit.labels, held_out.labels)
     if not len(fit.labels) or not len(held_out.labels):
-        return {int(label): PairNoise(*np.full((2, 1), np.nan), n=0) for label in labels[:-1]}
+        return {int(label): PairNoise(np.full(1, np.nan), np.full(1, np.nan), 0) for label in labels[:-1]}
     # Different draws, or splits with equally many groups would be resampled in step.
     fit_weights = _row_weights(fit.groups, slice(0, NOISE_DRAWS))
     held_weights = _row_weights(held_out.groups, slice(NOISE_DRAWS, 2 * NOISE_DRAWS))
