@@ -5,6 +5,7 @@ from collections import Counter
 from functools import partial
 from itertools import product
 
+import pandas as pd
 import pytest
 import torch
 from support import ROOT
@@ -154,7 +155,6 @@ def test_faulty_splits_are_refused(splits, cause):
         ({"spans": {"answer": [0]}}, "span 'answer'"),
         ({"spans": {"needle": [0]}}, "as needles="),
         ({"spans": {"item": [0]}, "trace": ["a"]}, "span 'item'"),
-        ({"labels": {"output": 1}}, "column 'output'"),
         ({"labels": {"error_rate": 1}}, "column 'error_rate'"),
     ],
 )
@@ -167,6 +167,24 @@ def test_a_name_that_would_be_overwritten_is_refused(named, cause):
     assert problems.checked(toylab.Problem("a", "a", spans={"item": [0]})).spans == {"item": [0]}
     with pytest.raises(toylab.UserError, match=cause):
         problems.checked(toylab.Problem("a", "a", **named))
+
+
+def test_a_label_named_like_a_column_of_text_keeps_its_column(tmp_path, forget_registered, undrawn):
+    @toylab.register
+    class Echo(toylab.CustomTask):
+        def tokens(self):
+            return "abcdefgh"
+
+        def sample(self, rng):
+            prompt = rng.choices("abcdefgh", k=4)
+            return toylab.Problem(prompt, prompt[0], labels=dict.fromkeys(["prompt", "output"], ord(prompt[0])))
+
+    brief = ["experiment=smoke", "train.steps=1", "train.evaluations=1", "task.examples=20", "wandb.mode=disabled"]
+    run = toylab.train(["task=echo", "mode=nonthinking", *brief], out=tmp_path)
+    rows = toylab.evaluate(run.subject, run.task, run.task.examples("evaluation"))
+    assert rows["prompt"].map(chr).tolist() == [text.split()[1] for text in rows["prompt_text"]]
+    table = pd.read_csv(toylab.analyze(run, study="behavior").with_name("behavior.csv"))
+    assert table["output"].tolist() == rows["prompt"].tolist() and "output_text" not in table
 
 
 def test_sizes_have_limits():

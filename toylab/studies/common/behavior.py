@@ -77,11 +77,11 @@ def _generate(generator: Generator, task: Task, examples: Sequence[Example]) -> 
 
 
 def scored_with_text(task: Task, examples: Sequence[Example], outputs: Sequence[Sequence[int]]) -> pd.DataFrame:
-    return score_outputs(task, examples, outputs).assign(
-        prompt=_texts(task, [example.prompt().tokens for example in examples]),
-        gold=_texts(task, [example.output for example in examples]),
-        output=_texts(task, outputs),
-    )
+    """A task's label that has the name of a column of text keeps that column, and the text gets `NAME_text`."""
+    rows = score_outputs(task, examples, outputs)
+    tokens = ([example.prompt().tokens for example in examples], [example.output for example in examples], outputs)
+    names = (f"{name}_text" if name in rows else name for name in TEXT)
+    return rows.assign(**{name: _texts(task, each) for name, each in zip(names, tokens, strict=True)})
 
 
 def _texts(task: Task, outputs: Sequence[Sequence[int]]) -> list[str]:
@@ -118,7 +118,8 @@ class Behavior(Study):
 
     def measure(self, context: Context) -> Tables:
         rows = self.outputs(context)
-        tables = {"behavior.csv": rows.drop(columns=TEXT), "behavior_outputs.jsonl": rows}
+        texts = [f"{name}_text" if f"{name}_text" in rows else name for name in TEXT]
+        tables = {"behavior.csv": rows.drop(columns=texts), "behavior_outputs.jsonl": rows}
         if isinstance(context.task, ResizableTask) and not context.brief:
             tables["behavior_windows.csv"] = stack(list(self._other_lengths(context, context.task)))
         return tables

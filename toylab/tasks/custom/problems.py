@@ -15,7 +15,7 @@ from toylab.tasks.task import SPLITS, Split
 
 RESERVED_LABELS = {
     *("input", "block", "run", "solution", "layer", "head", "value"),
-    *("answer", "valid", "correct", "exact_trace", "prompt", "gold", "output"),
+    *("answer", "valid", "correct", "exact_trace"),
 }
 MARKED = set(Span)
 MARKED_WITHOUT_A_TRACE = MARKED - {Span.TRACE, Span.ITEM, Span.ITEM_QUERY, Span.ITEM_CONTENT}
