@@ -149,13 +149,13 @@ def training(successor=EARLY, targeted=LATE, count=EARLY, accuracy=LATE, index=P
 
 
 @case
-def in_series(restored=0.0, retrieval=0.3, answer=0.5, together=0.5, control=None):
+def in_series(restored=0.0, retrieval=0.3, answer=0.5, together=0.5, controls=()):
     """Errors with the needles restored, and then with the retrieval, the answer's state or both cut.
 
-    `control` is the error after the answer's orthogonal removal alone, if that changes it.
+    `controls` pairs conditions with their errors, where an orthogonal removal changes those.
     """
     errors = {"O": 0.6, "S Ra Aa": together} | dict.fromkeys(["S", "S Ro", "S Ao", "S Ro Ao"], restored)
     errors |= dict.fromkeys(["S Ra", "S Ra Ao"], retrieval) | dict.fromkeys(["S Aa", "S Ro Aa"], answer)
-    errors |= {} if control is None else {"S Ao": control}
+    errors |= dict(controls)
     rows = pd.concat(INPUTS.assign(condition=name, error=error, stages="") for name, error in errors.items())
     return estimated_from(STUDIES["serial"], nonthinking={"serial.csv": rows})

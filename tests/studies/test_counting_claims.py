@@ -322,7 +322,8 @@ PATHWAY = [
         in_series(),
         {
             in_series(together=0.9): FAILS,
-            in_series(restored=0.4, retrieval=0.5, answer=0.4, together=0.4, control=0.1): CONFOUNDED,
+            in_series(restored=0.4, retrieval=0.5, answer=0.4, together=0.4, controls=(("S Ao", 0.1),)): CONFOUNDED,
+            in_series(together=0.8, controls=(("S Ra Ao", 0.9),)): CONFOUNDED,
             in_series(together=0.2): CONFOUNDED,
             in_series(retrieval=0, together=0.4): FAILS,
             in_series(restored=0.6, retrieval=0.8, answer=0.9, together=0.9): NOT_MEASURED,

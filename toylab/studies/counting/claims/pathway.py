@@ -65,6 +65,12 @@ SERIAL = (
                 _serial("retrieval removal, after the answer's"),
                 above=-LEAST_ERROR,
             ),
+            Rule(
+                "Cutting the retrieval adds less after the answer's cut than after none",
+                _serial("retrieval removal, after the answer's"),
+                minus=_serial("retrieval removal"),
+                below=-LEAST_ERROR,
+            ),
         ),
         needs=(Rule("The needles restore the count", _serial("restoration"), above=LEAST_ERROR),),
         caveat=lambda results, group: "two cuts that each spoil the count would give this too, in series or not",
