@@ -10,6 +10,7 @@ from studies.test_planted_boxes import boxes_by_punctuation
 
 from toylab.errors import NotMeasurable
 from toylab.report import Chart
+from toylab.studies import wording
 from toylab.studies.common.discovery import Discovery
 from toylab.studies.results import Results, RunLabel
 from toylab.studies.study import StudySettings
@@ -67,12 +68,22 @@ def test_roles_are_counted_across_seeds():
     assert set(counts.drop(("last", "broad retrieval"))["runs"]) == {1}
 
 
+@pytest.mark.parametrize(("ending", "runs"), [("; promotes the answer", 2), ("; suppresses the answer", 1)])
+def test_a_role_recurs_whether_or_not_its_head_writes_straight_to_the_logits(ending, runs):
+    tables, estimates = broad()
+    nodes = tables["discovery_nodes.csv"].replace({"role": {"broad retrieval": f"broad retrieval{ending}"}})
+    results = results_of(a=broad(), b=({**tables, "discovery_nodes.csv": nodes}, estimates))
+    (roles,) = Discovery().derive(results).values()
+    assert roles.set_index(["span", "role"]).loc[("last", "broad retrieval"), "runs"] == runs
+
+
 def test_the_report_draws_the_circuit_and_states_its_figures():
     results = results_of(a=broad())
     charts = [block.name for block in Discovery().show(results) if isinstance(block, Chart)]
     assert charts == ["discovery_count_nonthinking", "discovery_tests_count_nonthinking"]
     (finding,) = Discovery().findings(results, "nonthinking")
     assert "a circuit of 3 nodes, 7% of those" in finding
+    assert f"with shuffled heads {wording.number(results.select('other_heads'))}." in finding
 
 
 def test_an_untrained_model_gets_no_circuit_and_no_figure():

@@ -38,6 +38,7 @@ LEAST_SPAN_EXCESS = 0.1
 LEAST_EVENNESS = 2 / 3
 """Broad retrieval needs a B_h of this share of the head's attention on needles."""
 LEAST_DIRECT = 0.05
+PROMOTES, SUPPRESSES = "; promotes the answer", "; suppresses the answer"
 MOST_PAIRS, MOST_QUERIES = 40, 8
 Row = dict[str, Any]
 
@@ -65,7 +66,7 @@ def describe_heads(recording: Recording, pairs: Pairs, places: Places, nodes: Se
             if span == LAST:
                 row |= _promoting(recording, pairs.clean, node, weights[:, 0])
                 if abs(row["direct"]) >= LEAST_DIRECT:
-                    row["role"] += "; promotes the answer" if row["direct"] > 0 else "; suppresses the answer"
+                    row["role"] += PROMOTES if row["direct"] > 0 else SUPPRESSES
             described[node] = row
     return described
 

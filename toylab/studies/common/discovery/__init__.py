@@ -92,12 +92,17 @@ class Discovery(Study):
                 yield f"There is no circuit for '{contrast}'."
                 continue
             control, share = wording.has_value(of("random_nodes")), of("node_share")["value"].item()
-            yield (
+            finding = (
                 f"For '{contrast}', a circuit of {of('nodes')['value'].item():.3g} nodes, "
                 f"{share:.0%} of those that could matter, has faithfulness "
                 f"{wording.number(of('faithfulness'))} on held-out pairs"
-                + (f"; as many random nodes have {wording.number(of('random_nodes'))}." if control else ".")
             )
+            if control:
+                finding += (
+                    f"; as many random nodes have {wording.number(of('random_nodes'))}, "
+                    f"and its wiring with shuffled heads {wording.number(of('other_heads'))}"
+                )
+            yield f"{finding}."
 
 
 def _discover(context: Context, searched: Contrast, held_out: Contrast) -> Tables:

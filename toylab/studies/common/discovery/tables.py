@@ -3,6 +3,7 @@
 import pandas as pd
 
 from toylab.circuits.graph import HEAD
+from toylab.circuits.roles import PROMOTES
 from toylab.studies.results import Results
 
 TRIALS = "discovery.csv"
@@ -23,6 +24,8 @@ def roles(results: Results) -> pd.DataFrame:
         return pd.DataFrame()
     runs = pd.DataFrame({"run": run.name, "group": run.group} for run in results.runs)
     nodes = runs.merge(nodes.drop(columns="group", errors="ignore"), on="run")
+    # A little more direct effect does not make another role. Working against the answer does.
+    nodes["role"] = nodes["role"].str.removesuffix(PROMOTES)
     circuits = nodes.groupby(["group", "contrast"])["run"].nunique().rename("runs_with_a_circuit")
     keys = ["group", "contrast", "span", "role"]
     by_run = (
