@@ -1,6 +1,9 @@
 """The runs in the package do what the manual says of them, and are the presets' own."""
 
+import re
+
 import pytest
+from support import ROOT
 
 import toylab
 from benchmarks.harness import preset
@@ -21,3 +24,14 @@ def test_a_reference_run_has_learnt_its_task_under_the_standard_preset(task, mod
 def test_a_reference_run_is_never_trained_further():
     with pytest.raises(toylab.UserError, match="part of the package"):
         toylab.train(["resume=reference/counting/thinking"])
+
+
+def test_the_readmes_python_runs(tmp_path, monkeypatch, capsys):
+    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(snippet, names)
+    assert "<Sep>S<Sep>c<Sep>D</Think><Ans><3>" in capsys.readouterr().out
+    assert names["clean"]["correct"].mean() == pytest.approx(names["run"].folder.summary()["accuracy"], abs=0.003)
+    assert names["ablated"]["exact_trace"].mean() < 0.3
+    assert (tmp_path / "heads.pdf").read_bytes().startswith(b"%PDF")

@@ -438,13 +438,3 @@ def test_bad_input_gets_one_line(sweep, arguments, message):
 def test_a_newer_format_is_refused(run):
     RunFolder(run).update_info(format_version=2)
     assert "Upgrade toylab" in refusal(f"run={run}")
-
-
-def test_the_readmes_python_runs(run, monkeypatch):
-    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    monkeypatch.chdir(run.parent)
-    names = {}
-    exec(re.sub(r'"runs/[^"]+"', '"copy"', snippet), names)
-    assert names["clean"]["correct"].mean() == pytest.approx(read_json(run / "summary.json")["accuracy"])
-    assert not names["ablated"].equals(names["clean"])
-    assert (run.parent / "heads.pdf").read_bytes().startswith(b"%PDF")
