@@ -38,8 +38,7 @@ def measure(scratch: Path, times: int) -> None:
     print(
         f"dynamics on {5 * times} checkpoints:", command("analyze.py", f"run={scratch}/checkpoints", "study=dynamics")
     )
-    for index in range(3 * times):
-        shutil.copytree(run.path, scratch / "runs" / str(index))
+    command(*SMOKE, "-m", f"seed=range({3 * times})", f"out={scratch}/runs")
     print(f"heads on {3 * times} runs:", command("analyze.py", f"run={scratch}/runs", "study=heads"))
     sys.stdout.flush()
 
