@@ -30,8 +30,12 @@ class StoredStates(Mapping[int, Tensor]):
                 f"Its states need {needed / 1e9:.1f} GB in the temporary folder. "
                 "Set TMPDIR to a larger disk, or name fewer study.layers."
             )
+        for layer in layers:
+            self._file(layer).touch()
         for rows in subject.chunks(len(examples), len(layers) * self._width * max(map(len, positions), default=0)):
             where = positions[rows]
+            if not any(map(len, where)):  # A read that reaches nothing is refused.
+                continue
             for layer, states in read_layers(subject, examples[rows], "resid_post", where, layers).items():
                 present = torch.arange(states.shape[1]) < torch.tensor(list(map(len, where)))[:, None]
                 with self._file(layer).open("ab") as file:
