@@ -56,9 +56,6 @@ class Bar:
         """Say how the present step is going."""
         self._show(f"{self._status}, {text}")
 
-    def within_step(self, done: int, due: int) -> None:
-        self._show(f"{self._status}, pass {done} of {due} in this part")
-
     def _show(self, status: str) -> None:
         self._progress.update(self._task, status=status)
         if self._lines and time.monotonic() - self._printed > SECONDS_BETWEEN_LINES:
