@@ -41,8 +41,9 @@ def judge(run: toylab.Run) -> dict[str, Any]:
 
 def shorter_windows(run: toylab.Run) -> dict[str, float]:
     half, accuracies = run.config.task.window // 2, {}
+    corpus = run.folder.info()["corpus_sha256"]
     for window in (half + half * index // (LENGTHS - 1) for index in range(LENGTHS - 1)):
-        if (key := repr((window, run.mode, plain(run.config.task)))) not in _tasks:
+        if (key := repr((corpus, window, run.mode, plain(run.config.task)))) not in _tasks:
             _tasks[key] = run.task_with(window=window, selection_blocks=1)
         rows = toylab.evaluate(run.subject, _tasks[key], _tasks[key].examples("evaluation"))
         accuracies[f"accuracy_at_{window}"] = rows["correct"].mean()
