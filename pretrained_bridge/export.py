@@ -8,8 +8,7 @@ from pathlib import Path
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from pretrained_bridge.exactness import check_logits
-from pretrained_bridge.stock_model import stock_model
+from pretrained_bridge.stock_model import checked_stock_model, stock_model
 from toylab.config import RunConfig
 from toylab.errors import UserError
 from toylab.runs import RunFolder
@@ -45,8 +44,7 @@ def export_run(run: Run, folder: str | Path) -> None:
         raise UserError(
             f"{folder} is taken by files that are no export, and could be replaced. Export to a new folder."
         )
-    stock = stock_model(run.model)
-    check_logits(run.model, lambda tokens: stock(tokens).logits, "transformers")
+    stock = checked_stock_model(run.model)
     config = {key: value for key, value in plain(run.config).items() if key in ("seed", "task", "model")}
     record = {"config": config | {"mode": run.mode}, "task": run.folder.task()}
     folder.mkdir(parents=True, exist_ok=True)

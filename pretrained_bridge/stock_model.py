@@ -9,7 +9,7 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from pretrained_bridge.exactness import check_settings
+from pretrained_bridge.exactness import check_logits, check_settings
 from toylab.errors import UserError
 from toylab.model import Block, Decoder
 from toylab.tasks.vocabulary import BOS, EOS, PAD
@@ -48,6 +48,13 @@ def stock_model(model: Decoder) -> transformers.PreTrainedModel:
     stock.base_model.load_state_dict(weights)
     stock.get_output_embeddings().load_state_dict({"weight": model.unembedding()})
     return stock.eval()
+
+
+def checked_stock_model(model: Decoder) -> transformers.PreTrainedModel:
+    """It is refused unless it has the decoder's logits."""
+    stock = stock_model(model)
+    check_logits(model, lambda tokens: stock(tokens).logits, "transformers")
+    return stock
 
 
 def position_table(model: Decoder) -> Float[Tensor, "position width"]:

@@ -135,6 +135,11 @@ class RunFolder:
     def info(self) -> dict[str, Any]:
         return self._read("run.json", json.loads)
 
+    def code_hashes(self) -> list[str]:
+        """Of the `code=` files with which the run was begun or resumed."""
+        info = self.info()
+        return [*info.get("code_sha256", []), *info.get("resumed_with", {}).get("code_sha256", [])]
+
     def update_info(self, **changes: Any) -> None:
         self._write_json("run.json", self.info() | changes)
 

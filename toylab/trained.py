@@ -217,9 +217,7 @@ class Run(TextModel):
         return text
 
     def _code_warnings(self) -> list[str]:
-        info = self.folder.info()
-        hashes = [*info.get("code_sha256", []), *info.get("resumed_with", {}).get("code_sha256", [])]
-        if not user_code.absent(hashes):
+        if not user_code.absent(self.folder.code_hashes()):
             return []
         return [
             f"{self.folder.path} was trained with a code= file that is not given here, or that has changed since. "

@@ -112,9 +112,9 @@ class Job:
         device = self.hardware.device.type
         if self.folder.exists() and (began := self.folder.info()["device"]) != device:
             yield f"this run began on {began}, and draws other batches on {device}."
-        if self.folder.exists() and absent(self.folder.info().get("code_sha256", ())):
+        if self.folder.exists() and absent(self.folder.code_hashes()):
             yield (
-                "this run began with a code= file that is not given here, or that has changed since. If that file "
+                "this run was trained with a code= file that is not given here, or that has changed since. If that file "
                 "alters the model or the task, stop now, and pass it, as it was, as code=FILE.py."
             )
         if self.config.experiment == "paper" and device == "cpu":

@@ -35,6 +35,11 @@ class Estimate:
 NO_DATA = Estimate(math.nan, math.nan, math.nan, 0)
 
 
+def exactly(value: float) -> Estimate:
+    """A known number, such as a baseline. It adds no width and no observations to a difference."""
+    return Estimate(value, value, value, 0)
+
+
 def wilson(successes: ArrayLike) -> Estimate:
     """The share of independent trials that succeeded, with Wilson's score interval."""
     (successes,) = _complete_rows(successes)

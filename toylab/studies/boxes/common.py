@@ -13,7 +13,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from toylab.errors import NotMeasurable
-from toylab.methods.intervals import NO_DATA, Estimate, difference, proportion
+from toylab.methods.intervals import NO_DATA, Estimate, difference, exactly, proportion
 from toylab.methods.readout import rate_candidates, read_out
 from toylab.studies.claims import Quantity, Rule
 from toylab.studies.results import Tables
@@ -134,7 +134,7 @@ def over_guessing(rows: pd.DataFrame | None) -> Row:
     if rows is None or rows.empty:
         return measured("over_guessing", NO_DATA)
     right, guess = proportion(rows["first_token"], rows["block"]), rows["guess"].mean()
-    return measured("over_guessing", difference(right, Estimate(guess, guess, guess, right.n)))
+    return measured("over_guessing", difference(right, exactly(guess)))
 
 
 def weakness(rows: pd.DataFrame) -> str:

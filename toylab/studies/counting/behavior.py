@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from toylab.methods.intervals import Estimate, difference
+from toylab.methods.intervals import difference, exactly
 from toylab.studies.common.behavior import Behavior
 from toylab.studies.results import Tables
 from toylab.studies.study import Row, measured
@@ -21,8 +21,7 @@ class CountingBehavior(Behavior):
         yield from super().estimate(tables)
         rows = tables["behavior.csv"]
         constant = rows["count"].value_counts(normalize=True).max()
-        exactly = Estimate(constant, constant, constant, 0)
-        yield measured("over_constant", difference(self.share(rows, "correct"), exactly))
+        yield measured("over_constant", difference(self.share(rows, "correct"), exactly(constant)))
         for label in rows.columns.intersection(["count", "length"]):
             if len(levels := sorted(rows[label].unique())) > 1:
                 third = max(1, len(levels) // 3)
