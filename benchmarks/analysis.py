@@ -1,4 +1,4 @@
-"""The time of all studies on one run, and the share of its training that was not optimizer steps.
+"""The time of all studies on one run, and the share of its training that was evaluation.
 
 python -m benchmarks.analysis RUN
 """
@@ -14,7 +14,10 @@ if __name__ == "__main__":
     run = RunFolder(locate(sys.argv[1]))
     summary = run.summary()
     print(f"{machine()}; {len(run.steps())} checkpoints")
-    print(f"Outside optimizer steps: {1 - summary['step_seconds'] / summary['train_seconds']:.1%} of training")
+    if "evaluation_seconds" in summary:
+        print(
+            f"Evaluation and live studies: {summary['evaluation_seconds'] / summary['train_seconds']:.1%} of training"
+        )
     with tempfile.TemporaryDirectory() as scratch:
         arguments = ["analyze.py", f"run={run.path}"]
         print("All studies, start-up and report included:", command(*arguments, f"out={scratch}/shared"))

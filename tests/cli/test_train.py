@@ -86,7 +86,8 @@ def test_a_tiny_model_learns_and_its_folder_is_whole(tmp_path):
     summary, rows = read_json(tmp_path / "summary.json"), metric_rows(tmp_path)
     assert rows[0]["accuracy"] < 0.4 and summary["accuracy"] > 0.9 and summary["exact_trace"] > 0.9
     assert summary["parameters"] == sum(p.numel() for p in load_run(tmp_path).model.parameters())
-    assert 0 < summary["seconds_per_step"] < summary["step_seconds"] < summary["train_seconds"]
+    assert 0 < summary["seconds_per_step"] < summary["step_seconds"]
+    assert 0 < summary["evaluation_seconds"] < summary["train_seconds"] - summary["step_seconds"]
     assert rows[-1]["evaluated"] == 90
     assert set(rows[-1]) >= {
         *("loss", "loss/count", "loss/marker", "loss/structure", "lr", "grad_norm", "accuracy_by_count/3"),

@@ -43,6 +43,8 @@ class Progress:
     train_seconds: float = 0.0
     step_seconds: float = 0.0
     """The part of `train_seconds` in optimizer steps."""
+    evaluation_seconds: float = 0.0
+    """The part in evaluations and live studies."""
     tokens: int = 0
     flops: float = 0.0
     compute_known: bool = True
@@ -108,7 +110,9 @@ class Trainer:
             row: Metrics = self._step(step) if step else {"step": 0}
             stopping = self._stopping(logged=bool(row))
             if self._evaluates(step):
+                evaluation_began = time.perf_counter()
                 row |= self._evaluate(step)
+                self.progress.evaluation_seconds += time.perf_counter() - evaluation_began
             if self.hardware.leads:
                 if row:
                     self.folder.append_metrics(row)
@@ -134,6 +138,7 @@ class Trainer:
             **headlines,
             "train_seconds": progress.train_seconds,
             "step_seconds": progress.step_seconds,
+            "evaluation_seconds": progress.evaluation_seconds,
             "seconds_per_step": statistics.median(timings) if timings else None,
             **self._compute(),
         }
