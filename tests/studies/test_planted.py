@@ -8,6 +8,7 @@ import torch
 from planted import TASK, Circuit, broad_counter, found, targeted_counter
 from support import STUDIES
 
+from toylab.studies.common.ablation import assays
 from toylab.studies.common.heads import head_scores, rank_heads, retrieval_ranking
 from toylab.studies.counting.transplant import counter
 from toylab.studies.results import matching
@@ -113,6 +114,14 @@ def test_the_format_head_is_told_apart_and_kept_out_of_the_controls():
     assert rescued[["head", "detail", "value"]].to_numpy().tolist() == [["L2H4", "format only", 1]]
     assert ablation.value("invalid_when_zeroed") == 1
     assert set(matching(ablation.tables["ablation.csv"], {"role": "control", "k": 1})["heads"]) == {"L2H1", "L2H3"}
+
+
+def test_a_large_model_tests_again_only_its_top_head_and_those_that_break_the_format(monkeypatch):
+    monkeypatch.setattr(assays, "FEW_HEADS", 0)
+    context = broad_counter()
+    every_head = replace(context.settings, heads=len(context.subject.heads), controls=1)
+    _, alone = assays.HeadAblations(replace(context, settings=every_head)).banks()
+    assert dict(zip(alone["head"], alone["kind"], strict=True)) == {"L2H2": "ordinary", "L2H4": "format only"}
 
 
 def test_ablating_the_targeted_head_and_the_successor_head():

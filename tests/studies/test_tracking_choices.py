@@ -4,6 +4,7 @@ import pandas as pd
 import torch
 from support import random_model
 
+from toylab.studies.boxes.common import over_guessing
 from toylab.studies.boxes.nulling import at_the_best_layer
 from toylab.studies.boxes.state_probes import at_the_query
 from toylab.studies.common import probe_banks
@@ -20,6 +21,11 @@ RECORD = BoxesData(SETTINGS, "nonthinking", torch.device("cpu")).record()
 def test_a_probes_layer_is_chosen_on_validation_data():
     rows = pd.DataFrame({"split": ["validation"] * 2 + ["evaluation"] * 2, "layer": [1, 2] * 2, "hits": [1, 2, 9, 0]})
     assert probe_banks.chosen_layer(rows.assign(claimed=9, present=9)) == 2
+
+
+def test_the_lead_over_guessing_counts_each_story_once():
+    row = over_guessing(pd.DataFrame({"block": range(10), "first_token": [True] * 8 + [False] * 2, "guess": 0.25}))
+    assert (round(row["value"], 6), row["n"]) == (0.55, 10)
 
 
 def test_an_erasures_layer_is_chosen_on_the_selection_split():

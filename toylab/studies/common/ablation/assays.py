@@ -106,10 +106,13 @@ class HeadAblations:
         splits: tuple[Split, ...] = ("selection", "evaluation")
         asked = {split: self.assay.prefixes(self.context.task, self.context.own_examples(split)) for split in splits}
         constants = mean_activations(self.subject, self.selection, "v", _commonest_background(self.selection))
-        alone = {split: self._each_head(examples, constants) for split, examples in asked.items()}
-        kinds = _kinds(alone["selection"])
+        tried = self.subject.heads if self.small else sorted(self.top)
+        kinds = _kinds(self._each_head(asked["selection"], tried, constants))
         format_only = [head for head in self.subject.heads if kinds.get(str(head)) == "format only"]
-        each_head = alone["evaluation"].assign(kind=lambda rows: rows["head"].map(kinds))
+        # Only heads that break the format are reported, and in a large model the others would cost most of the study.
+        tested = [head for head in tried if self.small or head == self.top[0] or kinds[str(head)] != "ordinary"]
+        each_head = self._each_head(asked["evaluation"], tested, constants)
+        each_head["kind"] = each_head["head"].map(kinds)
         return self._top_heads(asked["evaluation"], format_only), each_head
 
     def _top_heads(self, asked: Sequence[Example], spared: Sequence[Head]) -> pd.DataFrame:
@@ -130,9 +133,11 @@ class HeadAblations:
         rows = stack([frame.assign(**label) for frame, label in zip(frames, labels, strict=True)])
         return rows.assign(assay=self.assay.name, retrievers=self.retrievers)
 
-    def _each_head(self, asked: Sequence[Example], constants: Mapping[int, Tensor]) -> pd.DataFrame:
+    def _each_head(
+        self, asked: Sequence[Example], heads: Sequence[Head], constants: Mapping[int, Tensor]
+    ) -> pd.DataFrame:
         """Each head zeroed, and then rescued: with one value vector at every position, that vector is its output."""
-        where, heads = self.assay.where(asked), self.subject.heads if self.small else sorted(self.top)
+        where = self.assay.where(asked)
         conditions = [
             edits for head in heads for edits in (zero_heads([head], where), mean_ablate([head], where, constants))
         ]
