@@ -10,8 +10,7 @@ from typing import Any
 import pandas as pd
 
 import toylab
-from pretrained_bridge.exactness import check_logits
-from pretrained_bridge.stock_model import stock_model
+from pretrained_bridge.stock_model import checked_stock_model
 from toylab.runs import find_runs
 from toylab.settings import plain
 from toylab.tasks.boxes.task import BoxesTask
@@ -24,8 +23,7 @@ _tasks: dict[str, toylab.Task] = {}
 def judge(run: toylab.Run) -> dict[str, Any]:
     summary = run.folder.summary()
     rows = toylab.evaluate(run.subject, run.task, run.task.examples("evaluation"))
-    stock = stock_model(run.model)
-    check_logits(run.model, lambda tokens: stock(tokens).logits, "transformers")
+    checked_stock_model(run.model)
     row = {"mode": run.mode, "seed": run.config.seed, "steps": run.step, "mastered_at": summary.get("mastered_at")}
     row |= {"teraflops": summary["flops"] / 1e12, "inputs": len(rows), "accuracy": rows["correct"].mean()}
     if run.mode == "thinking":
@@ -63,8 +61,9 @@ def main(runs: Path, table: Path) -> None:
     rows = pd.read_csv(table).to_dict("records") if table.exists() else []
     for folder in find_runs(runs):
         if folder.has_summary() and folder.path.name not in {row["run"] for row in rows}:
-            for mode in toylab.load_run(folder.path).modes:
-                rows.append({"run": folder.path.name, **judge(toylab.load_run(folder.path, mode=mode))})
+            first = toylab.load_run(folder.path)
+            others = [toylab.load_run(folder.path, mode=mode) for mode in first.modes[1:]]
+            rows += [{"run": folder.path.name, **judge(run)} for run in (first, *others)]
             pd.DataFrame(rows).sort_values(["mode", "seed"]).to_csv(table, index=False, float_format="%.4g")
 
 

@@ -7,6 +7,7 @@ defaults:
 task:
   boxes: 4
   objects: 20
+  mean_objects: 2
   operations: 3
   shuffled: 1
   curriculum: mastery

@@ -72,11 +72,11 @@ def test_each_query_of_a_story_is_an_output_whose_objects_may_come_in_any_order(
 
 def test_the_levels_of_boxes_shuffle_the_description_and_then_add_operations():
     data = BoxesData(BOXES, "nonthinking", CPU.device)
-    for level, orders, operations in ((1, 1, 0), (2, 6, 0), (3, 6, 1), (4, 6, 2)):
+    for level, orders, operations in ((1, 1, 0), (2, 6, 0), (3, 6, 2)):
         rows = [data.vocabulary.spell(row) for row in data.batch_at(level, 0, 1, 60).tokens.tolist()]
         assert len({tuple(filter(str.isdigit, row[: row.index(".")])) for row in rows}) == orders
         assert max(sum(map(row.count, ("put", "remove", "move"))) for row in rows) == operations
-    assert data.levels.values == (1, 2, 3, 4)
+    assert data.levels.values == (1, 2, 3)
 
 
 @pytest.mark.parametrize("trace", ["paper", "numbered", "jittered"])

@@ -28,8 +28,8 @@ TRACE, ANSWER = FIRST_COMPONENT, FIRST_COMPONENT + 1
 SCENARIO_SHARE = 0.1
 """Of the training stories, for each of `task.scenarios`."""
 MONITORED = 100
-IN_ORDER, DESCRIPTIONS = 1, 2
-"""The first two levels have no operations. Each further level allows one more."""
+IN_ORDER, DESCRIPTIONS, WHOLE_TASK = 1, 2, 3
+"""The levels. Operations are learnt sooner all at once than one by one."""
 
 
 class BoxesData:
@@ -49,21 +49,20 @@ class BoxesData:
         statements = task.boxes + (task.boxes + 2 * task.operations + 4) * (mode == "thinking")
         phrases = task.boxes + max(task.operations, 2)
         self.longest_sequence = 1 + (phrases + statements) * (task.max_objects + 4)
-        self.levels = Levels("level", tuple(range(IN_ORDER, DESCRIPTIONS + task.operations + 1)))
+        self.levels = Levels("level", (IN_ORDER, DESCRIPTIONS, WHOLE_TASK))
 
     def batch(self, seed: int, step: int, size: int, progress: float = 1.0) -> Batch:
         """The timed curriculum begins with descriptions alone: among operations, binding is learnt far later."""
         begun = self.task.curriculum == "mastery" or progress >= self.task.curriculum
-        return self._batch(f"training {seed} {step}", size, "training", None if begun else DESCRIPTIONS)
+        return self._batch(f"training {seed} {step}", size, "training", WHOLE_TASK if begun else DESCRIPTIONS)
 
     def length_at(self, level: int) -> int:
         """A phrase, and a query with its answer, each have about four tokens."""
-        return 4 * (2 * self.task.boxes + max(level - DESCRIPTIONS, 0))
+        return 4 * (2 * self.task.boxes + self.task.operations * (level == WHOLE_TASK))
 
     def batch_at(self, level: int, seed: int, step: int, size: int) -> Batch:
         """At first boxes are described in order. A box's place then hints at its number, which starts off binding."""
-        is_last = level == self.levels.values[-1]
-        return self._batch(f"training {seed} {step}", size, "training", None if is_last else level)
+        return self._batch(f"training {seed} {step}", size, "training", level)
 
     def monitored(self) -> dict[str, Batch]:
         uses: dict[str, Use] = {"train": "training", "validation": "selection"}
@@ -81,19 +80,19 @@ class BoxesData:
     def _worlds(self, seed: str) -> Worlds:
         return Worlds(self.task, self.vocabulary.nouns[: self.task.objects], Random(seed))
 
-    def _batch(self, seed: str, size: int, use: Use, level: int | None = None) -> Batch:
+    def _batch(self, seed: str, size: int, use: Use, level: int = WHOLE_TASK) -> Batch:
         # The orders have a stream of their own, so that both modes get the same stories.
         worlds, orders = self._worlds(seed), Random(f"{seed} orders")
         rows = []
         for _ in range(size):
-            phrases = self._phrases(worlds, use) if level is None else self._shortened(worlds, use, level)
+            phrases = self._phrases(worlds, use) if level == WHOLE_TASK else self._description(worlds, use, level)
             queried = worlds.rng.sample(range(self.task.boxes), self.task.boxes)
             rows.append(self._row(Story(phrases, 0), queried, orders))
         batch = Batch.of_rows(rows, self.device)
         return replace(batch, lookahead=self._objects_to_come(batch))
 
-    def _shortened(self, worlds: Worlds, use: Use, level: int) -> tuple[Phrase, ...]:
-        phrases = worlds.world(use, worlds.rng.randint(0, level - DESCRIPTIONS) if level > DESCRIPTIONS else 0)
+    def _description(self, worlds: Worlds, use: Use, level: int) -> tuple[Phrase, ...]:
+        phrases = worlds.world(use, 0)
         return tuple(sorted(phrases, key=lambda phrase: phrase.boxes)) if level == IN_ORDER else phrases
 
     def _objects_to_come(self, batch: Batch) -> Int[Tensor, "batch token"]:
