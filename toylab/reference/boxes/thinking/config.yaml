@@ -1,13 +1,13 @@
 mode: thinking
 experiment: standard
-seed: 101
+seed: 201
 init_from: null
 task:
   name: boxes
   boxes: 4
   objects: 20
   max_objects: 3
-  mean_objects: 1.0
+  mean_objects: 2.0
   operations: 3
   kinds:
   - put
