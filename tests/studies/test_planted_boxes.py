@@ -267,6 +267,7 @@ def test_a_global_remove_fails_all_three_scenarios_and_is_repaired():
     for scenario in ("no_op", "shared_label", "reintroduction"):
         assert result.value("excess", scenario=scenario) == 1
         assert result.value("effect", scenario=scenario) > 0.4
+        assert result.value("found", scenario=scenario) > 0.9
     assert verdicts(result, "failures") == ["holds"] * 5
 
 

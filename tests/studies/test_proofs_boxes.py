@@ -169,14 +169,15 @@ def erasures(object=0.8, box_id=0, exists=0.8, random=0, intruded=False, every_l
 
 
 @case("failures")
-def failures(original=0.8, without=0.1, other=0.1, repaired=0.7, random=0.1, intruded=False):
+def failures(original=0.8, without=0.1, other=0.1, repaired=0.7, random=0.1, intruded=False, found=1):
     played, repairs = [], []
     for scenario, split in itertools.product(SCENARIOS, SPLITS):
         rows = pd.DataFrame({"trial": TRIALS, "scenario": scenario, "split": split, "correct": False})
         for prompt, share in zip(PROMPTS.values(), (original, without, other), strict=True):
             played.append(rows.assign(prompt=prompt, omitted=some(share), hits=1, claimed=1, present=1))
         for method, share in (("tag", repaired), ("random", random)):
-            repairs.append(rows.assign(layer=1, method=method, named=some(share), others=True, intruded=intruded))
+            nulled = rows.assign(layer=1, method=method, found=some(found))
+            repairs.append(nulled.assign(named=some(share), others=True, intruded=intruded))
     tables = {"failures.csv": played, "failures_repair.csv": repairs}
     return {name: pd.concat(frames, ignore_index=True) for name, frames in tables.items()}
 
@@ -213,6 +214,7 @@ FAILURE_DECOYS = {
 REPAIR_DECOYS = {
     failures(random=0.7): FAILS,
     failures(intruded=True): FAILS,
+    failures(repaired=0.1, found=0.1): UNMEASURED,
     failures(original=0.5, without=0.8): UNMEASURED,
 }
 

@@ -114,8 +114,8 @@ class Job:
             yield f"this run began on {began}, and draws other batches on {device}."
         if self.folder.exists() and absent(self.folder.code_hashes()):
             yield (
-                "this run was trained with a code= file that is not given here, or that has changed since. If that file "
-                "alters the model or the task, stop now, and pass it, as it was, as code=FILE.py."
+                "this run was trained with a code= file that is not given here, or that has changed since. If that "
+                "file alters the model or the task, stop now, and pass it, as it was, as code=FILE.py."
             )
         if self.config.experiment == "paper" and device == "cpu":
             yield "experiment=paper is meant for a GPU. At its full size, it takes days on a CPU."

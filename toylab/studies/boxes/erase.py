@@ -15,7 +15,7 @@ from toylab.studies.boxes.common import LEAST_EFFECT, DesignedStudy, nonthinking
 from toylab.studies.boxes.nulling import ERRORS, METHODS, Tagged
 from toylab.studies.boxes.tags import TOKEN_NAMES, TOKENS, TagProbes, Token, fit_tags
 from toylab.studies.claims import Claim, Quantity, Rule
-from toylab.studies.results import Results, Tables, matching
+from toylab.studies.results import Results, Tables
 from toylab.studies.study import Context, Row, measured, stack
 from toylab.tasks.boxes.designs import OPERATIONS
 from toylab.tasks.boxes.world import EXISTS, REMOVED, Story
@@ -40,18 +40,13 @@ def single_operations(context: Context, operations: Sequence[str], splits: Seque
     return sets
 
 
-def _nothing_to_null(operation: str, token: str, results: Results, group: str) -> str:
-    """That nulling does nothing says nothing about a tag that the probes do not find."""
-    keys = {"group": group, "operation": operation, "token": token}
-    works = (results.per_run("exact_effect", **keys)["low"] > LEAST_EFFECT).any()
-    # A moved object's token cannot know which box it leaves, so its probes are tried on a REMOVE.
-    found = results.per_run("found", **keys | {"operation": operation.replace("move_out", "remove")})
-    return "the probes find no tag there to null" if (found["value"] <= 0.5).any() and not works else ""
-
-
 def _undoes(text: str, operation: str, token: str) -> Claim:
     effect = nonthinking("exact_effect", operation=operation, token=token)
-    return Claim(text, "Figure 9", effect, above=LEAST_EFFECT, unless=partial(_nothing_to_null, operation, token))
+    # A moved object's token cannot know which box it leaves, so its probes are tried on a REMOVE.
+    probed = {"operation": operation.replace("move_out", "remove"), "token": token}
+    return Claim(
+        text, "Figure 9", effect, above=LEAST_EFFECT, unless=partial(nulling.nothing_to_null, effect.keys, probed)
+    )
 
 
 def _matters_otherwise(results: Results, group: str) -> str:
@@ -94,7 +89,6 @@ class Erase(DesignedStudy):
         "others": "share of trials in which the box's other objects stay",
         "success": "share of trials with both",
         "every_layer_effect": "success with the tag nulled in every layer minus with a random push in each",
-        "found": "share of trials in which the probe finds the tag, in the layer where it most often does",
         "error": "share of one kind among the answers with a wrong object",
         "neighbour_chance": "share of the story's other objects that are neighbours of the answer's",
     }
@@ -119,8 +113,7 @@ class Erase(DesignedStudy):
                     share = proportion(part[outcome], part["trial"])
                     yield measured(outcome, share, **keys, layer=layer, method=method)
             yield from nulling.at_the_best_layer(rows, "success", **keys)
-            if len(best := matching(nulling.in_the_best_layer(rows, "found"), {"method": "tag"})):
-                yield measured("found", proportion(best["found"], best["trial"]), **keys)
+            yield from nulling.found_at_best(rows, **keys)
             if operation == "put":
                 yield from _errors(tested[(tested["method"] == "tag") & tested["intruded"]], **keys)
         every_layer = tables.get("erase_every_layer.csv")
@@ -175,16 +168,10 @@ def _erase(context: Context, sets: Sets, token: Token, layers: Sequence[int]) ->
 
 
 def _facts(context: Context, tagged: Tagged, token: Token, probes: Mapping[int, TagProbes]) -> pd.DataFrame:
-    """For each trial and layer, whether the probe finds the tag that is to be nulled."""
     trials = pd.DataFrame(
         {"trial": case.trial, "neighbour_chance": _neighbour_chance(case.example.story)} for case in tagged.cases
     )
-    return stack(
-        [
-            trials.assign(layer=layer, found=(probes[layer].read(tagged.pairs, states) == tagged.tag).numpy())
-            for layer, states in tagged.states(context, token, list(probes)).items()
-        ]
-    )
+    return trials.merge(tagged.found(context, token, probes), on="trial")
 
 
 def _neighbour_chance(story: Story) -> float:

@@ -1,6 +1,7 @@
 """Does a global REMOVE lose objects that should stay, and does nulling its tag bring them back? Section 4.4."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import ClassVar
 
 import pandas as pd
@@ -20,7 +21,7 @@ from toylab.studies.boxes.common import (
     tally,
 )
 from toylab.studies.boxes.nulling import Case, Tagged
-from toylab.studies.boxes.tags import Pair, fit_tags
+from toylab.studies.boxes.tags import Pair, TagProbes, fit_tags
 from toylab.studies.claims import Claim, Rule
 from toylab.studies.results import Results, Tables, matching
 from toylab.studies.study import Context, Row, measured, stack
@@ -71,7 +72,8 @@ def _loses(text: str, scenario: str, rate: float) -> Claim:
 
 def _repairs(text: str, failure: Claim, rate: float) -> Claim:
     effect = nonthinking("exact_effect", **failure.quantity.keys)
-    return Claim(text, str(rate), effect, above=LEAST_EFFECT, needs=(failure,))
+    blind = partial(nulling.nothing_to_null, effect.keys, effect.keys)
+    return Claim(text, str(rate), effect, above=LEAST_EFFECT, needs=(failure,), unless=blind)
 
 
 NO_OP = _loses("A REMOVE from the wrong box loses the object", "no_op", 0.84)
@@ -162,7 +164,7 @@ class Failures(DesignedStudy):
             "failures_summary.csv",
             figure,
         )
-        shown = ("excess", "specific", "effect", "exact_effect", "accuracy", "precision", "recall")
+        shown = ("excess", "specific", "effect", "exact_effect", "found", "accuracy", "precision", "recall")
         yield Table(
             "Excess degeneration, the repair's effect over a random push, and the answers",
             charts.readable(pd.concat(map(results.select, shown)), ["group", "scenario", "prompt", "detail"]),
@@ -178,11 +180,16 @@ def _repair(context: Context, failed: Mapping[tuple[str, Split], Tagged]) -> Ite
         known, held_out = (failed[scenario, split].known_to(context, probes) for split in SPLITS)
         if not (known.cases and held_out.cases):
             continue
-        tried = known.outcomes(context, known.nullings("object", probes, ["tag"])).assign(split="selection")
-        best = [nulling.best_layer(_judged(tried), outcome) for outcome in ("repaired", "exact_repaired")]
+        tried = _nulled(context, known, probes, ["tag"]).assign(split="selection")
+        best = [nulling.best_layer(_judged(tried), outcome) for outcome in ("repaired", "exact_repaired", "found")]
         chosen = {layer: own for layer, own in probes.items() if layer in best}
-        tested = held_out.outcomes(context, held_out.nullings("object", chosen, ["tag", "random"]))
+        tested = _nulled(context, held_out, chosen, ["tag", "random"])
         yield stack([tried, tested.assign(split="evaluation")]).assign(scenario=scenario)
+
+
+def _nulled(context: Context, failed: Tagged, probes: Mapping[int, TagProbes], methods: Sequence[str]) -> pd.DataFrame:
+    outcomes = failed.outcomes(context, failed.nullings("object", probes, methods))
+    return outcomes.merge(failed.found(context, "object", probes), on=["trial", "layer"])
 
 
 def _judged(repairs: pd.DataFrame) -> pd.DataFrame:
@@ -198,6 +205,7 @@ def _repaired(played: pd.DataFrame, repairs: pd.DataFrame, scenario: str) -> Ite
         return
     repairs = _judged(repairs)
     yield from nulling.at_the_best_layer(repairs, "repaired", scenario=scenario)
+    yield from nulling.found_at_best(repairs, scenario=scenario)
     if len(tested := nulling.in_the_best_layer(repairs, "repaired")):
         fixed = tested.loc[(tested["method"] == "tag") & tested["correct"], "trial"]
         after = proportion(played["correct"] | played["trial"].isin(fixed), played["trial"])

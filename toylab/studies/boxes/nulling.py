@@ -12,8 +12,9 @@ from toylab.errors import NotMeasurable
 from toylab.methods.erasure import Erasure
 from toylab.methods.intervals import paired_change, proportion
 from toylab.methods.patching import read_layers
-from toylab.studies.boxes.common import Said, answers, boxes_of, enough
+from toylab.studies.boxes.common import LEAST_EFFECT, Said, answers, boxes_of, enough
 from toylab.studies.boxes.tags import Pair, TagProbes, Token, tagged_token
+from toylab.studies.results import Results, matching
 from toylab.studies.study import Context, Row, measured, stack
 from toylab.subject import Condition, Edit, Replace
 from toylab.tasks.boxes.example import BoxExample
@@ -26,6 +27,7 @@ MEASURES = {
     "effect": "success with the tag nulled minus with a random push",
     "exact_best": "success that brings in no further object, with the tag nulled",
     "exact_effect": "success that brings in no further object, with the tag nulled minus with a random push",
+    "found": "share of trials in which the probe finds the tag, in the layer where it most often does",
 }
 UNSEEN = "The probes saw no trial's box and object with both tags. Raise task.examples."
 ERRORS = ("enumeration", "neighbour", "other")
@@ -104,6 +106,16 @@ class Tagged:
         prompts = [case.example.prompt() for case in self.cases]
         read = read_layers(context.subject, prompts, "resid_post", self.places(token), layers)
         return {layer: states[:, 0] for layer, states in read.items()}
+
+    def found(self, context: Context, token: Token, probes: Mapping[int, TagProbes]) -> pd.DataFrame:
+        """For each trial and layer, whether the probe finds the tag that is to be nulled."""
+        trials = pd.DataFrame({"trial": [case.trial for case in self.cases]})
+        return stack(
+            [
+                trials.assign(layer=layer, found=(probes[layer].read(self.pairs, states) == self.tag).numpy())
+                for layer, states in self.states(context, token, list(probes)).items()
+            ]
+        )
 
     def edit(self, token: Token, layer: int, probes: TagProbes, method: str, strength: float = 0.0) -> Edit:
         """One of `METHODS`. With a `strength`, a tag is not only nulled but pushed that way."""
@@ -191,3 +203,15 @@ def at_the_best_layer(rows: pd.DataFrame, outcome: str, **keys: object) -> Itera
                 f"{prefix}best", proportion(nulled[prefix + outcome], nulled["trial"]), **keys, detail=detail
             )
             yield measured(f"{prefix}effect", paired_change(changes, changes.index), **keys, detail=detail)
+
+
+def found_at_best(rows: pd.DataFrame, **keys: object) -> Iterator[Row]:
+    if len(best := matching(in_the_best_layer(rows, "found"), {"method": "tag"})):
+        yield measured("found", proportion(best["found"], best["trial"]), **keys)
+
+
+def nothing_to_null(nulled: Mapping[str, Any], probed: Mapping[str, Any], results: Results, group: str) -> str:
+    """That nulling does nothing says nothing about a tag that the probes do not find."""
+    works = (results.per_run("exact_effect", group=group, **nulled)["low"] > LEAST_EFFECT).any()
+    is_blind = (results.per_run("found", group=group, **probed)["value"] <= 0.5).any()
+    return "the probes find no tag there to null" if is_blind and not works else ""
