@@ -9,6 +9,7 @@ from proofs import measured_on
 from support import TRACKING, analyze, last_checkpoint, refusal_of, train
 
 from toylab import evaluate, load_run
+from toylab.errors import NotMeasurable
 from toylab.studies.outcomes import next_needles
 from toylab.studies.study import StudySettings
 
@@ -18,16 +19,22 @@ SMALL = StudySettings(layers=(1,), controls=1, heads=1, pairs=5, labels=("size",
 
 
 @functools.cache
-def context_of(mode):
-    return load_run(f"reference/boxes/{mode}", test_on=FEW).context(SMALL)
+def context_of(mode, **changes):
+    return load_run(f"reference/boxes/{mode}", test_on=FEW | changes).context(SMALL)
 
 
 @pytest.mark.parametrize("name", [name for name in TRACKING if name not in ("learning", "discovery")])
 def test_a_study_measures_and_draws_a_trained_model(name):
     """The planted models of test_planted_boxes.py have no trace, so this is the one with."""
     study = TRACKING[name]
-    results = measured_on(study, thinking=context_of("thinking"))[name]
+    more = {"worlds": 200, "examples": 200} if name == "erase_along" else {}
+    results = measured_on(study, thinking=context_of("thinking", **more))[name]
     assert results.estimates["value"].notna().any() and list(study.show(results))
+
+
+def test_probes_that_saw_too_few_stories_are_named_as_the_reason_for_no_result():
+    with pytest.raises(NotMeasurable, match=r"Raise task\.examples"):
+        TRACKING["erase_along"].run(context_of("thinking"))
 
 
 def test_a_step_of_the_trace_is_right_in_any_order():

@@ -10,7 +10,7 @@ from functools import cache, partial
 import numpy as np
 import pandas as pd
 import pytest
-from proofs import Proof, estimated_from, unproven
+from proofs import Proof, estimated_from, unproven, verdict_on
 from support import ROOT, TRACKING
 
 from toylab.studies.boxes.failures import PROMPTS
@@ -138,7 +138,7 @@ def subspaces(full=0.4, same_order=0, other_mask=0.4, random=0.05):
 
 
 @case("rank_shift")
-def shifts(queried=5, irrelevant=3, mentioned=0, if_wrong=None):
+def shifts(queried=5, irrelevant=3, mentioned=0, if_wrong=None, logit=0.0):
     rows = []
     for scope, shift in (("queried", queried), ("irrelevant", irrelevant)):
         right = some(0.5)
@@ -146,7 +146,7 @@ def shifts(queried=5, irrelevant=3, mentioned=0, if_wrong=None):
         for phrase, own in (("after", after), ("mentioned", mentioned)):
             keys = {"trial": TRIALS, "scope": scope, "phrase": phrase, "correct": right, "query_place": 1, "place": 2}
             rows += [
-                pd.DataFrame(keys).assign(role=role, rank=rank, logit=0.0)
+                pd.DataFrame(keys).assign(role=role, rank=rank, logit=logit * (role == "removed"))
                 for role, rank in (("removed", own), ("rest", 0))
             ]
     return {"rank_shift_stories.csv": pd.concat(rows, ignore_index=True)}
@@ -303,6 +303,12 @@ def test_wrong_objects_after_nulling_are_shared_out_by_kind_and_drawn():
     shares = results.select("error", token="object").set_index("kind")["value"]
     assert shares.to_dict() == {"enumeration": 0, "neighbour": 0.8, "other": 0.2}
     assert "erase_errors" in [getattr(block, "name", None) for block in TRACKING["erase"].show(results)]
+
+
+@pytest.mark.parametrize(("rank", "logit", "said"), [(-1, -3.0, True), (-1, 0.0, False), (5, -3.0, False)])
+def test_a_verdict_on_rank_says_so_where_only_the_logit_falls(rank, logit, said):
+    row = verdict_on(shifts(queried=rank, logit=logit)(), "REMOVE suppresses its object in the queried box", TRACKING)
+    assert ("its logit does fall, by 3 more" in row["remark"]) == said
 
 
 def test_every_claim_has_its_proof_and_its_row_in_the_manual():

@@ -62,7 +62,11 @@ class EraseAlong(DesignedStudy):
                     rows = tagged.judged(tagged.outcomes(context, tagged.nullings(token, probes, methods)))
                     frames.append(rows.assign(split=split).merge(places[split], on="trial"))
                     context.publish(frames[-1])
-        return {"erase_along.csv": nulling.some_trials(frames)}
+        rows = nulling.some_trials(frames)
+        # A layer is chosen on one split and tested on the other.
+        if rows.groupby(["token", "tag"])["split"].nunique().max() < len(SPLITS):
+            raise NotMeasurable(nulling.UNSEEN)
+        return {"erase_along.csv": rows}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         for (token, tag), rows in tables["erase_along.csv"].groupby(["token", "tag"]):

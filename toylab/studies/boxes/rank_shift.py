@@ -1,6 +1,7 @@
 """Does an operation move its object's logit in its box alone, or everywhere? Section 4.2.1, Appendices H.2 to H.5."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -184,10 +185,19 @@ class PutShift(OperationShift):
     largest_shift, figures = 1000, "Figures 25 to 27"
 
 
+def _only_its_logit_falls(scope: str, results: Results, group: str) -> str:
+    """An object that led by far can lose many logits and few places, while the tail is reshuffled."""
+    rank, logit = (results.per_run("excess_in_all", group=group, scope=scope, of=of) for of in ("rank", "logit"))
+    if (rank["low"] > 0).all() or not (logit["high"] < 0).any():
+        return ""
+    return f"this is about its rank: its logit does fall, by {-logit['value'].item():.2g} more than the others'"
+
+
 def _suppresses(text: str, scope: str) -> Claim:
     """On all stories: among those that it gets right, even a model that ignores REMOVE has the object lower."""
     specific = Rule("A mention that removes nothing lowers it less", nonthinking("over_mention", scope=scope), above=0)
-    return Claim(text, "Figure 6", nonthinking("excess_in_all", scope=scope, of="rank"), above=0, beyond=(specific,))
+    excess = nonthinking("excess_in_all", scope=scope, of="rank")
+    return Claim(text, "Figure 6", excess, above=0, beyond=(specific,), caveat=partial(_only_its_logit_falls, scope))
 
 
 class RankShift(OperationShift):
