@@ -42,7 +42,11 @@ def shorter_windows(run: toylab.Run) -> dict[str, float]:
     corpus = run.folder.info()["corpus_sha256"]
     for window in (half + half * index // (LENGTHS - 1) for index in range(LENGTHS - 1)):
         if (key := repr((corpus, window, run.mode, plain(run.config.task)))) not in _tasks:
-            _tasks[key] = run.task_with(window=window, selection_blocks=1)
+            try:
+                _tasks[key] = run.task_with(window=window, selection_blocks=1)
+            except toylab.UserError as error:
+                print(f"The window {window} is left out. {error}", file=sys.stderr)
+                continue
         rows = toylab.evaluate(run.subject, _tasks[key], _tasks[key].examples("evaluation"))
         accuracies[f"accuracy_at_{window}"] = rows["correct"].mean()
     return accuracies

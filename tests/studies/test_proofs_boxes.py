@@ -73,7 +73,7 @@ def probed(target, masks, sizes, layers, bag=None, majority=None, **keys):
 
 
 @case("state_probes")
-def states(local=(0.6, 1), prior=(0.6, 0.8), bag=0.6, elsewhere=0.52, at_operation=0.6, first_token=0.9):
+def states(local=(0.6, 1), prior=(0.6, 0.8), bag=0.6, elsewhere=0.52, at_operation=0.6, first_token=0.9, solved=True):
     """There are three boxes, so one box's state leaves a guess between two."""
 
     def held(target, recalls, bag=0.6):
@@ -83,6 +83,7 @@ def states(local=(0.6, 1), prior=(0.6, 0.8), bag=0.6, elsewhere=0.52, at_operati
     everywhere = probed("global", ["non_trivial", "elsewhere"], [400, 600], [(1, elsewhere)] * 2, correct=True)
     rows = [held("local", local, bag), held("prior 1", prior), held("after an operation", [at_operation] * 2)]
     table = pd.concat([*rows, everywhere], ignore_index=True).assign(boxes=3)
+    table["correct"] = solved | (table["split"] != "evaluation")
     return {"state_probes.csv": table, "state_probes_competence.csv": competence(first_token)}
 
 
@@ -309,6 +310,11 @@ def test_wrong_objects_after_nulling_are_shared_out_by_kind_and_drawn():
 def test_a_verdict_on_rank_says_so_where_only_the_logit_falls(rank, logit, said):
     row = verdict_on(shifts(queried=rank, logit=logit)(), "REMOVE suppresses its object in the queried box", TRACKING)
     assert ("its logit does fall, by 3 more" in row["remark"]) == said
+
+
+def test_the_prior_state_is_not_judged_without_right_answers_and_says_why():
+    row = verdict_on(states(solved=False)(), "No layer holds the prior state better than the final one", TRACKING)
+    assert row["verdict"] == UNMEASURED and "gets no test story right" in row["remark"]
 
 
 def test_every_claim_has_its_proof_and_its_row_in_the_manual():

@@ -266,4 +266,6 @@ def _prior_lead(rows: pd.DataFrame) -> Row:
         return probe_banks.balanced(part[part["target"] == "prior 1"], minus=part[part["target"] == "local"])
 
     layer = probe_banks.chosen_layer(rows, lambda part: lead(part).value)
-    return measured("prior_lead", lead(matching(rows, {"split": "evaluation", "layer": layer})), detail=f"L{layer}")
+    tested = matching(rows, {"split": "evaluation", "layer": layer})
+    detail = f"L{layer}" if len(tested) else "the model gets no test story right in which the queried box changes"
+    return measured("prior_lead", lead(tested), detail=detail)
