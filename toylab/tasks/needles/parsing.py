@@ -23,8 +23,9 @@ from toylab.tasks.text import REASONING_STYLES
 _MARKUP = r"""(?:[\s*_`$"'(\[{}<~]|\\[a-z]+|\\\W)*"""
 """Markdown and LaTeX, which may stand around an answer."""
 _NO_LIST = r"(?![^\w\n]*\n\s*[0-9]+[.)] +\S)"
-_SUM = r"(?:[0-9]+(?: *\+ *[0-9]+)+ *= *)?"
-_UNFINISHED = r"[0-9]|[.,/-][0-9]| *\+ *[0-9]| or [0-9]"
+_OPERATOR = r" *[-+*/x\N{MULTIPLICATION SIGN}\N{MINUS SIGN}] *"
+_SUM = rf"(?:[0-9]+(?:{_OPERATOR}[0-9]+)+ *= *)?"
+_UNFINISHED = rf"[0-9]|[.,][0-9]|{_OPERATOR}[0-9]| (?:or|to) [0-9]"
 COUNT = rf"{_NO_LIST}{_MARKUP}{_SUM}{_MARKUP}(?P<answer>[0-9]{{1,6}})(?!{_UNFINISHED})"
 RECORD = rf"{_MARKUP}(?P<answer>(?P<name>[^\W_]+){_MARKUP}>?\s*\|{_MARKUP}(?P<score>[0-9]{{1,6}}))(?![0-9])"
 MARK = re.compile("|".join(re.escape(mark) for style in REASONING_STYLES for mark in (style.opening, style.closing)))
