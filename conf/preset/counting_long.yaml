@@ -5,3 +5,7 @@ defaults:
 
 task:
   window: 256
+
+# Every character is a chance to err, so it takes longer to make errors rare enough.
+optim:
+  decay_steps: 2000
