@@ -1,6 +1,7 @@
 """What the benchmarks share: presets as the command line composes them, and interleaved timing."""
 
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -35,13 +36,18 @@ def median_seconds(contestants: Mapping[str, Callable[[], object]], rounds: int,
     return {name: statistics.median(times[warmup:]) for name, times in seconds.items()}
 
 
-def command(*arguments: str) -> str:
-    """The time and the memory that a Python script takes."""
-    began = time.perf_counter()
+def usage_of(*arguments: str) -> resource.struct_rusage:
+    """Run a Python script, and return what it used."""
     process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
-    megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    return usage
+
+
+def command(*arguments: str) -> str:
+    """The time and the memory that a Python script takes."""
+    began = time.perf_counter()
+    megabytes = usage_of(*arguments).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
     return f"{time.perf_counter() - began:.1f} s, at most {megabytes:.0f} MB"
 
 
