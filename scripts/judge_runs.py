@@ -1,6 +1,6 @@
 """A row for each run in a folder, with what a preset is judged by: `python scripts/judge_runs.py RUNS table.csv`.
 
-Runs that the table already has are passed over, so it can be called again as more of them end.
+The table is written afresh, so that it never keeps the row of a run that has since been lengthened or replaced.
 """
 
 import sys
@@ -62,13 +62,17 @@ def retrieval_head(run: toylab.Run) -> dict[str, Any]:
 
 
 def main(runs: Path, table: Path) -> None:
-    rows = pd.read_csv(table).to_dict("records") if table.exists() else []
+    rows = []
     for folder in find_runs(runs):
-        if folder.has_summary() and folder.path.name not in {row["run"] for row in rows}:
-            first = toylab.load_run(folder.path)
-            others = [toylab.load_run(folder.path, mode=mode) for mode in first.modes[1:]]
-            rows += [{"run": folder.path.name, **judge(run)} for run in (first, *others)]
-            pd.DataFrame(rows).sort_values(["mode", "seed"]).to_csv(table, index=False, float_format="%.4g")
+        if not folder.has_summary():
+            print(f"{folder.path} is left out, as it has not finished.", file=sys.stderr)
+            continue
+        first = toylab.load_run(folder.path)
+        others = [toylab.load_run(folder.path, mode=mode) for mode in first.modes[1:]]
+        rows += [{"run": folder.path.name, **judge(run)} for run in (first, *others)]
+    if not rows:
+        sys.exit(f"No run in {runs} has finished, so {table} is left as it is.")
+    pd.DataFrame(rows).sort_values(["mode", "seed"]).to_csv(table, index=False, float_format="%.4g")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 
+import pandas as pd
 import pytest
 import yaml
 from hydra import initialize_config_dir
@@ -13,6 +14,7 @@ from hydra.core.global_hydra import GlobalHydra
 from support import BRIEF, ROOT, finish, last_checkpoint, letters, metric_rows, read_json, refusal_of, start, train
 
 import toylab
+from scripts import judge_runs
 from toylab.runs import RunFolder, find_runs
 
 refusal = functools.partial(refusal_of, train)
@@ -81,6 +83,40 @@ def test_a_run_that_falls_short_says_so_and_its_advice_can_be_pasted(gated, tmp_
     assert last_checkpoint(run) == last_checkpoint(gated)
 
 
+def test_a_cap_that_cuts_the_decay_short_is_reported(gated, tmp_path, capsys):
+    mastered_at = read_json(gated / "summary.json")["mastered_at"]
+    train(f"resume={gated}")
+    assert "Warning" not in capsys.readouterr().err
+
+    train(*GATED, f"train.steps={mastered_at}", f"out={tmp_path}")
+    assert "decayed over 0 steps, not 20. Give it longer" in capsys.readouterr().err
+
+    train(f"resume={tmp_path}", f"train.steps={mastered_at + 4}")
+    assert "decayed over 4 steps, not 20. It cannot be lengthened" in capsys.readouterr().err
+    assert "would differ" in refusal(f"resume={tmp_path}", "train.steps=2000")
+
+
+def test_a_run_that_falls_short_under_a_cosine_is_not_told_to_resume(tmp_path, capsys):
+    train(*EASY, "task.curriculum=mastery", "train.steps=20", f"out={tmp_path}")
+    warning = capsys.readouterr().err
+    assert "never mastered" in warning and "start again" in warning and "resume=" not in warning
+
+
+def test_a_folder_alone_points_to_resume(gated):
+    assert f"with just resume={gated}" in refusal(f"out={gated}")
+
+
+def test_the_judges_table_follows_a_lengthened_run(tmp_path):
+    run, table = tmp_path / "run", tmp_path / "table.csv"
+    train(*EASY, "optim.schedule=constant", "train.steps=1", f"out={run}")
+    judge_runs.main(run, table)
+    train(f"resume={run}", "train.steps=100")
+    judge_runs.main(run, table)
+    (row,) = pd.read_csv(table).to_dict("records")
+    assert row["steps"] == 100
+    assert row["accuracy"] == pytest.approx(read_json(run / "summary.json")["accuracy"], abs=1e-4)
+
+
 def test_a_run_is_lengthened_only_if_its_schedule_so_far_stays(tmp_path, monkeypatch):
     wsd = [*EASY, "optim.schedule=wsd", "optim.decay_steps=5", "train.log_every=1"]
     train(*wsd, "train.steps=24", f"out={tmp_path / 'whole'}")
@@ -92,13 +128,15 @@ def test_a_run_is_lengthened_only_if_its_schedule_so_far_stays(tmp_path, monkeyp
     assert toylab.load_run(tmp_path / "parts").config.train.steps == 24
 
 
-def test_stop_at_ends_a_run_at_the_first_evaluation_that_reaches_it(tmp_path):
+def test_stop_at_ends_a_run_at_the_first_evaluation_that_reaches_it(tmp_path, capsys):
     tests = "train.tests={long:{window:20}}"
     train(*EASY, "train.steps=1000", "train.evaluations=40", "train.stop_at=0.9", tests, f"out={tmp_path}")
     *before, last = [row for row in metric_rows(tmp_path) if "validation/accuracy" in row]
     assert max(row["validation/accuracy"] for row in before) < 0.9 <= last["validation/accuracy"]
     assert last["step"] == RunFolder(tmp_path).steps()[-1] < 1000 and last["evaluated"] == 15
     assert last["long/loss"] > last["validation/loss"]
+    assert read_json(tmp_path / "summary.json")["stopped_at"] == last["step"]
+    assert "It ended on reaching train.stop_at=0.9." in capsys.readouterr().out
 
 
 def test_one_model_learns_both_modes(tmp_path):

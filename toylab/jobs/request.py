@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from toylab.config import CIRCUMSTANCES, RunConfig
-from toylab.errors import UserError
+from toylab.errors import UserError, as_argument
 from toylab.jobs.overrides import compose, overrides
 from toylab.jobs.sweep import Sweep
 from toylab.runs import RunFolder, locate
@@ -41,8 +41,17 @@ class Request:
             _check_new_length(stored, self.config.train.steps, self.folder)
         elif keys:
             conflicts = ", ".join(f"{key}={theirs.get(key)} and not {ours.get(key)}" for key in keys[:3])
-            remedy = "Lengthen it with resume" if keys == ["train.steps"] else "Drop those overrides"
+            go_on = f"Continue it with just {as_argument('resume', self.folder.path)}"
+            remedy = "Lengthen it with resume" if keys == ["train.steps"] else go_on
             raise UserError(f"{self.folder.path} holds another run, with {conflicts}. {remedy}, or choose another out.")
+
+    def may_lengthen(self, steps: int) -> bool:
+        """Whether `resume` would take the folder's run on to this many steps."""
+        try:
+            _check_new_length(self.config, steps, self.folder)
+        except UserError:
+            return False
+        return True
 
 
 def stored_config(folder: RunFolder) -> RunConfig:

@@ -14,6 +14,7 @@ import torch
 from toylab.config import CIRCUMSTANCES
 from toylab.devices import choose_device, cpu_threads, keep_freed_memory
 from toylab.errors import UserError, as_argument
+from toylab.jobs.ending import announce
 from toylab.jobs.progress import Bar
 from toylab.jobs.provenance import git_commit, versions
 from toylab.jobs.request import Request, stored_config
@@ -145,7 +146,7 @@ class Job:
             resume = as_argument("resume", self.folder.path)
             print(f"Stopped and saved at step {self.folder.steps()[-1]}. Go on with {resume}")
         else:
-            self._announce(summary)
+            announce(self.request, summary)
         return summary
 
     def _trainer(self) -> Trainer:
@@ -161,26 +162,6 @@ class Job:
         if self.folder.info()["status"] != "finished" or not self.folder.has_summary():
             return False
         return self.folder.summary().get("steps", self.config.train.steps) in self.folder.steps()
-
-    def _announce(self, summary: Summary) -> None:
-        config, steps = self.config, summary.get("steps", self.config.train.steps)
-        if config.gated and summary["mastered_at"] is None:
-            longer = f"{as_argument('resume', self.folder.path)} train.steps={2 * config.train.steps}"
-            remedy = f" Give it longer with {longer}" if steps == config.train.steps else ""
-            name = "window" if config.task.name == "counting" else "level"
-            print(
-                f"Warning: the run never mastered the full task: it ended at {name} {summary['level']}.{remedy}",
-                file=sys.stderr,
-            )
-        data = f"corpus {config.corpus.name}" if config.corpus else f"task {config.task.name}"
-        if config.mode == "both":
-            accuracy = " and ".join(f"{summary[f'{mode}/accuracy']:.1%} {mode}" for mode in config.modes)
-        else:
-            accuracy = f"{summary['accuracy']:.1%}"
-        print(
-            f"{config.mode}, seed {config.seed}, {data}: {accuracy} free-running accuracy after {steps:,} steps "
-            f"in {summary['train_seconds']:.0f} s. The run is in {self.folder.path}"
-        )
 
     def _open_folder(self) -> None:
         self.request.check_against_folder()  # Again, now that nobody else can write here.

@@ -142,6 +142,8 @@ class Trainer:
             "seconds_per_step": statistics.median(timings) if timings else None,
             **self._compute(),
         }
+        if self.train.stop_at is not None:
+            summary["stopped_at"] = progress.stopped_at
         if self.gate:
             summary |= {"mastered": progress.mastered, "mastered_at": progress.mastered_at, "level": self.gate.level}
         return summary
