@@ -27,7 +27,7 @@ from toylab.jobs.overrides import compose
 from toylab.jobs.request import read_request
 from toylab.jobs.sweep import StopRequest
 from toylab.jobs.training import Job
-from toylab.tasks.counting.corpus import load_corpus
+from toylab.papers.counting.task.corpus import load_corpus
 from toylab.tasks.task import Decoding, Sampling
 from toylab.training.curriculum import STEPS_BETWEEN_CHECKS
 from toylab.training.hardware import choose_hardware

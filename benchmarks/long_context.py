@@ -14,7 +14,7 @@ import transformers
 
 from benchmarks.harness import DEVICE, machine, median_seconds
 from pretrained_bridge.self_check import checked_backend
-from toylab.studies.common.heads import head_scores
+from toylab.studies.heads import head_scores
 from toylab.subject import Read, Subject, zero_heads
 from toylab.tasks.example import Example
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from benchmarks.harness import DEVICE, machine, median_seconds, preset
 from toylab.methods.path_patching import Places, Receivers, patch_paths
 from toylab.model.decoder import Decoder, Hook
-from toylab.studies.boxes.circuit import places
-from toylab.studies.boxes.common import asked, object_tokens
+from toylab.papers.boxes.studies.circuit import places
+from toylab.papers.boxes.studies.common import asked, object_tokens
+from toylab.papers.boxes.task.data import BoxesData, StoredBoxesTask
 from toylab.subject import Head, Subject
 from toylab.subject.toy import ToyBackend
-from toylab.tasks.boxes.data import BoxesData, StoredBoxesTask
 from toylab.tasks.example import Example
 
 PLAIN_PASSES = 4

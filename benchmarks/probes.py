@@ -12,11 +12,11 @@ from torch import Tensor
 
 from benchmarks.harness import machine, median_seconds
 from toylab.methods.probe_bank import ProbeBank
-from toylab.studies.boxes.common import boxes_of, stories_of
-from toylab.studies.boxes.state_probes import at_the_query
-from toylab.studies.boxes.tags import tag_sample
-from toylab.studies.common.probe_banks import Target
-from toylab.studies.study import StudySettings
+from toylab.papers.boxes.studies.common import boxes_of, stories_of
+from toylab.papers.boxes.studies.state_probes import at_the_query
+from toylab.papers.boxes.studies.tags import tag_sample
+from toylab.studies.probe_banks import Target
+from toylab.study.study import StudySettings
 from toylab.trained import load_run
 
 

@@ -13,8 +13,8 @@ import torch
 
 from benchmarks.harness import DEVICE, machine, median_seconds
 from pretrained_bridge import Pretrained, load_pretrained
-from toylab.studies.boxes.behavior import TrackingBehavior
-from toylab.studies.study import Context
+from toylab.papers.boxes.studies.behavior import TrackingBehavior
+from toylab.study.study import Context
 from toylab.tasks.task import Task
 
 BATCH_SIZES = (8, 32)

@@ -18,11 +18,11 @@ from pretrained_bridge.stock_generator import StockGenerator
 from pretrained_bridge.tokenizer import PretrainedChatTokenizer, if_writable
 from toylab.devices import choose_device
 from toylab.errors import NotMeasurable, UserError, unknown_name
+from toylab.papers.counting.needles.settings import NeedlesMode
 from toylab.settings import parse_settings
 from toylab.subject import Generator, Subject
 from toylab.subject.journal import Journal
 from toylab.subject.text_model import TextModel
-from toylab.tasks.needles.settings import NeedlesMode
 from toylab.tasks.registry import task_spec
 from toylab.tasks.task import Decoding, Task
 from toylab.tasks.text import ChatTokenizer, continuation

@@ -11,9 +11,9 @@ import pandas as pd
 
 import toylab
 from pretrained_bridge.stock_model import checked_stock_model
+from toylab.papers.boxes.task.task import BoxesTask
 from toylab.runs import find_runs
 from toylab.settings import plain
-from toylab.tasks.boxes.task import BoxesTask
 
 LENGTHS = 7
 """Evenly spaced, from half the trained window to all of it."""

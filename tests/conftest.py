@@ -38,7 +38,7 @@ def no_code_outlives_its_module():
 def _forgetting():
     from toylab import user_code
     from toylab.model.registry import PARTS
-    from toylab.studies.registry import OWN_STUDIES
+    from toylab.study.registry import OWN_STUDIES
     from toylab.tasks.registry import TASKS
 
     built_in = dict(TASKS)

@@ -6,8 +6,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from toylab.tasks.needles.haystack import Haystack
-from toylab.tasks.needles.records import NAMES, Record
+from toylab.papers.counting.needles.haystack import Haystack
+from toylab.papers.counting.needles.records import NAMES, Record
 
 VOCABULARY = 600
 COMMON = {

@@ -14,13 +14,13 @@ import yaml
 from support import ROOT, STUDIES, TRACKING, lost_since_release
 
 from toylab.model.decoder import Decoder, ModelSettings
-from toylab.studies.results import Results, RunLabel, as_estimate, matching
-from toylab.studies.study import Context, StudySettings
+from toylab.papers.counting.task.settings import CountingSettings
+from toylab.papers.counting.task.task import CountingTask
+from toylab.papers.counting.task.vocabulary import CountingVocabulary
+from toylab.study.results import Results, RunLabel, as_estimate, matching
+from toylab.study.study import Context, StudySettings
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
-from toylab.tasks.counting.settings import CountingSettings
-from toylab.tasks.counting.task import CountingTask
-from toylab.tasks.counting.vocabulary import CountingVocabulary
 
 RELEASED = yaml.safe_load((ROOT / "tests" / "api" / "released_planted.yaml").read_text(encoding="utf-8"))
 TASK = CountingSettings(window=14, max_count=5)

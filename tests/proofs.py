@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from toylab.studies.results import Results, RunLabel
-from toylab.studies.verdicts import judge_studies
+from toylab.study.results import Results, RunLabel
+from toylab.study.verdicts import judge_studies
 
 
 def results_of(study, found):

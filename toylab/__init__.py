@@ -25,10 +25,10 @@ if TYPE_CHECKING:
     from toylab.jobs.analysis import analyze
     from toylab.jobs.train import train
     from toylab.model import MLP, Attention, AttentionRule, Block, Decoder, Hook, ModelSettings
-    from toylab.studies.common.behavior import evaluate
-    from toylab.studies.common.heads import head_scores, plot_heads, rank_heads
-    from toylab.studies.common.probes import plot_probe, probe
-    from toylab.studies.views import head_map, view_attention
+    from toylab.studies.behavior import evaluate
+    from toylab.studies.heads import head_scores, plot_heads, rank_heads
+    from toylab.studies.probes import plot_probe, probe
+    from toylab.study.views import head_map, view_attention
     from toylab.subject import (
         EVERYWHERE,
         Add,
@@ -60,10 +60,10 @@ _HOMES = {
     "jobs.analysis": ("analyze",),
     "jobs.train": ("train",),
     "model": ("MLP", "Attention", "AttentionRule", "Block", "Decoder", "Hook", "ModelSettings"),
-    "studies.common.behavior": ("evaluate",),
-    "studies.common.heads": ("head_scores", "plot_heads", "rank_heads"),
-    "studies.common.probes": ("plot_probe", "probe"),
-    "studies.views": ("head_map", "view_attention"),
+    "studies.behavior": ("evaluate",),
+    "studies.heads": ("head_scores", "plot_heads", "rank_heads"),
+    "studies.probes": ("plot_probe", "probe"),
+    "study.views": ("head_map", "view_attention"),
     "subject": (
         *("Subject", "Head", "Read", "EVERYWHERE", "Onward"),
         *("Edit", "Add", "Remove", "Replace", "knock_out", "zero_heads"),

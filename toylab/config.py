@@ -8,9 +8,9 @@ from pydantic import BeforeValidator
 
 from toylab.errors import UserError
 from toylab.model import Decoder, ModelSettings, build_decoder
+from toylab.papers.counting.task.corpus import CorpusSettings
+from toylab.papers.counting.task.settings import CountingSettings
 from toylab.settings import Seed, parse_settings, settings
-from toylab.tasks.counting.corpus import CorpusSettings
-from toylab.tasks.counting.settings import CountingSettings
 from toylab.tasks.registry import TaskSpec, task_kind
 from toylab.tasks.task import Mode
 from toylab.tasks.vocabulary import Vocabulary

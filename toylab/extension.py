@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from toylab.errors import UserError
 from toylab.model.registry import is_part, register_part
 from toylab.settings import settings
-from toylab.studies.common.custom import CustomStudy
-from toylab.studies.registry import OWN_STUDIES, built_in_names
+from toylab.studies.custom import CustomStudy
+from toylab.study.registry import OWN_STUDIES, built_in_names
 from toylab.tasks.custom import CustomTask
 from toylab.tasks.registry import TASKS, Custom
 from toylab.user_code import note_definition

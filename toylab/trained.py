@@ -14,13 +14,13 @@ from toylab.config import RunConfig
 from toylab.devices import choose_device
 from toylab.errors import NotMeasurable, UserError
 from toylab.model.decoder import Decoder
+from toylab.papers.counting.task.corpus import load_corpus, text_hash
 from toylab.runs import RunFolder, locate
 from toylab.settings import parse_settings
-from toylab.studies.study import Context, StudySettings
+from toylab.study.study import Context, StudySettings
 from toylab.subject import Condition, Subject
 from toylab.subject.text_model import TextModel
 from toylab.subject.toy import ToyBackend
-from toylab.tasks.counting.corpus import load_corpus, text_hash
 from toylab.tasks.example import Example
 from toylab.tasks.task import Decoding, Mode, ToyTask, TypedTask, opened
 from toylab.tasks.text import Places, Tokenizer

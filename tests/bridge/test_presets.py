@@ -14,11 +14,11 @@ from families import tiny_tokenizer
 from pretrained_bridge.settings import HfSettings
 from pretrained_bridge.tokenizer import PretrainedChatTokenizer
 from toylab.jobs.overrides import CONF
+from toylab.papers.counting.needles.haystack import Haystack
+from toylab.papers.counting.needles.passage import PassageBuilder
+from toylab.papers.counting.needles.settings import NeedlesSettings
+from toylab.papers.counting.needles.task import NeedlesTask
 from toylab.settings import parse_settings
-from toylab.tasks.needles.haystack import Haystack
-from toylab.tasks.needles.passage import PassageBuilder
-from toylab.tasks.needles.settings import NeedlesSettings
-from toylab.tasks.needles.task import NeedlesTask
 
 PRESETS = {path.stem: yaml.safe_load(path.read_text()) for path in sorted((CONF / "hf").glob("*.yaml"))}
 CHAT_ML = ["<|im_end|>", "<|im_start|>"]

@@ -10,10 +10,10 @@ from studies.test_planted_boxes import boxes_by_punctuation
 
 from toylab.errors import NotMeasurable
 from toylab.report import Chart
-from toylab.studies import wording
-from toylab.studies.common.discovery import Discovery
-from toylab.studies.results import Results, RunLabel
-from toylab.studies.study import StudySettings
+from toylab.studies.discovery import Discovery
+from toylab.study import wording
+from toylab.study.results import Results, RunLabel
+from toylab.study.study import StudySettings
 
 SMALL = StudySettings(pairs=8, controls=1)
 

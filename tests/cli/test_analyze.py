@@ -19,10 +19,10 @@ from toylab import user_code
 from toylab.devices import cpu_threads
 from toylab.report import Chart, Table
 from toylab.runs import RunFolder
-from toylab.studies import page as report_page
-from toylab.studies.common.heads import Heads
-from toylab.studies.registry import suite_of
-from toylab.studies.store import Store
+from toylab.studies.heads import Heads
+from toylab.study import page as report_page
+from toylab.study.registry import suite_of
+from toylab.study.store import Store
 
 SMALL = [*BRIEF, "task.window=10", "task.max_count=4", "task.set_size=1", "task.pool_size=3", "model.heads=2"]
 SMALL += ["task.selection_blocks=5", "task.evaluation_blocks=6", "train.steps=120", "train.checkpoints=2"]
@@ -170,7 +170,7 @@ def test_an_untrained_model_has_no_effects_and_not_zero_effects(run, capsys):
 def test_an_analysis_that_can_measure_nothing_says_why_before_the_work_and_fails(run, monkeypatch, capsys):
     arguments = [f"run={run}", "step=0", "study=dynamics"]
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("toylab.studies.analysis.Analysis.measuring", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("toylab.study.analysis.Analysis.measuring", mock.Mock(side_effect=KeyboardInterrupt))
         analyze(*arguments)
     assert "Skipping dynamics: It needs at least two" in capsys.readouterr().err
     for _ in ("measured", "stored"):

@@ -10,8 +10,8 @@ from support import TRACKING, analyze, last_checkpoint, refusal_of, train
 
 from toylab import evaluate, load_run
 from toylab.errors import NotMeasurable
-from toylab.studies.outcomes import next_needles
-from toylab.studies.study import StudySettings
+from toylab.study.outcomes import next_needles
+from toylab.study.study import StudySettings
 
 BOXES = ["task=boxes", "experiment=smoke", "wandb.mode=disabled", "train.evaluations=1"]
 FEW = {"worlds": 60, "examples": 40, "trials": 5}

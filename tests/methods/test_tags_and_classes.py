@@ -7,7 +7,7 @@ from toylab.methods.class_counts import Counts, balanced_share
 from toylab.methods.erasure import Erasure, pushed, pushed_aside
 from toylab.methods.intervals import balanced_accuracy
 from toylab.methods.probe_bank import ProbeBank
-from toylab.studies.boxes.tag_probes import structure
+from toylab.papers.boxes.studies.tag_probes import structure
 
 
 def test_balanced_accuracy_from_counts_is_that_of_the_predictions():

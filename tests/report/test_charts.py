@@ -7,7 +7,7 @@ import pytest
 from matplotlib.colors import to_hex
 
 from toylab.report.palette import COLOURS, shared_palette
-from toylab.studies import charts, wording
+from toylab.study import charts, wording
 
 
 def curves(*names, column="group"):

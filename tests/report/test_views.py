@@ -8,7 +8,7 @@ from report.browser import rendered_dom
 from support import random_model, small_data, task_of
 
 from toylab.errors import UserError
-from toylab.studies.views import head_map, view_attention
+from toylab.study.views import head_map, view_attention
 from toylab.subject import Head, Read, Subject
 from toylab.subject.toy import ToyBackend
 

@@ -4,8 +4,8 @@ from scipy import stats
 from support import STUDIES
 
 from toylab.methods.intervals import paired_change
-from toylab.studies.counting.transplant.counter import choose_layer
-from toylab.studies.results import matching
+from toylab.papers.counting.studies.transplant.counter import choose_layer
+from toylab.study.results import matching
 
 
 def test_a_score_that_never_rises_has_no_onset():

@@ -11,18 +11,18 @@ from support import random_model
 
 import toylab
 from toylab.methods.attention import attention_rows
+from toylab.papers.boxes.task.data import BoxesData, StoredBoxesTask
+from toylab.papers.boxes.task.settings import BoxesSettings
 from toylab.report import Chart
-from toylab.studies.common.ablation import Ablation
-from toylab.studies.common.dynamics import Dynamics
-from toylab.studies.common.heads import Heads
-from toylab.studies.common.sources import Sources
-from toylab.studies.registry import suite_of
-from toylab.studies.results import Results, RunLabel, matching
-from toylab.studies.study import Context, StudySettings
+from toylab.studies.ablation import Ablation
+from toylab.studies.dynamics import Dynamics
+from toylab.studies.heads import Heads
+from toylab.studies.sources import Sources
+from toylab.study.registry import suite_of
+from toylab.study.results import Results, RunLabel, matching
+from toylab.study.study import Context, StudySettings
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
-from toylab.tasks.boxes.data import BoxesData, StoredBoxesTask
-from toylab.tasks.boxes.settings import BoxesSettings
 from toylab.tasks.custom.data import CustomData
 from toylab.tasks.custom.task import StoredCustomTask
 

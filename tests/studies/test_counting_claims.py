@@ -18,8 +18,8 @@ from planted import broad_counter, found, jittered_counter, last_needle_counter,
 from proofs import Proof, unproven
 from support import ROOT
 
-from toylab.studies.counting.pathway.steering import POSITIVE_CONTROL
-from toylab.studies.registry import suite_of
+from toylab.papers.counting.studies.pathway.steering import POSITIVE_CONTROL
+from toylab.study.registry import suite_of
 
 TOY, PRETRAINED = suite_of("counting").studies, suite_of("needles").studies
 FAILS, UNDECIDED, CONFOUNDED, NOT_MEASURED = "does not hold", "undecided", "confounded", "not measured"

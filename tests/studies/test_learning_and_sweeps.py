@@ -13,13 +13,13 @@ from toylab.jobs.progress import Bar
 from toylab.jobs.report import measure_and_report
 from toylab.jobs.stored import report_stored
 from toylab.report import page
-from toylab.studies.analysis import Analysis, Case
-from toylab.studies.common.behavior import Behavior
-from toylab.studies.description import Description, RunFacts
-from toylab.studies.registry import suite_of
-from toylab.studies.results import Results, RunLabel
-from toylab.studies.store import Store
-from toylab.studies.study import Context
+from toylab.studies.behavior import Behavior
+from toylab.study.analysis import Analysis, Case
+from toylab.study.description import Description, RunFacts
+from toylab.study.registry import suite_of
+from toylab.study.results import Results, RunLabel
+from toylab.study.store import Store
+from toylab.study.study import Context
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def log(accuracies, has_summary):
 
 def swept(folder, monkeypatch, runs, plot=(), without_summary=()):
     monkeypatch.setattr(
-        "toylab.studies.worked_example.worked_example", lambda *_: {"prompt": [], "gold": "", "labels": {}}
+        "toylab.study.worked_example.worked_example", lambda *_: {"prompt": [], "gold": "", "labels": {}}
     )
 
     def context(history):

@@ -8,11 +8,11 @@ import torch
 from planted import TASK, Circuit, broad_counter, found, targeted_counter
 from support import STUDIES
 
-from toylab.studies.common.ablation import assays
-from toylab.studies.common.heads import head_scores, rank_heads, retrieval_ranking
-from toylab.studies.counting.transplant import counter
-from toylab.studies.results import matching
-from toylab.studies.study import StudySettings
+from toylab.papers.counting.studies.transplant import counter
+from toylab.studies.ablation import assays
+from toylab.studies.heads import head_scores, rank_heads, retrieval_ranking
+from toylab.study.results import matching
+from toylab.study.study import StudySettings
 from toylab.subject import Head, Read
 
 

@@ -12,14 +12,14 @@ from support import TRACKING, random_model
 
 from toylab.errors import NotMeasurable
 from toylab.model.decoder import ModelSettings
-from toylab.studies.boxes.nulling import error_kind
-from toylab.studies.study import Context, StudySettings
-from toylab.studies.verdicts import judge_studies
+from toylab.papers.boxes.studies.nulling import error_kind
+from toylab.papers.boxes.task.data import BoxesData, StoredBoxesTask
+from toylab.papers.boxes.task.reading import read
+from toylab.papers.boxes.task.settings import BoxesSettings
+from toylab.study.study import Context, StudySettings
+from toylab.study.verdicts import judge_studies
 from toylab.subject import Read, Subject
 from toylab.subject.toy import ToyBackend
-from toylab.tasks.boxes.data import BoxesData, StoredBoxesTask
-from toylab.tasks.boxes.reading import read
-from toylab.tasks.boxes.settings import BoxesSettings
 
 TASK = BoxesSettings(
     boxes=3, objects=10, max_objects=2, operations=1, kinds=("put", "remove"), worlds=400, examples=500, trials=16

@@ -8,8 +8,8 @@ from planted import broad_counter, found, last_needle_counter, targeted_counter
 from support import STUDIES
 
 from toylab.errors import NotMeasurable
-from toylab.studies.counting.pathway import common, serial
-from toylab.studies.results import matching
+from toylab.papers.counting.studies.pathway import common, serial
+from toylab.study.results import matching
 
 
 def test_corruption_leaves_no_needle_and_its_control_is_as_large():

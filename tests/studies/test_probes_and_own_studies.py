@@ -10,11 +10,11 @@ from planted import planted_task
 from support import random_model
 
 import toylab
-from toylab.studies.common.behavior import Behavior
-from toylab.studies.common.custom import CustomStudy
-from toylab.studies.common.probes import Probes
-from toylab.studies.results import Results, RunLabel
-from toylab.studies.study import Context, StudySettings
+from toylab.studies.behavior import Behavior
+from toylab.studies.custom import CustomStudy
+from toylab.studies.probes import Probes
+from toylab.study.results import Results, RunLabel
+from toylab.study.study import Context, StudySettings
 from toylab.subject.toy import ToyBackend
 
 TASK = planted_task("thinking")

@@ -13,9 +13,9 @@ import pytest
 from proofs import Proof, estimated_from, unproven, verdict_on
 from support import ROOT, TRACKING
 
-from toylab.studies.boxes.failures import PROMPTS
-from toylab.studies.boxes.subspace import LABELS
-from toylab.tasks.boxes.designs import SCENARIOS
+from toylab.papers.boxes.studies.failures import PROMPTS
+from toylab.papers.boxes.studies.subspace import LABELS
+from toylab.papers.boxes.task.designs import SCENARIOS
 
 FAILS, CONFOUNDED, UNMEASURED = "does not hold", "confounded", "not measured"
 BLOCKS, TRIALS = range(8), np.arange(100)

@@ -7,7 +7,7 @@ import pytest
 
 from toylab.errors import UserError
 from toylab.jobs.measuring_code import measuring_code
-from toylab.studies.store import Store
+from toylab.study.store import Store
 
 TABLE = pd.DataFrame({"run": ["a"], "value": [-1.5]})
 FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(1)", "\t=1", " =1"]

@@ -4,15 +4,15 @@ import pandas as pd
 import torch
 from support import random_model
 
-from toylab.studies.boxes.common import over_guessing
-from toylab.studies.boxes.nulling import at_the_best_layer
-from toylab.studies.boxes.state_probes import at_the_query
-from toylab.studies.common import probe_banks
-from toylab.studies.study import Context
+from toylab.papers.boxes.studies.common import over_guessing
+from toylab.papers.boxes.studies.nulling import at_the_best_layer
+from toylab.papers.boxes.studies.state_probes import at_the_query
+from toylab.papers.boxes.task.data import BoxesData, StoredBoxesTask
+from toylab.papers.boxes.task.settings import BoxesSettings
+from toylab.studies import probe_banks
+from toylab.study.study import Context
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
-from toylab.tasks.boxes.data import BoxesData, StoredBoxesTask
-from toylab.tasks.boxes.settings import BoxesSettings
 
 SETTINGS = BoxesSettings(boxes=3, objects=10, operations=2, worlds=100, examples=40)
 RECORD = BoxesData(SETTINGS, "nonthinking", torch.device("cpu")).record()

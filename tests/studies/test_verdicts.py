@@ -6,10 +6,10 @@ import pytest
 from scipy import stats
 
 from toylab.methods.intervals import Estimate, across_runs, binomial, wilson
-from toylab.studies.claims import Claim, Quantity, Rule
-from toylab.studies.results import Results, RunLabel
-from toylab.studies.study import Study
-from toylab.studies.verdicts import judge_studies
+from toylab.study.claims import Claim, Quantity, Rule
+from toylab.study.results import Results, RunLabel
+from toylab.study.study import Study
+from toylab.study.verdicts import judge_studies
 
 NAN = math.nan
 YES, NO, MAYBE = 0.5, -0.5, 0.0

@@ -13,10 +13,10 @@ from support import random_model, small_data, task_of
 from pretrained_bridge.self_check import checked_backend
 from toylab.errors import UserError
 from toylab.model import Hook
+from toylab.papers.counting.task.vocabulary import SEP
 from toylab.subject import EVERYWHERE, Add, Head, Onward, Read, Replace, Subject, knock_out, zero_heads
 from toylab.subject.interventions import SITES
 from toylab.subject.toy import ToyBackend
-from toylab.tasks.counting.vocabulary import SEP
 from toylab.tasks.task import Decoding, Sampling
 
 TASK = task_of(small_data())

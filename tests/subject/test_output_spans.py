@@ -9,8 +9,8 @@ from planted import targeted_counter
 
 from toylab import evaluate
 from toylab.errors import NotMeasurable
+from toylab.papers.counting.task.vocabulary import SEP
 from toylab.subject import EVERYWHERE, Add, Head, Onward, Read, Unreachable, knock_out, zero_heads
-from toylab.tasks.counting.vocabulary import SEP
 from toylab.tasks.example import Example
 
 CONTEXT = targeted_counter()

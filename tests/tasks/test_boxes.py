@@ -13,21 +13,21 @@ from hypothesis import strategies as st
 from pretrained_bridge.settings import HfSettings
 from pretrained_bridge.tokenizer import PretrainedChatTokenizer
 from toylab.errors import UserError
-from toylab.studies.boxes.rank_shift import RankShift
-from toylab.studies.boxes.tags import tag_sample
+from toylab.papers.boxes.studies.rank_shift import RankShift
+from toylab.papers.boxes.studies.tags import tag_sample
+from toylab.papers.boxes.task.data import BoxesData, StoredBoxesTask
+from toylab.papers.boxes.task.designs import DESIGNS, SCENARIOS, draw_trial
+from toylab.papers.boxes.task.files import read_file, text_task
+from toylab.papers.boxes.task.generator import Worlds, initial_state
+from toylab.papers.boxes.task.nouns import NOUNS
+from toylab.papers.boxes.task.reading import read
+from toylab.papers.boxes.task.replies import read_reply
+from toylab.papers.boxes.task.settings import BoxesSettings
+from toylab.papers.boxes.task.task import Reader
+from toylab.papers.boxes.task.wording import tell
+from toylab.papers.boxes.task.words import WordTokenizer
+from toylab.papers.boxes.task.world import EXISTS, REMOVED, IllegalPhrase, Story, after
 from toylab.tasks.batch import FIRST_COMPONENT
-from toylab.tasks.boxes.data import BoxesData, StoredBoxesTask
-from toylab.tasks.boxes.designs import DESIGNS, SCENARIOS, draw_trial
-from toylab.tasks.boxes.files import read_file, text_task
-from toylab.tasks.boxes.generator import Worlds, initial_state
-from toylab.tasks.boxes.nouns import NOUNS
-from toylab.tasks.boxes.reading import read
-from toylab.tasks.boxes.replies import read_reply
-from toylab.tasks.boxes.settings import BoxesSettings
-from toylab.tasks.boxes.task import Reader
-from toylab.tasks.boxes.wording import tell
-from toylab.tasks.boxes.words import WordTokenizer
-from toylab.tasks.boxes.world import EXISTS, REMOVED, IllegalPhrase, Story, after
 from toylab.tasks.registry import task_spec
 
 SEEDS = st.integers(0, 10**6)

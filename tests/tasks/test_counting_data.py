@@ -10,7 +10,7 @@ from scipy import optimize, stats
 from support import letters, small_data, task_of
 
 from toylab.errors import UserError
-from toylab.tasks.counting.corpus import (
+from toylab.papers.counting.task.corpus import (
     OCCURRENCES,
     SHAKESPEARE_SHA256,
     CorpusSettings,
@@ -18,10 +18,10 @@ from toylab.tasks.counting.corpus import (
     split_regions,
     text_hash,
 )
-from toylab.tasks.counting.data import CountingData
-from toylab.tasks.counting.sampler import WindowSampler, maximum_entropy
-from toylab.tasks.counting.settings import CountingSettings
-from toylab.tasks.counting.vocabulary import END_THINK, SEP
+from toylab.papers.counting.task.data import CountingData
+from toylab.papers.counting.task.sampler import WindowSampler, maximum_entropy
+from toylab.papers.counting.task.settings import CountingSettings
+from toylab.papers.counting.task.vocabulary import END_THINK, SEP
 
 SEEDS = st.integers(0, 2**32)
 
@@ -86,7 +86,7 @@ def test_counts_sets_and_query_orders_are_uniform():
 
 @pytest.mark.parametrize("stretch", [1, 7, 23, 1024])
 def test_each_window_of_a_cell_is_equally_likely(stretch, monkeypatch):
-    monkeypatch.setattr("toylab.tasks.counting.sampler.STRETCH", stretch)
+    monkeypatch.setattr("toylab.papers.counting.task.sampler.STRETCH", stretch)
     text, pool = np.random.default_rng(0).integers(0, 6, 120), np.array([[0, 1], [2, 3]])
     task = CountingSettings(window=6, max_count=3, set_size=2, pool_size=2)
     sampler = WindowSampler("train", text, pool, task, torch.device("cpu"))
@@ -98,7 +98,7 @@ def test_each_window_of_a_cell_is_equally_likely(stretch, monkeypatch):
 
 
 def test_a_corpus_is_indexed_in_parts_that_miss_no_window_and_say_how_far_they_are(monkeypatch, capsys):
-    monkeypatch.setattr("toylab.tasks.counting.sampler.TALLIED_AT_ONCE", 2048)
+    monkeypatch.setattr("toylab.papers.counting.task.sampler.TALLIED_AT_ONCE", 2048)
     monkeypatch.setattr("toylab.reporting.SECONDS_BETWEEN_LINES", -1)
     text, pool = np.random.default_rng(0).integers(8, size=4096 + 12), np.array([[0, 1], [2, 5]])
     task = CountingSettings(window=12, min_count=2, max_count=5, held_out_counts=(3,), set_size=2, pool_size=2)

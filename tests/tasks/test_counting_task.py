@@ -3,8 +3,8 @@ import re
 import pytest
 from support import small_data, task_of
 
-from toylab.tasks.counting.layout import Layout
-from toylab.tasks.counting.scoring import score_output
+from toylab.papers.counting.task.layout import Layout
+from toylab.papers.counting.task.scoring import score_output
 
 TRACES = ["paper", "numbered", "filler", "jittered"]
 

@@ -10,13 +10,13 @@ from pretrained_bridge.server import CharacterTokenizer
 from pretrained_bridge.settings import HfSettings, ThinkingSettings
 from pretrained_bridge.tokenizer import PretrainedChatTokenizer, encode
 from toylab.errors import UserError
+from toylab.papers.counting.needles.haystack import Haystack
+from toylab.papers.counting.needles.passage import PassageBuilder
+from toylab.papers.counting.needles.records import NAMES, draw_records
+from toylab.papers.counting.needles.settings import NeedlesSettings
+from toylab.papers.counting.needles.task import NeedlesTask
+from toylab.papers.counting.needles.text_form import NeedlesForm
 from toylab.settings import parse_settings
-from toylab.tasks.needles.haystack import Haystack
-from toylab.tasks.needles.passage import PassageBuilder
-from toylab.tasks.needles.records import NAMES, draw_records
-from toylab.tasks.needles.settings import NeedlesSettings
-from toylab.tasks.needles.task import NeedlesTask
-from toylab.tasks.needles.text_form import NeedlesForm
 from toylab.tasks.text import continuation
 from toylab.tasks.text_form import Audience, Workload
 

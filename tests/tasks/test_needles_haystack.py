@@ -10,11 +10,11 @@ from families import tiny_tokenizer
 
 from pretrained_bridge.tokenizer import encode
 from toylab.errors import UserError
-from toylab.tasks.needles import documents
-from toylab.tasks.needles.haystack import Haystack
-from toylab.tasks.needles.passage import PassageBuilder
-from toylab.tasks.needles.records import draw_records
-from toylab.tasks.needles.settings import NeedlesSettings
+from toylab.papers.counting.needles import documents
+from toylab.papers.counting.needles.haystack import Haystack
+from toylab.papers.counting.needles.passage import PassageBuilder
+from toylab.papers.counting.needles.records import draw_records
+from toylab.papers.counting.needles.settings import NeedlesSettings
 
 ENCODE = partial(encode, tiny_tokenizer())
 SEEDS = NeedlesSettings(seeds=6).all_seeds

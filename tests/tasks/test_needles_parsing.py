@@ -3,12 +3,12 @@
 import pytest
 
 from pretrained_bridge.server import END, CharacterTokenizer
-from toylab.tasks.needles.haystack import Haystack
-from toylab.tasks.needles.parsing import COUNT, RECORD, ItemFinder, find_answer
-from toylab.tasks.needles.passage import PassageBuilder
-from toylab.tasks.needles.records import NAMES, Record
-from toylab.tasks.needles.settings import NeedlesSettings
-from toylab.tasks.needles.task import NeedlesTask
+from toylab.papers.counting.needles.haystack import Haystack
+from toylab.papers.counting.needles.parsing import COUNT, RECORD, ItemFinder, find_answer
+from toylab.papers.counting.needles.passage import PassageBuilder
+from toylab.papers.counting.needles.records import NAMES, Record
+from toylab.papers.counting.needles.settings import NeedlesSettings
+from toylab.papers.counting.needles.task import NeedlesTask
 
 CHARACTERS = CharacterTokenizer()
 ORDINALS = "First Second Third Fourth Fifth Sixth Seventh Eighth Ninth Tenth Eleventh Twelfth".split()  # noqa: SIM905

@@ -2,11 +2,11 @@ import pytest
 import torch
 from support import letters, random_model, small_data
 
+from toylab.papers.boxes.task.data import BoxesData
+from toylab.papers.boxes.task.settings import BoxesSettings
+from toylab.papers.counting.task.data import CountingData
+from toylab.papers.counting.task.settings import CountingSettings
 from toylab.tasks.batch import FIRST_COMPONENT, PROMPT
-from toylab.tasks.boxes.data import BoxesData
-from toylab.tasks.boxes.settings import BoxesSettings
-from toylab.tasks.counting.data import CountingData
-from toylab.tasks.counting.settings import CountingSettings
 from toylab.training.curriculum import Gate
 from toylab.training.hardware import Hardware
 from toylab.training.modes import BothModes

@@ -9,7 +9,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 
 from toylab.settings import parse_settings, plain
-from toylab.studies.registry import COMMON, OF_TRAINING, OWN_STUDIES, built_in_names
+from toylab.study.registry import COMMON, OF_TRAINING, OWN_STUDIES, built_in_names
 from toylab.tasks.registry import TASKS, TaskSpec
 
 MODES = {"train": ("thinking", "nonthinking", "both"), "analyze": ("nonthinking", "thinking", "bullet")}

@@ -9,7 +9,7 @@ import torch
 
 from pretrained_bridge.models import Model
 from pretrained_bridge.pretrained import Pretrained
-from toylab.studies.study import Study
+from toylab.study.study import Study
 from toylab.tasks.text_form import Posed, Workload
 
 WIDTH = 2048

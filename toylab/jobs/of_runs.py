@@ -21,12 +21,12 @@ from toylab.jobs.stored import report_stored, stored_below
 from toylab.jobs.wandb_mirror import add_analysis
 from toylab.runs import RunFolder, analysis_folder, find_runs, locate, runs_below
 from toylab.settings import flatten, plain, settings
-from toylab.studies.analysis import Analysis, Case
-from toylab.studies.description import variant_part
-from toylab.studies.registry import Suite, suite_of
-from toylab.studies.results import RunLabel
-from toylab.studies.store import Store
-from toylab.studies.study import Context, Row, StudySettings
+from toylab.study.analysis import Analysis, Case
+from toylab.study.description import variant_part
+from toylab.study.registry import Suite, suite_of
+from toylab.study.results import RunLabel
+from toylab.study.store import Store
+from toylab.study.study import Context, Row, StudySettings
 from toylab.trained import Run
 
 KEPT_OPEN = 8

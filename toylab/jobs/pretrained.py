@@ -22,15 +22,15 @@ from toylab.jobs.progress import Bar
 from toylab.jobs.provenance import fingerprint, source_hash
 from toylab.jobs.report import check_folder, measure_and_report
 from toylab.jobs.stored import report_stored
+from toylab.papers.counting.needles.settings import NeedlesMode
 from toylab.settings import parse_settings, plain, settings
-from toylab.studies.analysis import Analysis, Case
-from toylab.studies.registry import suite_of
-from toylab.studies.results import RunLabel
-from toylab.studies.store import Store
-from toylab.studies.study import Context, StudySettings
+from toylab.study.analysis import Analysis, Case
+from toylab.study.registry import suite_of
+from toylab.study.results import RunLabel
+from toylab.study.store import Store
+from toylab.study.study import Context, StudySettings
 from toylab.subject import Generator, Subject
 from toylab.subject.journal import Journal
-from toylab.tasks.needles.settings import NeedlesMode
 from toylab.tasks.registry import task_spec
 from toylab.tasks.task import Task
 from toylab.tasks.text_form import Posed, TextForm, text_form

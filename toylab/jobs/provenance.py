@@ -16,10 +16,10 @@ LIBRARIES = ("toylab", "torch", "numpy", "scipy", "scikit-learn", "pandas", "saf
 ONLY_PRESENTS = (
     "toylab/cli/",
     "toylab/report/",
-    "toylab/studies/page/",
-    "toylab/studies/claims.py",
-    "toylab/studies/verdicts.py",
-    "toylab/studies/wording.py",
+    "toylab/study/page/",
+    "toylab/study/claims.py",
+    "toylab/study/verdicts.py",
+    "toylab/study/wording.py",
 )
 
 
@@ -52,7 +52,7 @@ def measuring_hash() -> str:
         name = path.relative_to(PACKAGE.parent).as_posix()
         if not name.startswith(ONLY_PRESENTS):
             source = path.read_bytes()
-            digest.update(measuring_code(source) if name.startswith("toylab/studies/") else source)
+            digest.update(measuring_code(source) if "/stud" in name else source)
     return digest.hexdigest()
 
 

@@ -13,12 +13,12 @@ from toylab.errors import UserError
 from toylab.forked import usable_workers
 from toylab.jobs.overrides import PACKAGE
 from toylab.jobs.progress import Bar
-from toylab.studies.analysis import Analysis, Reasons
-from toylab.studies.description import Description
-from toylab.studies.page import write_page
-from toylab.studies.registry import Suite
-from toylab.studies.store import Store
-from toylab.studies.study import Study
+from toylab.study.analysis import Analysis, Reasons
+from toylab.study.description import Description
+from toylab.study.page import write_page
+from toylab.study.registry import Suite
+from toylab.study.store import Store
+from toylab.study.study import Study
 
 
 def measure_and_report(

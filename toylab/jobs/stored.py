@@ -11,13 +11,13 @@ import pandas as pd
 from toylab.errors import UserError
 from toylab.jobs.report import check_folder, draw, warn
 from toylab.runs import analysis_folder
-from toylab.studies import worked_example
-from toylab.studies.description import Description, RunFacts
-from toylab.studies.own_files import DESCRIPTION
-from toylab.studies.registry import suite_of
-from toylab.studies.results import RunLabel
-from toylab.studies.store import Store
-from toylab.studies.study import stack
+from toylab.study import worked_example
+from toylab.study.description import Description, RunFacts
+from toylab.study.own_files import DESCRIPTION
+from toylab.study.registry import suite_of
+from toylab.study.results import RunLabel
+from toylab.study.store import Store
+from toylab.study.study import stack
 
 JOINED = "joined"
 """The fingerprint of tables that were copied, which no analysis will take for its own."""

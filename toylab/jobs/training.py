@@ -21,15 +21,15 @@ from toylab.jobs.request import Request, stored_config
 from toylab.jobs.sweep import StopRequest, Sweep
 from toylab.jobs.wandb_mirror import Tracker, new_run_id
 from toylab.model.decoder import Decoder
+from toylab.papers.counting.task.corpus import SHAKESPEARE_SHA256, load_corpus, text_hash
 from toylab.runs import runs_below
 from toylab.settings import flatten, plain
-from toylab.studies.common.dynamics import live_metrics
-from toylab.studies.registry import suite_of
-from toylab.studies.study import LARGEST_SIZE, Context, StudySettings
+from toylab.studies.dynamics import live_metrics
+from toylab.study.registry import suite_of
+from toylab.study.study import LARGEST_SIZE, Context, StudySettings
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
 from toylab.tasks.batch import Batch, GradedData, TrainingData
-from toylab.tasks.counting.corpus import SHAKESPEARE_SHA256, load_corpus, text_hash
 from toylab.training.checkpoints import check_disk_space, load_weights
 from toylab.training.curriculum import Gate
 from toylab.training.hardware import choose_hardware

@@ -15,9 +15,9 @@ from toylab.config import RunConfig
 from toylab.errors import NotMeasurable, UserError
 from toylab.runs import RunFolder
 from toylab.settings import parse_settings, plain
-from toylab.studies.common.behavior import evaluate
-from toylab.studies.common.heads import Heads, head_scores, plot_heads
-from toylab.studies.study import Context
+from toylab.studies.behavior import evaluate
+from toylab.studies.heads import Heads, head_scores, plot_heads
+from toylab.study.study import Context
 
 AGENT = ("WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH")
 """How `wandb agent` tells a process which run it is. wandb then ignores any other id."""

@@ -1,5 +1,1 @@
-"""One study for each question: its tables, its figures and its claims."""
-
-from toylab.report import charts
-
-__all__ = ["charts"]
+"""The studies that run on every task that has the spans they need."""

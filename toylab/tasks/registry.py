@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from toylab.errors import UserError, did_you_mean
+from toylab.papers.boxes.task.settings import BoxesSettings
+from toylab.papers.boxes.task.words import Words, WordTokenizer
+from toylab.papers.counting.needles.settings import NeedlesSettings
+from toylab.papers.counting.task.settings import CountingSettings
 from toylab.settings import parse_settings, plain
-from toylab.tasks.boxes.settings import BoxesSettings
-from toylab.tasks.boxes.words import Words, WordTokenizer
-from toylab.tasks.counting.settings import CountingSettings
-from toylab.tasks.needles.settings import NeedlesSettings
 from toylab.tasks.task import Mode, ToyTask
 from toylab.tasks.text import Tokenizer
 from toylab.tasks.vocabulary import Vocabulary, VocabularyTokenizer
@@ -44,7 +44,7 @@ class TaskSpec:
     """What `dynamics` runs at each checkpoint by default."""
     own_studies: tuple[str, ...] = ()
     """Where the studies are that only this task has, or that it has in a form of its own, as `module:TUPLE`."""
-    dynamics = "toylab.studies.common.dynamics:Dynamics"
+    dynamics = "toylab.studies.dynamics:Dynamics"
     paper: str | None = None
     """The paper whose claims its studies judge."""
 
@@ -112,22 +112,25 @@ class Counting(TaskSpec):
     )
     usual = ("behavior", "heads", "geometry", "ablation", "sources", "transplant", *PATHWAY)
     followed = ("behavior", "heads", "geometry")
-    own_studies = ("toylab.studies.counting.suite:COUNTING", "toylab.studies.counting.suite:COUNTING_WHEN_NAMED")
-    dynamics = "toylab.studies.counting.dynamics:CountingDynamics"
+    own_studies = (
+        "toylab.papers.counting.studies.suite:COUNTING",
+        "toylab.papers.counting.studies.suite:COUNTING_WHEN_NAMED",
+    )
+    dynamics = "toylab.papers.counting.studies.dynamics:CountingDynamics"
     paper = RETRIEVAL
 
     def data(self, text: str, settings: CountingSettings, mode: Mode, device: "torch.device") -> "TrainingData":
-        from toylab.tasks.counting.data import CountingData
+        from toylab.papers.counting.task.data import CountingData
 
         return CountingData(text, settings, mode, device)
 
     def task(self, record: Record, settings: CountingSettings, mode: Mode) -> ToyTask:
-        from toylab.tasks.counting.task import CountingTask
+        from toylab.papers.counting.task.task import CountingTask
 
         return CountingTask(record, settings, mode)
 
     def _data_like(self, text: str, settings: CountingSettings, mode: Mode, record: Record) -> "TrainingData":
-        from toylab.tasks.counting.data import CountingData
+        from toylab.papers.counting.task.data import CountingData
 
         return CountingData(text, settings, mode, trained=record)
 
@@ -152,18 +155,18 @@ class Boxes(TaskSpec):
     )
     usual = ("behavior", "state_probes", "tag_probes", "circuit", "subspace", "rank_shift", "erase", "failures")
     when_named = ("put_shift", "erase_variants", "erase_along", "remove_patching")
-    text_form = "toylab.tasks.boxes.text_form:BoxesForm"
+    text_form = "toylab.papers.boxes.task.text_form:BoxesForm"
     followed = ("behavior",)
-    own_studies = ("toylab.studies.boxes.suite:TRACKING",)
+    own_studies = ("toylab.papers.boxes.studies.suite:TRACKING",)
     paper = "“Do Language Models Track Entities Across State Changes?”"
 
     def data(self, text: str, settings: BoxesSettings, mode: Mode, device: "torch.device") -> "TrainingData":
-        from toylab.tasks.boxes.data import BoxesData
+        from toylab.papers.boxes.task.data import BoxesData
 
         return BoxesData(settings, mode, device)
 
     def task(self, record: Record, settings: BoxesSettings, mode: Mode) -> ToyTask:
-        from toylab.tasks.boxes.data import StoredBoxesTask
+        from toylab.papers.boxes.task.data import StoredBoxesTask
 
         return StoredBoxesTask(record, settings, mode)
 
@@ -187,9 +190,9 @@ class Needles(TaskSpec):
         "are. It answers at once, or after a list or reasoning of its own."
     )
     trainable = False
-    text_form = "toylab.tasks.needles.text_form:NeedlesForm"
+    text_form = "toylab.papers.counting.needles.text_form:NeedlesForm"
     usual = ("behavior", "laws", "heads", "geometry", "ablation", "sources", "transplant", *PATHWAY, "transfer")
-    own_studies = ("toylab.studies.counting.suite:NEEDLES",)
+    own_studies = ("toylab.papers.counting.studies.suite:NEEDLES",)
     paper = RETRIEVAL
 
 

@@ -1,0 +1,1 @@
+"""One package for each paper: its tasks, its studies and its claims."""

@@ -1,0 +1,1 @@
+"""The paper "Targeted Retrieval, Compact Representations": counting with and without a chain of thought."""

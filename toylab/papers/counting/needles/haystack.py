@@ -1,0 +1,83 @@
+"""The background text of a seed: a stretch of the user's files, or generated filler."""
+
+import hashlib
+import re
+from pathlib import Path
+
+import numpy as np
+
+from toylab.errors import UserError
+from toylab.papers.counting.needles.documents import read_documents
+from toylab.papers.counting.needles.settings import FIRST_SEED
+
+SENTENCE_END = re.compile(
+    r"""[.!?\N{ARABIC QUESTION MARK}\N{DEVANAGARI DANDA}]["')\u201d\u2019\u00bb]?(?= )"""
+    r"|[\u3002\uff01\uff1f]+[\u201d\u2019\u300d\u300f\uff09]?"  # Chinese and Japanese put no space after it.
+)
+LONGEST_SENTENCE = 400
+"""In characters."""
+_FILLER = (
+    "At dawn|Later that week|After the rain|By late autumn|On quiet days|Now and then|Before the thaw|Each spring",
+    "the baker|an old ferryman|our neighbour|the night porter|a young surveyor|the weaver|her cousin|the teacher",
+    "mended|painted|carried home|looked for|talked about|put away|sketched|borrowed|forgot about|polished",
+    "a wooden gate|the copper kettle|a torn sail|the garden bench|an empty crate|a long ladder|the blue lantern",
+    "beside the mill|near the harbour|behind the school|under the eaves|along the canal|at the crossroads",
+    "and said little|while the bread rose|as the wind turned|without any hurry|until the light went|for no reason",
+)
+
+
+class Haystack:
+    """The files are shuffled once and joined in a ring, and each seed starts at its own place on that ring."""
+
+    def __init__(self, path: str | None) -> None:
+        self._path = path
+        self._documents = None if path is None else read_documents(Path(path).expanduser())
+        texts = self._documents.texts if self._documents else []
+        self._ring = "".join(f"{texts[index]} " for index in np.random.RandomState(2).permutation(len(texts)))
+
+    def describe(self) -> str:
+        """What was read, and what was left out."""
+        if self._documents is None:
+            return "generated filler"
+        files, digest = len(self._documents.texts), hashlib.sha256(self._ring.encode()).hexdigest()[:8]
+        read = f"{files:,} file{'s' * (files > 1)}, {len(self._ring) - files:,} characters ({digest})"
+        left_out = ", ".join(f"{kind} ({count:,})" for kind, count in sorted(self._documents.left_out.items()))
+        return f"{read}; left out: {left_out}" if left_out else read
+
+    def text(self, seed: int, characters: int) -> str:
+        """The start of a seed's one long text, so that its lengths are nested. Shorter if the files run out."""
+        if self._documents is None:
+            return _filler(seed, characters)
+        start = self._start(seed)
+        to_the_end = self._ring[start : start + characters]
+        return (to_the_end + self._ring[: min(start, characters - len(to_the_end))]).rstrip()
+
+    def own_characters(self, seeds: range) -> dict[int, int]:
+        """How far each seed's text runs before it meets another's. Generated filler never does."""
+        if self._documents is None:
+            return {}
+        ordered = sorted(seeds, key=self._start)
+        starts = [self._start(seed) for seed in ordered]
+        return dict(zip(ordered, np.diff([*starts, starts[0] + len(self._ring)]).tolist(), strict=True))
+
+    def too_short(self, length: int, available: int) -> UserError:
+        return UserError(
+            f"The haystack {self._path} has about {available:,} tokens, too few for a passage of {length:,}. "
+            "Add text to it, or lower task.lengths."
+        )
+
+    def _start(self, seed: int) -> int:
+        """Seeds start 0, 1/2, 1/4, 3/4, 1/8... of the way round: far apart, and unmoved if more are added."""
+        bits = f"{abs(seed - FIRST_SEED):b}"
+        place = len(self._ring) * int(bits[::-1], 2) // 2 ** len(bits)
+        for boundary in (SENTENCE_END, re.compile("(?= )")):
+            if place and (found := boundary.search(self._ring, place, place + LONGEST_SENTENCE)):
+                return (found.end() + (self._ring[found.end()] == " ")) % len(self._ring)
+        return place
+
+
+def _filler(seed: int, characters: int) -> str:
+    choices = [part.split("|") for part in _FILLER]
+    draws = np.random.RandomState([seed, 2]).random_sample((characters // 50 + 1, len(choices)))
+    sentences = [" ".join(c[int(u * len(c))] for c, u in zip(choices, row, strict=True)) + "." for row in draws]
+    return " ".join(sentences)[:characters]

@@ -1,0 +1,113 @@
+"""Builds a passage of an exact number of tokens, records included."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from toylab.errors import UserError
+from toylab.papers.counting.needles.haystack import LONGEST_SENTENCE, SENTENCE_END, Haystack
+from toylab.papers.counting.needles.records import Record
+from toylab.tasks.text import Encoded
+
+LABELS = ("\n[Note]\n", "\n[End of note]\n")
+BARE = (" ", "")
+EDGE = 0.05
+"""No record starts in this share of the passage at either end."""
+CHARACTERS_PER_TOKEN = 8
+"""More than any tokenizer needs for prose."""
+SPARE_CHARACTERS = 400
+LONGEST_WORD = 40
+CHECKED_TOKENS = 300_000
+"""The checks before a job stop at about this many tokens of passages, so that it starts within seconds."""
+ENDINGS = ("", ".", ". .", ". . .")
+"""Of no tokens to three. They make up a length that falls inside a character of several tokens."""
+
+
+@dataclass(frozen=True)
+class Passage:
+    """`needles` and `labels` are runs of characters."""
+
+    text: str
+    needles: list[range]
+    labels: list[range]
+
+
+@dataclass(frozen=True)
+class PassageBuilder:
+    """`encode` is the reference tokenizer, under which lengths are exact."""
+
+    haystack: Haystack
+    encode: Callable[[str], Encoded]
+
+    def build(self, seed: int, length: int, slots: Sequence[Record], active: int, labelled: bool) -> Passage:
+        """Only the first `active` slots hold their record. The others hold ordinary text of as many tokens, so
+        that neither the labels nor the slots' places say anything of the count."""
+        before, after = LABELS if labelled else BARE
+        source = self.haystack.text(seed, CHARACTERS_PER_TOKEN * length + SPARE_CHARACTERS)
+        stops = self.encode(source).stops
+        framed = "".join(f"{before}{record}{after}" for record in slots)
+        room = length - len(self.encode(framed).tokens)
+        if room > len(stops):
+            raise self.haystack.too_short(length, len(stops))
+        places = _places(source[: stops[room - 1]] if room > 0 else "", framed, len(slots), seed)
+        if places is None:
+            raise UserError(
+                f"A passage of {length} tokens is too short for {len(slots)} records, which take {length - room}. "
+                "Raise task.lengths, or lower task.counts."
+            )
+
+        text, needles, labels, used = "", [], [], 0
+        for index, (place, record) in enumerate(zip(places, slots, strict=True)):
+            content = str(record) if index < active else self._ordinary(source, record, [seed, 4, index])
+            text, used = text + source[used:place], place
+            start, stop = len(text) + len(before), len(text) + len(before) + len(content)
+            needles += [range(start, stop)] * (index < active)
+            labels += [range(len(text), start), range(stop, stop + len(after))] * labelled
+            text += before + content + after
+        return Passage(self._cut(text + source[used:], length, len(text)), needles, labels)
+
+    def sharing(self, seeds: range, length: int) -> str | None:
+        """A warning, if the haystack is too short to give each seed its own passage."""
+        own = self.haystack.own_characters(seeds)
+        tightest = sorted(own, key=own.__getitem__)[: max(1, CHECKED_TOKENS // length)]
+        stretches = (self.haystack.text(seed, min(own[seed], CHARACTERS_PER_TOKEN * length)) for seed in tightest)
+        tokens = [len(self.encode(stretch).tokens) for stretch in stretches]
+        if len(own) < 2 or min(tokens) >= length:
+            return None
+        return (
+            f"The haystack is too short for {len(seeds)} different passages of {length:,} tokens: a seed may have as "
+            f"few as {min(tokens):,} to itself. Seeds share background, so selection and evaluation do too. "
+            "Add text to it, or lower task.seeds or task.lengths."
+        )
+
+    def _ordinary(self, source: str, record: Record, seed: Sequence[int]) -> str:
+        place = np.random.RandomState(seed).randint(max(1, len(source) - SPARE_CHARACTERS))
+        start = max(place, source.find(" ", place, place + LONGEST_WORD) + 1)
+        return self._cut(source[start : start + SPARE_CHARACTERS], len(self.encode(str(record)).tokens), keep=1)
+
+    def _cut(self, text: str, length: int, keep: int) -> str:
+        """A cut word may be tokenised anew, so each cut is counted again."""
+        stops = self.encode(text).stops
+        if len(stops) < length:
+            raise self.haystack.too_short(length, len(stops))
+        for shift in sorted(range(-20, 20), key=abs):
+            for ending in ENDINGS:
+                cut = text[: max(keep, stops[length - 1] + shift)] + ending
+                if len(self.encode(cut).tokens) == length:
+                    return cut
+        raise UserError(f"No cut of the haystack has exactly {length} tokens. Choose a slightly longer passage.")
+
+
+def _places(background: str, records: str, number: int, seed: int) -> list[int] | None:
+    """Where the records start, well inside the passage: after sentences, or else after words or any character."""
+    total = len(background) + len(records)
+    lowest = EDGE * total
+    highest = min((1 - EDGE) * total - len(records) * (number - 1) / number, (1 - EDGE) * len(background))
+    widest_gap = max(LONGEST_SENTENCE, (highest - lowest) / 4)  # With wider gaps the records would bunch.
+    for boundary in (SENTENCE_END, r"\S(?= )", r"\S"):
+        places = [end for found in re.finditer(boundary, background) if lowest <= (end := found.end()) <= highest]
+        if places and np.diff([lowest, *places, highest]).max() <= widest_gap:
+            return sorted(np.random.RandomState([seed, 3]).choice(places, number, replace=len(places) < number))
+    return None

@@ -1,0 +1,250 @@
+"""Can the model do the task? Free-running accuracy, by every label; exact traces, kinds of error, and other lengths."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
+
+import pandas as pd
+
+from toylab.errors import NotMeasurable
+from toylab.methods.intervals import Estimate, proportion, wilson
+from toylab.report import Block, Chart, Table
+from toylab.study import charts, wording
+from toylab.study.outcomes import through_answer_query
+from toylab.study.results import Results, Tables
+from toylab.study.study import Context, Row, Study, identify, measured, stack
+from toylab.subject import Condition, Generator, Subject
+from toylab.tasks.example import Example
+from toylab.tasks.haystack import GridTask, ResizableTask
+from toylab.tasks.spans import Span
+from toylab.tasks.task import Task, opened
+
+LENGTH_FACTORS = (0.25, 0.5, 0.75, 1, 1.5, 2)
+ERROR = "error_"
+TRACE_ERRORS = [f"{ERROR}{kind}" for kind in ("missed", "repeated", "reordered", "invented")]
+TEXT = ["prompt", "gold", "output"]
+NOT_BY_LABEL = ("block", "input", "solution", "count", "length")
+"""Labels that only name an input or its answer, or that have a measure of their own."""
+MOST_LEVELS = 100
+"""Accuracy is not broken down by a label with more values than this."""
+
+
+def score_outputs(task: Task, examples: Sequence[Example], outputs: Sequence[Sequence[int]]) -> pd.DataFrame:
+    scores = [task.score(example, output) for example, output in zip(examples, outputs, strict=True)]
+    rows = identify(examples).assign(
+        answer=pd.Series([score.answer for score in scores], dtype=object).convert_dtypes(),
+        valid=[score.answer is not None for score in scores],
+        correct=[score.correct for score in scores],
+        exact_trace=pd.array([score.exact_trace for score in scores], dtype="boolean"),
+    )
+    return rows.join(pd.DataFrame([score.errors for score in scores]).add_prefix(ERROR))
+
+
+def evaluate(subject: Subject, task: Task, examples: Sequence[Example], edits: Condition = ()) -> pd.DataFrame:
+    """Generate from each example's prompt, and let the task judge the output.
+
+    Args:
+        subject: The model.
+        task: The task that the examples are of.
+        examples: The task's own, or typed ones. Only their prompts are shown to the model.
+        edits: Edits to make while it reads and writes.
+
+    Returns:
+        A row for each example: its labels, the `answer` given, whether that is `valid` and `correct`, `exact_trace`,
+        an `error_` column for each kind of error, and as text the `prompt`, the `gold` output and the model's
+        `output`. A typed example whose answer the task does not know has its text, and no verdict.
+
+    >>> run = toylab.load_run("reference/counting/nonthinking")
+    >>> rows = toylab.evaluate(run.subject, run.task, run.task.examples("evaluation")[:3])
+    >>> rows[["count", "gold"]]
+       count      gold
+    0      1  <1><EOS>
+    1      2  <2><EOS>
+    2      3  <3><EOS>
+    """
+    examples = [opened(task, example) for example in examples]
+    outputs = subject.generate([example.prompt() for example in examples], task.decoding, edits, task=task)
+    judged = [index for index, example in enumerate(examples) if "input" in example.labels]
+    rows = scored_with_text(task, [examples[index] for index in judged], [outputs[index] for index in judged])
+    if len(judged) == len(examples):
+        return rows
+    rows = rows.astype({"valid": "boolean", "correct": "boolean"}).convert_dtypes()
+    prompts = _texts(task, [example.prompt().tokens for example in examples])
+    return rows.set_axis(judged).reindex(range(len(examples))).assign(prompt=prompts, output=_texts(task, outputs))
+
+
+def _generate(generator: Generator, task: Task, examples: Sequence[Example]) -> list[tuple[int, ...]]:
+    return generator.generate([example.prompt() for example in examples], task.decoding)
+
+
+def scored_with_text(task: Task, examples: Sequence[Example], outputs: Sequence[Sequence[int]]) -> pd.DataFrame:
+    """A task's label that has the name of a column of text keeps that column, and the text gets `NAME_text`."""
+    rows = score_outputs(task, examples, outputs)
+    tokens = ([example.prompt().tokens for example in examples], [example.output for example in examples], outputs)
+    names = (f"{name}_text" if name in rows else name for name in TEXT)
+    return rows.assign(**{name: _texts(task, each) for name, each in zip(names, tokens, strict=True)})
+
+
+def _texts(task: Task, outputs: Sequence[Sequence[int]]) -> list[str]:
+    return ["".join(task.spell(output)) for output in outputs]
+
+
+def grid_outputs(context: Context, grid: GridTask) -> pd.DataFrame:
+    """Every cell's outputs, scored. After a gold trace, only the answer is generated."""
+    frames = []
+    for examples in grid.cells():
+        gold = context.trace == "gold"
+        asked = through_answer_query(examples) if gold else [example.prompt() for example in examples]
+        generated = context.generator.generate(asked, grid.grid_decoding)
+        rows = scored_with_text(
+            context.task, examples, [e.output + out for e, out in zip(asked, generated, strict=True)]
+        )
+        frames.append(rows.assign(exact_trace=pd.NA).drop(columns=TRACE_ERRORS, errors="ignore") if gold else rows)
+        context.publish(frames[-1])
+    return stack(frames)
+
+
+class Behavior(Study):
+    name = "behavior"
+    title = "Behaviour"
+    measures: ClassVar[Mapping[str, str]] = {
+        "accuracy": "free-running accuracy",
+        "exact_trace": "share of traces that are exactly right",
+        "accuracy_by_count": "accuracy at one number of needles",
+        "accuracy_by_label": "accuracy at one value of a label",
+        "accuracy_by_window": "accuracy at one length",
+        "accuracy_by_cell": "accuracy at one length and number of needles",
+        "error": "share of outputs with one kind of error",
+    }
+
+    def measure(self, context: Context) -> Tables:
+        rows = self.outputs(context)
+        texts = [f"{name}_text" if f"{name}_text" in rows else name for name in TEXT]
+        tables = {"behavior.csv": rows.drop(columns=texts), "behavior_outputs.jsonl": rows}
+        if isinstance(context.task, ResizableTask) and not context.brief:
+            tables["behavior_windows.csv"] = stack(list(self._other_lengths(context, context.task)))
+        return tables
+
+    def outputs(self, context: Context) -> pd.DataFrame:
+        """A row for each input, as `scored_with_text` makes it."""
+        task = context.task
+        if isinstance(task, GridTask):
+            return grid_outputs(context, task)
+        examples = context.examples("evaluation") if context.brief else task.examples("evaluation")
+        return scored_with_text(task, examples, _generate(context.generator, task, examples))
+
+    def share(self, rows: pd.DataFrame, column: str) -> Estimate:
+        """Over a grid, the inputs of one seed share their text, and so are not independent trials."""
+        values = rows[column].astype(float)
+        return proportion(values, rows["block"]) if _is_grid(rows) else wilson(values)
+
+    def _other_lengths(self, context: Context, resizable: ResizableTask) -> Iterator[pd.DataFrame]:
+        task, examples = context.task, context.examples("evaluation")
+        trained = len(examples[0].positions(Span.PASSAGE))
+        shortest = max(len(example.positions(Span.NEEDLE)) for example in examples)
+        longest = context.generator.max_positions - max(len(example.tokens) for example in examples) + trained
+        usual = {round(trained * factor) for factor in LENGTH_FACTORS}
+        for length in sorted(set(context.settings.windows or (n for n in usual if shortest <= n <= longest))):
+            with context.attempt(f"A window of {length}"):
+                if not shortest <= length <= longest:
+                    raise NotMeasurable(f"The needles and the model's positions allow {shortest} to {longest}.")
+                resized = [resizable.with_length(example, length) for example in examples]
+                yield score_outputs(task, resized, _generate(context.generator, task, resized)).assign(window=length)
+
+    def estimate(self, tables: Tables) -> Iterator[Row]:
+        rows = tables["behavior.csv"]
+        yield measured("accuracy", self.share(rows, "correct"))
+        if rows["exact_trace"].notna().any():
+            yield measured("exact_trace", self.share(rows, "exact_trace"))
+        if "count" in rows:
+            for count, part in rows.groupby("count"):
+                yield measured("accuracy_by_count", self.share(part, "correct"), count=count)
+        for label in _varied_labels(rows):
+            for level, part in rows.groupby(label):
+                yield measured("accuracy_by_label", self.share(part, "correct"), label=label, level=level)
+        if "length" in rows:
+            for length, part in rows.groupby("length"):
+                yield measured("accuracy_by_window", self.share(part, "correct"), window=length)
+        if _is_grid(rows):
+            for (length, count), part in rows.groupby(["length", "count"]):
+                yield measured("accuracy_by_cell", wilson(part["correct"]), window=length, count=count)
+        for column in rows.filter(regex=f"^{ERROR}"):
+            yield measured("error", self.share(rows, column), kind=column.removeprefix(ERROR))
+        if "behavior_windows.csv" in tables:
+            for window, part in tables["behavior_windows.csv"].groupby("window"):
+                yield measured("accuracy_by_window", wilson(part["correct"]), window=window)
+
+    def findings(self, results: Results, group: str) -> Iterator[str]:
+        accuracy, exact = (results.select(measure, group=group) for measure in ("accuracy", "exact_trace"))
+        if wording.has_value(accuracy):
+            traces = f", and the whole trace in {wording.percent(exact)}" if wording.has_value(exact) else ""
+            yield f"The answer is right in {wording.percent(accuracy)} of held-out inputs{traces}."
+
+    def show(self, results: Results) -> Iterator[Block]:
+        overall = pd.concat([results.select("accuracy"), results.select("exact_trace")])
+        yield Table("Accuracy", charts.readable(overall, ["group", "measure", "runs", "n"]), "behavior.csv")
+        yield self.breakdown(results)
+        if groups := results.groups_with("accuracy_by_cell"):
+            yield _grid_chart(results, groups, self.cited("behavior_grid", "Accuracy over count and length"))
+
+    def breakdown(self, results: Results, name: str = "behavior") -> Chart:
+        """Accuracy against each thing that varies, and the kinds of error."""
+        by_label = results.select("accuracy_by_label")
+        curves = [
+            ("count", "count", results.select("accuracy_by_count")),
+            ("length", "window", results.select("accuracy_by_window")),
+            *(
+                (label, "level", rows)
+                for label, rows in (by_label.groupby("label", sort=False) if len(by_label) else ())
+            ),
+        ]
+        # A count that is the same for all the inputs of a run says nothing.
+        curves = [
+            (what, x, rows)
+            for what, x, rows in curves
+            if len(rows) and (x != "count" or rows["group"].duplicated().any())
+        ]
+        errors = results.select("error")
+        figure, panels = charts.wrapped_grid(len(curves) + 1)
+        for (what, x, rows), axes in zip(curves, panels, strict=False):
+            charts.lines(axes, rows, x)
+            charts.label(
+                axes, f"By {charts.words(what)} ({charts.sizes(rows)} a point)", charts.words(what), "accuracy"
+            )
+        charts.bars(panels[-1], errors, "kind", share=False)
+        panels[-1].set_ylim(bottom=0)
+        charts.label(panels[-1], "Kinds of error", y="share of outputs")
+        gold = ", but for groups with trace=gold" * any("trace=gold" in group for group in results.groups)
+        reading = f"Outputs run freely{gold}. A missing answer is incorrect, and one output can have several errors."
+        if len(results.table("behavior_windows.csv")):
+            reading += " At other lengths, the same needles lie in more or less background."
+        return Chart(name, self.cited(name, "Accuracy and errors"), reading, "behavior_summary.csv", figure)
+
+
+def _is_grid(rows: pd.DataFrame) -> bool:
+    """A task of one's own may have a label called length too. Its examples also have their solution."""
+    return "length" in rows and "solution" not in rows
+
+
+def _varied_labels(rows: pd.DataFrame) -> list[str]:
+    """An example's labels are the columns before the answer."""
+    labels = rows.columns[: rows.columns.get_loc("answer")]
+    return [label for label in labels if label not in NOT_BY_LABEL and 1 < rows[label].nunique() <= MOST_LEVELS]
+
+
+def _grid_chart(results: Results, groups: Sequence[str], title: str) -> Chart:
+    figure, panels = charts.grid(len(groups), 2)
+    for group, (curves, cells) in zip(groups, panels, strict=True):
+        rows = results.select("accuracy_by_cell", group=group).astype({"window": int, "count": int})
+        charts.lines(curves, rows, "count", "window")
+        charts.label(curves, f"{group} ({charts.sizes(rows)} a cell)", "count", "accuracy")
+        charts.heatmap(
+            cells, rows.pivot(index="window", columns="count", values="value"), top=1, numbers=True, quantity="accuracy"
+        )
+        charts.label(cells, group, "count", "length")
+    return Chart(
+        "behavior_grid",
+        title,
+        "Each line is one length, and its band is Wilson's interval over the inputs of each cell.",
+        "behavior_summary.csv",
+        figure,
+    )

@@ -1,1 +1,0 @@
-"""The studies that run on every task that has the spans they need."""

@@ -1,0 +1,179 @@
+"""Each head's broad, targeted and successor-like attention, beside what an indifferent head would score."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby, takewhile
+
+import numpy as np
+import pandas as pd
+
+from toylab.errors import unknown_name
+from toylab.methods.attention import Broad, HeadScore, Paired, Scores, Total, favours, score_heads
+from toylab.study.study import identify, stack
+from toylab.subject import Condition, Head, Subject
+from toylab.tasks.example import Example
+from toylab.tasks.haystack import background
+from toylab.tasks.spans import Span
+
+SCORES: dict[str, HeadScore] = {
+    "B_h": Broad(Span.ANSWER_QUERY, Span.NEEDLE),
+    "T_h": Paired(Span.ITEM_QUERY, Span.ITEM_SOURCE),
+    "U_h": Paired(Span.ITEM, Span.ITEM_QUERY),
+}
+LEAST_EXCESS = {"B_h": 0.02, "T_h": 0.2}
+"""A head retrieves only if its score exceeds its control by this much."""
+SLIGHT_EXCESS = 0.02
+"""A head takes some part in retrieval if its score exceeds its control by this much."""
+ORDINARY, CANDIDATE = "ordinary text", "candidate"
+CONTROLS: dict[str, dict[str, HeadScore]] = {
+    "B_h": {"mass": Total(Span.ANSWER_QUERY, Span.NEEDLE), ORDINARY: Total(Span.ANSWER_QUERY, ORDINARY)},
+    "T_h": {CANDIDATE: Total(Span.ITEM_QUERY, CANDIDATE)},
+    "U_h": {},
+}
+
+
+def head_scores(subject: Subject, examples: Sequence[Example], edits: Condition = ()) -> pd.DataFrame:
+    """Score where every head attends, teacher-forced.
+
+    B_h is attention spread over all needles from the answer query. With a trace, T_h is attention from each item's
+    query to that item's needle, and U_h from each item back to its query.
+
+    Args:
+        subject: The model.
+        examples: Examples with the spans `needle` and `answer_query`, or with those of a trace.
+        edits: Edits in force during the pass.
+
+    Returns:
+        A row for each `score`, example, `layer` and `head`, with its `value`. `chance` is the score of a head that
+        attends evenly. `control` is the head's own score if it treated the needles as ordinary text (B_h), or all
+        needles alike (T_h). `coverage` is the share of the needles over which B_h's mass is spread. `picks` is the
+        share of the `queries` at which the right needle gets more attention than any other.
+
+    >>> import toylab
+    >>> run = toylab.load_run("reference/counting/thinking")
+    >>> scores = toylab.head_scores(run.subject, run.task.examples("selection")[:5])
+    >>> list(scores["score"].unique())
+    ['B_h', 'T_h', 'U_h']
+    """
+    names = [name for name, score in SCORES.items() if any(e.spans.get(score.query) for e in examples)]
+    wanted = {key: score for name in names for key, score in {name: SCORES[name], **CONTROLS[name]}.items()}
+    marked = list(map(_with_control_spans, examples))
+    found = score_heads(subject, marked, wanted, edits)
+
+    who = identify(examples).assign(needles=[len(example.spans[CANDIDATE]) for example in marked])
+    layers, heads = np.tile(np.array(subject.heads).T, len(examples))
+    rows = who.loc[who.index.repeat(len(subject.heads))].assign(layer=layers, head=heads)
+    frames = []
+    for name in names:
+        values, chance = found[name].values, found[name].chance[:, None]
+        columns = {"value": values, "chance": chance, "control": chance}
+        if name == "B_h":
+            columns |= _broad_controls(marked, found)
+        elif name == "T_h":
+            columns |= _targeted_controls(marked, found[CANDIDATE])
+        flat = {key: np.broadcast_to(column, values.shape).ravel() for key, column in columns.items()}
+        frames.append(rows.assign(score=name, **flat))
+    return stack(frames)
+
+
+def rank_heads(scores: pd.DataFrame, score: str) -> list[Head]:
+    """All heads by their mean score, best first. Ties go to the earlier head.
+
+    Args:
+        scores: What `head_scores` returns.
+        score: "B_h", "T_h" or "U_h".
+
+    Returns:
+        Each `Head(layer, head)` of the model, counting from 1.
+
+    >>> import toylab
+    >>> run = toylab.load_run("reference/counting/thinking")
+    >>> scores = toylab.head_scores(run.subject, run.task.examples("selection")[:5])
+    >>> sorted(toylab.rank_heads(scores, "T_h")) == run.subject.heads
+    True
+    """
+    return _best_first(rows_of(scores, score).groupby(["layer", "head"])["value"].mean())
+
+
+def rank_by_excess(scores: pd.DataFrame, score: str) -> list[Head]:
+    return _best_first(_means(scores, score)["excess"])
+
+
+def retrieval_ranking(scores: pd.DataFrame, score: str) -> list[Head]:
+    """`rank_heads`, but heads that beat their control come first: an even head can outscore one that retrieves."""
+    means = _means(scores, score)
+    retrieves = means["excess"] > LEAST_EXCESS.get(score, np.inf)
+    if score == "B_h":
+        retrieves &= means["value"] > 2 * means["control"]
+    return sorted(rank_heads(scores, score), key=lambda head: not retrieves[head])
+
+
+def taking_part(scores: pd.DataFrame, score: str) -> list[Head]:
+    """`retrieval_ranking`, up to the first head that shows no sign of retrieval."""
+    excess = _means(scores, score)["excess"]
+    return list(takewhile(lambda head: excess[head] > SLIGHT_EXCESS, retrieval_ranking(scores, score)))
+
+
+def rows_of(scores: pd.DataFrame, score: str) -> pd.DataFrame:
+    if score not in (known := scores["score"].unique()):
+        raise unknown_name("score for these examples", score, known)
+    return scores[scores["score"] == score]
+
+
+def with_excess(rows: pd.DataFrame) -> pd.DataFrame:
+    """A lone needle leaves a head nothing to choose, so T_h has no excess there."""
+    no_choice = (rows["score"] == "T_h") & (rows["needles"] < 2)
+    return rows.assign(excess=(rows["value"] - rows["control"]).mask(no_choice))
+
+
+def profiles(subject: Subject, examples: Sequence[Example], heads: Mapping[str, Sequence[Head]]) -> pd.DataFrame:
+    """On the inputs with the most needles, each needle's mean share of some heads' attention to the needles."""
+    most = max(len(example.spans.get(Span.NEEDLE, ())) for example in examples)
+    fullest = [example for example in examples if len(example.spans.get(Span.NEEDLE, ())) == most]
+    found = score_heads(subject, fullest, {score: Total(SCORES[score].query, Span.NEEDLE) for score in heads})
+    rows = []
+    for score, shown in heads.items():
+        masses = [own for own in found[score].masses if own is not None]
+        for head in shown:
+            for query in range(min(most, max(map(len, masses), default=0))):
+                weights = np.array([own[query, subject.heads.index(head)] for own in masses if query < len(own)])
+                shares = (weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-30)).mean(axis=0)
+                keys = {"score": score, "head": str(head), "query": query + 1, "n": len(weights)}
+                rows += [keys | {"needle": needle, "share": share} for needle, share in enumerate(shares, start=1)]
+    return pd.DataFrame(rows)
+
+
+def _means(scores: pd.DataFrame, score: str) -> pd.DataFrame:
+    return with_excess(rows_of(scores, score)).groupby(["layer", "head"])[["value", "control", "excess"]].mean()
+
+
+def _best_first(means: pd.Series) -> list[Head]:
+    return [Head(int(layer), int(head)) for layer, head in means.sort_values(ascending=False, kind="stable").index]
+
+
+def _with_control_spans(example: Example) -> Example:
+    """Adds the runs of background, and each distinct place that an item could be read from."""
+    runs = [[p for _, p in run] for _, run in groupby(enumerate(background(example)), lambda pair: pair[1] - pair[0])]
+    candidates = dict.fromkeys([*example.spans.get(Span.NEEDLE, ()), *example.spans.get(Span.ITEM_SOURCE, ())])
+    added = {ORDINARY: [range(run[0], run[-1] + 1) for run in runs], CANDIDATE: list(candidates)}
+    return replace(example, spans={**example.spans, **added})
+
+
+def _broad_controls(examples: Sequence[Example], found: dict[str, Scores]) -> dict[str, np.ndarray]:
+    """The control is the mass that as many ordinary tokens get, which is B_h's most for needles that are like them."""
+    needles, ordinary = np.array([[len(e.positions(s)) for e in examples] for s in (Span.NEEDLE, ORDINARY)])
+    mass = found["mass"].values
+    return {
+        "control": found[ORDINARY].values * (needles / np.maximum(ordinary, 1))[:, None],
+        "coverage": found["B_h"].values / np.maximum(mass, 1e-30),
+    }
+
+
+def _targeted_controls(examples: Sequence[Example], on_candidates: Scores) -> dict[str, np.ndarray]:
+    control, picks, queries = np.full((3, *on_candidates.values.shape), np.nan)
+    for index, (example, masses) in enumerate(zip(examples, on_candidates.masses, strict=True)):
+        if masses is not None and (sources := example.spans.get(Span.ITEM_SOURCE, ())[: len(masses)]):
+            right = [example.spans[CANDIDATE].index(source) for source in sources]
+            asked = masses[: len(right)]
+            control[index], picks[index], queries[index] = asked.mean(axis=(0, 2)), favours(asked, right), len(right)
+    return {"control": control, "picks": picks, "queries": queries}

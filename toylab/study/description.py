@@ -1,0 +1,69 @@
+"""What an analysis folder says of itself: with its tables, all that a report is made from."""
+
+import json
+from dataclasses import field
+from pathlib import Path
+from typing import Any
+
+import pydantic
+from pydantic.dataclasses import dataclass
+
+from toylab.errors import UserError
+from toylab.study.results import RunLabel
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    label: RunLabel
+    facts: dict[str, str]
+    """What the report says of the run, in words."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Its settings by their dotted keys, if it was trained here."""
+    is_repeat: bool = False
+    """Whether an earlier run of a joined report is the same model, in the same mode."""
+
+    def group_without(self, key: str) -> str:
+        """The name of its group, but for one setting."""
+        return self.label.group.replace(f", {variant_part(key, self.settings.get(key))}", "", 1)
+
+
+def variant_part(key: str, value: object) -> str:
+    """One setting, as the name of a group has it."""
+    return f"{key.removesuffix('.name')}={value}"
+
+
+@dataclass(frozen=True)
+class Description:
+    title: str
+    task: str
+    runs: list[RunFacts]
+    records: dict[str, dict[str, Any]]
+    """The record of each study that is part of the report, as `Store.record` gives it."""
+    about: str = ""
+    """The task, in a few sentences."""
+    paper: str | None = None
+    """The paper whose claims are judged."""
+    model: str = ""
+    """The name of a pretrained model."""
+    warnings: list[str] = field(default_factory=list)
+    plot: list[str] = field(default_factory=list)
+    """The measures that the user wants against the swept settings."""
+    sources: list[str] = field(default_factory=list)
+    """The analysis folders that this one joins, if it measured nothing itself."""
+
+    @property
+    def labels(self) -> list[RunLabel]:
+        return [run.label for run in self.runs]
+
+    def encoded(self) -> bytes:
+        return json.dumps(_ADAPTER.dump_python(self, mode="json"), indent=1).encode()
+
+    @classmethod
+    def read(cls, path: Path) -> "Description":
+        try:
+            return _ADAPTER.validate_json(path.read_bytes())
+        except ValueError:
+            raise UserError(f"{path} is damaged, or is not toylab's. Analyse the model again.") from None
+
+
+_ADAPTER = pydantic.TypeAdapter(Description)

@@ -1,0 +1,106 @@
+"""From stored tables to the report. Nothing here needs a model, and nothing here can change a table."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from toylab.report import Block, Note, Section, Table, write_report
+from toylab.report.palette import shared_palette
+from toylab.study import charts, worked_example
+from toylab.study.analysis import NOT_MEASURED
+from toylab.study.description import Description
+from toylab.study.own_files import DESCRIPTION
+from toylab.study.page import claims, models, opening, sweep
+from toylab.study.results import Results, RunLabel, Tables
+from toylab.study.store import Store, summary_file
+from toylab.study.study import Study
+from toylab.study.verdicts import judge_studies
+
+INTERVALS = (
+    "A single run's interval is 95%: Wilson's, or a bootstrap over its blocks. For a group of seeds, a number is their "
+    "mean, and its brackets or band reach from the lowest end of any seed's interval to the highest. n counts the "
+    "observations behind a number, in all its runs. Heads and layers are chosen on the selection split, and measured "
+    "on the evaluation split."
+)
+SOMETIMES_WRITTEN = {"claims.csv", "claims_by_seed.csv", models.FILE}
+
+
+def write_page(
+    store: Store, description: Description, studies: Sequence[Study], workers: int = 1
+) -> tuple[Path, Sequence[str]]:
+    """Pool the stored studies, write their summaries and the verdicts, and draw the report.
+
+    Returns its path, and the warnings that arose on the way.
+    """
+    labels, records = description.labels, description.records
+    stored = [study for study in studies if study.name in records]
+    found = {study.name: store.results(records[study.name], study.name, labels) for study in stored}
+    verdicts = judge_studies(studies if description.paper else (), found, labels)
+    swept = sweep.Sweep.of(description, stored, found)
+    medians = models.medians(description, found)
+
+    tables = {"runs.csv": swept.table, **verdicts.tables, **_summaries(stored, found)}
+    if len(medians):
+        tables[models.FILE] = medians
+    store.write(tables)
+    store.files.remove(SOMETIMES_WRITTEN - tables.keys())
+    store.files.write({DESCRIPTION: description.encoded()})
+
+    examples = store.read(worked_example.FILE) if worked_example.NAME in records else pd.DataFrame()
+    warnings = [Note(text, warning=True) for text in (*description.warnings, *swept.warnings)]
+    with shared_palette({label.group: label.mode for label in labels}):
+        in_brief = [*warnings, *opening.in_brief(description, examples, stored, found)]
+        sections = [
+            Section("in-brief", "In brief", in_brief),
+            Section("claims", "Claims", list(claims.show(verdicts, description.paper))),
+            Section("across-models", "Across models", list(models.show(medians))),
+            Section("runs", "Runs", [_runs(description), Note(INTERVALS), *swept.show()]),
+        ]
+        sections = [section for section in sections if section.blocks]
+        unmeasured = [study for study in stored if found[study.name].estimates.empty]
+        for study in (study for study in stored if study not in unmeasured):
+            blocks = _study(study, found[study.name], records[study.name]["notes"])
+            sections.append(Section(study.name, study.title, list(blocks)))
+        if unmeasured:
+            sections.append(Section("not-measured", "Not measured", [_reasons(unmeasured, description)]))
+    return write_report(store.folder, description.title, sections, store.files.write, workers), swept.warnings
+
+
+def _summaries(studies: Sequence[Study], found: Mapping[str, Results]) -> Tables:
+    tables: Tables = {}
+    for study in studies:
+        if len((results := found[study.name]).estimates):
+            tables |= {summary_file(study.name): results.pooled, **study.derive(results)}
+    return tables
+
+
+def _runs(description: Description) -> Table:
+    rows = pd.DataFrame({"run": run.label.name, "group": run.label.group, **run.facts} for run in description.runs)
+    return Table("What was analysed", rows, "runs.csv", "The file has a column for each setting that differs.")
+
+
+def _study(study: Study, results: Results, notes: Mapping[str, Sequence[str]]) -> Iterator[Block]:
+    for note, runs in notes.items():
+        yield Note(f"{_whose(runs, results.runs)}: {note}", warning=not note.startswith(NOT_MEASURED))
+    with charts.describing(study.measures):
+        blocks = list(study.show(results))
+    yield from blocks
+
+
+def _reasons(studies: Sequence[Study], description: Description) -> Table:
+    rows = [
+        (study.name, _whose(runs, description.labels), note.removeprefix(NOT_MEASURED))
+        for study in studies
+        for note, runs in (description.records[study.name]["notes"] or {"It found no data.": []}).items()
+    ]
+    return Table("Studies that have no number", pd.DataFrame(rows, columns=["study", "of", "why"]))
+
+
+def _whose(runs: Sequence[str], labels: Sequence[RunLabel]) -> str:
+    if len(labels) > 1 and len(runs) in (0, len(labels)):
+        return "Every run"
+    for mode in {label.mode for label in labels}:
+        if len(runs) > 1 and set(runs) == {label.name for label in labels if label.mode == mode}:
+            return f"Every {mode} run"
+    return ", ".join(runs)

@@ -1,0 +1,61 @@
+"""The report's opening: the task, an example in each mode, and what the studies found, in sentences."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from toylab.report import Block, Findings, Note, Transcript
+from toylab.studies.attention_views import side_by_side
+from toylab.study.description import Description
+from toylab.study.results import Results, RunLabel, matching
+from toylab.study.study import Study
+
+MODE_NAMES = {"thinking": "Thinking", "nonthinking": "Non-thinking", "bullet": "With a list"}
+MOST_OPEN_GROUPS = 4
+
+
+def in_brief(
+    description: Description, examples: pd.DataFrame, studies: Sequence[Study], found: Mapping[str, Results]
+) -> Iterator[Block]:
+    if description.about:
+        yield Note(description.about)
+    labels = description.labels
+    for mode in dict.fromkeys(label.mode for label in labels):
+        first = next(label for label in labels if label.mode == mode)
+        for example in matching(examples, {"run": first.name}).to_dict("records"):
+            yield _transcript(first, example, found.get("behavior"))
+    yield from _findings(labels, studies, found)
+    if "heads" in found and (chart := side_by_side(found["heads"])):
+        yield chart
+
+
+def _transcript(run: RunLabel, example: Mapping[str, Any], behavior: Results | None) -> Transcript:
+    if not isinstance(example.get("output"), str) and behavior:
+        # A large model's reply is the one that its behaviour was measured on.
+        replies = matching(behavior.table("behavior_outputs.jsonl"), {"run": run.name, **example["labels"]})
+        example = {**example, **next(iter(replies.filter(["output", "correct"]).to_dict("records")), {})}
+    output = example["output"] if isinstance(example.get("output"), str) else None
+    title = f"{MODE_NAMES.get(run.mode, run.mode)}: an example"
+    if run.name != run.mode:
+        title += f" from {run.name}"
+    return Transcript(title, example["prompt"], example["gold"], output, bool(output and example["correct"]))
+
+
+def _findings(labels: Sequence[RunLabel], studies: Sequence[Study], found: Mapping[str, Results]) -> Iterator[Findings]:
+    groups = {label.group: label for label in labels}
+    studies = sorted(studies, key=lambda study: study.name == "learning")  # How it works comes before how it learnt.
+    for index, (group, label) in enumerate(groups.items()):
+        sentences = [
+            (sentence, study.name)
+            for study in studies
+            if group in set(found[study.name].by_run["group"])
+            for sentence in study.findings(found[study.name], group)
+        ]
+        if sentences:
+            seeds = sum(other.group == group for other in labels)
+            name = ", ".join(filter(None, [MODE_NAMES.get(label.mode, label.mode), label.variant]))
+            caption = "Brackets are 95% intervals."
+            if seeds > 1:
+                caption = f"Numbers are means of {seeds} seeds, and brackets span all the seeds' 95% intervals."
+            yield Findings(f"{name}: what was found", sentences, caption, folded=index >= MOST_OPEN_GROUPS)

@@ -1,0 +1,42 @@
+"""One input with its right output, kept beside the tables so that the report can show what the task is."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from toylab.study.study import Context, Row
+from toylab.tasks.example import Example
+from toylab.tasks.haystack import GridTask
+from toylab.tasks.spans import Span
+from toylab.tasks.task import Task
+
+NAME = "worked-example"
+FILE = "worked_example.jsonl"
+LONGEST_STRETCH = 600
+"""In characters. A longer stretch of a prompt without a needle is shown by its two ends."""
+
+
+def worked_example(context: Context, generate: bool) -> Row:
+    """The first block's input with the median number of needles, so never one that is chosen for its outcome."""
+    task = context.task
+    examples = next(task.cells()) if isinstance(task, GridTask) else task.examples("evaluation")
+    block = [example for example in examples if example.group == examples[0].group]
+    example = sorted(block, key=lambda example: len(example.ends(Span.NEEDLE)))[len(block) // 2]
+    row = {"labels": dict(example.labels), "prompt": _stretches(task, example), "gold": _text(task, example.output)}
+    if not generate:
+        return row
+    (output,) = context.generator.generate([example.prompt()], task.decoding)
+    return row | {"output": _text(task, output), "correct": bool(task.score(example, output).correct)}
+
+
+def _text(task: Task, tokens: Sequence[int]) -> str:
+    return "".join(task.spell(tokens))
+
+
+def _stretches(task: Task, example: Example) -> list[tuple[str, bool]]:
+    """The prompt's text in pieces, each with whether it is a needle."""
+    pieces, needles = task.spell(example.tokens[: example.prompt_length]), set(example.positions(Span.NEEDLE))
+    stretches = []
+    for is_needle, positions in groupby(range(len(pieces)), needles.__contains__):
+        text, end = "".join(pieces[position] for position in positions), LONGEST_STRETCH // 3
+        stretches.append((f"{text[:end]} […] {text[-end:]}" if len(text) > LONGEST_STRETCH else text, is_needle))
+    return stretches
