@@ -20,6 +20,16 @@ class NotMeasurable(Exception):
     """This model or this task offers no data for a measurement. Its message says why."""
 
 
+class NoRoom(NotMeasurable):
+    """This machine lacks the memory or the disk for a measurement. Its study is not stored as finished."""
+
+    PROMISE = "It is tried again when the command is repeated."
+    """Ends the message, so that a study's notes tell whether it is finished, even if it went on without one part."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} {self.PROMISE}"
+
+
 def did_you_mean(name: str, known: Iterable[str], prefix: str = "") -> str:
     by_lower_case = {option.lower(): option for option in known}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)

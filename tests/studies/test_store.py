@@ -6,7 +6,6 @@ import pandas as pd
 import pytest
 
 from toylab.errors import UserError
-from toylab.jobs.measuring_code import measuring_code
 from toylab.study.store import Store
 
 TABLE = pd.DataFrame({"run": ["a"], "value": [-1.5]})
@@ -67,53 +66,3 @@ def test_a_folder_of_the_first_release_is_updated(tmp_path):
     assert all((tmp_path / name).read_text() == "new" for name in theirs) and not store.files.set_aside
     with pytest.raises(UserError, match="heads_summary"):
         store.check_free(["heads"])
-
-
-STUDY = '''
-"""A study."""
-from toylab.report import Chart
-from here import score
-
-LIMIT = 3
-_CAPTION = "How to read it"
-CLAIMS = (Claim("It holds"),)
-
-class Mine(Study):
-    title = "A title"
-
-    def measure(self, context: Context) -> Tables:
-        return _shared(score(context)) + self._factor(2)  # A comment.
-
-    def _factor(self, by):
-        return 4 * by
-
-    def show(self, results: Results):
-        yield _figure(_shared(results))
-
-def _shared(rows):
-    return rows + 1
-
-def _figure(rows):
-    return Chart("Figure 1", _CAPTION)
-
-ALL = (Mine().citing(mine="Figure 2"),)
-'''
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "matters"),
-    [
-        *((text, "Other", False) for text in ("A study", "How to read it", "It holds", "A title", "A comment")),
-        *((text, "Other", False) for text in ("Figure 1", "Figure 2", "toylab.report")),
-        ("yield _figure(", "yield 2 * _figure(", False),
-        ("LIMIT = 3", "LIMIT = 4", True),
-        ("rows + 1", "rows + 2", True),
-        ("4 * by", "5 * by", True),
-        ("_factor(2)", "_factor(3)", True),
-        ("from here", "from there", True),
-        ("Mine(Study)", "Mine(Other)", True),
-    ],
-)
-def test_tables_depend_on_the_code_that_measures_and_not_on_captions(old, new, matters):
-    assert old in STUDY
-    assert (measuring_code(STUDY.replace(old, new).encode()) != measuring_code(STUDY.encode())) == matters

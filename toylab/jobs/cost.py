@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 
 import torch
 
 from pretrained_bridge.models import Model
 from pretrained_bridge.pretrained import Pretrained
+from toylab.jobs.progress import Pace, clock
 from toylab.study.study import Study
 from toylab.tasks.text_form import Posed, Workload
 
@@ -63,14 +63,14 @@ def _describe(work: Workload, model: Model) -> str:
     if not isinstance(model, Pretrained) or 2 * model.checkpoint.parameters * work.read < LONG_WORK:
         return size
     speed = Speed.measured(model.checkpoint.parameters, model.checkpoint.device, model.checkpoint.dtype)
-    return f"{size}, which takes roughly {_clock(work.read * speed.read + work.written * speed.written)} here"
+    return f"{size}, which takes roughly {clock(work.read * speed.read + work.written * speed.written)} here"
 
 
 class Countdown:
     """Turns progress through a grid of inputs, and through the passes of one part of a study, into time left."""
 
     def __init__(self, show: Callable[[str], None], now: Callable[[], float] = time.monotonic) -> None:
-        self._show, self._grid, self._part = show, _Pace(now), _Pace(now)
+        self._show, self._grid, self._part = show, Pace(now), Pace(now)
         self._in_grid = ""
 
     def on_grid(self, share: float) -> None:
@@ -80,23 +80,3 @@ class Countdown:
     def on_pass(self, done: int, due: int) -> None:
         left = self._part.left(done / due)
         self._show(f"pass {done} of {due}{f', {left} left' if left else ''} in this part{self._in_grid}")
-
-
-class _Pace:
-    """The time left, at the pace kept since the share done last fell back."""
-
-    def __init__(self, now: Callable[[], float]) -> None:
-        self._now, self._last = now, 1.0
-        self._first = (0.0, 0.0)
-
-    def left(self, share: float) -> str | None:
-        began, self._last = share <= self._last, share
-        if began:
-            self._first = self._now(), share
-            return None
-        start, first_share = self._first
-        return _clock((self._now() - start) * (1 - share) / (share - first_share))
-
-
-def _clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))

@@ -1,48 +1,76 @@
-"""Progress with the time left: a bar on a terminal of its own, and otherwise a line now and then."""
+"""Progress: a bar on a terminal of its own, and otherwise a line now and then, whether or not anything has moved."""
 
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TextColumn
 
-SECONDS_BETWEEN_LINES = 30
+SECONDS_BETWEEN_LINES = 25
 
 
 class Bar:
+    """Counts units of work. It gives a time left only if they are alike, and otherwise the time so far."""
+
     def __init__(self, title: str, shared: bool = False) -> None:
         """`shared` says that other processes write to the same terminal, where bars would overwrite each other."""
-        console = Console(stderr=True)
-        self._title, self._lines = title, shared or not console.is_terminal
-        self._console, self._printed = console, time.monotonic()
+        self._title, self._console = title, Console(stderr=True)
+        self._in_lines = shared or not self._console.is_terminal
         self._progress = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            TextColumn("{task.fields[status]}", markup=False),
-            console=console,
-            disable=self._lines,
+            TextColumn("{task.fields[bar]}", markup=False),
+            console=self._console,
+            disable=self._in_lines,
             refresh_per_second=2,
         )
-        self._task = self._progress.add_task(title, total=None, status="")
-        self._status = self._bound = ""
+        self._task = self._progress.add_task(title, total=None, bar=self)
+        self._began = time.monotonic()
+        self._status = ""
+        self._qualifier: str | None = None
+
+    def __str__(self) -> str:
+        """Such as `300/900, 0:00:20 left, loss 0.1`."""
+        task = self._progress.tasks[0]
+        count = "" if task.total is None else f"{task.completed:.0f}/{task.total:.0f}"
+        if self._qualifier is None or (seconds := task.time_remaining) is None:
+            timing = f"{clock(time.monotonic() - self._began)} so far"
+        else:
+            timing = f"{self._qualifier}{clock(seconds)} left"
+        return ", ".join(part for part in (count, timing, self._status) if part)
 
     @contextmanager
     def shown(self) -> Iterator["Bar"]:
-        if self._lines:
-            yield self
-        else:
+        if not self._in_lines:
             with self._progress:
                 yield self
+            return
+        ended = threading.Event()
+        printer = threading.Thread(target=self._print_lines, args=[ended], daemon=True)
+        printer.start()
+        try:
+            yield self
+        finally:
+            ended.set()
+            printer.join()
+
+    def _print_lines(self, ended: threading.Event) -> None:
+        while not ended.wait(SECONDS_BETWEEN_LINES):
+            self._console.out(f"{self._title}: {self}", highlight=False)
 
     def start_at(self, done: int, total: int, at_most: bool = False) -> None:
         """`at_most` says that the work may end before the total."""
-        self._bound = "at most " * at_most
-        title = f"{self._title}, at most" if at_most else self._title
-        self._progress.reset(self._task, completed=done, total=total, description=title, status="")
+        self._progress.reset(self._task, completed=done)
+        self.expect(total, "at most " if at_most else "")
+
+    def expect(self, total: int, qualifier: str | None) -> None:
+        """Change the total, and keep the pace. `qualifier` comes before the time left; with None there is none."""
+        self._qualifier = qualifier
+        task = self._progress.tasks[0]
+        task.total = total  # `update` would forget the pace.
 
     def advance(self, status: str) -> None:
         self._progress.advance(self._task)
@@ -50,16 +78,25 @@ class Bar:
 
     def say(self, status: str) -> None:
         self._status = status
-        self._show(status)
 
-    def remark(self, text: str) -> None:
-        """Say how the present step is going."""
-        self._show(f"{self._status}, {text}")
 
-    def _show(self, status: str) -> None:
-        self._progress.update(self._task, status=status)
-        if self._lines and time.monotonic() - self._printed > SECONDS_BETWEEN_LINES:
-            self._printed, task = time.monotonic(), self._progress.tasks[0]
-            seconds = task.time_remaining
-            left = "" if seconds is None else f", {self._bound}{timedelta(seconds=seconds)} left"
-            self._console.out(f"{self._title}: {task.completed:.0f}/{task.total:.0f}{left}, {status}", highlight=False)
+class Pace:
+    """The time left of a loop whose rounds are alike, at the pace kept since the share done last fell back."""
+
+    def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
+        self._now = now
+        self._first_time = self._first_share = 0.0
+        self._last_share = 1.0
+
+    def left(self, share: float) -> str | None:
+        has_begun_again = share <= self._last_share
+        self._last_share = share
+        if has_begun_again:
+            self._first_time, self._first_share = self._now(), share
+            return None
+        seconds_for_all = (self._now() - self._first_time) / (share - self._first_share)
+        return clock(seconds_for_all * (1 - share))
+
+
+def clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

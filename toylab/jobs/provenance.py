@@ -1,4 +1,4 @@
-"""Which code made a result."""
+"""Which code made a result: the libraries' versions, the commit, and hashes of our source and of the user's."""
 
 import hashlib
 import json
@@ -9,18 +9,9 @@ from contextlib import suppress
 from importlib import metadata
 
 from toylab import user_code
-from toylab.jobs.measuring_code import measuring_code
-from toylab.jobs.overrides import PACKAGE
+from toylab.user_code import PACKAGE
 
 LIBRARIES = ("toylab", "torch", "numpy", "scipy", "scikit-learn", "pandas", "safetensors", "hydra-core")
-ONLY_PRESENTS = (
-    "toylab/cli/",
-    "toylab/report/",
-    "toylab/study/page/",
-    "toylab/study/claims.py",
-    "toylab/study/verdicts.py",
-    "toylab/study/wording.py",
-)
 
 
 def versions() -> dict[str, str | None]:
@@ -41,23 +32,12 @@ def git_commit() -> str | None:
 
 
 def source_hash(packages: Sequence[str] = ("toylab", "pretrained_bridge")) -> str:
+    """Of every Python file in these folders, whole."""
     files = sorted(path for package in packages for path in (PACKAGE.parent / package).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def measuring_hash() -> str:
-    """Of all our source that a table can depend on. Editing a caption, a figure or a claim leaves it as it is."""
-    digest = hashlib.sha256()
-    for path in sorted([*PACKAGE.rglob("*.py"), *(PACKAGE.parent / "pretrained_bridge").rglob("*.py")]):
-        name = path.relative_to(PACKAGE.parent).as_posix()
-        if not name.startswith(ONLY_PRESENTS):
-            source = path.read_bytes()
-            digest.update(measuring_code(source) if "/stud" in name else source)
-    return digest.hexdigest()
-
-
 def fingerprint(*inputs: object) -> str:
-    """Changes with the inputs, the libraries' versions, the source that measures, and the user's `code`."""
-    return hashlib.sha256(
-        json.dumps([*inputs, versions(), measuring_hash(), user_code.identity()]).encode()
-    ).hexdigest()
+    """Changes with the inputs, the libraries' versions, our source, and the user's tasks and models."""
+    code = [versions(), source_hash(), user_code.identity(), user_code.identity_of_studies()]
+    return hashlib.sha256(json.dumps([*inputs, *code]).encode()).hexdigest()

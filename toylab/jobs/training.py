@@ -36,7 +36,7 @@ from toylab.training.hardware import choose_hardware
 from toylab.training.loop import Metrics, Trainer
 from toylab.training.modes import in_modes
 from toylab.training.step import Stepper
-from toylab.user_code import LOADED, absent
+from toylab.user_code import absent, file_hashes
 
 Summary = dict[str, Any]
 SHOWN = ("window", "level", "mastery", "loss", "accuracy")
@@ -183,7 +183,7 @@ class Job:
             print(f"Warning: metrics.jsonl has lost the rows of steps {lost}. They stay missing.", file=sys.stderr)
 
     def _provenance(self) -> dict[str, object]:
-        code = {"versions": versions(), "git_commit": git_commit(), "code_sha256": sorted(LOADED)}
+        code = {"versions": versions(), "git_commit": git_commit(), "code_sha256": file_hashes()}
         return {**code, **self.hardware.describe()}
 
     def _train(self, trainer: Trainer) -> Summary | None:

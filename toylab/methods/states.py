@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from toylab.errors import NotMeasurable
+from toylab.errors import NoRoom
 from toylab.methods.patching import read_layers
 from toylab.subject import Subject
 from toylab.tasks.example import Example
@@ -26,7 +26,7 @@ class StoredStates(Mapping[int, Tensor]):
         self._width, self._device = subject.width, subject.device
         subject, needed = subject.without_journal(), 4 * self._width * len(layers) * sum(map(len, positions))
         if needed > shutil.disk_usage(self._folder.name).free:
-            raise NotMeasurable(
+            raise NoRoom(
                 f"Its states need {needed / 1e9:.1f} GB in the temporary folder. "
                 "Set TMPDIR to a larger disk, or name fewer study.layers."
             )
