@@ -172,13 +172,13 @@ def test_dynamics_follows_a_list_of_folders_in_the_order_of_their_steps(model, t
         stock.lm_head.weight[[2, 4], 0] = 100 * sign
         stock.save_pretrained(tmp_path / name)
         folders.append(str(tmp_path / name))
-    (tmp_path / "a.txt").write_text("The baker mended a gate. " * 60)
+    (tmp_path / "a.txt").write_text("The baker mended a gate. " * 80)
     arguments = [f"hf.name={model}", *SMALL, "study=dynamics", "study.over=[behavior]", f"out={tmp_path / 'out'}"]
     analyze(*arguments, f"hf.checkpoints=[{','.join(folders)}]", f"task.haystack={tmp_path / 'a.txt'}")
     rows = pd.read_csv(tmp_path / "out/dynamics.csv").query("kind == 'truncated'")
     assert rows[["step", "value"]].to_numpy().tolist() == [[20, 0], [1000, 1]]
     said = capsys.readouterr().err
-    assert "haystack: 1 file, 1,499 characters" in said and "12 inputs, with about" in said
+    assert "haystack: 1 file, 1,999 characters" in said and "12 inputs, with about" in said
     assert "Seeds share background" in (tmp_path / "out/report.html").read_text()
 
     saved(tmp_path / "step5", vocab_size=700)

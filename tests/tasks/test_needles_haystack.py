@@ -49,6 +49,33 @@ def test_no_two_seeds_share_text_unless_there_is_a_warning(tmp_path, files):
     assert builder.sharing(SEEDS[:2], 600) is None
 
 
+@pytest.mark.parametrize("selection_seeds", [1, 4, 5])
+@pytest.mark.parametrize("length", [300, 600, 1200])
+def test_selection_and_evaluation_never_share_text(tmp_path, length, selection_seeds):
+    splits = NeedlesSettings(seeds=6, selection_seeds=selection_seeds).split_seeds
+    builder = PassageBuilder(Haystack(str(write(tmp_path, {"a.txt": diary(range(250))})), splits), ENCODE)
+
+    def days(seeds):
+        """With empty slots, which are filled from the haystack too."""
+        passages = [builder.build(seed, length, draw_records(seed, "city", 3), 1, True).text for seed in seeds]
+        assert {len(ENCODE(passage).tokens) for passage in passages} == {length}
+        return set(re.findall(r"day (\d+) the", " ".join(passages)))
+
+    selection, evaluation = map(days, splits)
+    assert selection and evaluation and not selection & evaluation
+
+
+def test_a_haystack_is_divided_only_if_it_must_be_and_refused_if_it_cannot_be(tmp_path):
+    path = str(write(tmp_path, {"a.txt": diary(range(250))}))
+    whole, divided = Haystack(path), Haystack(path, NeedlesSettings(seeds=6).split_seeds)
+    assert all(divided.text(seed, 500, apart=True) == whole.text(seed, 500) for seed in SEEDS)
+    builder, records = PassageBuilder(divided, ENCODE), draw_records(SEEDS[0], "city", 1)
+    length = len(ENCODE(diary(range(180))).tokens)
+    builder.build(SEEDS[0], length, records, 1, False)
+    with pytest.raises(UserError, match="for each of selection and evaluation"):
+        builder.build(SEEDS[0], length, records, 1, True)
+
+
 def test_what_is_read_and_what_is_left_out_are_both_said(tmp_path):
     read = {"a.txt": "One.", "deep/b.rst": "Two.", "c.MD": "Three."}
     hidden = {".ipynb_checkpoints/a.txt": "Old.", "deep/.Trash/b.txt": "Gone.", ".c.txt": "Draft."}

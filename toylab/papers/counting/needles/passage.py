@@ -45,12 +45,13 @@ class PassageBuilder:
         """Only the first `active` slots hold their record. The others hold ordinary text of as many tokens, so
         that neither the labels nor the slots' places say anything of the count."""
         before, after = LABELS if labelled else BARE
-        source = self.haystack.text(seed, CHARACTERS_PER_TOKEN * length + SPARE_CHARACTERS)
+        characters = CHARACTERS_PER_TOKEN * length + SPARE_CHARACTERS
+        source = self.haystack.text(seed, characters, apart=labelled)  # Only studies with splits have labels.
         stops = self.encode(source).stops
         framed = "".join(f"{before}{record}{after}" for record in slots)
         room = length - len(self.encode(framed).tokens)
         if room > len(stops):
-            raise self.haystack.too_short(length, len(stops))
+            raise self.haystack.too_short(length, len(stops), self.haystack.is_divided(characters, labelled))
         places = _places(source[: stops[room - 1]] if room > 0 else "", framed, len(slots), seed)
         if places is None:
             raise UserError(
@@ -78,8 +79,8 @@ class PassageBuilder:
             return None
         return (
             f"The haystack is too short for {len(seeds)} different passages of {length:,} tokens: a seed may have as "
-            f"few as {min(tokens):,} to itself. Seeds share background, so selection and evaluation do too. "
-            "Add text to it, or lower task.seeds or task.lengths."
+            f"few as {min(tokens):,} to itself. Seeds share background, though never between selection and "
+            "evaluation. Add text to it, or lower task.seeds or task.lengths."
         )
 
     def _ordinary(self, source: str, record: Record, seed: Sequence[int]) -> str:

@@ -76,3 +76,9 @@ class NeedlesSettings:
     @property
     def all_seeds(self) -> range:
         return range(FIRST_SEED, FIRST_SEED + self.seeds)
+
+    @property
+    def split_seeds(self) -> tuple[range, range]:
+        """The first seeds select, and the rest evaluate."""
+        edge = self.selection_seeds or self.seeds * 2 // 3
+        return self.all_seeds[:edge], self.all_seeds[edge:]

@@ -57,15 +57,13 @@ class NeedlesTask:
         self.counts_needles = self.lists_every_needle = task.question == "count"
 
     def examples(self, split: Split) -> Sequence[Example]:
-        """The first seeds select, and the rest evaluate."""
-        seeds = self.settings.all_seeds
-        edge = self.settings.selection_seeds or len(seeds) * 2 // 3
-        if not edge:
+        selection, evaluation = self.settings.split_seeds
+        if not selection:
             raise NotMeasurable("It needs one seed to select on and another to evaluate on. Raise task.seeds.")
         if split not in self._examples:
             self._examples[split] = [
                 example
-                for seed in (seeds[:edge] if split == "selection" else seeds[edge:])
+                for seed in (selection if split == "selection" else evaluation)
                 for count in sorted(self.settings.counts)
                 for example in self.made(seed, count, self.settings.studied_length, mechanism=True)
             ]
@@ -95,7 +93,8 @@ class NeedlesTask:
         task = self.settings
         kinds = [(length, False) for length in sorted({min(task.lengths), max(task.lengths)}, reverse=True)]
         kinds += [(task.studied_length, True)] * mechanisms
-        for seed in task.all_seeds[: max(1, CHECKED_TOKENS // max(task.lengths))]:
+        first = task.all_seeds[: max(1, CHECKED_TOKENS // max(task.lengths))]
+        for seed in sorted({*first, task.all_seeds[-1]}):  # The last may draw on another part of the haystack.
             for length, mechanism in kinds:
                 yield from self.made(seed, max(task.counts), length, mechanism)
 

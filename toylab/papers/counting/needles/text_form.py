@@ -17,7 +17,7 @@ class NeedlesForm(TextForm):
 
     def pose(self, settings: NeedlesSettings, mode: NeedlesMode, audience: Audience) -> Posed:
         audience.check_room(max(settings.lengths) // TOKENIZERS_DIFFER)
-        builder = PassageBuilder(Haystack(settings.haystack), audience.reference())
+        builder = PassageBuilder(Haystack(settings.haystack, settings.split_seeds), audience.reference())
         task = NeedlesTask(settings, mode, audience.tokenizer, builder, audience.sampling, audience.on_progress)
         temperature = audience.sampling.temperature
         facts = {
