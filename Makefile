@@ -8,7 +8,7 @@ TEXT := $(if $(CORPUS),corpus=shakespeare corpus.path=$(CORPUS))
 NATIVE_BF16 = $(shell grep -sE -m1 -o 'avx512_bf16|amx_bf16' /proc/cpuinfo)
 PRECISION = $(if $(NATIVE_BF16),hf.dtype=bfloat16,hf.dtype=float32 hf.memory_mb=1024)
 
-.PHONY: demo test check gpu-check bench reproduce real
+.PHONY: demo test check compare gpu-check bench reproduce real
 
 demo: .venv/.installed
 	$(BIN)/python train.py -m mode=thinking,nonthinking hydra/launcher=joblib out=$(DEMO) $(TEXT) $(ARGS)
@@ -22,6 +22,10 @@ check: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Whether OTHER, by default the working tree, gives the numbers that BASE gives. CASES is as in 'counting:heads boxes'.
+compare: .venv/.installed
+	$(BIN)/python scripts/compare.py $(or $(BASE),HEAD) $(if $(OTHER),--other $(OTHER)) $(foreach case,$(CASES),'$(case)')
 
 bench: .venv/.installed
 	$(INSTALL) --editable '.[bench]'
