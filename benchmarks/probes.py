@@ -13,9 +13,9 @@ from torch import Tensor
 from benchmarks.harness import machine, median_seconds
 from toylab.methods.probe_bank import ProbeBank
 from toylab.papers.boxes.studies.common import boxes_of, stories_of
+from toylab.papers.boxes.studies.probe_banks import Target
 from toylab.papers.boxes.studies.state_probes import at_the_query
 from toylab.papers.boxes.studies.tags import tag_sample
-from toylab.studies.probe_banks import Target
 from toylab.study.study import StudySettings
 from toylab.trained import load_run
 

@@ -38,13 +38,14 @@ def no_code_outlives_its_module():
 def _forgetting():
     from toylab import user_code
     from toylab.model.registry import PARTS
-    from toylab.study.registry import OWN_STUDIES
+    from toylab.suite import OWN_CLAIMS, OWN_STUDIES
     from toylab.tasks.registry import TASKS
 
     built_in = dict(TASKS)
     yield
     user_code.forget()
     OWN_STUDIES.clear()
+    OWN_CLAIMS.clear()
     for kind, parts in PARTS.items():
         PARTS[kind] = {"standard": parts["standard"]}
     TASKS.clear()

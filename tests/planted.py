@@ -17,8 +17,9 @@ from toylab.model.decoder import Decoder, ModelSettings
 from toylab.papers.counting.task.settings import CountingSettings
 from toylab.papers.counting.task.task import CountingTask
 from toylab.papers.counting.task.vocabulary import CountingVocabulary
-from toylab.study.results import Results, RunLabel, as_estimate, matching
+from toylab.study.results import Results, RunLabel, as_estimate
 from toylab.study.study import Context, StudySettings
+from toylab.study.tables import matching
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
 

@@ -20,7 +20,7 @@ from toylab.papers.counting.task.corpus import CorpusSettings, load_corpus
 from toylab.papers.counting.task.data import CountingData
 from toylab.papers.counting.task.settings import CountingSettings
 from toylab.papers.counting.task.task import CountingTask
-from toylab.study.registry import suite_of
+from toylab.suite import suite_of
 
 STUDIES = suite_of("needles").studies | suite_of("counting").studies
 TRACKING = suite_of("boxes").studies

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from toylab.studies.behavior import evaluate
     from toylab.studies.heads import head_scores, plot_heads, rank_heads
     from toylab.studies.probes import plot_probe, probe
+    from toylab.study import Claim, Quantity, Rule, Study
     from toylab.study.views import head_map, view_attention
     from toylab.subject import (
         EVERYWHERE,
@@ -63,6 +64,7 @@ _HOMES = {
     "studies.behavior": ("evaluate",),
     "studies.heads": ("head_scores", "plot_heads", "rank_heads"),
     "studies.probes": ("plot_probe", "probe"),
+    "study": ("Claim", "Quantity", "Rule", "Study"),
     "study.views": ("head_map", "view_attention"),
     "subject": (
         *("Subject", "Head", "Read", "EVERYWHERE", "Onward"),

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from toylab.errors import UserError
 from toylab.model.registry import is_part, register_part
 from toylab.settings import settings
-from toylab.studies.custom import CustomStudy
-from toylab.study.registry import OWN_STUDIES, built_in_names
+from toylab.study import Claim, Study
+from toylab.suite import register_claim, register_study
 from toylab.tasks.custom import CustomTask
 from toylab.tasks.registry import TASKS, Custom
 from toylab.user_code import note_definition
@@ -16,11 +16,12 @@ T = TypeVar("T")
 
 
 def register(definition: T) -> T:
-    """Make a task, a study, a block or a decoder of your own known by name. Use it as a decorator.
+    """Make a task, a study, a claim, a block or a decoder of your own known by name. Use it as a decorator.
 
     Args:
-        definition: A subclass of `CustomTask`, `Block` or `Decoder`, which is named by its class in lower case unless
-            it has a `name`. Or a study: a function of a subject, a task and examples that returns arrays by name.
+        definition: A subclass of `CustomTask`, `Study`, `Block` or `Decoder`, which is named by its class in lower
+            case unless it has a `name`. Or a `Claim`. Or a short study: a function of a subject, a task and examples
+            that returns arrays by name.
 
     Returns:
         The definition itself. Registering a name again replaces what had it, as a notebook's cell needs.
@@ -32,17 +33,22 @@ def register(definition: T) -> T:
     >>> (report.parent / "prompt_length_summary.csv").exists()
     True
     """
+    is_study = issubclass(definition, Study) if isinstance(definition, type) else callable(definition)
     if isinstance(definition, type) and issubclass(definition, CustomTask):
         _register_task(definition)
     elif is_part(definition):
         register_part(definition)
-    elif callable(definition) and not isinstance(definition, type):
-        _register_study(CustomStudy(definition))
+    elif isinstance(definition, Claim):
+        register_claim(definition)
+        return definition  # It is judged on stored tables, so nothing need be measured again.
+    elif is_study:
+        register_study(definition)
     else:
         raise UserError(
-            f"Cannot register {definition!r}. Give a subclass of toylab.CustomTask, Block or Decoder, or a function."
+            f"Cannot register {definition!r}. Give a subclass of toylab.CustomTask, Study, Block or Decoder, "
+            "a function, or a Claim."
         )
-    note_definition(definition, shapes_runs=isinstance(definition, type))
+    note_definition(definition, shapes_runs=not is_study)
     return definition
 
 
@@ -56,11 +62,3 @@ def _register_task(task: Any) -> None:
     task.name, task.__annotations__["name"] = name, str
     about = inspect.cleandoc(vars(task).get("__doc__") or "")  # Before a dataclass makes one up.
     TASKS[name] = Custom(name, settings(task), about)
-
-
-def _register_study(study: CustomStudy) -> None:
-    # A study's files all begin with its name and an underscore.
-    taken = any(f"{study.name}_".startswith(f"{name}_") for name in ("all", "claims", "runs", *built_in_names()))
-    if taken or not study.name.isidentifier():
-        raise UserError(f"A study cannot be called '{study.name}', as a built-in one begins so. Rename the function.")
-    OWN_STUDIES[study.name] = study

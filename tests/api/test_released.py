@@ -13,8 +13,8 @@ import toylab
 from toylab.jobs.code import load_code
 from toylab.jobs.overrides import compose
 from toylab.settings import flatten
-from toylab.study.registry import suite_of
 from toylab.study.study import StudySettings
+from toylab.suite import suite_of
 
 RELEASED = yaml.safe_load((ROOT / "tests" / "api" / "released.yaml").read_text(encoding="utf-8"))
 STORED = ROOT / "tests" / "stored_runs" / "format_1"

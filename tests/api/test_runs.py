@@ -20,7 +20,7 @@ from support import BRIEF, ROOT, analyze, refusal_of, train
 import toylab
 from toylab import user_code
 from toylab.jobs.overrides import compose
-from toylab.study.registry import suite_of
+from toylab.suite import suite_of
 from toylab.tasks.registry import TASKS
 
 pytestmark = pytest.mark.usefixtures("undrawn")

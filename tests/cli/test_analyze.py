@@ -21,8 +21,8 @@ from toylab.report import Chart, Table
 from toylab.runs import RunFolder
 from toylab.studies.heads import Heads
 from toylab.study import page as report_page
-from toylab.study.registry import suite_of
 from toylab.study.store import Store
+from toylab.suite import suite_of
 
 SMALL = [*BRIEF, "task.window=10", "task.max_count=4", "task.set_size=1", "task.pool_size=3", "model.heads=2"]
 SMALL += ["task.selection_blocks=5", "task.evaluation_blocks=6", "train.steps=120", "train.checkpoints=2"]

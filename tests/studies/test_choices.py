@@ -5,7 +5,7 @@ from support import STUDIES
 
 from toylab.methods.intervals import paired_change
 from toylab.papers.counting.studies.transplant.counter import choose_layer
-from toylab.study.results import matching
+from toylab.study.tables import matching
 
 
 def test_a_score_that_never_rises_has_no_onset():

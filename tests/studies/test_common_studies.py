@@ -18,11 +18,12 @@ from toylab.studies.ablation import Ablation
 from toylab.studies.dynamics import Dynamics
 from toylab.studies.heads import Heads
 from toylab.studies.sources import Sources
-from toylab.study.registry import suite_of
-from toylab.study.results import Results, RunLabel, matching
+from toylab.study.results import Results, RunLabel
 from toylab.study.study import Context, StudySettings
+from toylab.study.tables import matching
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
+from toylab.suite import suite_of
 from toylab.tasks.custom.data import CustomData
 from toylab.tasks.custom.task import StoredCustomTask
 

@@ -19,7 +19,7 @@ from proofs import Proof, unproven
 from support import ROOT
 
 from toylab.papers.counting.studies.pathway.steering import POSITIVE_CONTROL
-from toylab.study.registry import suite_of
+from toylab.suite import suite_of
 
 TOY, PRETRAINED = suite_of("counting").studies, suite_of("needles").studies
 FAILS, UNDECIDED, CONFOUNDED, NOT_MEASURED = "does not hold", "undecided", "confounded", "not measured"

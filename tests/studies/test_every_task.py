@@ -9,9 +9,9 @@ from support import ROOT
 import toylab
 from toylab import user_code
 from toylab.report import Chart
-from toylab.study.registry import suite_of
 from toylab.study.results import Results, RunLabel
 from toylab.study.study import StudySettings
+from toylab.suite import suite_of
 from toylab.tasks.registry import TASKS
 
 MAIN_MEASURES = {

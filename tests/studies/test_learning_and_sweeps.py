@@ -15,11 +15,11 @@ from toylab.jobs.stored import report_stored
 from toylab.report import page
 from toylab.studies.behavior import Behavior
 from toylab.study.analysis import Analysis, Case
-from toylab.study.description import Description, RunFacts
-from toylab.study.registry import suite_of
-from toylab.study.results import Results, RunLabel
+from toylab.study.description import Description
+from toylab.study.results import Results, RunFacts, RunLabel
 from toylab.study.store import Store
 from toylab.study.study import Context
+from toylab.suite import suite_of
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from support import STUDIES
 from toylab.papers.counting.studies.transplant import counter
 from toylab.studies.ablation import assays
 from toylab.studies.heads import head_scores, rank_heads, retrieval_ranking
-from toylab.study.results import matching
 from toylab.study.study import StudySettings
+from toylab.study.tables import matching
 from toylab.subject import Head, Read
 
 

@@ -9,7 +9,7 @@ from support import STUDIES
 
 from toylab.errors import NotMeasurable
 from toylab.papers.counting.studies.pathway import common, serial
-from toylab.study.results import matching
+from toylab.study.tables import matching
 
 
 def test_corruption_leaves_no_needle_and_its_control_is_as_large():

@@ -11,8 +11,8 @@ from support import random_model
 
 import toylab
 from toylab.studies.behavior import Behavior
-from toylab.studies.custom import CustomStudy
 from toylab.studies.probes import Probes
+from toylab.study.function_study import FunctionStudy
 from toylab.study.results import Results, RunLabel
 from toylab.study.study import Context, StudySettings
 from toylab.subject.toy import ToyBackend
@@ -112,7 +112,7 @@ def own_study(**shapes):
             for name, (layers, last) in shapes.items()
         } | {"count": [example.labels["count"] for example in examples]}
 
-    study = CustomStudy(mine)
+    study = FunctionStudy(mine)
     return study, *study.run(Context(SUBJECT, TASK, StudySettings(blocks=5)))
 
 
@@ -143,7 +143,7 @@ def test_an_axis_that_could_be_heads_or_positions_is_remarked_on():
         return {"norm": values, "norm by head": values, "norm by position": values}
 
     context = Context(SUBJECT, Cut(), StudySettings(blocks=1))
-    CustomStudy(norms).run(context)
+    FunctionStudy(norms).run(context)
     (note,) = context.notes
     assert "'norm' was taken for the 4 heads" in note
 

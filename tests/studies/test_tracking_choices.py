@@ -4,12 +4,12 @@ import pandas as pd
 import torch
 from support import random_model
 
+from toylab.papers.boxes.studies import probe_banks
 from toylab.papers.boxes.studies.common import over_guessing
 from toylab.papers.boxes.studies.nulling import at_the_best_layer
 from toylab.papers.boxes.studies.state_probes import at_the_query
 from toylab.papers.boxes.task.data import BoxesData, StoredBoxesTask
 from toylab.papers.boxes.task.settings import BoxesSettings
-from toylab.studies import probe_banks
 from toylab.study.study import Context
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from toylab.errors import UserError
 from toylab.methods.intervals import Estimate, across_runs, binomial, wilson
 from toylab.study.claims import Claim, Quantity, Rule
 from toylab.study.results import Results, RunLabel
@@ -35,11 +36,11 @@ def judged(claim, found):
 
 
 def positive(**options):
-    return Claim("positive", "", Quantity("thinking", "m"), above=0, **options)
+    return Claim("positive", Quantity("m", "thinking"), above=0, **options)
 
 
-OTHER = Rule("the other is positive", Quantity("thinking", "other"), above=0)
-GAP = Claim("gap", "", Quantity("thinking", "m"), minus=Quantity("nonthinking", "m"), above=0)
+OTHER = Rule("the other is positive", Quantity("other", "thinking"), above=0)
+GAP = Claim("gap", Quantity("m", "thinking"), minus=Quantity("m", "nonthinking"), above=0)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +53,7 @@ GAP = Claim("gap", "", Quantity("thinking", "m"), minus=Quantity("nonthinking", 
     ],
 )
 def test_a_verdict_needs_the_whole_interval(low, high, above, below):
-    estimate, quantity = Estimate(0.55, low, high, 1), Quantity("thinking", "m")
+    estimate, quantity = Estimate(0.55, low, high, 1), Quantity("m", "thinking")
     assert Rule("", quantity, above=0.5).verdict(estimate) == above
     assert Rule("", quantity, below=0.5).verdict(estimate) == below
     assert Rule("", quantity, above=0.5, exact=True).verdict(estimate) == "holds"
@@ -88,7 +89,7 @@ def test_further_rules(role, main, other, verdict):
 def test_a_claim_needs_that_of_another_study_in_the_same_seed():
     mechanism, second = positive(), Plain()
     second.name = "second"
-    about_it = Claim("about it", "", Quantity("thinking", "other"), above=0, needs=(mechanism,))
+    about_it = Claim("about it", Quantity("other", "thinking"), above=0, needs=(mechanism,))
     studies = [Plain().judging(mechanism), second.judging(about_it)]
     found = {"plain": results(thinking=[YES, NO]), "second": results("other", thinking=[YES, YES])}
     seeds = judge_studies(studies, found, found["plain"].runs).by_seed
@@ -140,13 +141,13 @@ def test_modes_are_compared_seed_by_seed():
 def test_a_missing_mode_is_named_and_a_second_choice_is_too():
     row, seeds = judged(positive(), results(nonthinking=[YES]))
     assert (row["verdict"], row["remark"], len(seeds)) == ("not measured", "needs a thinking run", 0)
-    row, _ = judged(Claim("", "", Quantity(("thinking", "bullet"), "m"), above=0), results(bullet=[YES]))
+    row, _ = judged(Claim("", Quantity("m", ("thinking", "bullet")), above=0), results(bullet=[YES]))
     assert (row["verdict"], row["remark"]) == ("holds", "judged on mode=bullet")
 
 
 def test_a_mistyped_measure_is_an_error():
-    mistyped = positive(also=(Rule("", Quantity("thinking", "otter"), above=0),))
-    with pytest.raises(ValueError, match=r"no measure otter\. Did you mean other"):
+    mistyped = positive(also=(Rule("", Quantity("otter", "thinking"), above=0),))
+    with pytest.raises(UserError, match=r"no measure otter\. Did you mean other"):
         Plain().judging(mistyped)
-    with pytest.raises(ValueError, match="no measure otter"):
+    with pytest.raises(UserError, match="no measure otter"):
         type("Mistaken", (Plain,), {"claims": (mistyped,)})

@@ -9,7 +9,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 
 from toylab.settings import parse_settings, plain
-from toylab.study.registry import COMMON, OF_TRAINING, OWN_STUDIES, built_in_names
+from toylab.suite import OWN_STUDIES, built_in_names, common_names, own_names
 from toylab.tasks.registry import TASKS, TaskSpec
 
 MODES = {"train": ("thinking", "nonthinking", "both"), "analyze": ("nonthinking", "thinking", "bullet")}
@@ -73,7 +73,7 @@ def _analysis_help(conf: Path) -> Iterator[str]:
     yield f"hf: {', '.join(_files(conf, 'hf'))}"
     yield f"mode: {', '.join(MODES['analyze'])}, or a list of them"
     yield f"task: {', '.join(TASKS)}"
-    yield f"study, for any task: {', '.join(['all', *OF_TRAINING, *COMMON, *OWN_STUDIES])}"
+    yield f"study, for any task: {', '.join(['all', *common_names(), *OWN_STUDIES])}"
     for spec in TASKS.values():
-        if own := [name for name in (*spec.usual, *spec.when_named) if name not in COMMON]:
+        if own := own_names(spec):
             yield f"  for {spec.name}: {', '.join(own)}"

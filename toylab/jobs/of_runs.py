@@ -22,11 +22,11 @@ from toylab.jobs.wandb_mirror import add_analysis
 from toylab.runs import RunFolder, analysis_folder, find_runs, locate, runs_below
 from toylab.settings import flatten, plain, settings
 from toylab.study.analysis import Analysis, Case
-from toylab.study.description import variant_part
-from toylab.study.registry import Suite, suite_of
-from toylab.study.results import RunLabel
+from toylab.study.results import RunLabel, variant_part
 from toylab.study.store import Store
-from toylab.study.study import Context, Row, StudySettings
+from toylab.study.study import Context, StudySettings
+from toylab.study.tables import Row
+from toylab.suite import Suite, suite_of
 from toylab.trained import Run
 
 KEPT_OPEN = 8

@@ -25,12 +25,12 @@ from toylab.jobs.stored import report_stored
 from toylab.papers.counting.needles.settings import NeedlesMode
 from toylab.settings import parse_settings, plain, settings
 from toylab.study.analysis import Analysis, Case
-from toylab.study.registry import suite_of
 from toylab.study.results import RunLabel
 from toylab.study.store import Store
 from toylab.study.study import Context, StudySettings
 from toylab.subject import Generator, Subject
 from toylab.subject.journal import Journal
+from toylab.suite import suite_of
 from toylab.tasks.registry import task_spec
 from toylab.tasks.task import Task
 from toylab.tasks.text_form import Posed, TextForm, text_form

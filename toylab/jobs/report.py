@@ -16,9 +16,9 @@ from toylab.jobs.progress import Bar
 from toylab.study.analysis import Analysis, Reasons
 from toylab.study.description import Description
 from toylab.study.page import write_page
-from toylab.study.registry import Suite
 from toylab.study.store import Store
 from toylab.study.study import Study
+from toylab.suite import Suite
 
 
 def measure_and_report(

@@ -12,12 +12,12 @@ from toylab.errors import UserError
 from toylab.jobs.report import check_folder, draw, warn
 from toylab.runs import analysis_folder
 from toylab.study import worked_example
-from toylab.study.description import Description, RunFacts
+from toylab.study.description import Description
 from toylab.study.own_files import DESCRIPTION
-from toylab.study.registry import suite_of
-from toylab.study.results import RunLabel
+from toylab.study.results import RunFacts, RunLabel
 from toylab.study.store import Store
-from toylab.study.study import stack
+from toylab.study.tables import stack
+from toylab.suite import suite_of
 
 JOINED = "joined"
 """The fingerprint of tables that were copied, which no analysis will take for its own."""

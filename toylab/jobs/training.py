@@ -25,10 +25,10 @@ from toylab.papers.counting.task.corpus import SHAKESPEARE_SHA256, load_corpus, 
 from toylab.runs import runs_below
 from toylab.settings import flatten, plain
 from toylab.studies.dynamics import live_metrics
-from toylab.study.registry import suite_of
 from toylab.study.study import LARGEST_SIZE, Context, StudySettings
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
+from toylab.suite import suite_of
 from toylab.tasks.batch import Batch, GradedData, TrainingData
 from toylab.training.checkpoints import check_disk_space, load_weights
 from toylab.training.curriculum import Gate

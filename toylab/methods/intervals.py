@@ -40,6 +40,11 @@ def exactly(value: float) -> Estimate:
     return Estimate(value, value, value, 0)
 
 
+def without_interval(value: float, n: int = 1) -> Estimate:
+    """A number that describes a run, such as a circuit's size. A rule on it must be `exact`."""
+    return Estimate(float(value), math.nan, math.nan, n)
+
+
 def wilson(successes: ArrayLike) -> Estimate:
     """The share of independent trials that succeeded, with Wilson's score interval."""
     (successes,) = _complete_rows(successes)

@@ -27,11 +27,11 @@ MOST_DODGED = 8
 DODGE_INCHES = 0.03
 MOST_NUMBERS = 64
 PREFIXES = {"layer": "L", "head": "H"}
-_MEANINGS: ContextVar[Mapping[str, str]] = ContextVar("meanings")
+_MEANINGS: ContextVar[Mapping[str, object]] = ContextVar("meanings")
 
 
 @contextmanager
-def describing(measures: Mapping[str, str]) -> Iterator[None]:
+def describing(measures: Mapping[str, object]) -> Iterator[None]:
     """Tables made inside give each of these measures in its words."""
     token = _MEANINGS.set(measures)
     try:
@@ -48,6 +48,15 @@ def literal(text: object) -> str:
 def words(name: object) -> str:
     """A measure's name as a reader would write it. A subscript, as in T_h, stays."""
     return " ".join(part if part.endswith("_h") else part.replace("_", " ") for part in str(name).split(" "))
+
+
+def value_name(key: str, value: Any) -> str:
+    """One value of a key, in a legend or a title: `L2`, `count 3`, `next needle`."""
+    if key in ("group", "run"):
+        return str(value)
+    if key not in PREFIXES and not isinstance(value, str | bool | np.bool_):
+        return f"{words(key)} {_cell(key, value)}"
+    return words(_tick_name(key, value))
 
 
 def grid(rows: int, columns: int, height: float = 2.7, **options: Any) -> tuple[Panels, np.ndarray]:
@@ -118,7 +127,9 @@ def lines(
     _finish(axes, rows, x, share, chance)
 
 
-def seeds(axes: Axes, rows: pd.DataFrame, x: str, series: str = "group", share: bool = True) -> None:
+def seeds(
+    axes: Axes, rows: pd.DataFrame, x: str, series: str = "group", share: bool = True, chance: float | None = None
+) -> None:
     """A line for each run, in its series' colour, from rows that are not pooled. A lone run has its band."""
     if _is_empty(axes, rows):
         return
@@ -132,7 +143,7 @@ def seeds(axes: Axes, rows: pd.DataFrame, x: str, series: str = "group", share: 
             if len(runs) == 1:
                 axes.fill_between(at, low, high, color=look.colour, alpha=0.15, lw=0)
     _number_line(axes, rows[x], log=False)
-    _finish(axes, rows, x, share, chance=None)
+    _finish(axes, rows, x, share, chance)
 
 
 def bars(
@@ -254,7 +265,7 @@ def sizes(rows: pd.DataFrame) -> str:
     return f"n = {fewest:,.0f}" + f" to {most:,.0f}" * bool(most > fewest)
 
 
-def readable(rows: pd.DataFrame, columns: Sequence[str], quantity: str | Mapping[str, str] = "") -> pd.DataFrame:
+def readable(rows: pd.DataFrame, columns: Sequence[str], quantity: str | Mapping[str, object] = "") -> pd.DataFrame:
     """Some columns of pooled rows as text; then each number's quantity, its estimate, and its runs and n.
 
     `quantity` says in words what the numbers are: for all rows, or by measure. The default is what the study declares.
@@ -265,7 +276,7 @@ def readable(rows: pd.DataFrame, columns: Sequence[str], quantity: str | Mapping
         shown["quantity"] = [quantity] * len(rows)
     elif "measure" in rows:
         meanings = quantity if isinstance(quantity, Mapping) else _MEANINGS.get({})
-        shown["quantity"] = [meanings.get(measure, words(measure)) for measure in rows["measure"]]
+        shown["quantity"] = [str(meanings.get(measure, words(measure))) for measure in rows["measure"]]
     pooled = "runs" in rows and (rows["runs"] > 1).any()
     heading = "mean [range of the seeds' intervals]" if pooled else "estimate [95% interval]"
     shown[heading] = [interval_text(*row) for row in rows[["value", "low", "high"]].to_numpy(float)]
@@ -319,12 +330,7 @@ def _series(axes: Axes, rows: pd.DataFrame, series: str) -> list[tuple[str, Look
     """Each series' name in the legend, its look and its rows."""
     numbered = pd.api.types.is_numeric_dtype(rows[series]) and not pd.api.types.is_bool_dtype(rows[series])
     parts = list(rows.groupby(series, sort=numbered))
-    if series in ("group", "run"):
-        names = [str(name) for name, _ in parts]
-    elif numbered and series not in PREFIXES:
-        names = [f"{words(series)} {_cell(series, name)}" for name, _ in parts]
-    else:
-        names = [words(_tick_name(series, name)) for name, _ in parts]
+    names = [value_name(series, name) for name, _ in parts]
     looks = _figure(axes).looks(names, ordered=numbered)
     return [(literal(name), look, part) for name, look, (_, part) in zip(names, looks, parts, strict=True)]
 

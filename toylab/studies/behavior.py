@@ -5,13 +5,24 @@ from typing import ClassVar
 
 import pandas as pd
 
-from toylab.errors import NotMeasurable
 from toylab.methods.intervals import Estimate, proportion, wilson
-from toylab.report import Block, Chart, Table
-from toylab.study import charts, wording
+from toylab.study import (
+    Block,
+    Chart,
+    Context,
+    NotMeasurable,
+    Results,
+    Row,
+    Study,
+    Table,
+    Tables,
+    charts,
+    identify,
+    measured,
+    stack,
+    wording,
+)
 from toylab.study.outcomes import through_answer_query
-from toylab.study.results import Results, Tables
-from toylab.study.study import Context, Row, Study, identify, measured, stack
 from toylab.subject import Condition, Generator, Subject
 from toylab.tasks.example import Example
 from toylab.tasks.haystack import GridTask, ResizableTask
@@ -115,6 +126,10 @@ class Behavior(Study):
         "accuracy_by_cell": "accuracy at one length and number of needles",
         "error": "share of outputs with one kind of error",
     }
+    run_columns = ("accuracy", "exact_trace")
+    swept_columns = ("accuracy",)
+    outputs_file = "behavior_outputs.jsonl"
+    metric_prefix = ""
 
     def measure(self, context: Context) -> Tables:
         rows = self.outputs(context)

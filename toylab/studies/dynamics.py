@@ -3,15 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Self
 
 import pandas as pd
 
-from toylab.errors import NotMeasurable, unknown_name
-from toylab.report import Block, Chart
-from toylab.study import charts
-from toylab.study.names import flat_names
-from toylab.study.results import Results, Tables
-from toylab.study.study import Context, Part, Row, Study, stack
+from toylab.errors import unknown_name
+from toylab.study import Block, Chart, Context, NotMeasurable, Results, Row, Study, Tables, charts, stack
+from toylab.study.measures import flat_names
+from toylab.study.study import Part
 
 MOST_CURVES = 6
 
@@ -27,10 +26,9 @@ def live_metrics(studies: Sequence[Study], context: Context) -> dict[str, float]
     """A snapshot under flat names, such as `accuracy_by_count/3` or `teacher_forced/heads/top_score/T_h`."""
     metrics = {}
     for study, estimates in snapshot(studies, context):
-        prefix = ["teacher_forced"] * study.teacher_forced + [study.name] * (study.name != "behavior")
-        for name, row in zip(flat_names(estimates), estimates.itertuples(), strict=True):
+        for name, row in zip(flat_names(estimates, study.measures), estimates.itertuples(), strict=True):
             if pd.notna(row.value):
-                metrics["/".join([*prefix, name])] = float(row.value)
+                metrics[study.metric_prefix + name] = float(row.value)
             if name == "accuracy":
                 metrics["evaluated"] = int(row.n)
     return metrics
@@ -39,9 +37,15 @@ def live_metrics(studies: Sequence[Study], context: Context) -> dict[str, float]
 class Dynamics(Study):
     name = "dynamics"
     title = "Learning dynamics"
+    of_training = True
+    declares_all_measures = False
+    _studies: Mapping[str, Study]
+    _usual: Sequence[str]
 
-    def __init__(self, studies: Mapping[str, Study], usual: Sequence[str]) -> None:
+    def following(self, studies: Mapping[str, Study], usual: Sequence[str]) -> Self:
+        """Takes the studies that it can run at each checkpoint, and the names of those that it runs by default."""
         self._studies, self._usual = studies, usual
+        return self
 
     def select(self, names: Sequence[str]) -> list[Study]:
         """Studies that can be run at each step, by name."""
@@ -84,7 +88,7 @@ def other_studies(results: Results, drawn: Sequence[str]) -> Iterator[Chart]:
     for study, rows in every.groupby("study", sort=False):
         if study in drawn:
             continue
-        names = flat_names(rows.drop(columns=["group", "seed", "study", "step"]))
+        names = flat_names(rows.drop(columns=["group", "seed", "study", "step"]), {})
         curves = list(rows.groupby(pd.Series(names, index=rows.index), sort=False))[:MOST_CURVES]
         figure, panels = charts.wrapped_grid(len(curves), height=2.3)
         for (name, curve), axes in zip(curves, panels, strict=True):

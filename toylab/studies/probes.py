@@ -9,13 +9,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from toylab.errors import NotMeasurable, UserError, unknown_name
+from toylab.errors import UserError, unknown_name
 from toylab.methods import intervals
 from toylab.methods.label_probes import BASELINES, INDEX, Kind, Label, Probing, Tokens
-from toylab.report import Block, Chart, Table
-from toylab.study import charts
-from toylab.study.results import Results, Tables
-from toylab.study.study import Context, Row, Study, stack
+from toylab.study import Block, Chart, Context, NotMeasurable, Results, Row, Study, Table, Tables, charts, stack
 from toylab.subject import Subject
 from toylab.tasks.example import Example
 from toylab.tasks.spans import Span

@@ -7,10 +7,7 @@ import pandas as pd
 
 from toylab.methods.controls import control_positions
 from toylab.methods.patching import block_tokens
-from toylab.report import Block, Chart
-from toylab.study import charts, outcomes, wording
-from toylab.study.results import Results, Tables
-from toylab.study.study import Context, Row, Study, stack
+from toylab.study import Block, Chart, Context, Results, Row, Study, Tables, charts, outcomes, stack, wording
 from toylab.subject import Condition
 from toylab.tasks.example import Example
 from toylab.tasks.haystack import background
@@ -46,7 +43,8 @@ class Sources(Study):
     name = "sources"
     title = "Sources of the next needle and of the answer"
     spans = (Span.NEEDLE, Span.ANSWER_QUERY)
-    measures: ClassVar = outcomes.RATES | {
+    measures: ClassVar = {
+        **outcomes.RATES,
         "effect": "accuracy with background blocked minus with the source blocked",
         "wrong_effect": "well-formed wrong outputs with the source blocked minus with background blocked",
         "loss": "accuracy with nothing blocked minus with the source blocked",

@@ -12,11 +12,12 @@ import pandas as pd
 from toylab.errors import NotMeasurable
 from toylab.forked import side_by_side
 from toylab.study import worked_example
-from toylab.study.description import Description, RunFacts
-from toylab.study.names import flat_names
-from toylab.study.results import RunLabel, Tables
+from toylab.study.description import Description
+from toylab.study.measures import flat_names
+from toylab.study.results import RunFacts, RunLabel
 from toylab.study.store import Store, estimates_file
-from toylab.study.study import Context, Part, Row, Study, stack
+from toylab.study.study import Context, Part, Study
+from toylab.study.tables import Row, Tables, stack
 
 NOT_MEASURED = "Not measured. "
 Reasons = dict[str, list[str]]
@@ -164,7 +165,7 @@ class Analysis:
         for study in filter(self.is_done, studies):
             rows = self.store.results(self.store.record(study.name), study.name, []).estimates.dropna(subset="value")
             rows = rows[rows.filter(["head", "step"]).isna().all(axis="columns")]
-            for name, run, value in zip(flat_names(rows), rows["run"], rows["value"], strict=True):
+            for name, run, value in zip(flat_names(rows, study.measures), rows["run"], rows["value"], strict=True):
                 found[run][f"{study.name}/{name}"] = value
         return found
 

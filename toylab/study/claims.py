@@ -1,15 +1,19 @@
-"""A paper's finding as rules on a study's measures, and the verdict that one seed's intervals allow."""
+"""How a finding is declared: as rules on a study's measures. `verdicts.py` judges them."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
+from numbers import Real
 from typing import Any
 
-import pandas as pd
+from toylab.errors import UserError, did_you_mean, unknown_name
+from toylab.methods.intervals import Estimate
+from toylab.study.measures import Measure, Measures, keys_of
+from toylab.study.results import Results
 
-from toylab.methods.intervals import FEWEST_GROUPS, Estimate, difference
-from toylab.study.results import Results, RunLabel, as_estimate
+MODES = ("thinking", "nonthinking", "bullet")
 
 
 class Verdict(StrEnum):
@@ -26,68 +30,90 @@ class Verdict(StrEnum):
 
 
 class Quantity:
-    """One of a study's measures, in one mode. Of several modes, the first that has a run is taken."""
+    """One estimate of each run: a measure, with a value for each of its keys.
 
-    def __init__(self, mode: str | tuple[str, ...], measure: str, **keys: Any) -> None:
-        self.modes = (mode,) if isinstance(mode, str) else mode
-        self.measure, self.keys = measure, keys
+    Args:
+        measure: `STUDY/MEASURE`, or in a study's own claims just `MEASURE`. The keys' values may follow the former,
+            as in `heads/top_score/T_h`.
+        mode: The mode whose run is meant. Of several, the first that has a run. By default, the claim's.
+        **keys: The keys' values by name.
 
-    def run_in(self, results: Results) -> RunLabel | None:
-        return next((run for mode in self.modes for run in results.runs if run.mode == mode), None)
+    >>> toylab.Quantity("heads/top_score", mode="thinking", score="T_h").study
+    'heads'
+    """
 
-    def rows(self, results: Results) -> pd.DataFrame:
-        """Its row among one seed's results, if there is one."""
-        run = self.run_in(results)
-        return results.per_run(self.measure, run=run.name if run else None, **self.keys)
+    def __init__(self, measure: str, mode: str | Sequence[str] | None = None, **keys: Any) -> None:
+        if not isinstance(measure, str):
+            raise UserError(f"A measure is named by text, such as 'behavior/accuracy', and not by {measure!r}.")
+        parts = measure.split("/")
+        self.study = parts.pop(0) if len(parts) > 1 else None
+        self.measure, *self.values = parts
+        self.modes = _as_modes(mode)
+        self.keys = keys
 
-    def describe(self, measures: Mapping[str, str]) -> str:
-        keys = ", ".join(value if isinstance(value, str) else f"{key}={value}" for key, value in self.keys.items())
-        return measures.get(self.measure, self.measure) + (f" ({keys})" if keys else "")
+    def describe(self, measures: Measures) -> str:
+        """The quantity in words."""
+        named = [value if isinstance(value, str) else f"{key}={value}" for key, value in self.keys.items()]
+        keys = ", ".join([*self.values, *named])
+        words = str(measures.get(self.measure, self.measure))
+        return f"{words} ({keys})" if keys else words
 
-
-@dataclass(frozen=True)
-class Finding:
-    """What one seed says of a rule or a claim."""
-
-    verdict: Verdict
-    estimate: Estimate
-    remark: str = ""
+    def check(self, claim: str, study: str, measures: Measures) -> None:
+        """Refuse a measure or a key that the study does not declare."""
+        if self.measure not in measures:
+            raise UserError(
+                f"The claim '{claim}': {study} has no measure {self.measure}.{did_you_mean(self.measure, measures)} "
+                f"Choose from: {', '.join(measures)}."
+            )
+        keys = keys_of(measure := measures[self.measure])
+        if isinstance(measure, Measure) and (set(self.keys) - set(keys) or len(self.values) > len(keys)):
+            has = f"is told apart by {', '.join(keys)}" if keys else "has no keys"
+            raise UserError(f"The claim '{claim}': {study}/{self.measure} {has}. Name no others.")
 
 
 @dataclass(frozen=True)
 class Rule:
-    """`quantity`, less `minus` if there is one, is `above` or `below` a bound. `text` says so in a short sentence.
+    """One more condition of a claim: that a measure, less another, is above or below a bound.
 
-    An `exact` quantity is a fact about the run and no estimate from a sample, so it is judged by its value.
+    Args:
+        text: The rule in a short sentence.
+        measure: A `Quantity`, or its measure alone.
+        minus: A quantity to subtract. The two intervals are combined as if they were independent.
+        above: The bound that the whole 95% interval must lie above.
+        below: Or the one that it must lie below.
+        exact: The quantity is a fact about the run and no estimate from a sample, so it is judged by its value.
+
+    >>> toylab.Rule("The trace is right too", "behavior/exact_trace", above=0.9).bound
+    'above 0.9'
     """
 
     text: str
-    quantity: Quantity
-    minus: Quantity | None = None
+    measure: Quantity | str
+    _: KW_ONLY
+    minus: Quantity | str | None = None
     above: float | None = None
     below: float | None = None
     exact: bool = False
 
     def __post_init__(self) -> None:
-        if (self.above is None) == (self.below is None):
-            raise ValueError(f"'{self.text}' needs one bound: above or below.")
+        bounds = [bound for bound in (self.above, self.below) if bound is not None]
+        if len(bounds) != 1 or not isinstance(bounds[0], Real) or math.isnan(bounds[0]):
+            raise UserError(f"'{self.text}' needs one bound, a number: above or below.")
+        self.quantities  # noqa: B018  A measure that is no name is refused now.
 
     @property
     def quantities(self) -> list[Quantity]:
-        return [self.quantity, self.minus] if self.minus else [self.quantity]
+        """The measure, and then the one to subtract if there is one."""
+        given = [self.measure] if self.minus is None else [self.measure, self.minus]
+        return [each if isinstance(each, Quantity) else Quantity(each) for each in given]
+
+    @property
+    def quantity(self) -> Quantity:
+        return self.quantities[0]
 
     @property
     def bound(self) -> str:
         return f"above {self.above:g}" if self.above is not None else f"below {self.below:g}"
-
-    def describe(self, measures: Mapping[str, str]) -> str:
-        """The quantity in words."""
-        first = self.quantity.describe(measures)
-        if self.minus is None:
-            return first
-        if (second := self.minus.describe(measures)) == first:
-            return f"{first}, {self.quantity.modes[0]} minus {self.minus.modes[0]}"
-        return f"{first} minus {second}"
 
     def verdict(self, estimate: Estimate) -> Verdict:
         if math.isnan(estimate.value):
@@ -99,100 +125,104 @@ class Rule:
         else:
             assert self.below is not None
             holds, fails = high < self.below, low >= self.below
-        return Verdict.HOLDS if holds else Verdict.FAILS if fails else Verdict.UNDECIDED
-
-    def apply(self, results: Results) -> Finding:
-        """The finding on one seed's results. Its remark says why a value or an interval is missing."""
-        found = [quantity.rows(results) for quantity in self.quantities]
-        estimate = difference(*map(as_estimate, found)) if self.minus else as_estimate(found[0])
-        remark = ""
-        if absent := [quantity for quantity in self.quantities if not quantity.run_in(results)]:
-            remark = f"needs a {absent[0].modes[0]} run"
-        elif math.isnan(estimate.value):
-            reasons = [detail for rows in found for detail in rows[rows["value"].isna()].get("detail", [])]
-            remark = "; ".join(filter(pd.notna, reasons)) or "the study found no data for it"
-        elif math.isnan(estimate.low) and not self.exact:
-            remark = f"an interval needs {FEWEST_GROUPS} blocks"
-        return Finding(self.verdict(estimate), estimate, remark)
+        if holds:
+            return Verdict.HOLDS
+        return Verdict.FAILS if fails else Verdict.UNDECIDED
 
 
-@dataclass(frozen=True)
-class Claim:
-    """A finding. Its main rule is that `quantity`, less `minus`, is `above` or `below` a bound.
+@dataclass(frozen=True, kw_only=True)
+class Claim(Rule):
+    """A finding, which an analysis judges for each seed and then over the seeds, in `claims.csv`.
 
-    `paper` is the paper's own figure, or its place in the paper. All rules are on measures of the claim's study.
+    Give it to `register`, or list it among a study's `claims`.
+
+    Args:
+        text: The finding in a short sentence.
+        measure: What it is about, such as `behavior/accuracy` or `heads/top_score/T_h`; or a `Quantity`.
+        minus: A measure to subtract. The two intervals are combined as if they were independent.
+        above: The bound that the whole 95% interval must lie above.
+        below: Or the one that it must lie below.
+        exact: The measure is a fact about the run and no estimate from a sample, so it is judged by its value.
+        mode: The mode that it is about. By default, it is judged in each.
+        id: The name by which other claims need it. By default, its text.
+        paper: The paper's own figure, or its place in the paper.
+        also: Further rules. The claim holds only if all do, and fails if any does.
+        beyond: Rules that exclude a rival explanation. Short of them, a claim that would hold is confounded.
+        needs: What must hold for the question to arise: a rule such as a positive control, or a claim or its id.
+        caveat: Given one seed's results and its group's name, a warning to print beside the verdict.
+        unless: Given the same, a reason why the claim is not measured.
+        tasks: The names of the tasks that it is about. By default, all.
+
+    >>> claim = toylab.register(toylab.Claim("It is mostly right", measure="behavior/accuracy", above=0.9))
+    >>> report = toylab.analyze("reference/counting/thinking", study="behavior", out="judged")
+    >>> "It is mostly right" in (report.parent / "claims.csv").read_text()
+    True
     """
 
-    text: str
-    paper: str
-    quantity: Quantity
-    minus: Quantity | None = None
-    above: float | None = None
-    below: float | None = None
-    exact: bool = False
-    also: tuple[Rule, ...] = ()
-    """Further rules. The claim holds only if all do, and fails if any does."""
-    beyond: tuple[Rule, ...] = ()
-    """Rules that exclude a rival explanation. Short of them, a claim that would hold is confounded."""
-    needs: tuple["Claim | Rule", ...] = ()
-    """What must hold for the question to arise: a claim of any study, or a rule such as a positive control."""
+    mode: str | Sequence[str] | None = None
+    id: str = ""
+    paper: str = ""
+    also: Sequence[Rule] = ()
+    beyond: Sequence[Rule] = ()
+    needs: Sequence[Rule | str] = ()
     caveat: Callable[[Results, str], str] | None = None
-    """Given one seed's results and the quantity's group, a warning to print beside the verdict."""
     unless: Callable[[Results, str], str] | None = None
-    """Given the same, a reason why the claim is not measured."""
+    tasks: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for role in ("also", "beyond", "needs", "tasks"):
+            if isinstance(given := getattr(self, role), Rule | str):
+                object.__setattr__(self, role, (given,))
+        if self.id and not re.fullmatch(r"\w+", self.id):
+            raise UserError(f"A claim's id has letters, digits and underscores, unlike '{self.id}'.")
+        _as_modes(self.mode)
+
+    @property
+    def key(self) -> str:
+        return self.id or self.text
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        """Those of the runs that it is judged on: the first that has a run. With none, each mode is judged apart."""
+        return self.quantity.modes or _as_modes(self.mode)
 
     @property
     def rule(self) -> Rule:
-        return Rule(self.text, self.quantity, self.minus, self.above, self.below, self.exact)
+        """The main rule alone."""
+        return Rule(self.text, self.measure, minus=self.minus, above=self.above, below=self.below, exact=self.exact)
 
     def rules(self) -> Iterator[Rule]:
-        yield from (self.rule, *self.also, *self.beyond)
-        yield from (need for need in self.needs if isinstance(need, Rule))
+        """All its rules, but for the claims that it needs."""
+        yield from (self, *self.also, *self.beyond)
+        yield from (need for need in self.needs if not isinstance(need, Claim | str))
 
-    def apply(self, results: Results, of_another: Callable[["Claim"], Finding]) -> Finding:
-        """The finding on one seed's results, with the main rule's estimate."""
-        main, run = self.rule.apply(results), self.quantity.run_in(results)
-        if run is None:
-            return main
-        if self.unless and (reason := self.unless(results, run.group)):
-            return Finding(Verdict.NOT_MEASURED, main.estimate, reason)
-        needed = [(need, of_another(need) if isinstance(need, Claim) else need.apply(results)) for need in self.needs]
-        for need, finding in needed:
-            if finding.verdict in (Verdict.FAILS, Verdict.NOT_MEASURED):
-                return Finding(Verdict.NOT_MEASURED, main.estimate, _remark("needs", need, finding))
-        if main.verdict == Verdict.NOT_MEASURED:
-            return main
+    def check(self, home: str, measures: Mapping[str, Measures | None], ids: Collection[str] | None = None) -> None:
+        """Refuse what cannot be judged.
 
-        further = [(rule, rule.apply(results)) for rule in self.also]
-        rivals = [(rule, rule.apply(results)) for rule in self.beyond]
-        verdict = _combined([main, *(f for _, f in further)], [f for _, f in rivals], [f for _, f in needed])
-        remarks = [main.remark]
-        for role, parts in (("needs", needed), ("also asks", further), ("rival not excluded", rivals)):
-            remarks += [_remark(role, part, finding) for part, finding in parts if finding.verdict != Verdict.HOLDS]
-        if run.mode != self.quantity.modes[0]:
-            remarks.append(f"judged on mode={run.mode}")
-        if self.caveat:
-            remarks.append(self.caveat(results, run.group))
-        return replace(main, verdict=verdict, remark="; ".join(filter(None, remarks)))
+        `measures` has those of each study, or None if they are known only once it has run. If the `ids` of a task's
+        claims are given, `measures` is all of that task's.
+        """
+        for quantity in (quantity for rule in self.rules() for quantity in rule.quantities):
+            study = quantity.study or home
+            if ids is not None and study not in measures:
+                raise unknown_name(f"study in the claim '{self.text}':", study, measures)
+            if (declared := measures.get(study)) is not None:
+                quantity.check(self.text, study, declared)
+        if ids is None:
+            return
+        if sum(key == self.key for key in ids) > 1:
+            raise UserError(f"Two claims are called '{self.key}'. Give one of them an id of its own.")
+        for need in self.needs:
+            if isinstance(need, Claim | str) and (key := need if isinstance(need, str) else need.key) not in ids:
+                raise UserError(
+                    f"The claim '{self.text}' needs '{key}', which is no claim of this task.{did_you_mean(key, ids)}"
+                )
 
 
-def _combined(rules: list[Finding], rivals: list[Finding], needs: list[Finding]) -> Verdict:
-    verdicts, needed = {finding.verdict for finding in rules}, {finding.verdict for finding in needs}
-    if Verdict.UNDECIDED in needed:
-        return Verdict.UNDECIDED
-    if Verdict.FAILS in verdicts:
-        return Verdict.FAILS
-    if Verdict.NOT_MEASURED in verdicts:
-        return Verdict.NOT_MEASURED
-    if Verdict.UNDECIDED in verdicts:
-        return Verdict.UNDECIDED
-    if Verdict.CONFOUNDED in needed or any(finding.verdict != Verdict.HOLDS for finding in rivals):
-        return Verdict.CONFOUNDED
-    return Verdict.HOLDS
-
-
-def _remark(role: str, part: Claim | Rule, finding: Finding) -> str:
-    detail = finding.remark if math.isnan(finding.estimate.value) else f"at {finding.estimate.value:.3g}"
-    if isinstance(part, Rule) and not math.isnan(finding.estimate.value):
-        detail += f", and must be {part.bound}"
-    return f"{role}: “{part.text}” ({finding.verdict}, {detail})"
+def _as_modes(mode: str | Sequence[str] | None) -> tuple[str, ...]:
+    modes = (mode,) if isinstance(mode, str) else tuple(mode or ())
+    for each in modes:
+        if each not in MODES:
+            raise unknown_name("mode", each, MODES)
+    return modes

@@ -9,27 +9,7 @@ import pydantic
 from pydantic.dataclasses import dataclass
 
 from toylab.errors import UserError
-from toylab.study.results import RunLabel
-
-
-@dataclass(frozen=True)
-class RunFacts:
-    label: RunLabel
-    facts: dict[str, str]
-    """What the report says of the run, in words."""
-    settings: dict[str, Any] = field(default_factory=dict)
-    """Its settings by their dotted keys, if it was trained here."""
-    is_repeat: bool = False
-    """Whether an earlier run of a joined report is the same model, in the same mode."""
-
-    def group_without(self, key: str) -> str:
-        """The name of its group, but for one setting."""
-        return self.label.group.replace(f", {variant_part(key, self.settings.get(key))}", "", 1)
-
-
-def variant_part(key: str, value: object) -> str:
-    """One setting, as the name of a group has it."""
-    return f"{key.removesuffix('.name')}={value}"
+from toylab.study.results import RunFacts, RunLabel
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ import pandas as pd
 
 from toylab.errors import NotMeasurable
 from toylab.methods.intervals import NO_DATA, paired_change, proportion, wilson
-from toylab.study.study import Context, Row, identify, measured
+from toylab.study.study import Context
+from toylab.study.tables import Row, identify, measured
 from toylab.subject import Condition
 from toylab.tasks.example import Example
 from toylab.tasks.haystack import HaystackTask

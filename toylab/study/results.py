@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
 from toylab.methods.intervals import NO_DATA, Estimate, across_runs
-
-Tables = dict[str, pd.DataFrame]
-ESTIMATE = ["value", "low", "high", "n"]
+from toylab.study.measures import ESTIMATE
+from toylab.study.tables import matching
 
 
 @dataclass(frozen=True)
@@ -29,12 +28,34 @@ class RunLabel:
 
 
 @dataclass(frozen=True)
+class RunFacts:
+    label: RunLabel
+    facts: dict[str, str]
+    """What the report says of the run, in words."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Its settings by their dotted keys, if it was trained here."""
+    is_repeat: bool = False
+    """Whether an earlier run of a joined report is the same model, in the same mode."""
+
+    def group_without(self, key: str) -> str:
+        """The name of its group, but for one setting."""
+        return self.label.group.replace(f", {variant_part(key, self.settings.get(key))}", "", 1)
+
+
+def variant_part(key: str, value: object) -> str:
+    """One setting, as the name of a group has it."""
+    return f"{key.removesuffix('.name')}={value}"
+
+
+@dataclass(frozen=True)
 class Results:
     runs: Sequence[RunLabel]
     estimates: pd.DataFrame
     """A row for each run and estimate, with its interval within that run."""
     table: Callable[[str], pd.DataFrame]
     """One of the study's tables for all runs, by file name; empty if no run has it."""
+    facts: Sequence[RunFacts] = ()
+    """What else is known of each run, such as its settings."""
 
     @classmethod
     def empty(cls, runs: Sequence[RunLabel]) -> "Results":
@@ -46,7 +67,8 @@ class Results:
         def theirs(rows: pd.DataFrame) -> pd.DataFrame:
             return rows[rows["run"].isin([run.name for run in runs])] if "run" in rows else rows
 
-        return Results(runs, theirs(self.estimates), lambda name: theirs(self.table(name)))
+        facts = [each for each in self.facts if each.label in runs]
+        return Results(runs, theirs(self.estimates), lambda name: theirs(self.table(name)), facts)
 
     @cached_property
     def groups(self) -> list[str]:
@@ -82,12 +104,6 @@ class Results:
     def first_runs(self) -> list[RunLabel]:
         """One run for each group, for figures that cannot be pooled: always the first, never the best."""
         return [next(run for run in self.runs if run.group == group) for group in self.groups]
-
-
-def matching(rows: pd.DataFrame, keys: Mapping[str, Any]) -> pd.DataFrame:
-    for key, value in keys.items():
-        rows = rows[rows[key] == value] if key in rows else rows.iloc[:0]
-    return rows
 
 
 def without_copy(rows: pd.DataFrame, series: str, copy: str, of: str) -> pd.DataFrame:

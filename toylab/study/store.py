@@ -13,8 +13,9 @@ import pandas as pd
 
 from toylab.files import write_atomically
 from toylab.study.own_files import DESCRIPTION, OwnFiles, read_record
-from toylab.study.results import Results, RunLabel, Tables
+from toylab.study.results import Results, RunLabel
 from toylab.study.study import Part
+from toylab.study.tables import Tables
 
 FORMULA = re.compile(r"(?!'*[+-]?\d+\.?\d*(e[+-]?\d+)?\Z)'*\s*[=+\-@]")
 """Text that a spreadsheet would compute, or that looks like the guarded form of such text. A number is neither."""

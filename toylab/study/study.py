@@ -1,28 +1,30 @@
 """What a study is: a subject and a task in, tidy tables out, and all the rest from those tables alone."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pandas as pd
 from pydantic import Field
 
-from toylab.errors import NotMeasurable, did_you_mean
-from toylab.methods.intervals import Estimate
+from toylab.errors import NotMeasurable, UserError
 from toylab.report import Block
 from toylab.settings import settings
 from toylab.study.claims import Claim
-from toylab.study.results import Results, Tables
+from toylab.study.figures import overview
+from toylab.study.measures import Measures, check_declared
+from toylab.study.results import Results
+from toylab.study.tables import Row, Tables
 from toylab.subject import Generator, Subject
 from toylab.tasks.example import Example
 from toylab.tasks.haystack import HaystackTask
 from toylab.tasks.spans import Span
 from toylab.tasks.task import Split, Task
 
-Row = dict[str, Any]
 Part = dict[str, list[Any]]
 """A piece of a long study, as JSON can hold it."""
 FEW_HEADS = 64
@@ -153,38 +155,63 @@ class Context:
 
 
 class Study(ABC):
+    """One question about a model. A subclass needs a `name`, its `measures`, and the methods `measure` and `estimate`.
+
+    `measure` runs the model and gives tables. All else is made from those tables alone: `estimate` turns one run's
+    into numbers with intervals, `claims` are judged on those numbers, and `show` draws them for all runs.
+
+    >>> from toylab.study import estimates, identify, intervals
+    >>> @toylab.register
+    ... class Lengths(toylab.Study):
+    ...     name = "lengths"
+    ...     measures = {"tokens": "tokens in a prompt"}
+    ...     claims = [toylab.Claim("Prompts are short", "tokens", below=1000)]
+    ...
+    ...     def measure(self, context):
+    ...         examples = context.examples("evaluation")
+    ...         return {"lengths.csv": identify(examples).assign(tokens=[e.prompt_length for e in examples])}
+    ...
+    ...     def estimate(self, tables):
+    ...         return estimates(tables["lengths.csv"], "tokens", intervals.bootstrap_mean)
+    """
+
     name: str
+    """What `study=` calls it. Its files' names begin so."""
     title: str
-    spans: ClassVar[tuple[str, ...]] = ()
+    """Its heading in the report. By default, its name."""
+    tasks: ClassVar[Sequence[str]] = ()
+    """The names of the tasks that it is for. By default, all."""
+    spans: ClassVar[Sequence[str]] = ()
     """The spans that a task's examples must have."""
+    measures: ClassVar[Mapping[str, Any]] = {}
+    """Each measure that `estimate` gives: a `Measure`, or just its words if it has no keys."""
+    claims: Sequence[Claim] = ()
+    in_paper: Mapping[str, str] = {}
+    """The place in a paper of some of its figures, by the figure's name, for `cited`."""
+
     counts_needles: ClassVar[bool] = False
     """Whether it needs the answer to be the number of needles."""
     teacher_forced: ClassVar[bool] = False
-    measures: ClassVar[Mapping[str, str]] = {}
-    """Each measure that `estimate` gives, with its quantity in words."""
-    claims: tuple[Claim, ...] = ()
-    _sources: Mapping[str, str] = {}
+    """Whether the model is given the right output. Training's log says so in the names of its metrics."""
+    of_training: ClassVar[bool] = False
+    """Whether it is about a run's log or checkpoints, and not about one model."""
+    declares_all_measures: ClassVar[bool] = True
+    """False if some of its measures are known only once it has run."""
+    run_columns: ClassVar[Sequence[str]] = ()
+    """Measures without keys that `runs.csv` has a column for."""
+    swept_columns: ClassVar[Sequence[str]] = ()
+    """Those of them that a sweep draws against its settings, unless `plot` names others."""
+    sometimes_derived: ClassVar[Sequence[str]] = ()
+    """Files that `derive` gives only for some sets of runs. One that is left over from other runs is removed."""
+    outputs_file: ClassVar[str | None] = None
+    """A table with the model's `output` for each input and whether it is `correct`, for the report's example."""
 
     def __init_subclass__(cls) -> None:
-        if cls.measures:
-            _check_measures(cls.claims, cls.measures)
-
-    def judging(self, *claims: Claim) -> Self:
-        """The same study with these claims, for a study that serves several tasks."""
-        _check_measures(claims, self.measures)
-        study = copy(self)
-        study.claims = claims
-        return study
-
-    def citing(self, **sources: str) -> Self:
-        """The same study with the place in a paper of each of its figures, by the figure's name."""
-        study = copy(self)
-        study._sources = {**self._sources, **sources}
-        return study
-
-    def cited(self, figure: str, title: str) -> str:
-        """A figure's title, with its place in the paper if the task has one."""
-        return f"{title} (the paper's {self._sources[figure]})" if figure in self._sources else title
+        if "name" in vars(cls) and "title" not in vars(cls):
+            cls.title = cls.name.replace("_", " ").capitalize()
+        if cls.measures and cls.declares_all_measures and hasattr(cls, "name"):
+            for claim in cls.claims:
+                claim.check(cls.name, {cls.name: cls.measures})
 
     @abstractmethod
     def measure(self, context: Context) -> Tables:
@@ -192,11 +219,11 @@ class Study(ABC):
 
     @abstractmethod
     def estimate(self, tables: Tables) -> Iterator[Row]:
-        """One run's estimates, each made by `measured`."""
+        """One run's estimates, made by `estimates` or one by one by `measured`."""
 
-    @abstractmethod
     def show(self, results: Results) -> Iterator[Block]:
-        """The study's part of the report."""
+        """The study's part of the report. By default, each measure against its last key, or else in a table."""
+        return overview(self.name, self.title, self.measures, results)
 
     def derive(self, results: Results) -> Tables:
         """Further tables that need all runs together."""
@@ -204,6 +231,10 @@ class Study(ABC):
 
     def findings(self, results: Results, group: str) -> Iterator[str]:
         """Sentences about one group of runs, for the report's opening."""
+        return iter(())
+
+    def highlights(self, results: Results) -> Iterator[Block]:
+        """What follows those sentences in the report's opening."""
         return iter(())
 
     def own_inputs(self, task: Task) -> Sequence[Example]:
@@ -223,25 +254,45 @@ class Study(ABC):
         """The tables and the estimates. Raises `NotMeasurable` if the study does not fit."""
         self.check(context)
         tables = {name: table for name, table in self.measure(context).items() if len(table)}
-        return tables, pd.DataFrame(self.estimate(tables))
+        for name in tables:
+            self._check_file_name(name)
+        estimates = pd.DataFrame(self.estimate(tables))
+        if self.declares_all_measures:
+            check_declared(estimates, self.measures, self.name)
+        return tables, estimates
 
+    @property
+    def known_measures(self) -> Measures | None:
+        """None if they are known only once it has run."""
+        return self.measures if self.declares_all_measures else None
 
-def _check_measures(claims: Sequence[Claim], measures: Mapping[str, str]) -> None:
-    for claim in claims:
-        for name in (quantity.measure for rule in claim.rules() for quantity in rule.quantities):
-            if name not in measures:
-                raise ValueError(f"'{claim.text}': its study has no measure {name}.{did_you_mean(name, measures)}")
+    @property
+    def metric_prefix(self) -> str:
+        """What the names of its metrics begin with, when training tracks it."""
+        return f"teacher_forced/{self.name}/" if self.teacher_forced else f"{self.name}/"
 
+    def cited(self, figure: str, title: str) -> str:
+        """A figure's title, with its place in the paper if the task has one."""
+        return f"{title} (the paper's {self.in_paper[figure]})" if figure in self.in_paper else title
 
-def measured(measure: str, estimate: Estimate, **keys: Any) -> Row:
-    """One estimate. Runs are pooled by `measure` and keys; but `detail` is a remark, and a `head` is never pooled."""
-    return {"measure": measure, **keys, **asdict(estimate)}
+    def judging(self, *claims: Claim) -> Self:
+        """The same study with these claims in place of its own."""
+        for claim in claims:
+            claim.check(self.name, {self.name: self.known_measures})
+        study = copy(self)
+        study.claims = claims
+        return study
 
+    def _check_file_name(self, name: str) -> None:
+        """A table with another name could replace another study's, or the estimates."""
+        is_own = re.fullmatch(rf"{self.name}(_\w+)?\.(csv|jsonl)", name)
+        if not is_own or name in (f"{self.name}_by_run.csv", f"{self.name}_summary.csv"):
+            raise UserError(
+                f"The study {self.name} cannot write a table called {name}. Call it {self.name}.csv, or {self.name}_ "
+                "with any ending but by_run and summary, and then .csv or .jsonl."
+            )
 
-def identify(examples: Sequence[Example]) -> pd.DataFrame:
-    """The columns that begin a table with a row for each example."""
-    return pd.DataFrame([{"block": example.group, **example.labels} for example in examples])
-
-
-def stack(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
+    def citing(self, **places: str) -> Self:
+        study = copy(self)
+        study.in_paper = {**self.in_paper, **places}
+        return study

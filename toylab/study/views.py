@@ -9,9 +9,8 @@ import torch
 from numpy.typing import ArrayLike
 
 from toylab.errors import UserError
-from toylab.report import Attention, AttentionExample
+from toylab.report import Attention, AttentionExample, charts
 from toylab.report.panels import Panels
-from toylab.study import charts
 from toylab.subject import Condition, Head, Read, Subject
 from toylab.tasks.example import Example
 from toylab.tasks.spans import Span

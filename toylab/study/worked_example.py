@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from toylab.study.study import Context, Row
+from toylab.study.study import Context
+from toylab.study.tables import Row
 from toylab.tasks.example import Example
 from toylab.tasks.haystack import GridTask
 from toylab.tasks.spans import Span

@@ -38,13 +38,10 @@ class TaskSpec:
 
     usual: tuple[str, ...]
     """The studies that `study=all` stands for, in the order of the report."""
-    when_named: tuple[str, ...] = ()
-    """Its other studies. Any common study can be named too."""
     followed: tuple[str, ...] = ("behavior", "heads")
     """What `dynamics` runs at each checkpoint by default."""
-    own_studies: tuple[str, ...] = ()
-    """Where the studies are that only this task has, or that it has in a form of its own, as `module:TUPLE`."""
-    dynamics = "toylab.studies.dynamics:Dynamics"
+    studies: str | None = None
+    """The package with a file for each study that only this task has, or that it has in a form of its own."""
     paper: str | None = None
     """The paper whose claims its studies judge."""
 
@@ -112,11 +109,7 @@ class Counting(TaskSpec):
     )
     usual = ("behavior", "heads", "geometry", "ablation", "sources", "transplant", *PATHWAY)
     followed = ("behavior", "heads", "geometry")
-    own_studies = (
-        "toylab.papers.counting.studies.suite:COUNTING",
-        "toylab.papers.counting.studies.suite:COUNTING_WHEN_NAMED",
-    )
-    dynamics = "toylab.papers.counting.studies.dynamics:CountingDynamics"
+    studies = "toylab.papers.counting.studies"
     paper = RETRIEVAL
 
     def data(self, text: str, settings: CountingSettings, mode: Mode, device: "torch.device") -> "TrainingData":
@@ -154,10 +147,9 @@ class Boxes(TaskSpec):
         "holds at the end. Non-thinking answers at once. Thinking first writes a trace of that box's contents."
     )
     usual = ("behavior", "state_probes", "tag_probes", "circuit", "subspace", "rank_shift", "erase", "failures")
-    when_named = ("put_shift", "erase_variants", "erase_along", "remove_patching")
     text_form = "toylab.papers.boxes.task.text_form:BoxesForm"
     followed = ("behavior",)
-    own_studies = ("toylab.papers.boxes.studies.suite:TRACKING",)
+    studies = "toylab.papers.boxes.studies"
     paper = "“Do Language Models Track Entities Across State Changes?”"
 
     def data(self, text: str, settings: BoxesSettings, mode: Mode, device: "torch.device") -> "TrainingData":
@@ -192,7 +184,7 @@ class Needles(TaskSpec):
     trainable = False
     text_form = "toylab.papers.counting.needles.text_form:NeedlesForm"
     usual = ("behavior", "laws", "heads", "geometry", "ablation", "sources", "transplant", *PATHWAY, "transfer")
-    own_studies = ("toylab.papers.counting.studies.suite:NEEDLES",)
+    studies = "toylab.papers.counting.studies"
     paper = RETRIEVAL
 
 

@@ -6,12 +6,25 @@ from typing import ClassVar
 import pandas as pd
 
 from toylab.methods.intervals import NO_DATA, bootstrap_mean, proportion
-from toylab.report import Block, Chart, Note, Table
 from toylab.studies.ablation.assays import HeadAblations
-from toylab.study import charts, outcomes, wording
+from toylab.study import (
+    Block,
+    Chart,
+    Context,
+    Note,
+    Results,
+    Row,
+    Study,
+    Table,
+    Tables,
+    charts,
+    matching,
+    measured,
+    outcomes,
+    stack,
+    wording,
+)
 from toylab.study.outcomes import MOST_INVALID
-from toylab.study.results import Results, Tables, matching
-from toylab.study.study import Context, Row, Study, measured, stack
 from toylab.tasks.spans import Span
 
 METHODS = ("zero", "mean")
@@ -21,7 +34,8 @@ class Ablation(Study):
     name = "ablation"
     title = "Head ablation"
     spans = (Span.NEEDLE, Span.ANSWER_QUERY)
-    measures: ClassVar = outcomes.RATES | {
+    measures: ClassVar = {
+        **outcomes.RATES,
         "effect": "accuracy without control heads minus without the top k",
         "bank_effect": "accuracy without control heads minus without the top bank",
         "bank_wrong_effect": "well-formed wrong outputs without the top bank minus without control heads",

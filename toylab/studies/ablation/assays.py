@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from toylab.errors import NotMeasurable
 from toylab.methods.attention import score_heads
 from toylab.methods.controls import control_heads
 from toylab.methods.patching import mean_ablate, mean_activations
@@ -17,8 +16,8 @@ from toylab.methods.readout import last_tokens
 from toylab.studies.behavior import score_outputs
 from toylab.studies.heads import SCORES, head_scores, rank_heads, retrieval_ranking
 from toylab.studies.heads.scores import taking_part
-from toylab.study import outcomes
-from toylab.study.study import FEW_HEADS, Context, Row, identify, stack
+from toylab.study import Context, NotMeasurable, Row, identify, outcomes, stack
+from toylab.study.study import FEW_HEADS
 from toylab.subject import Condition, Head, Onward, zero_heads
 from toylab.subject.interventions import Positions
 from toylab.tasks.example import Example

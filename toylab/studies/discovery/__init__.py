@@ -11,14 +11,11 @@ import pandas as pd
 
 from toylab.circuits import Circuit, find_circuit, trials
 from toylab.circuits.circuit import agreement_of, curve_of
-from toylab.errors import NotMeasurable
 from toylab.methods.intervals import NO_DATA, Estimate, proportion
-from toylab.report import Block
 from toylab.studies.discovery import figures
 from toylab.studies.discovery.tables import CHECKPOINTS, CONTRASTS, EDGES, EXAMPLES, NODES, ROLES, TRIALS, roles
-from toylab.study import wording
-from toylab.study.results import Results, Tables, matching
-from toylab.study.study import Context, Part, Row, Study, measured, stack
+from toylab.study import Block, Context, NotMeasurable, Results, Row, Study, Tables, matching, measured, stack, wording
+from toylab.study.study import Part
 from toylab.tasks.pairs import Contrast, contrasts_of
 
 MOST_CONTROLS = 5

@@ -9,9 +9,8 @@ from matplotlib.axes import Axes
 from toylab.circuits import trials
 from toylab.circuits.circuit import curve_of
 from toylab.circuits.diagram import draw
-from toylab.report import Block, Chart, Note, Table, charts
 from toylab.studies.discovery.tables import CHECKPOINTS, CONTRASTS, EDGES, EXAMPLES, NODES, ROLES, TRIALS, roles
-from toylab.study.results import Results, matching
+from toylab.study import Block, Chart, Note, Results, Table, charts, matching
 
 SUMMARY = "discovery_summary.csv"
 MOST_FOLLOWED = 10

@@ -4,7 +4,7 @@ import pandas as pd
 
 from toylab.circuits.graph import HEAD
 from toylab.circuits.roles import PROMOTES
-from toylab.study.results import Results
+from toylab.study import Results
 
 TRIALS = "discovery.csv"
 NODES = "discovery_nodes.csv"

@@ -7,9 +7,7 @@ import numpy as np
 import pandas as pd
 
 from toylab.methods.intervals import NO_DATA, Estimate, bootstrap_mean, least, pooled_share
-from toylab.report import Block, Chart, Table
-from toylab.studies import attention_views
-from toylab.studies.heads import figures
+from toylab.studies.heads import attention_views, figures
 from toylab.studies.heads.figures import plot_heads
 from toylab.studies.heads.scores import (
     LEAST_EXCESS,
@@ -21,9 +19,7 @@ from toylab.studies.heads.scores import (
     retrieval_ranking,
     with_excess,
 )
-from toylab.study import charts, wording
-from toylab.study.results import Results, Tables, matching
-from toylab.study.study import Context, Row, Study, measured
+from toylab.study import Block, Chart, Context, Results, Row, Study, Table, Tables, charts, matching, measured, wording
 from toylab.subject import Head
 from toylab.tasks.spans import Span
 
@@ -59,9 +55,8 @@ class Heads(Study):
         "last_layer_lead": "the best excess in the last layer minus the best in the others",
     }
 
-    def __init__(self, from_scratch: bool = True) -> None:
-        """`from_scratch` says that the model's own initial weights are known, and worth comparing with."""
-        self._from_scratch = from_scratch
+    from_scratch = True
+    """Whether the model's own initial weights are known, and worth comparing with."""
 
     def measure(self, context: Context) -> Tables:
         subject, examples = context.subject, context.examples("evaluation")
@@ -69,7 +64,7 @@ class Heads(Study):
         tables = {"heads.csv": head_scores(subject, examples), "heads_selection.csv": selection}
         if context.brief:
             return tables
-        if self._from_scratch and context.untrained:
+        if self.from_scratch and context.untrained:
             tables["heads_initial.csv"] = head_scores(context.untrained(), examples)
         rankings = {score: retrieval_ranking(selection, score) for score in selection["score"].unique()}
         profiled = {score: rankings[score][:most] for score, most in PROFILED.items() if score in rankings}
@@ -114,6 +109,10 @@ class Heads(Study):
             f"From the answer query, head {head} {lead}: its broad score B_h is {wording.number(top)}, against "
             f"{wording.number(control)} for as much ordinary text."
         )
+
+    def highlights(self, results: Results) -> Iterator[Block]:
+        if chart := attention_views.side_by_side(results):
+            yield chart
 
     def show(self, results: Results) -> Iterator[Block]:
         shown = ("top_score", "control", "chance", "initial_score", "coverage", "picks")

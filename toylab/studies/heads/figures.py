@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from toylab.studies.heads.scores import SCORES, rows_of
-from toylab.study import charts
-from toylab.study.results import Results, RunLabel, matching
+from toylab.study import Results, charts, matching
+from toylab.study.results import RunLabel
 
 SHARE = "share of attention to needles"
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from toylab.errors import unknown_name
 from toylab.methods.attention import Broad, HeadScore, Paired, Scores, Total, favours, score_heads
-from toylab.study.study import identify, stack
+from toylab.study import identify, stack
 from toylab.subject import Condition, Head, Subject
 from toylab.tasks.example import Example
 from toylab.tasks.haystack import background

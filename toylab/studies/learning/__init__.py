@@ -6,14 +6,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from toylab.errors import NotMeasurable, UserError
+from toylab.errors import UserError
 from toylab.methods.intervals import NO_DATA, Estimate, wilson
-from toylab.report import Block
 from toylab.studies.learning import figures
 from toylab.studies.learning.figures import COSTS
-from toylab.study import wording
-from toylab.study.results import Results, Tables
-from toylab.study.study import Context, Row, Study, measured
+from toylab.study import Block, Context, NotMeasurable, Results, Row, Study, Tables, measured, wording
 
 SHARES = ("accuracy", "exact_trace")
 FULL_LOSSES = {
@@ -37,6 +34,9 @@ class Learning(Study):
         **{f"{cost}_to_90": f"{cost} to 90% accuracy" for cost in COSTS.values()},
         **{f"{cost}_to_master": f"{cost} to master a level" for cost in COSTS.values()},
     }
+    of_training = True
+    run_columns = ("steps_to_90", "tokens_to_90", "flops_to_90")
+    swept_columns = ("steps_to_90", "flops_to_90")
 
     def check(self, context: Context) -> None:
         rows = _history(context)

@@ -2,9 +2,7 @@
 
 import pandas as pd
 
-from toylab.report import Chart, Table
-from toylab.study import charts
-from toylab.study.results import Results
+from toylab.study import Chart, Results, Table, charts
 
 COSTS = {"step": "steps", "tokens": "tokens", "flops": "flops"}
 """The keys under which training logs what it has spent, and their names in measures."""

@@ -1,20 +1,22 @@
 """From stored tables to the report. Nothing here needs a model, and nothing here can change a table."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
-from toylab.report import Block, Note, Section, Table, write_report
+from toylab.report import Block, Note, Section, Table, charts, write_report
 from toylab.report.palette import shared_palette
-from toylab.study import charts, worked_example
+from toylab.study import worked_example
 from toylab.study.analysis import NOT_MEASURED
 from toylab.study.description import Description
 from toylab.study.own_files import DESCRIPTION
 from toylab.study.page import claims, models, opening, sweep
-from toylab.study.results import Results, RunLabel, Tables
+from toylab.study.results import Results, RunLabel
 from toylab.study.store import Store, summary_file
 from toylab.study.study import Study
+from toylab.study.tables import Tables
 from toylab.study.verdicts import judge_studies
 
 INTERVALS = (
@@ -36,7 +38,8 @@ def write_page(
     labels, records = description.labels, description.records
     stored = [study for study in studies if study.name in records]
     found = {study.name: store.results(records[study.name], study.name, labels) for study in stored}
-    verdicts = judge_studies(studies if description.paper else (), found, labels)
+    found = {name: replace(results, facts=description.runs) for name, results in found.items()}
+    verdicts = judge_studies(studies, found, labels)
     swept = sweep.Sweep.of(description, stored, found)
     medians = models.medians(description, found)
 
@@ -44,7 +47,8 @@ def write_page(
     if len(medians):
         tables[models.FILE] = medians
     store.write(tables)
-    store.files.remove(SOMETIMES_WRITTEN - tables.keys())
+    derived = {name for study in studies for name in study.sometimes_derived}
+    store.files.remove((SOMETIMES_WRITTEN | derived) - tables.keys())
     store.files.write({DESCRIPTION: description.encoded()})
 
     examples = store.read(worked_example.FILE) if worked_example.NAME in records else pd.DataFrame()

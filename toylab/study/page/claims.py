@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from toylab.report import Block, Note, Table
-from toylab.study import charts
+from toylab.report import Block, Note, Table, charts
 from toylab.study.claims import Verdict
 from toylab.study.verdicts import HOW_TO_READ, Verdicts
 
@@ -14,7 +13,21 @@ from toylab.study.verdicts import HOW_TO_READ, Verdicts
 def show(verdicts: Verdicts, paper: str | None) -> Iterator[Block]:
     if verdicts.summary.empty:
         return
-    yield Note(f"These are the findings of {paper}. {HOW_TO_READ}")
+    yield Note(HOW_TO_READ)
+    is_papers = verdicts.summary["paper"] != ""
+    for title, claims in (
+        ("Your claims", verdicts.summary[~is_papers]),
+        ("The paper's findings", verdicts.summary[is_papers]),
+    ):
+        if claims.empty:
+            continue
+        if paper and claims["paper"].any():
+            yield Note(f"These are the findings of {paper}.")
+        seeds = verdicts.by_seed[verdicts.by_seed["claim"].isin(claims["claim"])]
+        yield from _show(Verdicts(claims, seeds), title)
+
+
+def _show(verdicts: Verdicts, heading: str) -> Iterator[Block]:
     several = verdicts.summary["variant"].nunique() > 1
     if several:
         yield _by_variant(verdicts.summary)
@@ -22,7 +35,7 @@ def show(verdicts: Verdicts, paper: str | None) -> Iterator[Block]:
         of = f" ({variant})" if variant else ""
         judged = claims[claims["verdict"] != Verdict.NOT_MEASURED]
         if len(judged):
-            yield replace(_verdicts(judged, of), folded=several)
+            yield replace(_verdicts(judged, f"{heading}{of}"), folded=several)
         seeds = verdicts.by_seed[verdicts.by_seed["variant"] == variant]
         if seeds["seed"].nunique() > 1 and len(judged):
             yield from _by_seed(seeds[seeds["claim"].isin(judged["claim"])], judged, of, several)
@@ -42,7 +55,7 @@ def _by_variant(claims: pd.DataFrame) -> Table:
     return Table("The verdicts side by side", cells, "claims.csv", "n counts the seeds. The numbers are below.")
 
 
-def _verdicts(claims: pd.DataFrame, of: str) -> Table:
+def _verdicts(claims: pd.DataFrame, title: str) -> Table:
     claims = claims.reset_index(drop=True)
     shown = claims[["claim", "verdict"]].copy()
     if (claims["seeds"] > 1).any():
@@ -51,10 +64,14 @@ def _verdicts(claims: pd.DataFrame, of: str) -> Table:
         ]
     numbers = charts.readable(claims.assign(runs=claims["seeds"]), []).drop(columns="runs", errors="ignore")
     shown = shown.join(claims[["quantity", "rule"]]).join(numbers)
-    remarks = [
-        f"In the paper: {claim.paper}." + f" Here: {claim.remark}" * bool(claim.remark) for claim in claims.itertuples()
-    ]
-    return Table(f"The paper's findings{of}", shown, "claims.csv", remarks=remarks)
+    remarks = [_remark(claim.paper, claim.remark) for claim in claims.itertuples()]
+    return Table(title, shown, "claims.csv", remarks=remarks)
+
+
+def _remark(paper: str, here: str) -> str:
+    if not paper:
+        return here
+    return f"In the paper: {paper}. Here: {here}" if here else f"In the paper: {paper}."
 
 
 def _by_seed(seeds: pd.DataFrame, claims: pd.DataFrame, of: str, folded: bool) -> Iterator[Table]:

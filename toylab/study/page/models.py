@@ -7,8 +7,7 @@ import pandas as pd
 
 from toylab.methods.intervals import r_squared
 from toylab.methods.laws import count_laws
-from toylab.report import Block, Chart, Table
-from toylab.study import charts
+from toylab.report import Block, Chart, Table, charts
 from toylab.study.description import Description
 from toylab.study.results import Results
 

@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 
 from toylab.report import Block, Findings, Note, Transcript
-from toylab.studies.attention_views import side_by_side
 from toylab.study.description import Description
-from toylab.study.results import Results, RunLabel, matching
+from toylab.study.results import Results, RunLabel
 from toylab.study.study import Study
+from toylab.study.tables import matching, stack
 
 MODE_NAMES = {"thinking": "Thinking", "nonthinking": "Non-thinking", "bullet": "With a list"}
 MOST_OPEN_GROUPS = 4
@@ -21,19 +21,21 @@ def in_brief(
     if description.about:
         yield Note(description.about)
     labels = description.labels
+    outputs = stack([found[study.name].table(study.outputs_file) for study in studies if study.outputs_file])
     for mode in dict.fromkeys(label.mode for label in labels):
         first = next(label for label in labels if label.mode == mode)
         for example in matching(examples, {"run": first.name}).to_dict("records"):
-            yield _transcript(first, example, found.get("behavior"))
+            yield _transcript(first, example, outputs)
     yield from _findings(labels, studies, found)
-    if "heads" in found and (chart := side_by_side(found["heads"])):
-        yield chart
+    for study in studies:
+        if len(found[study.name].estimates):
+            yield from study.highlights(found[study.name])
 
 
-def _transcript(run: RunLabel, example: Mapping[str, Any], behavior: Results | None) -> Transcript:
-    if not isinstance(example.get("output"), str) and behavior:
+def _transcript(run: RunLabel, example: Mapping[str, Any], outputs: pd.DataFrame) -> Transcript:
+    if not isinstance(example.get("output"), str):
         # A large model's reply is the one that its behaviour was measured on.
-        replies = matching(behavior.table("behavior_outputs.jsonl"), {"run": run.name, **example["labels"]})
+        replies = matching(outputs, {"run": run.name, **example["labels"]})
         example = {**example, **next(iter(replies.filter(["output", "correct"]).to_dict("records")), {})}
     output = example["output"] if isinstance(example.get("output"), str) else None
     title = f"{MODE_NAMES.get(run.mode, run.mode)}: an example"
@@ -44,7 +46,7 @@ def _transcript(run: RunLabel, example: Mapping[str, Any], behavior: Results | N
 
 def _findings(labels: Sequence[RunLabel], studies: Sequence[Study], found: Mapping[str, Results]) -> Iterator[Findings]:
     groups = {label.group: label for label in labels}
-    studies = sorted(studies, key=lambda study: study.name == "learning")  # How it works comes before how it learnt.
+    studies = sorted(studies, key=lambda study: study.of_training)  # How it works comes before how it learnt.
     for index, (group, label) in enumerate(groups.items()):
         sentences = [
             (sentence, study.name)

@@ -9,21 +9,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from toylab.errors import did_you_mean
-from toylab.report import Chart
-from toylab.study import charts
-from toylab.study.description import Description, RunFacts
-from toylab.study.names import flat_names
-from toylab.study.results import Results
+from toylab.report import Chart, charts
+from toylab.study.description import Description
+from toylab.study.measures import flat_names
+from toylab.study.results import Results, RunFacts
 from toylab.study.study import Study
 
-USUAL_COLUMNS = {
-    "accuracy": "behavior/accuracy",
-    "exact_trace": "behavior/exact_trace",
-    "steps_to_90": "learning/steps_to_90",
-    "tokens_to_90": "learning/tokens_to_90",
-    "flops_to_90": "learning/flops_to_90",
-}
-USUALLY_DRAWN = ("accuracy", "steps_to_90", "flops_to_90")
 MOST_DRAWN = 9
 WIDE_RANGE = 8
 """A setting whose largest value is this many times its smallest gets a logarithmic axis."""
@@ -41,9 +32,11 @@ class Sweep:
     @classmethod
     def of(cls, description: Description, studies: Sequence[Study], found: Mapping[str, Results]) -> Self:
         runs, asked = description.runs, description.plot
-        needed = {name.partition("/")[0] for name in (*USUAL_COLUMNS.values(), *asked)}
-        measures = _measures({study.name: found[study.name] for study in studies if study.name in needed})
-        columns = {column: name for column, name in USUAL_COLUMNS.items() if name in measures}
+        studies = sorted(studies, key=lambda study: study.of_training)
+        asked_of = {name.partition("/")[0] for name in asked}
+        measures = _measures([study for study in studies if study.run_columns or study.name in asked_of], found)
+        usual_columns = {column: f"{study.name}/{column}" for study in studies for column in study.run_columns}
+        columns = {column: name for column, name in usual_columns.items() if name in measures}
         chosen, warnings = _chosen(asked, list(measures))
         columns |= {name: name for name in chosen}
         differing = [key for key in _differing(runs) if key not in ("mode", "seed")]
@@ -60,7 +53,8 @@ class Sweep:
             )
         elif len(chosen) > MOST_DRAWN:
             warnings.append(f"plot names {len(chosen)} measures. The first {MOST_DRAWN} are drawn; runs.csv has all.")
-        usual = [column for column in USUALLY_DRAWN if column in columns and table[column].notna().any()]
+        usual = [column for study in studies for column in study.swept_columns]
+        usual = [column for column in usual if column in columns and table[column].notna().any()]
         return cls(runs, table, chosen[:MOST_DRAWN] or usual, warnings)
 
     def show(self) -> Iterator[Chart]:
@@ -94,13 +88,13 @@ class Sweep:
         charts.label(axes, charts.words(column).replace("to 90", "to 90% accuracy"), key, charts.words(column))
 
 
-def _measures(found: Mapping[str, Results]) -> dict[str, dict[str, float]]:
+def _measures(studies: Sequence[Study], found: Mapping[str, Results]) -> dict[str, dict[str, float]]:
     """Each run's value of each measure, by its flat name."""
     measures: dict[str, dict[str, float]] = {}
-    for study, results in found.items():
-        rows = results.estimates
-        for name, run, value in zip(flat_names(rows), rows["run"], rows["value"], strict=True):
-            measures.setdefault(f"{study}/{name}", {})[run] = value
+    for study in studies:
+        rows = found[study.name].estimates
+        for name, run, value in zip(flat_names(rows, study.measures), rows["run"], rows["value"], strict=True):
+            measures.setdefault(f"{study.name}/{name}", {})[run] = value
     return measures
 
 

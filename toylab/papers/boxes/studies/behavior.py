@@ -5,7 +5,6 @@ from typing import ClassVar
 
 import pandas as pd
 
-from toylab.errors import NotMeasurable
 from toylab.methods.intervals import Estimate, bootstrap_mean, difference, paired_change, pooled_share, proportion
 from toylab.papers.boxes.studies.common import (
     COMPETENT,
@@ -20,12 +19,21 @@ from toylab.papers.boxes.studies.common import (
 )
 from toylab.papers.boxes.task.example import BoxExample
 from toylab.papers.boxes.task.world import Story
-from toylab.report import Block, Chart, Table
 from toylab.studies.behavior import Behavior, scored_with_text
-from toylab.study import charts
-from toylab.study.claims import Claim
-from toylab.study.results import Results, Tables
-from toylab.study.study import Context, Row, measured, stack
+from toylab.study import (
+    Block,
+    Chart,
+    Claim,
+    Context,
+    NotMeasurable,
+    Results,
+    Row,
+    Table,
+    Tables,
+    charts,
+    measured,
+    stack,
+)
 
 OF_A_SET = {
     "accuracy": "free-running accuracy",
@@ -55,15 +63,15 @@ class TrackingBehavior(Behavior):
     claims = (
         Claim(
             "Operations on a box make it harder to track",
-            "Table 4",
             nonthinking("matched_cost"),
+            paper="Table 4",
             above=0,
             needs=(COMPETENT,),
         ),
         Claim(
             "The first token is right more often than the whole answer",
-            "0.72 (91% against 19%)",
             nonthinking("first_token_lead"),
+            paper="0.72 (91% against 19%)",
             above=LEAST_EFFECT,
             needs=(COMPETENT,),
         ),

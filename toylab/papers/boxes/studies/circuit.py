@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from toylab.errors import NotMeasurable
 from toylab.methods.intervals import bootstrap_mean, paired_change, proportion
 from toylab.methods.path_patching import Isolation, Places, Receivers, overlap, patch_paths, up_to_the_knee
 from toylab.methods.readout import last_tokens, read_out
@@ -24,11 +23,24 @@ from toylab.papers.boxes.studies.common import (
     solved_trials,
 )
 from toylab.papers.boxes.task.example import BoxExample, BoxSpan, Trials
-from toylab.report import Block, Chart, Note, Table
-from toylab.study import charts, wording
-from toylab.study.claims import Claim, Rule
-from toylab.study.results import Results, Tables, matching
-from toylab.study.study import Context, Row, measured, stack
+from toylab.study import (
+    Block,
+    Chart,
+    Claim,
+    Context,
+    Note,
+    NotMeasurable,
+    Results,
+    Row,
+    Rule,
+    Table,
+    Tables,
+    charts,
+    matching,
+    measured,
+    stack,
+    wording,
+)
 from toylab.subject import Head
 
 TARGETS = ("description", "put")
@@ -127,7 +139,7 @@ def _fetches(text: str, target: str) -> Claim:
         *(Rule(f"Group {g} is needed", nonthinking("needed", target=target, heads=g), above=0) for g in GROUPS),
     ]
     quantity = nonthinking("over_random", target=target)
-    return Claim(text, "Figure 3c", quantity, above=0, also=tuple(rules), caveat=partial(_out_of_reach, target))
+    return Claim(text, quantity, paper="Figure 3c", above=0, also=tuple(rules), caveat=partial(_out_of_reach, target))
 
 
 FETCHING = (
@@ -160,8 +172,8 @@ class CircuitStudy(DesignedStudy):
         *FETCHING,
         Claim(
             "The two circuits share more of A and B than of C and D",
-            "Figure 3b",
             nonthinking("late_overlap_lead"),
+            paper="Figure 3b",
             above=0,
             exact=True,
             beyond=(Rule("Random groups of these sizes do not", nonthinking("lead_over_chance"), above=0, exact=True),),

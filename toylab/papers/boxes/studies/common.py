@@ -12,15 +12,12 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from toylab.errors import NotMeasurable
 from toylab.methods.intervals import NO_DATA, Estimate, difference, exactly, proportion
 from toylab.methods.readout import rate_candidates, read_out
 from toylab.papers.boxes.task.example import BoxExample, Trials
 from toylab.papers.boxes.task.task import BoxesTask
 from toylab.papers.boxes.task.world import Contents
-from toylab.study.claims import Quantity, Rule
-from toylab.study.results import Tables
-from toylab.study.study import Context, Row, Study, measured
+from toylab.study import Context, NotMeasurable, Quantity, Row, Rule, Study, Tables, measured
 from toylab.subject import Condition
 from toylab.tasks.example import Example
 from toylab.tasks.spans import Span
@@ -44,7 +41,7 @@ def stories_of(context: Context, split: Split) -> list[BoxExample]:
 
 def nonthinking(measure: str, **keys: Any) -> Quantity:
     """The paper's models answer at once."""
-    return Quantity("nonthinking", measure, **keys)
+    return Quantity(measure, "nonthinking", **keys)
 
 
 OVER_GUESSING = {"over_guessing": "first-token accuracy minus that of a guess among the story's objects"}

@@ -6,7 +6,6 @@ from typing import ClassVar
 
 import pandas as pd
 
-from toylab.errors import NotMeasurable
 from toylab.methods.intervals import bootstrap_mean, paired_change, proportion
 from toylab.papers.boxes.studies import nulling
 from toylab.papers.boxes.studies.common import LEAST_EFFECT, DesignedStudy, nonthinking
@@ -14,11 +13,23 @@ from toylab.papers.boxes.studies.nulling import ERRORS, METHODS, Tagged
 from toylab.papers.boxes.studies.tags import TOKEN_NAMES, TOKENS, TagProbes, Token, fit_tags
 from toylab.papers.boxes.task.designs import OPERATIONS
 from toylab.papers.boxes.task.world import EXISTS, REMOVED, Story
-from toylab.report import Block, Chart, Table
-from toylab.study import charts, wording
-from toylab.study.claims import Claim, Quantity, Rule
-from toylab.study.results import Results, Tables
-from toylab.study.study import Context, Row, measured, stack
+from toylab.study import (
+    Block,
+    Chart,
+    Claim,
+    Context,
+    NotMeasurable,
+    Quantity,
+    Results,
+    Row,
+    Rule,
+    Table,
+    Tables,
+    charts,
+    measured,
+    stack,
+    wording,
+)
 from toylab.tasks.task import SPLITS, Split
 
 TAGS = dict(zip(OPERATIONS, (EXISTS, EXISTS, REMOVED, REMOVED), strict=True))
@@ -45,7 +56,7 @@ def _undoes(text: str, operation: str, token: str) -> Claim:
     # A moved object's token cannot know which box it leaves, so its probes are tried on a REMOVE.
     probed = {"operation": operation.replace("move_out", "remove"), "token": token}
     return Claim(
-        text, "Figure 9", effect, above=LEAST_EFFECT, unless=partial(nulling.nothing_to_null, effect.keys, probed)
+        text, effect, paper="Figure 9", above=LEAST_EFFECT, unless=partial(nulling.nothing_to_null, effect.keys, probed)
     )
 
 
@@ -62,8 +73,8 @@ def _at_the_box(measure: str) -> Quantity:
 
 IDLE = Claim(
     "The remove tag on the box's token is idle",
-    "Figure 9",
     _at_the_box("effect"),
+    paper="Figure 9",
     below=0.1,
     also=(Rule("Nulling it in every layer at once does as little", _at_the_box("every_layer_effect"), below=0.1),),
     needs=(
@@ -84,7 +95,8 @@ class Erase(DesignedStudy):
     draws: ClassVar = dict.fromkeys(OPERATIONS, 4)
     fits_tags = True
     spans = TOKENS
-    measures: ClassVar = nulling.MEASURES | {
+    measures: ClassVar = {
+        **nulling.MEASURES,
         "target": "share of trials in which the operation is undone for its object",
         "others": "share of trials in which the box's other objects stay",
         "success": "share of trials with both",

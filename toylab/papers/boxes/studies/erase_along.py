@@ -6,7 +6,6 @@ from typing import ClassVar
 
 import pandas as pd
 
-from toylab.errors import NotMeasurable
 from toylab.methods.intervals import proportion
 from toylab.papers.boxes.studies import nulling
 from toylab.papers.boxes.studies.common import DesignedStudy, boxes_of
@@ -14,10 +13,7 @@ from toylab.papers.boxes.studies.erase import OUTCOMES, Erase
 from toylab.papers.boxes.studies.nulling import Case, Tagged
 from toylab.papers.boxes.studies.tags import TOKEN_NAMES, TOKENS, fit_tags
 from toylab.papers.boxes.task.world import EXISTS, REMOVED
-from toylab.report import Block, Chart
-from toylab.study import charts
-from toylab.study.results import Results, Tables
-from toylab.study.study import Context, Row, measured
+from toylab.study import Block, Chart, Context, NotMeasurable, Results, Row, Tables, charts, measured
 from toylab.tasks.task import SPLITS
 
 TAG_NAMES = {EXISTS: "exist tag", REMOVED: "remove tag"}

@@ -9,10 +9,7 @@ from toylab.papers.boxes.studies.common import DesignedStudy, layer_ranges
 from toylab.papers.boxes.studies.erase import NAMES, OUTCOMES, Erase, single_operations
 from toylab.papers.boxes.studies.nulling import Conditions, Tagged, some_trials
 from toylab.papers.boxes.studies.tags import TOKEN_NAMES, TOKENS, TagProbes, Token, fit_tags
-from toylab.report import Block, Chart
-from toylab.study import charts
-from toylab.study.results import Results, Tables
-from toylab.study.study import Context, Row, measured
+from toylab.study import Block, Chart, Context, Results, Row, Tables, charts, measured
 
 OPERATIONS = ("remove", "move_out")
 STRENGTHS = (1.0, 1.5, 2.0, 3.0)

@@ -6,7 +6,6 @@ from typing import ClassVar
 
 import pandas as pd
 
-from toylab.errors import NotMeasurable
 from toylab.methods.intervals import NO_DATA, paired_change, pooled_share, proportion
 from toylab.papers.boxes.studies import nulling
 from toylab.papers.boxes.studies.common import (
@@ -23,11 +22,23 @@ from toylab.papers.boxes.studies.tags import Pair, TagProbes, fit_tags
 from toylab.papers.boxes.task.designs import SCENARIOS
 from toylab.papers.boxes.task.example import BoxSpan
 from toylab.papers.boxes.task.world import REMOVED, Story
-from toylab.report import Block, Chart, Table
-from toylab.study import charts, wording
-from toylab.study.claims import Claim, Rule
-from toylab.study.results import Results, Tables, matching
-from toylab.study.study import Context, Row, measured, stack
+from toylab.study import (
+    Block,
+    Chart,
+    Claim,
+    Context,
+    NotMeasurable,
+    Results,
+    Row,
+    Rule,
+    Table,
+    Tables,
+    charts,
+    matching,
+    measured,
+    stack,
+    wording,
+)
 from toylab.tasks.task import SPLITS, Split
 
 PROMPTS = {"original": "with REMOVE", "without": "without REMOVE", "other object": "with another object's REMOVE"}
@@ -67,13 +78,13 @@ def _loses(text: str, scenario: str, rate: float) -> Claim:
         "A REMOVE of another object loses it less often", nonthinking("specific", scenario=scenario), above=0
     )
     excess = nonthinking("excess", scenario=scenario)
-    return Claim(text, f"degeneration {rate}", excess, above=LEAST_EFFECT, beyond=(specific,))
+    return Claim(text, excess, paper=f"degeneration {rate}", above=LEAST_EFFECT, beyond=(specific,))
 
 
 def _repairs(text: str, failure: Claim, rate: float) -> Claim:
     effect = nonthinking("exact_effect", **failure.quantity.keys)
     blind = partial(nulling.nothing_to_null, effect.keys, effect.keys)
-    return Claim(text, str(rate), effect, above=LEAST_EFFECT, needs=(failure,), unless=blind)
+    return Claim(text, effect, paper=str(rate), above=LEAST_EFFECT, needs=(failure,), unless=blind)
 
 
 NO_OP = _loses("A REMOVE from the wrong box loses the object", "no_op", 0.84)
@@ -86,7 +97,8 @@ class Failures(DesignedStudy):
     draws: ClassVar = dict.fromkeys(SCENARIOS, 4)
     fits_tags = True
     spans = (BoxSpan.OBJECT,)
-    measures: ClassVar = nulling.MEASURES | {
+    measures: ClassVar = {
+        **nulling.MEASURES,
         "degeneration": "share of answers that omit the object",
         "excess": "degeneration with the REMOVE minus without",
         "specific": "degeneration with the REMOVE minus with that of another object",

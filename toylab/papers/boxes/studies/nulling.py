@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from toylab.errors import NotMeasurable
 from toylab.methods.erasure import Erasure
 from toylab.methods.intervals import paired_change, proportion
 from toylab.methods.patching import read_layers
@@ -16,8 +15,7 @@ from toylab.papers.boxes.studies.common import LEAST_EFFECT, Said, answers, boxe
 from toylab.papers.boxes.studies.tags import Pair, TagProbes, Token, tagged_token
 from toylab.papers.boxes.task.example import BoxExample
 from toylab.papers.boxes.task.world import EXISTS, REMOVED, Story
-from toylab.study.results import Results, matching
-from toylab.study.study import Context, Row, measured, stack
+from toylab.study import Context, NotMeasurable, Results, Row, matching, measured, stack
 from toylab.subject import Condition, Edit, Replace
 from toylab.tasks.task import Split
 

@@ -7,7 +7,6 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from toylab.errors import NotMeasurable
 from toylab.methods.intervals import bootstrap_mean, difference
 from toylab.methods.readout import Readout, read_out
 from toylab.methods.significance import same_distribution
@@ -22,11 +21,23 @@ from toylab.papers.boxes.studies.common import (
 )
 from toylab.papers.boxes.task.example import BoxExample, Trials
 from toylab.papers.boxes.task.world import Contents, Story
-from toylab.report import Block, Chart, Table
-from toylab.study import charts, wording
-from toylab.study.claims import Claim, Rule
-from toylab.study.results import Results, Tables, matching
-from toylab.study.study import Context, Row, measured, stack
+from toylab.study import (
+    Block,
+    Chart,
+    Claim,
+    Context,
+    NotMeasurable,
+    Results,
+    Row,
+    Rule,
+    Table,
+    Tables,
+    charts,
+    matching,
+    measured,
+    stack,
+    wording,
+)
 from toylab.tasks.spans import Span
 
 SCOPES = ("queried", "irrelevant")
@@ -177,14 +188,6 @@ class OperationShift(DesignedStudy):
         )
 
 
-class PutShift(OperationShift):
-    name = "put_shift"
-    title = "Rank shifts after PUT"
-    draws: ClassVar = {"put_pairs": 5}
-    operation, design, role = "PUT", "put_pairs", "put"
-    largest_shift, figures = 1000, "Figures 25 to 27"
-
-
 def _only_its_logit_falls(scope: str, results: Results, group: str) -> str:
     """An object that led by far can lose many logits and few places, while the tail is reshuffled."""
     rank, logit = (results.per_run("excess_in_all", group=group, scope=scope, of=of) for of in ("rank", "logit"))
@@ -197,7 +200,9 @@ def _suppresses(text: str, scope: str) -> Claim:
     """On all stories: among those that it gets right, even a model that ignores REMOVE has the object lower."""
     specific = Rule("A mention that removes nothing lowers it less", nonthinking("over_mention", scope=scope), above=0)
     excess = nonthinking("excess_in_all", scope=scope, of="rank")
-    return Claim(text, "Figure 6", excess, above=0, beyond=(specific,), caveat=partial(_only_its_logit_falls, scope))
+    return Claim(
+        text, excess, paper="Figure 6", above=0, beyond=(specific,), caveat=partial(_only_its_logit_falls, scope)
+    )
 
 
 class RankShift(OperationShift):

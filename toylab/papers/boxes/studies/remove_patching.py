@@ -17,10 +17,7 @@ from toylab.papers.boxes.studies.common import (
     solved_trials,
 )
 from toylab.papers.boxes.task.example import BoxExample, BoxSpan
-from toylab.report import Block, Chart
-from toylab.study import charts
-from toylab.study.results import Results, Tables
-from toylab.study.study import Context, Row, measured, stack
+from toylab.study import Block, Chart, Context, Results, Row, Tables, charts, measured, stack
 from toylab.subject import Replace
 from toylab.tasks.spans import Span
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from toylab.methods.intervals import NO_DATA, Estimate
 from toylab.methods.readout import last_tokens
+from toylab.papers.boxes.studies import probe_banks
 from toylab.papers.boxes.studies.common import (
     COMPETENT,
     OVER_GUESSING,
@@ -21,16 +22,26 @@ from toylab.papers.boxes.studies.common import (
     rescaled,
     stories_of,
 )
+from toylab.papers.boxes.studies.probe_banks import Sample, Target
 from toylab.papers.boxes.task.example import BoxExample, BoxSpan
 from toylab.papers.boxes.task.task import BoxesTask
 from toylab.papers.boxes.task.world import Contents, Story
-from toylab.report import Block, Chart
-from toylab.studies import probe_banks
-from toylab.studies.probe_banks import Sample, Target
-from toylab.study import charts, wording
-from toylab.study.claims import Claim, Rule
-from toylab.study.results import Results, Tables, matching
-from toylab.study.study import Context, Row, Study, measured, stack
+from toylab.study import (
+    Block,
+    Chart,
+    Claim,
+    Context,
+    Results,
+    Row,
+    Rule,
+    Study,
+    Tables,
+    charts,
+    matching,
+    measured,
+    stack,
+    wording,
+)
 from toylab.tasks.spans import Span
 
 PRIOR = {"local": 0, "prior 1": 1, "prior 2": 2, "prior 3": 3}
@@ -105,8 +116,8 @@ def in_the_trace(task: BoxesTask, examples: Sequence[BoxExample]) -> Sample:
 
 LOCAL = Claim(
     "The last token holds the queried box's state",
-    "non-trivial accuracy 0.89",
     nonthinking("gain", target="local"),
+    paper="non-trivial accuracy 0.89",
     above=0,
     needs=(COMPETENT,),
 )
@@ -135,22 +146,22 @@ class StateProbes(Study):
         LOCAL,
         Claim(
             "It does not hold the state of all boxes",
-            "under 0.3",
             nonthinking("elsewhere"),
+            paper="under 0.3",
             below=0.5,
             needs=(COMPETENT, READABLE),
         ),
         Claim(
             "An operation's box does not hold that box's state",
-            "F1 0.18 (recall 29%, precision 13%)",
             nonthinking("chosen", target=AT_OPERATION, metric="F1", readout="probe"),
+            paper="F1 0.18 (recall 29%, precision 13%)",
             below=0.5,
             needs=(COMPETENT, READABLE),
         ),
         Claim(
             "No layer holds the prior state better than the final one",
-            "Figure 2",
             nonthinking("prior_lead"),
+            paper="Figure 2",
             below=0.05,
             needs=(COMPETENT, READABLE),
         ),

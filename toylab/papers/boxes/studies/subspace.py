@@ -25,11 +25,7 @@ from toylab.papers.boxes.studies.common import (
     solved_trials,
 )
 from toylab.papers.boxes.task.example import BoxExample
-from toylab.report import Block, Chart
-from toylab.study import charts
-from toylab.study.claims import Claim, Rule
-from toylab.study.results import Results, Tables, matching
-from toylab.study.study import Context, Row, measured, stack
+from toylab.study import Block, Chart, Claim, Context, Results, Row, Rule, Tables, charts, matching, measured, stack
 from toylab.subject import Condition, Replace
 from toylab.tasks.spans import Span
 from toylab.tasks.task import Split
@@ -84,8 +80,8 @@ class Pairs:
 
 CARRIES_PLACE = Claim(
     "The last token carries the object's place in the story",
-    "Figure 4",
     nonthinking("order_gain"),
+    paper="Figure 4",
     above=LEAST_EFFECT,
     # A patch that only confuses the model also makes it name other objects of its story.
     beyond=(Rule("A donor in the original's order does it less often", nonthinking("over_same_order"), above=0),),
@@ -93,7 +89,7 @@ CARRIES_PLACE = Claim(
 
 
 def _serves(text: str, figure: str, label: str) -> Claim:
-    return Claim(text, figure, nonthinking("transfer", label=label), above=LEAST_EFFECT, needs=(CARRIES_PLACE,))
+    return Claim(text, nonthinking("transfer", label=label), paper=figure, above=LEAST_EFFECT, needs=(CARRIES_PLACE,))
 
 
 class Subspace(DesignedStudy):

@@ -6,7 +6,8 @@ from toylab.papers.boxes.studies.erase import Erase
 from toylab.papers.boxes.studies.erase_along import EraseAlong
 from toylab.papers.boxes.studies.erase_variants import EraseVariants
 from toylab.papers.boxes.studies.failures import Failures
-from toylab.papers.boxes.studies.rank_shift import PutShift, RankShift
+from toylab.papers.boxes.studies.put_shift import PutShift
+from toylab.papers.boxes.studies.rank_shift import RankShift
 from toylab.papers.boxes.studies.remove_patching import RemovePatching
 from toylab.papers.boxes.studies.state_probes import StateProbes
 from toylab.papers.boxes.studies.subspace import Subspace
@@ -26,3 +27,4 @@ TRACKING = (
     RemovePatching(),
     Failures(),
 )
+BY_TASK = {"boxes": TRACKING}

@@ -7,9 +7,9 @@ from typing import ClassVar
 import pandas as pd
 import torch
 
-from toylab.errors import NotMeasurable
 from toylab.methods.probe_bank import ProbeBank
 from toylab.methods.probe_structure import leading_directions, norm_kept
+from toylab.papers.boxes.studies import probe_banks
 from toylab.papers.boxes.studies.common import (
     COMPETENT,
     OVER_GUESSING,
@@ -23,12 +23,22 @@ from toylab.papers.boxes.studies.common import (
 )
 from toylab.papers.boxes.studies.tags import TOKEN_NAMES, TOKENS, tag_sample
 from toylab.papers.boxes.task.world import ABSENT, EXISTS, REMOVED
-from toylab.report import Block, Chart
-from toylab.studies import probe_banks
-from toylab.study import charts
-from toylab.study.claims import Claim, Rule
-from toylab.study.results import Results, Tables, matching
-from toylab.study.study import Context, Row, Study, measured, stack
+from toylab.study import (
+    Block,
+    Chart,
+    Claim,
+    Context,
+    NotMeasurable,
+    Results,
+    Row,
+    Rule,
+    Study,
+    Tables,
+    charts,
+    matching,
+    measured,
+    stack,
+)
 from toylab.tasks.task import SPLITS, Split
 
 MAIN = {"object": "pair", "box_id": "pair", "cumulative": "every_pair"}
@@ -64,7 +74,7 @@ def _carries_a_tag(text: str, token: str) -> Claim:
     """Most pairs exist, and an object's second mention is nearly always a removal, which counting tokens can tell."""
     beats_counts = Rule("It beats a bag of tokens", nonthinking("balanced_gain", target=token), above=0)
     quantity = nonthinking("balanced", target=token, readout="probe")
-    return Claim(text, "Figure 7", quantity, above=0.5, beyond=(beats_counts,), needs=(COMPETENT,))
+    return Claim(text, quantity, paper="Figure 7", above=0.5, beyond=(beats_counts,), needs=(COMPETENT,))
 
 
 BOX_HAS_A_TAG = Rule(
@@ -98,15 +108,15 @@ class TagProbesStudy(Study):
         _carries_a_tag("A box's token carries the tag", "box_id"),
         Claim(
             "The box's tag fades in later operations",
-            "Figure 8",
             nonthinking("fading", target="box_id"),
+            paper="Figure 8",
             above=0,
             needs=(COMPETENT, BOX_HAS_A_TAG),
         ),
         Claim(
             "Tags do not accumulate across phrases",
-            "accuracy about 0.33",
             nonthinking("balanced_gain", target="cumulative"),
+            paper="accuracy about 0.33",
             below=0.05,
             needs=(COMPETENT, BOX_HAS_A_TAG, ROOM_TO_GAIN),
         ),

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from toylab.methods.probe_bank import ProbeBank
 from toylab.papers.boxes.studies.common import boxes_of, stories_of
+from toylab.papers.boxes.studies.probe_banks import Sample, Target
 from toylab.papers.boxes.task.example import BoxExample
 from toylab.papers.boxes.task.task import BoxesTask
 from toylab.papers.boxes.task.world import ABSENT, Phrase
-from toylab.studies.probe_banks import Sample, Target
-from toylab.study.study import Context
+from toylab.study import Context
 
 Token = Literal["object", "box_id"]
 TOKENS: tuple[Token, ...] = ("object", "box_id")

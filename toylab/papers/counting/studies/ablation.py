@@ -7,12 +7,11 @@ import pandas as pd
 
 from toylab.methods.intervals import bootstrap_mean
 from toylab.studies.ablation import Ablation
-from toylab.study.results import Tables, matching
-from toylab.study.study import Row, measured
+from toylab.study import Row, Tables, matching, measured
 
 
 class CountingAblation(Ablation):
-    measures: ClassVar = Ablation.measures | {"count_change": "the change in the answer, over the count"}
+    measures: ClassVar = {**Ablation.measures, "count_change": "the change in the answer, over the count"}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         yield from super().estimate(tables)

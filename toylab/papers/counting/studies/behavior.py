@@ -5,8 +5,7 @@ from typing import ClassVar
 
 from toylab.methods.intervals import difference, exactly
 from toylab.studies.behavior import Behavior
-from toylab.study.results import Tables
-from toylab.study.study import Row, measured
+from toylab.study import Row, Tables, measured
 
 
 class CountingBehavior(Behavior):

@@ -10,13 +10,11 @@ from toylab.methods.intervals import NO_DATA, Estimate, balanced_accuracy, diffe
 from toylab.papers.counting.studies.claims.training import DYNAMICS
 from toylab.papers.counting.studies.geometry import counted_span, labelled_tokens, position_only
 from toylab.papers.counting.studies.geometry.figures import TARGETS
-from toylab.report import Block, Chart, Note
 from toylab.studies.dynamics import Dynamics, other_studies
 from toylab.studies.heads import SCORES
 from toylab.studies.heads.figures import score_panels
-from toylab.study import charts
-from toylab.study.results import Results, Tables, as_estimate, estimate_in, matching
-from toylab.study.study import Context, Row, measured
+from toylab.study import Block, Chart, Context, Note, Results, Row, Tables, as_estimate, charts, matching, measured
+from toylab.study.results import estimate_in
 from toylab.tasks.task import SPLITS
 
 LAGS = ("T_h after U_h", "accuracy after NCC")
@@ -31,6 +29,7 @@ class CountingDynamics(Dynamics):
         "fall_from_peak": "balanced accuracy of NCC for the running index, at its peak minus at the end",
         "peak_over_position": "balanced accuracy for the running index, NCC at its peak minus position alone",
     }
+    tasks = ("counting",)
     claims = DYNAMICS
 
     def measure(self, context: Context) -> Tables:

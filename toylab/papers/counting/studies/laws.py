@@ -7,14 +7,24 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from toylab.errors import NotMeasurable
 from toylab.methods.intervals import Estimate, r_squared
 from toylab.methods.laws import Law, count_laws, length_laws
-from toylab.report import Block, Chart, Table
 from toylab.studies.behavior import grid_outputs
-from toylab.study import charts
-from toylab.study.results import Results, Tables, matching
-from toylab.study.study import Context, Row, Study, measured, stack
+from toylab.study import (
+    Block,
+    Chart,
+    Context,
+    NotMeasurable,
+    Results,
+    Row,
+    Study,
+    Table,
+    Tables,
+    charts,
+    matching,
+    measured,
+    stack,
+)
 from toylab.tasks.haystack import GridTask
 
 LONGEST_SHORT = 20_000
@@ -24,6 +34,7 @@ FEWEST_VALUES = 3
 class Laws(Study):
     name = "laws"
     title = "Laws of count and length"
+    tasks = ("needles",)
     measures: ClassVar = {"r_squared": "R squared", "rmse_points": "root mean square error, in points"}
 
     def measure(self, context: Context) -> Tables:

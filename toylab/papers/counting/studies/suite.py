@@ -14,6 +14,11 @@ from toylab.papers.counting.studies.transplant import Transplant
 from toylab.studies.heads import Heads
 from toylab.studies.sources import Sources
 
+
+class PretrainedHeads(Heads):
+    from_scratch = False
+
+
 PATHWAY = (
     Restoration().judging(*pathway.RESTORATION),
     Steering().judging(*pathway.STEERING),
@@ -33,11 +38,10 @@ COUNTING = (
     _transplant.judging(*states.TOY_TRANSPLANT).citing(transplant_counter="Figure 40A", transplant_answer="Figure 40C"),
     *PATHWAY,
 )
-COUNTING_WHEN_NAMED = ()
 NEEDLES = (
     CountingBehavior().judging(*behavior.PRETRAINED).citing(behavior_grid="Figures 1 and 10"),
     Laws(),
-    Heads(from_scratch=False).judging(*retrieval.PRETRAINED_HEADS).citing(heads="Figures 14 and 21", **_heads),
+    PretrainedHeads().judging(*retrieval.PRETRAINED_HEADS).citing(heads="Figures 14 and 21", **_heads),
     _geometry.judging(*states.PRETRAINED_GEOMETRY).citing(geometry_decoding="Figure 15", geometry_pca="Figure 23"),
     CountingAblation().judging(*retrieval.PRETRAINED_ABLATION).citing(ablation="Figures 17 and 25"),
     Sources().judging(*retrieval.PRETRAINED_SOURCES).citing(sources="Figure 27"),
@@ -45,3 +49,4 @@ NEEDLES = (
     *PATHWAY,
     Transfer().judging(*states.TRANSFER),
 )
+BY_TASK = {"counting": COUNTING, "needles": NEEDLES}

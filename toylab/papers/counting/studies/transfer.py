@@ -6,17 +6,27 @@ from typing import ClassVar
 
 import pandas as pd
 
-from toylab.errors import NotMeasurable
 from toylab.methods import probes
 from toylab.methods.geometry import centroid_cka
 from toylab.methods.intervals import balanced_accuracy, difference
 from toylab.methods.probes import Probe
 from toylab.papers.counting.studies.geometry import collect, counted_span, position_only
 from toylab.papers.counting.studies.geometry.figures import TARGETS
-from toylab.report import Block, Chart
-from toylab.study import charts
-from toylab.study.results import Results, Tables, estimate_in, matching
-from toylab.study.study import Context, Row, Study, measured, stack
+from toylab.study import (
+    Block,
+    Chart,
+    Context,
+    NotMeasurable,
+    Results,
+    Row,
+    Study,
+    Tables,
+    charts,
+    matching,
+    measured,
+    stack,
+)
+from toylab.study.results import estimate_in
 from toylab.tasks.haystack import VariedTask
 from toylab.tasks.spans import Span
 
@@ -30,6 +40,7 @@ class Transfer(Study):
     name = "transfer"
     title = "Transfer between domains"
     spans = (Span.NEEDLE, Span.ANSWER_QUERY)
+    tasks = ("needles",)
     counts_needles = True
     measures: ClassVar = {
         "accuracy": "balanced accuracy of a frozen probe",

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from toylab.study.claims import Quantity
+from toylab.study import Quantity
 
-nonthinking = partial(Quantity, "nonthinking")
-thinking = partial(Quantity, ("thinking", "bullet"))
+nonthinking = partial(Quantity, mode="nonthinking")
+thinking = partial(Quantity, mode=("thinking", "bullet"))
 """Appendix F finds the same in an instructed list, which stands in for Thinking where there is no such run."""

@@ -3,7 +3,7 @@
 from toylab.papers.counting.studies.claims.modes import nonthinking
 from toylab.papers.counting.studies.claims.states import NEEDLES_HOLD_INDEX
 from toylab.papers.counting.studies.pathway.steering import POSITIVE_CONTROL
-from toylab.study.claims import Claim, Quantity, Rule
+from toylab.study import Claim, Quantity, Rule
 from toylab.study.outcomes import MOST_INVALID
 
 LEAST_ERROR = 0.05
@@ -16,15 +16,19 @@ def _serial(contrast: str) -> Quantity:
 
 FORMS = Claim(
     "Shallow needle states restore the count",
-    "0.47 to 0.50",
     nonthinking("early_effect"),
+    paper="0.47 to 0.50",
     above=LEAST_ERROR,
     beyond=(Rule("They do more than ordinary text", nonthinking("early_over_ordinary"), above=0),),
     needs=(Rule("Taking the needles out spoils the count", nonthinking("damage"), above=LEAST_ERROR),),
     caveat=lambda results, group: "such a state still holds its token, so this comes close to putting the needle back",
 )
 FADES = Claim(
-    "Deep needle states restore less", "0.47 to under 0.05", nonthinking("fading"), above=LEAST_ERROR, needs=(FORMS,)
+    "Deep needle states restore less",
+    nonthinking("fading"),
+    paper="0.47 to under 0.05",
+    above=LEAST_ERROR,
+    needs=(FORMS,),
 )
 RESTORATION = (FORMS, FADES)
 
@@ -32,8 +36,8 @@ _at_the_answer = nonthinking("most_moved", direction=POSITIVE_CONTROL)
 STEERING = (
     Claim(
         "A push on the last needle does not steer the answer",
-        "Appendix D.2",
         nonthinking("most_moved", direction="count"),
+        paper="Appendix D.2",
         below=0.5,
         needs=(FORMS, NEEDLES_HOLD_INDEX, Rule("A push at the answer query does steer it", _at_the_answer, above=0.5)),
     ),
@@ -41,8 +45,8 @@ STEERING = (
 REMOVAL = (
     Claim(
         "The answer needs the count's subspace",
-        "Figure 19B",
         nonthinking("late_excess_error"),
+        paper="Figure 19B",
         above=LEAST_ERROR,
         needs=(Rule("The format survives", nonthinking("late_invalid"), below=MOST_INVALID, exact=True),),
     ),
@@ -50,8 +54,8 @@ REMOVAL = (
 SERIAL = (
     Claim(
         "Needles, retrieval and answer lie on one pathway",
-        "Figure 20",
         _serial("interaction"),
+        paper="Figure 20",
         below=0,
         also=(
             Rule("Cutting the retrieval does harm", _serial("retrieval removal"), above=0),

@@ -7,10 +7,8 @@ from toylab.papers.counting.studies.claims.modes import nonthinking, thinking
 from toylab.studies.ablation import METHODS
 from toylab.studies.heads.scores import LEAST_EXCESS
 from toylab.studies.sources import NEEDLES, TAGGED, TRACE
-from toylab.study import wording
-from toylab.study.claims import Claim, Quantity, Rule
+from toylab.study import Claim, Quantity, Results, Rule, wording
 from toylab.study.outcomes import MOST_INVALID
-from toylab.study.results import Results
 
 
 def _top_head(score: str, results: Results, group: str) -> str:
@@ -24,8 +22,8 @@ def _learnt(quantity: Quantity) -> Rule:
 
 BROAD = Claim(
     "Non-thinking retrieves broadly",
-    "Figure 2, coverage 0.81",
     nonthinking("excess", score="B_h"),
+    paper="Figure 2, coverage 0.81",
     above=LEAST_EXCESS["B_h"],
     also=(
         Rule("Needles get twice what ordinary text does", nonthinking("over_twice_control", score="B_h"), above=0),
@@ -35,8 +33,8 @@ BROAD = Claim(
 )
 TARGETED = Claim(
     "Thinking retrieves one needle at a time",
-    "Figure 4",
     thinking("excess", score="T_h"),
+    paper="Figure 4",
     above=LEAST_EXCESS["T_h"],
     also=(Rule("It mostly favours the right needle, at every count", thinking("worst_picks", score="T_h"), above=0.5),),
     caveat=partial(_top_head, "T_h"),
@@ -55,23 +53,23 @@ LEARNT_TARGETED = replace(
 )
 SUCCESSOR = Claim(
     "Thinking develops successor-like attention",
-    "Figure 41D",
     thinking("gain_over_initial", score="U_h"),
+    paper="Figure 41D",
     above=0.1,
     also=(Rule("U_h is large", thinking("top_score", score="U_h"), above=0.3),),
     caveat=partial(_top_head, "U_h"),
 )
 SHALLOW = Claim(
     "Broad retrieval is shallow",
-    "first layer",
     nonthinking("first_layer_lead", score="B_h"),
+    paper="first layer",
     above=0,
     needs=(LEARNT_BROAD,),
 )
 DEEP = Claim(
     "Targeted retrieval is deep",
-    "last layer",
     thinking("last_layer_lead", score="T_h"),
+    paper="last layer",
     above=0,
     needs=(LEARNT_TARGETED,),
 )
@@ -88,11 +86,11 @@ def _turns_wrong(quantity: Quantity) -> Rule:
 
 
 def _bank_matters(text: str, paper: str, mechanism: Claim, assay: str, outcome: str = "bank") -> Claim:
-    zeroed, at_mean = (partial(Quantity, mechanism.quantity.modes, assay=assay, method=m) for m in METHODS)
+    zeroed, at_mean = (partial(Quantity, mode=mechanism.modes, assay=assay, method=m) for m in METHODS)
     return Claim(
         text,
-        paper,
         zeroed(f"{outcome}_effect"),
+        paper=paper,
         above=0,
         beyond=(
             Rule("Mean ablation does harm too", at_mean(f"{outcome}_effect"), above=0),
@@ -110,8 +108,8 @@ TOY_ABLATION = (
     _bank_matters(TO_THE_NEXT, "0.08 (85% against 93%)", LEARNT_TARGETED, "next needle"),
     Claim(
         "The successor-like head matters to the count",
-        "45% against 79% to 94%",
         thinking("successor_effect"),
+        paper="45% against 79% to 94%",
         above=0,
         beyond=(_turns_wrong(thinking("successor_wrong_effect")),),
         needs=(SUCCESSOR, Rule("The format survives", _valid, above=1 - MOST_INVALID, exact=True)),
@@ -126,7 +124,7 @@ PRETRAINED_ABLATION = (
 
 def _is_read(text: str, paper: str, assay: str, source: str, *rivals: Rule) -> Claim:
     beyond = (_turns_wrong(thinking("wrong_effect", assay=assay, source=source)), *rivals)
-    return Claim(text, paper, thinking("effect", assay=assay, source=source), above=0, beyond=beyond)
+    return Claim(text, thinking("effect", assay=assay, source=source), paper=paper, above=0, beyond=beyond)
 
 
 def _without_tags(results: Results, group: str) -> str:
@@ -138,8 +136,8 @@ def _without_tags(results: Results, group: str) -> str:
 FROM_PROMPT = _is_read("The next needle is read from the prompt", "96% falls to 21%", "next needle", NEEDLES)
 NOT_FROM_PROMPT = Claim(
     "The answer does not need the prompt's needles",
-    "95% stays 95%",
     thinking("effect", assay="answer", source=NEEDLES),
+    paper="95% stays 95%",
     below=0.05,
     beyond=(Rule("Accuracy stays as it was", thinking("loss", assay="answer", source=NEEDLES), below=0.05),),
     needs=(replace(FROM_PROMPT.rule, text="Blocking the needles harms the next needle"),),

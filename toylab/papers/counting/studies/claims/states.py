@@ -6,9 +6,7 @@ from functools import partial
 
 from toylab.papers.counting.studies.claims.modes import nonthinking, thinking
 from toylab.papers.counting.studies.geometry.figures import BASELINE_WORDS, TARGETS
-from toylab.study import wording
-from toylab.study.claims import Claim, Quantity, Rule
-from toylab.study.results import Results
+from toylab.study import Claim, Quantity, Results, Rule, wording
 
 Mode = Callable[..., Quantity]
 INDEX, COUNT = TARGETS
@@ -34,8 +32,8 @@ def _try_jittered(results: Results, group: str) -> str:
 
 HOLDS_COUNT = Claim(
     "After a trace, the answer query holds the count",
-    "0.99",
     _probe(thinking, COUNT),
+    paper="0.99",
     above=0.5,
     beyond=_beats_baselines(thinking, COUNT),
     caveat=_try_jittered,
@@ -55,15 +53,15 @@ FINAL_OVER_RUNNING = replace(
 )
 NEEDLES_HOLD_INDEX = Claim(
     "Needle states encode the running index",
-    "R squared 0.91 and 0.83",
     _probe(nonthinking, INDEX, "ridge"),
+    paper="R squared 0.91 and 0.83",
     above=0.5,
     beyond=_beats_baselines(nonthinking, INDEX, "ridge"),
 )
 COMPACT = Claim(
     "Trace items hold the running index more compactly than needles do",
-    "0.52 (98% against 46%)",
     _probe(thinking, INDEX),
+    paper="0.52 (98% against 46%)",
     minus=_probe(nonthinking, INDEX),
     above=0,
     beyond=_beats_baselines(thinking, INDEX),
@@ -71,16 +69,16 @@ COMPACT = Claim(
 _over_shuffled, *_over_rivals = _beats_baselines(nonthinking, COUNT)
 NOISE_GROWS = Claim(
     "Without a trace, larger counts are harder to tell apart",
-    "7.9 and 8.6",
     nonthinking("noise_ratio", target=COUNT, part="noise"),
+    paper="7.9 and 8.6",
     above=1,
     needs=(_over_shuffled,),
     beyond=tuple(_over_rivals),
 )
 MEANS_CLOSE_IN = Claim(
     "That is mainly because their means close in",
-    "separation 0.06 and 0.11, spread 0.65 and 1.25",
     nonthinking("noise_ratio", target=COUNT, part="closing over spreading"),
+    paper="separation 0.06 and 0.11, spread 0.65 and 1.25",
     above=1,
     needs=(NOISE_GROWS,),
 )
@@ -92,8 +90,8 @@ _by_position = thinking("accuracy", target=COUNT, variant="as fitted", readout="
 TRANSFER = (
     Claim(
         "Thinking's count readout carries over better to other needles",
-        "0.15 and 0.15",
         nonthinking("transfer_loss", target=COUNT),
+        paper="0.15 and 0.15",
         minus=thinking("transfer_loss", target=COUNT),
         above=0,
         beyond=(Rule("The probe beats position alone", _fitted, minus=_by_position, above=0),),
@@ -101,8 +99,8 @@ TRANSFER = (
     ),
     Claim(
         "Needle states are laid out alike without the cue",
-        "0.9995 and 0.9996",
         nonthinking("cka", target=INDEX, variant="no cue"),
+        paper="0.9995 and 0.9996",
         above=0.9,
         needs=(NEEDLES_HOLD_INDEX,),
     ),
@@ -122,35 +120,35 @@ def _same_character(control: str, results: Results, group: str) -> str:
 def _late_state(mode: Mode, name: str, paper: str) -> Claim:
     own_count = Rule("It beats a state of the target's own count", mode("late_over_control"), above=0)
     text = f"A late answer state carries the answer, {name}"
-    return Claim(text, paper, mode("late_effect"), above=LEAST_CARRIED, beyond=(own_count,))
+    return Claim(text, mode("late_effect"), paper=paper, above=LEAST_CARRIED, beyond=(own_count,))
 
 
 STEERS = Claim(
     "A counter state steers the trace",
-    "0.383 [0.100, 0.660]",
     _over("self"),
+    paper="0.383 [0.100, 0.660]",
     above=0,
     caveat=partial(_same_character, "self"),
 )
 NOT_A_PUSH = Claim(
     "It does so beyond a random push",
-    "0.160 [0.042, 0.290]",
     _over("orthogonal"),
+    paper="0.160 [0.042, 0.290]",
     above=0,
     needs=(STEERS,),
     caveat=partial(_same_character, "orthogonal"),
 )
 PROGRESS = Claim(
     "Progress moves without content",
-    "not tested",
     _over("self", "same character"),
+    paper="not tested",
     above=0,
     beyond=(Rule("It beats a random push", _over("orthogonal", "same character"), above=0),),
 )
 GOES_ON = Claim(
     "A forward transplant steers the step after too",
-    "24 of 24, and 20 of 21",
     thinking("keeps_following", direction="forward", step=2),
+    paper="24 of 24, and 20 of 21",
     above=0.5,
     needs=(STEERS,),
 )

@@ -9,17 +9,27 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from toylab.errors import NotMeasurable
 from toylab.methods import intervals, probes
 from toylab.methods.geometry import adjacent_noise, along_class_means, noise_ratios, principal_components
 from toylab.methods.intervals import Estimate
 from toylab.methods.patching import read_layers
 from toylab.methods.probes import Probe, States
 from toylab.papers.counting.studies.geometry.figures import BASELINE_WORDS, BASELINES, probe_verdicts, show_geometry
-from toylab.report import Block
-from toylab.study import wording
-from toylab.study.results import Results, Tables, estimate_in, matching
-from toylab.study.study import Context, Row, Study, identify, measured, stack
+from toylab.study import (
+    Block,
+    Context,
+    NotMeasurable,
+    Results,
+    Row,
+    Study,
+    Tables,
+    identify,
+    matching,
+    measured,
+    stack,
+    wording,
+)
+from toylab.study.results import estimate_in
 from toylab.subject import Subject
 from toylab.tasks.example import Example
 from toylab.tasks.spans import Span

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator
 
 import pandas as pd
 
-from toylab.report import Block, Chart, Table
-from toylab.study import charts, wording
-from toylab.study.results import ESTIMATE, Results, matching
+from toylab.study import Block, Chart, Results, Table, charts, matching, wording
+from toylab.study.measures import ESTIMATE
 
 BASELINE_WORDS = {"shuffled": "shuffled labels", "position_only": "position alone", "untrained": "the untrained model"}
 BASELINES = tuple(BASELINE_WORDS)

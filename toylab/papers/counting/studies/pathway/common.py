@@ -6,12 +6,10 @@ from dataclasses import replace
 import pandas as pd
 import torch
 
-from toylab.errors import NotMeasurable
 from toylab.methods.controls import matched_runs
 from toylab.methods.patching import read_layers
 from toylab.methods.subspaces import LabelSubspace
-from toylab.study import outcomes
-from toylab.study.study import Context, Study, identify
+from toylab.study import Context, NotMeasurable, Study, identify, outcomes
 from toylab.subject import Condition
 from toylab.tasks.example import Example
 from toylab.tasks.haystack import background

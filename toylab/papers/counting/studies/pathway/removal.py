@@ -6,14 +6,23 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from toylab.errors import NotMeasurable
 from toylab.methods.intervals import NO_DATA, bootstrap_mean, proportion
 from toylab.methods.significance import holm, mean_is_zero
 from toylab.papers.counting.studies.pathway.common import PathwayStudy, answer_subspaces, counts
-from toylab.report import Block, Chart, Table
-from toylab.study import charts, outcomes
-from toylab.study.results import Results, Tables
-from toylab.study.study import Context, Row, measured, stack
+from toylab.study import (
+    Block,
+    Chart,
+    Context,
+    NotMeasurable,
+    Results,
+    Row,
+    Table,
+    Tables,
+    charts,
+    measured,
+    outcomes,
+    stack,
+)
 from toylab.tasks.spans import Span
 
 POPULATIONS = ("all", "correct")

@@ -8,10 +8,8 @@ import pandas as pd
 from toylab.methods.intervals import bootstrap_mean
 from toylab.methods.patching import read_layers
 from toylab.papers.counting.studies.pathway.common import PathwayStudy, corrupted, expected_counts, in_parts
-from toylab.report import Block, Chart
-from toylab.study import charts
-from toylab.study.results import Results, Tables, without_copy
-from toylab.study.study import Context, Row, measured, stack
+from toylab.study import Block, Chart, Context, Results, Row, Tables, charts, measured, stack
+from toylab.study.results import without_copy
 from toylab.subject import Replace
 from toylab.tasks.example import Example
 from toylab.tasks.spans import Span

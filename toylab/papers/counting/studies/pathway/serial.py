@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import torch
 
-from toylab.errors import NotMeasurable
 from toylab.methods.intervals import bootstrap_mean
 from toylab.methods.patching import read_layers
 from toylab.methods.probes import choose_layer
@@ -22,11 +21,8 @@ from toylab.papers.counting.studies.pathway.common import (
     expected_counts,
     in_parts,
 )
-from toylab.report import Block, Table
 from toylab.studies.heads import head_scores, retrieval_ranking
-from toylab.study import charts, outcomes
-from toylab.study.results import Results, Tables
-from toylab.study.study import Context, Row, measured, stack
+from toylab.study import Block, Context, NotMeasurable, Results, Row, Table, Tables, charts, measured, outcomes, stack
 from toylab.subject import Edit, Head, Replace
 from toylab.tasks.example import Example
 from toylab.tasks.spans import Span

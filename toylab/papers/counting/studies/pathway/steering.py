@@ -8,16 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toylab.errors import NotMeasurable
 from toylab.methods.controls import orthogonal_noise
 from toylab.methods.intervals import bootstrap_mean, greatest, proportion
 from toylab.methods.probes import States, ridge_direction
 from toylab.papers.counting.studies.geometry import collect
 from toylab.papers.counting.studies.pathway.common import PathwayStudy, counts, expected_counts
-from toylab.report import Block, Chart
-from toylab.study import charts, outcomes
-from toylab.study.results import Results, Tables
-from toylab.study.study import Context, Row, measured, stack
+from toylab.study import Block, Chart, Context, NotMeasurable, Results, Row, Tables, charts, measured, outcomes, stack
 from toylab.subject import Add, Condition
 from toylab.subject.interventions import Positions
 from toylab.tasks.spans import Span
@@ -33,7 +29,7 @@ MEASURES = {
 class Steering(PathwayStudy):
     name = "steering"
     title = "Steering along the count"
-    measures: ClassVar = MEASURES | {"most_moved": "the share of answers moved the intended way, in the best layer"}
+    measures: ClassVar = {**MEASURES, "most_moved": "the share of answers moved the intended way, in the best layer"}
 
     def measure(self, context: Context) -> Tables:
         asked, known, layers = self.asked(context), counts(context), context.swept_layers()

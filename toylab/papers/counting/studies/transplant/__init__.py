@@ -9,10 +9,7 @@ from toylab.methods.intervals import NO_DATA, bootstrap_mean, paired_change, pro
 from toylab.papers.counting.studies.transplant import counter
 from toylab.papers.counting.studies.transplant.answer import answer_estimates, answer_transplants
 from toylab.papers.counting.studies.transplant.figures import PAIRS, show_transplants
-from toylab.report import Block
-from toylab.study import outcomes, wording
-from toylab.study.results import Results, Tables
-from toylab.study.study import Context, Row, Study, measured
+from toylab.study import Block, Context, Results, Row, Study, Tables, measured, outcomes, wording
 from toylab.tasks.spans import Span
 
 

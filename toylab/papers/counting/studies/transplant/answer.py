@@ -5,12 +5,9 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from toylab.errors import NotMeasurable
 from toylab.methods.intervals import Estimate, proportion
 from toylab.methods.patching import read_layers
-from toylab.study import outcomes
-from toylab.study.results import Tables, matching
-from toylab.study.study import Context, Row, measured, stack
+from toylab.study import Context, NotMeasurable, Row, Tables, matching, measured, outcomes, stack
 from toylab.subject import Condition, Replace
 from toylab.tasks.spans import Span
 

@@ -12,12 +12,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from toylab.errors import NotMeasurable
 from toylab.methods.controls import class_mean_directions, orthogonal_noise
 from toylab.methods.patching import read_layers
-from toylab.study import outcomes
-from toylab.study.results import Tables
-from toylab.study.study import Context, Row, identify, stack
+from toylab.study import Context, NotMeasurable, Row, Tables, identify, outcomes, stack
 from toylab.subject import Add, Condition, Replace
 from toylab.tasks.example import Example
 from toylab.tasks.haystack import HaystackTask

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 import pandas as pd
 
 from toylab.papers.counting.studies.transplant.answer import ADJACENT, SAME
-from toylab.report import Block, Chart
-from toylab.study import charts
-from toylab.study.results import Results, without_copy
+from toylab.study import Block, Chart, Results, charts
+from toylab.study.results import without_copy
 
 PAIRS = ("all pairs", "same character")
 FOLLOWS = "goes on from the source"

@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 
 from toylab.methods.attention import attention_rows
-from toylab.report import Attention, AttentionExample, Chart
-from toylab.study import charts
-from toylab.study.results import Results, RunLabel, matching
-from toylab.study.study import Context
+from toylab.report import Attention, AttentionExample
+from toylab.study import Chart, Context, Results, charts, matching
+from toylab.study.results import RunLabel
 from toylab.study.views import opening_query
 from toylab.subject import Head
 from toylab.tasks.example import Example

@@ -13,15 +13,11 @@ from jaxtyping import Bool, Int
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from toylab.errors import NotMeasurable
 from toylab.methods.class_counts import Counts, balanced_share
 from toylab.methods.intervals import Estimate, pooled_ratio, pooled_share
 from toylab.methods.probe_bank import ProbeBank, majority
 from toylab.methods.states import StoredStates, bags_of_tokens
-from toylab.report import Table
-from toylab.study import charts
-from toylab.study.results import Results
-from toylab.study.study import Context, Row, measured, stack
+from toylab.study import Context, NotMeasurable, Results, Row, Table, charts, measured, stack
 from toylab.tasks.example import Example
 
 BASELINES = ("majority", "bag of tokens")

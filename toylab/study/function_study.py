@@ -10,15 +10,15 @@ from numpy.typing import ArrayLike
 
 from toylab.errors import UserError
 from toylab.methods.intervals import bootstrap_mean
-from toylab.report import Block, Chart, Table
-from toylab.study import charts
-from toylab.study.results import Results, Tables
-from toylab.study.study import Context, Row, Study, identify, measured, stack
+from toylab.report import Block, Chart, Table, charts
+from toylab.study.results import Results
+from toylab.study.study import Context, Study
+from toylab.study.tables import Row, Tables, identify, measured, stack
 from toylab.subject import Head, Subject
 from toylab.tasks.example import Example
 from toylab.tasks.task import Task
 
-Measure = Callable[[Subject, Task, Sequence[Example]], Mapping[str, ArrayLike]]
+Function = Callable[[Subject, Task, Sequence[Example]], Mapping[str, ArrayLike]]
 """Gives, for each name, `[example]`, `[example, layer]`, `[example, layer, head]` or `[example, layer, position]`.
 
 NaN is no data. The layers may begin with the embedding, as layer 0. A last axis that is as long as a layer has heads
@@ -26,8 +26,10 @@ is taken for the heads, unless the name has the word "position" or the layers be
 """
 
 
-class CustomStudy(Study):
-    def __init__(self, function: Measure) -> None:
+class FunctionStudy(Study):
+    declares_all_measures = False
+
+    def __init__(self, function: Function) -> None:
         self._function, self._reading = function, " ".join((inspect.getdoc(function) or "").split())
         self.name = getattr(function, "__name__", repr(function))
         self.title = self.name.replace("_", " ").capitalize()
