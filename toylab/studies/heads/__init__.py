@@ -8,7 +8,7 @@ import pandas as pd
 
 from toylab.methods.intervals import NO_DATA, Estimate, bootstrap_mean, least, pooled_share
 from toylab.studies.heads import attention_views, figures
-from toylab.studies.heads.figures import plot_heads
+from toylab.studies.heads.figures import plot_heads, score_panels
 from toylab.studies.heads.scores import (
     LEAST_EXCESS,
     SCORES,
@@ -23,7 +23,16 @@ from toylab.study import Block, Chart, Context, Results, Row, Study, Table, Tabl
 from toylab.subject import Head
 from toylab.tasks.spans import Span
 
-__all__ = ["SCORES", "Heads", "head_scores", "plot_heads", "rank_heads", "retrieval_ranking"]
+__all__ = [
+    "LEAST_EXCESS",
+    "SCORES",
+    "Heads",
+    "head_scores",
+    "plot_heads",
+    "rank_heads",
+    "retrieval_ranking",
+    "score_panels",
+]
 
 PROFILED = {"B_h": 6, "T_h": 1}
 """How many of the top heads have their attention profile drawn."""

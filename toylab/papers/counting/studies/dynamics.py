@@ -11,8 +11,7 @@ from toylab.papers.counting.studies.claims.training import DYNAMICS
 from toylab.papers.counting.studies.geometry import counted_span, labelled_tokens, position_only
 from toylab.papers.counting.studies.geometry.figures import TARGETS
 from toylab.studies.dynamics import Dynamics, other_studies
-from toylab.studies.heads import SCORES
-from toylab.studies.heads.figures import score_panels
+from toylab.studies.heads import SCORES, score_panels
 from toylab.study import Block, Chart, Context, Note, Results, Row, Tables, as_estimate, charts, matching, measured
 from toylab.study.results import estimate_in
 from toylab.tasks.task import SPLITS

@@ -5,7 +5,7 @@ from functools import partial
 
 from toylab.papers.counting.studies.claims.modes import nonthinking, thinking
 from toylab.studies.ablation import METHODS
-from toylab.studies.heads.scores import LEAST_EXCESS
+from toylab.studies.heads import LEAST_EXCESS
 from toylab.studies.sources import NEEDLES, TAGGED, TRACE
 from toylab.study import Claim, Quantity, Results, Rule, wording
 from toylab.study.outcomes import MOST_INVALID
