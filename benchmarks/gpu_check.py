@@ -27,7 +27,7 @@ from toylab.jobs.overrides import compose
 from toylab.jobs.request import read_request
 from toylab.jobs.sweep import StopRequest
 from toylab.jobs.training import Job
-from toylab.papers.counting.task.corpus import load_corpus
+from toylab.tasks.corpus import load_corpus
 from toylab.tasks.task import Decoding, Sampling
 from toylab.training.curriculum import STEPS_BETWEEN_CHECKS
 from toylab.training.hardware import choose_hardware
@@ -69,7 +69,7 @@ def gradients(check: Check, precision: str, settings: Sequence[str]) -> None:
     """The loss and the gradient of one batch."""
     config = preset(*QUIET, *settings)
     assert config.corpus is not None
-    data = config.kind.data(load_corpus(config.corpus), config.task, "thinking", device=torch.device("cpu"))
+    data = config.kind.training_data(config.task, "thinking", torch.device("cpu"), load_corpus(config.corpus))
     batch = data.batch(0, 1, 8)
 
     def work(device: str) -> list[Tensor]:

@@ -14,11 +14,11 @@ from torch import Tensor
 from benchmarks.harness import DEVICE, machine, median_seconds, preset
 from pretrained_bridge.stock_model import stock_model
 from toylab.model.decoder import Decoder
-from toylab.papers.counting.task.corpus import CorpusSettings, load_corpus
 from toylab.papers.counting.task.data import CountingData
 from toylab.papers.counting.task.task import CountingTask
 from toylab.subject import Read, Replace, Subject
 from toylab.subject.toy import ToyBackend
+from toylab.tasks.corpus import CorpusSettings, load_corpus
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from toylab.methods.path_patching import Places, Receivers, patch_paths
 from toylab.model.decoder import Decoder, Hook
 from toylab.papers.boxes.studies.circuit import places
 from toylab.papers.boxes.studies.common import asked, object_tokens
-from toylab.papers.boxes.task.data import BoxesData, StoredBoxesTask
+from toylab.papers.boxes.task.data import BoxesData
+from toylab.papers.boxes.task.task import BoxesTask
 from toylab.subject import Head, Subject
 from toylab.subject.toy import ToyBackend
 from toylab.tasks.example import Example
@@ -72,7 +73,7 @@ def plain_loop(
 
 def compare(name: str, trials: int, *overrides: str) -> None:
     config = preset("task=boxes", "mode=nonthinking", "task.worlds=10", *overrides)
-    task = StoredBoxesTask(BoxesData(config.task, config.modes[0], DEVICE).record(), config.task, config.modes[0])
+    task = BoxesTask.from_record(BoxesData(config.task, config.modes[0], DEVICE).record(), config.task, config.modes[0])
     model, drawn = config.untrained(task.vocabulary).to(DEVICE), task.trials("renamed_put", "selection", trials)
     examples, counterfactuals = (asked(drawn.examples[role]) for role in ("original", "counterfactual"))
     targets, last = object_tokens(task, [(name,) for name in drawn.objects["put"]]), config.model.layers

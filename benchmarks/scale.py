@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import command, machine
-from toylab.papers.counting.task.corpus import CorpusSettings, load_corpus
 from toylab.runs import RunFolder
+from toylab.tasks.corpus import CorpusSettings, load_corpus
 
 SMOKE = [
     "train.py",

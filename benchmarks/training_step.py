@@ -15,9 +15,9 @@ from benchmarks.harness import DEVICE, machine, median_seconds, preset
 from pretrained_bridge.stock_model import stock_model
 from toylab.config import RunConfig
 from toylab.model.decoder import Decoder
-from toylab.papers.counting.task.corpus import CorpusSettings, load_corpus
 from toylab.papers.counting.task.data import CountingData
 from toylab.tasks.batch import Batch
+from toylab.tasks.corpus import CorpusSettings, load_corpus
 from toylab.training.hardware import Hardware, choose_hardware
 from toylab.training.objective import full_sequence_objective, task_objective, teacher_force
 from toylab.training.step import Stepper

@@ -17,7 +17,7 @@ from toylab.jobs.overrides import compose
 from toylab.jobs.pretrained import PretrainedConfig
 from toylab.settings import flatten, plain
 from toylab.tasks.custom import CustomTask
-from toylab.tasks.registry import TASKS
+from toylab.tasks.registry import task_named
 
 PAGE = Path(__file__).with_name("settings.md")
 OPENING = """# Settings
@@ -125,15 +125,15 @@ def sections() -> Sections:
     training = [setting for setting in settings_of(RunConfig) if setting.key != "task"]
     return {
         "Training": ([*of_the_command.values(), *training], presets),
-        "Counting": (_of_task(TASKS["counting"].settings), presets),
+        "Counting": (_of_task(task_named("counting").Settings), presets),
         "Boxes": (
-            _of_task(TASKS["boxes"].settings),
+            _of_task(task_named("boxes").Settings),
             {"Training": compose("train", ["task=boxes"]), "Pretrained": compose("analyze", ["task=boxes"])},
         ),
         "Your own task": (_of_task(CustomTask), {"Default": {"task": plain(CustomTask())}}),
         "Analysis": (of_runs, analysis),
         "Pretrained models": ([each for each in settings_of(PretrainedConfig) if each.key not in shared], analysis),
-        "Needles": (_of_task(TASKS["needles"].settings), analysis),
+        "Needles": (_of_task(task_named("needles").Settings), analysis),
     }
 
 

@@ -13,7 +13,7 @@ from toylab.config import RunConfig
 from toylab.errors import UserError
 from toylab.runs import RunFolder
 from toylab.settings import parse_settings, plain
-from toylab.tasks.task import ToyTask
+from toylab.tasks.task import Task
 from toylab.tasks.vocabulary import BOS, EOS, PAD, Vocabulary
 from toylab.trained import Run
 
@@ -57,7 +57,7 @@ def export_run(run: Run, folder: str | Path) -> None:
 @dataclass(frozen=True)
 class Export:
     config: RunConfig
-    task: ToyTask
+    task: Task
 
     def untrained(self) -> transformers.PreTrainedModel:
         return stock_model(self.config.untrained(self.task.vocabulary))
@@ -71,7 +71,7 @@ def read_export(folder: Path, task: str) -> Export:
     try:
         record = json.loads((folder / RECORD).read_bytes())
         config = parse_settings(RunConfig, record["config"])
-        export = Export(config, config.kind.task(record["task"], config.task, config.modes[0]))
+        export = Export(config, config.kind.from_record(record["task"], config.task, config.modes[0]))
     except (OSError, ValueError, KeyError, TypeError):
         raise UserError(
             f"task={task} needs a folder that export wrote, and {folder} is none. Use task=needles or task=boxes."

@@ -11,9 +11,8 @@ from pretrained_bridge.tokenizer import encode
 from toylab.errors import NotMeasurable, UserError
 from toylab.subject import Generator, Subject
 from toylab.subject.journal import Journal
-from toylab.tasks.task import GREEDY, Sampling
+from toylab.tasks.task import GREEDY, Audience, Sampling
 from toylab.tasks.text import ChatTokenizer, Encoded
-from toylab.tasks.text_form import Audience
 
 
 class Model(Protocol):

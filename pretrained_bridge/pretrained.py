@@ -18,15 +18,13 @@ from pretrained_bridge.stock_generator import StockGenerator
 from pretrained_bridge.tokenizer import PretrainedChatTokenizer, if_writable
 from toylab.devices import choose_device
 from toylab.errors import NotMeasurable, UserError, unknown_name
-from toylab.papers.counting.needles.settings import NeedlesMode
 from toylab.settings import parse_settings
 from toylab.subject import Generator, Subject
 from toylab.subject.journal import Journal
 from toylab.subject.text_model import TextModel
-from toylab.tasks.registry import task_spec
-from toylab.tasks.task import Decoding, Task
+from toylab.tasks.registry import task_named
+from toylab.tasks.task import Audience, Decoding, PretrainedMode, Task
 from toylab.tasks.text import ChatTokenizer, continuation
-from toylab.tasks.text_form import Audience, text_form
 
 USUAL_REPLY = 64
 """In tokens."""
@@ -59,8 +57,8 @@ def load_pretrained(name: str | Path, *, device: str = "auto", mode: str = "nont
     """
     if misplaced := [key for key in OF_THE_COMMAND if key in hf]:
         raise UserError(f"load_pretrained loads one model's weights, so {misplaced[0]} cannot apply. Leave it out.")
-    if mode not in get_args(NeedlesMode):
-        raise unknown_name("mode", mode, get_args(NeedlesMode))
+    if mode not in get_args(PretrainedMode):
+        raise unknown_name("mode", mode, get_args(PretrainedMode))
     model = Pretrained(parse_settings(HfSettings, {"name": str(name), "chat": False} | hf, "hf"), mode, device)
     model.check_room(0, "")
     model.text_tokenizer, model.generator  # noqa: B018  Whatever cannot be loaded fails here, and not at first use.
@@ -138,13 +136,12 @@ class Pretrained(TextModel):
         Returns:
             The task, in the mode that the model was loaded with.
         """
-        spec = task_spec(name)
-        form = text_form(spec)
+        form = task_named(name)
         if self._mode not in form.modes:
             raise unknown_name(f"mode for {name}", self._mode, form.modes)
         model = Pretrained(replace(self._hf, chat=False), device=str(self._device)) if form.plain_text else self
-        posed = form.pose(
-            parse_settings(spec.settings, {"name": name} | settings, "task"), self._mode, model.audience()
+        posed = form.for_pretrained(
+            parse_settings(form.Settings, {"name": name} | settings, "task"), self._mode, model.audience()
         )
         for warning in posed.warnings:
             warnings.warn(warning, stacklevel=2)

@@ -39,9 +39,9 @@ def _forgetting():
     from toylab import user_code
     from toylab.model.registry import PARTS
     from toylab.suite import OWN_CLAIMS, OWN_STUDIES
-    from toylab.tasks.registry import TASKS
+    from toylab.tasks.registry import TASKS, known_tasks
 
-    built_in = dict(TASKS)
+    built_in = known_tasks()
     yield
     user_code.forget()
     OWN_STUDIES.clear()

@@ -16,11 +16,11 @@ import torch
 from toylab.cli import analyze as analyze_command
 from toylab.cli import train as train_command
 from toylab.model.decoder import Decoder, ModelSettings
-from toylab.papers.counting.task.corpus import CorpusSettings, load_corpus
 from toylab.papers.counting.task.data import CountingData
 from toylab.papers.counting.task.settings import CountingSettings
 from toylab.papers.counting.task.task import CountingTask
 from toylab.suite import suite_of
+from toylab.tasks.corpus import CorpusSettings, load_corpus
 
 STUDIES = suite_of("needles").studies | suite_of("counting").studies
 TRACKING = suite_of("boxes").studies

@@ -8,11 +8,10 @@ from pydantic import BeforeValidator
 
 from toylab.errors import UserError
 from toylab.model import Decoder, ModelSettings, build_decoder
-from toylab.papers.counting.task.corpus import CorpusSettings
-from toylab.papers.counting.task.settings import CountingSettings
 from toylab.settings import Seed, parse_settings, settings
-from toylab.tasks.registry import TaskSpec, task_kind
-from toylab.tasks.task import Mode
+from toylab.tasks.corpus import CorpusSettings
+from toylab.tasks.registry import trainable_task
+from toylab.tasks.task import Mode, Task
 from toylab.tasks.vocabulary import Vocabulary
 from toylab.training.optimizers import OptimSettings
 from toylab.training.settings import TrainSettings
@@ -42,7 +41,7 @@ class WandbSettings:
 def _task_settings(values: object) -> object:
     if not isinstance(values, Mapping):
         return values
-    return parse_settings(task_kind(str(values.get("name"))).settings, values, "task")
+    return parse_settings(trainable_task(str(values.get("name"))).Settings, values, "task")
 
 
 @settings
@@ -55,7 +54,9 @@ class RunConfig:
     """Chooses the initial weights and the training batches."""
     init_from: str | None = None
     """A checkpoint file whose weights a new run starts from."""
-    task: Annotated[Any, BeforeValidator(_task_settings)] = field(default_factory=CountingSettings)
+    task: Annotated[Any, BeforeValidator(_task_settings)] = field(
+        default_factory=lambda: trainable_task("counting").Settings()
+    )
     corpus: CorpusSettings | None = None
     model: ModelSettings = field(default_factory=ModelSettings)
     optim: OptimSettings = field(default_factory=OptimSettings)
@@ -63,8 +64,7 @@ class RunConfig:
     wandb: WandbSettings = field(default_factory=WandbSettings)
 
     def __post_init__(self) -> None:
-        if isinstance(self.task, CountingSettings) and self.mode == "nonthinking" and self.task.trace != "paper":
-            raise UserError(f"task.trace={self.task.trace} cannot apply without a trace. Use mode=thinking.")
+        self.kind.check_mode(self.task, self.mode)
         if self.mode == "both" and self.train.batch_size < 2:
             raise UserError("mode=both needs a row for each mode in a batch. Raise train.batch_size.")
 
@@ -74,8 +74,9 @@ class RunConfig:
         return getattr(self.task, "curriculum", None) == "mastery"
 
     @property
-    def kind(self) -> TaskSpec:
-        return task_kind(self.task.name)
+    def kind(self) -> type[Task]:
+        """The class of the task whose settings are `task`."""
+        return trainable_task(self.task.name)
 
     @property
     def modes(self) -> tuple[Mode, ...]:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from toylab.errors import UserError, unknown_name
-from toylab.tasks.registry import TASKS, TaskSpec, task_spec
+from toylab.tasks.registry import known_tasks, task_named
+from toylab.tasks.task import Task
 
 if TYPE_CHECKING:
     from toylab.studies.dynamics import Dynamics
@@ -27,7 +28,7 @@ OWN_CLAIMS: dict[str, "Claim"] = {}
 class Suite:
     """The studies of one task."""
 
-    spec: TaskSpec
+    spec: type[Task]
 
     @property
     def paper(self) -> str | None:
@@ -93,7 +94,7 @@ class Suite:
 
 
 def suite_of(task: str) -> Suite:
-    return Suite(task_spec(task))
+    return Suite(task_named(task))
 
 
 def common_names() -> list[str]:
@@ -101,7 +102,7 @@ def common_names() -> list[str]:
     return _names_in(COMMON)
 
 
-def own_names(spec: TaskSpec) -> list[str]:
+def own_names(spec: type[Task]) -> list[str]:
     """The studies that a task's paper adds."""
     names = dict.fromkeys([*spec.usual, *_names_in(spec.studies)])
     return [name for name in names if name not in common_names()]
@@ -109,7 +110,7 @@ def own_names(spec: TaskSpec) -> list[str]:
 
 def built_in_names() -> list[str]:
     """The name of every study that comes with toylab."""
-    of_papers = [name for spec in TASKS.values() if spec.studies for name in own_names(spec)]
+    of_papers = [name for spec in known_tasks().values() if spec.studies for name in own_names(spec)]
     return list(dict.fromkeys([*common_names(), *of_papers]))
 
 
@@ -132,7 +133,7 @@ def register_claim(claim: "Claim") -> None:
         raise UserError(
             f"The claim '{claim.text}' must say whose measure it is about, as in measure='behavior/accuracy'."
         )
-    suites = [Suite(spec) for spec in TASKS.values()]
+    suites = [Suite(spec) for spec in known_tasks().values()]
     forms = [studies[home] for suite in suites if suite._is_for(claim) and home in (studies := suite._studies())]
     if forms and all(form.declares_all_measures for form in forms):
         claim.check(home, {home: {name: measure for form in forms for name, measure in form.measures.items()}})

@@ -14,15 +14,15 @@ from toylab.config import RunConfig
 from toylab.devices import choose_device
 from toylab.errors import NotMeasurable, UserError
 from toylab.model.decoder import Decoder
-from toylab.papers.counting.task.corpus import load_corpus, text_hash
 from toylab.runs import RunFolder, locate
 from toylab.settings import parse_settings
 from toylab.study.study import Context, StudySettings
 from toylab.subject import Condition, Subject
 from toylab.subject.text_model import TextModel
 from toylab.subject.toy import ToyBackend
+from toylab.tasks.corpus import load_corpus, text_hash
 from toylab.tasks.example import Example
-from toylab.tasks.task import Decoding, Mode, ToyTask, TypedTask, opened
+from toylab.tasks.task import Decoding, Mode, Task, opened
 from toylab.tasks.text import Places, Tokenizer
 from toylab.tasks.vocabulary import BOS
 from toylab.training.checkpoints import load_weights
@@ -81,9 +81,9 @@ class Run(TextModel):
         """The same model before training, as a baseline."""
         return Subject(ToyBackend(self._untrained()))
 
-    @cached_property
+    @property
     def text_tokenizer(self) -> Tokenizer:
-        return self.config.kind.tokenizer(self._vocabulary)
+        return self._stored_task.tokenizer
 
     @property
     def decoding(self) -> Decoding:
@@ -114,7 +114,7 @@ class Run(TextModel):
         ([8, 9, 10], '<Sep>a<Sep>c<Sep>a<Sep>b</Think><Ans><4><EOS>')
         """
         typed = super().example(text, spans, output)
-        own = self.task.posed(typed.tokens, text) if isinstance(self.task, TypedTask) else None
+        own = self.task.recognise(typed.tokens)
         if solved and (own is None or not own.output):
             raise UserError(
                 "The task knows no right output for this text: it is not in the task's form, or its answer is beyond "
@@ -148,14 +148,14 @@ class Run(TextModel):
         example = self.example(prompt) if isinstance(prompt, str) else prompt
         return super().generate(opened(self.task, example), max_tokens, edits)
 
-    def _span_finder(self) -> ToyTask:
+    def _span_finder(self) -> Task:
         return self.task
 
     def frame(self, text: str) -> tuple[str, str]:
         tag = self._vocabulary.tokens[BOS]
         return "" if text.lstrip().startswith(tag) else tag, ""
 
-    def task_with(self, **changes: Any) -> ToyTask:
+    def task_with(self, **changes: Any) -> Task:
         """The run's task with other settings: fresh held-out inputs, in the model's own tokens.
 
         Args:
@@ -169,7 +169,7 @@ class Run(TextModel):
         >>> {example.labels["operations"] for example in at_rest.examples("evaluation")}
         {0}
         """
-        return self.config.kind.varied(self._corpus(), self.config.task, changes, self.mode, self.folder.task())
+        return self.config.kind.for_test(self.config.task, changes, self.mode, self.folder.task(), self._corpus())
 
     def context(self, settings: StudySettings) -> Context:
         """What the studies get. Checkpoints are loaded one at a time, when asked for."""
@@ -186,24 +186,12 @@ class Run(TextModel):
         )
 
     @cached_property
-    def _stored_task(self) -> ToyTask:
+    def _stored_task(self) -> Task:
         record = self.folder.task()
         try:
-            self._check_against(record)
-            return self.config.kind.task(record, self.config.task, self.mode)
+            return self.config.kind.from_record(record, self.config.task, self.mode)
         except (LookupError, ValueError, TypeError):
             raise UserError(f"The task of {self.folder.path} is damaged. Restore it from a copy of the run.") from None
-
-    def _check_against(self, record: Mapping[str, Any]) -> None:
-        """Anyone can edit `config.yaml`. The folder checks it against its own copy, but older runs have none."""
-        if "trained_with" in self.folder.info():
-            return
-        for key, stored in self.config.kind.settings_shown_by(record).items():
-            if (stated := getattr(self.config.task, key)) != stored:
-                raise UserError(
-                    f"The config.yaml of {self.folder.path} says task.{key}={stated}, but its stored inputs have "
-                    f"task.{key}={stored}. Put that back. To try other inputs, use test_on."
-                )
 
     def _corpus(self) -> str:
         if self.config.corpus is None:

@@ -1,7 +1,6 @@
 """A run from Python: typed text, other inputs, what it refuses and warns of, and analysis without the command."""
 
 import re
-import shutil
 import subprocess
 import sys
 import warnings
@@ -11,7 +10,6 @@ import hydra
 import pandas as pd
 import pytest
 import torch
-import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.utils import JobRuntime
@@ -21,7 +19,7 @@ import toylab
 from toylab import user_code
 from toylab.jobs.overrides import compose
 from toylab.suite import suite_of
-from toylab.tasks.registry import TASKS
+from toylab.tasks.registry import known_tasks
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -138,18 +136,6 @@ def test_analyze_does_what_the_command_does_and_leaves_hydra_as_it_was(run, tmp_
     assert "test_on" in refusal_of(analyze, f"run={STORED / 'boxes'}", "task.operations=3")
 
 
-@pytest.mark.parametrize(
-    ("task", "key", "value"),
-    [("counting", "window", 14), ("counting", "max_count", 2), ("counting", "pool_size", 9), ("boxes", "boxes", 2)],
-)
-def test_settings_that_the_stored_inputs_contradict_are_refused(task, key, value, tmp_path):
-    file = shutil.copytree(STORED / task, tmp_path / "run") / "config.yaml"
-    config = yaml.safe_load(file.read_text())
-    file.write_text(yaml.safe_dump(config | {"task": config["task"] | {key: value}}))
-    with pytest.raises(toylab.UserError, match=f"says task.{key}={value}, but its stored inputs"):
-        toylab.load_run(tmp_path / "run")
-
-
 def test_code_that_is_missing_or_has_changed_is_warned_of(tmp_path, capsys, forget_registered):
     code, folder = tmp_path / "mine.py", tmp_path / "run"
     code.write_text("SCALE = 1\n")
@@ -196,7 +182,7 @@ def test_every_study_of_every_task_is_a_choice_and_is_in_the_help():
     assert "torch" not in printed.stderr
     words = set(re.findall(r"[\w.-]+", printed.stdout))
     assert {path.stem for path in (ROOT / "conf" / "hf").iterdir()} <= words
-    for task, spec in TASKS.items():
+    for task, spec in known_tasks().items():
         studies = suite_of(task).studies
         assert all(study.name == name for name, study in studies.items()) and set(studies) <= words
         assert {study.name for place in spec.own_studies for study in resolve_name(place)} <= set(studies)

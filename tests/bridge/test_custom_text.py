@@ -10,8 +10,8 @@ from pretrained_bridge import load_pretrained
 from pretrained_bridge.models import audience_of
 from pretrained_bridge.settings import HfSettings, ThinkingSettings
 from pretrained_bridge.tokenizer import PretrainedChatTokenizer
+from toylab.tasks import contrasts_of
 from toylab.tasks.custom.as_text import TextTask
-from toylab.tasks.pairs import contrasts_of
 from toylab.tasks.text import continuation
 
 CODE = """

@@ -16,8 +16,8 @@ from benchmarks.harness import preset as composed
 from toylab import load_run, user_code
 from toylab.config import RunConfig
 from toylab.jobs.overrides import CONF
-from toylab.papers.counting.task.corpus import CorpusSettings
 from toylab.runs import RunFolder, TensorFile
+from toylab.tasks.corpus import CorpusSettings
 
 LONGER = [*BRIEF, "train.steps=80", "train.checkpoints=8", "train.log_every=3"]
 

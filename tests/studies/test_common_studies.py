@@ -11,8 +11,9 @@ from support import random_model
 
 import toylab
 from toylab.methods.attention import attention_rows
-from toylab.papers.boxes.task.data import BoxesData, StoredBoxesTask
+from toylab.papers.boxes.task.data import BoxesData
 from toylab.papers.boxes.task.settings import BoxesSettings
+from toylab.papers.boxes.task.task import BoxesTask
 from toylab.report import Chart
 from toylab.studies.ablation import Ablation
 from toylab.studies.dynamics import Dynamics
@@ -25,7 +26,7 @@ from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
 from toylab.suite import suite_of
 from toylab.tasks.custom.data import CustomData
-from toylab.tasks.custom.task import StoredCustomTask
+from toylab.tasks.custom.task import TokenTask
 
 MODES = ("thinking", "nonthinking")
 
@@ -47,7 +48,7 @@ class Letters(toylab.CustomTask):
 def letter_reader(mode):
     """L2H1 fetches each item, and L2H2 the answer. Where they find nothing, the model writes 0."""
     settings = Letters(name="letters", examples=60)
-    task = StoredCustomTask(CustomData(settings, mode, torch.device("cpu")).record(), settings, mode)
+    task = TokenTask(CustomData(settings, mode, torch.device("cpu")).record(), settings, mode)
     circuit, sink = Circuit(vocabulary=task.vocabulary), ({"one": 1}, {"<BOS>": 15})
     first, second = dict.fromkeys("ab", 30), dict.fromkeys("cd", 30)
     circuit.previous_token(1, 1, [({"a": 1, "b": 1}, {"after": 1})])
@@ -108,7 +109,7 @@ def test_dynamics_on_a_task_of_ones_own():
 @functools.cache
 def on_boxes(mode):
     settings = BoxesSettings(boxes=3, objects=10, max_objects=2, operations=2, worlds=12, examples=8, trials=2)
-    task = StoredBoxesTask(BoxesData(settings, mode, torch.device("cpu")).record(), settings, mode)
+    task = BoxesTask.from_record(BoxesData(settings, mode, torch.device("cpu")).record(), settings, mode)
     subject = Subject(ToyBackend(random_model(task.vocabulary, layers=2, heads=2)))
     return Context(
         subject, task, StudySettings(controls=1, heads=1), checkpoints=dict.fromkeys([0, 1], lambda: subject)

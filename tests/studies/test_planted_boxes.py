@@ -13,9 +13,10 @@ from support import TRACKING, random_model
 from toylab.errors import NotMeasurable
 from toylab.model.decoder import ModelSettings
 from toylab.papers.boxes.studies.nulling import error_kind
-from toylab.papers.boxes.task.data import BoxesData, StoredBoxesTask
+from toylab.papers.boxes.task.data import BoxesData
 from toylab.papers.boxes.task.reading import read
 from toylab.papers.boxes.task.settings import BoxesSettings
+from toylab.papers.boxes.task.task import BoxesTask
 from toylab.study.study import Context, StudySettings
 from toylab.study.verdicts import judge_studies
 from toylab.subject import Read, Subject
@@ -29,7 +30,9 @@ TASK = BoxesSettings(
 @functools.cache
 def stored_task(**changes):
     settings = replace(TASK, **changes)
-    return StoredBoxesTask(BoxesData(settings, "nonthinking", torch.device("cpu")).record(), settings, "nonthinking")
+    return BoxesTask.from_record(
+        BoxesData(settings, "nonthinking", torch.device("cpu")).record(), settings, "nonthinking"
+    )
 
 
 def moves(source, target, gain=1):

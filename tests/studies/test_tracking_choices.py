@@ -8,8 +8,9 @@ from toylab.papers.boxes.studies import probe_banks
 from toylab.papers.boxes.studies.common import over_guessing
 from toylab.papers.boxes.studies.nulling import at_the_best_layer
 from toylab.papers.boxes.studies.state_probes import at_the_query
-from toylab.papers.boxes.task.data import BoxesData, StoredBoxesTask
+from toylab.papers.boxes.task.data import BoxesData
 from toylab.papers.boxes.task.settings import BoxesSettings
+from toylab.papers.boxes.task.task import BoxesTask
 from toylab.study.study import Context
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
@@ -41,7 +42,7 @@ def test_an_erasures_layer_is_chosen_on_the_selection_split():
 
 
 def test_random_labels_cannot_be_predicted_outside_the_fitted_rows():
-    task = StoredBoxesTask(RECORD, SETTINGS, "nonthinking")
+    task = BoxesTask.from_record(RECORD, SETTINGS, "nonthinking")
     examples = task.examples("selection")
     labels = torch.randint(2, (len(examples), 50), generator=torch.Generator().manual_seed(0))
     target = probe_banks.Target(labels, 2, {"all": torch.ones_like(labels, dtype=torch.bool)})
@@ -58,7 +59,7 @@ def test_random_labels_cannot_be_predicted_outside_the_fitted_rows():
 def test_prior_states_count_back_over_the_queried_boxs_own_operations():
     text = "The pen is in Box 0, the cup is in Box 1. Put the map into Box 0. Put the egg into Box 1. "
     text += "Remove the pen from Box 0. Box 0 contains"
-    task = StoredBoxesTask(RECORD | {"evaluation": [(0, text)]}, SETTINGS, "nonthinking")
+    task = BoxesTask.from_record(RECORD | {"evaluation": [(0, text)]}, SETTINGS, "nonthinking")
     targets = at_the_query(task, task.examples("evaluation"), [True]).targets
 
     def held(name):

@@ -15,20 +15,20 @@ from pretrained_bridge.tokenizer import PretrainedChatTokenizer
 from toylab.errors import UserError
 from toylab.papers.boxes.studies.rank_shift import RankShift
 from toylab.papers.boxes.studies.tags import tag_sample
-from toylab.papers.boxes.task.data import BoxesData, StoredBoxesTask
+from toylab.papers.boxes.task.data import BoxesData
 from toylab.papers.boxes.task.designs import DESIGNS, SCENARIOS, draw_trial
-from toylab.papers.boxes.task.files import read_file, text_task
+from toylab.papers.boxes.task.files import read_file
 from toylab.papers.boxes.task.generator import Worlds, initial_state
 from toylab.papers.boxes.task.nouns import NOUNS
 from toylab.papers.boxes.task.reading import read
 from toylab.papers.boxes.task.replies import read_reply
 from toylab.papers.boxes.task.settings import BoxesSettings
-from toylab.papers.boxes.task.task import Reader
+from toylab.papers.boxes.task.task import BoxesTask, Reader, text_task
 from toylab.papers.boxes.task.wording import tell
 from toylab.papers.boxes.task.words import WordTokenizer
 from toylab.papers.boxes.task.world import EXISTS, REMOVED, IllegalPhrase, Story, after
 from toylab.tasks.batch import FIRST_COMPONENT
-from toylab.tasks.registry import task_spec
+from toylab.tasks.registry import task_named
 
 SEEDS = st.integers(0, 10**6)
 SMALL = {"boxes": 4, "objects": 20, "operations": 3, "worlds": 60, "examples": 80}
@@ -47,7 +47,7 @@ def data(mode="thinking", **changes):
 
 def toy_task(mode, text=f"{STORY} Box 1 contains"):
     record = data(mode).fixtures() | {"selection": [], "evaluation": [(0, text)]}
-    return StoredBoxesTask(record, BoxesSettings(**SMALL), mode)
+    return BoxesTask.from_record(record, BoxesSettings(**SMALL), mode)
 
 
 def places_by_words(text):
@@ -208,7 +208,7 @@ def test_a_typed_story_gets_its_spans_and_its_answer():
     tokenizer, (own,) = WordTokenizer(task.vocabulary), task.examples("evaluation")
 
     def posed(text):
-        return task.posed(tokenizer.encode(f"<BOS> {text}").tokens, text)
+        return task.recognise(tokenizer.encode(f"<BOS> {text}").tokens)
 
     for text in (f"{STORY} Box 1 contains", "pen cup 0 , map 1 . move pen 0 1 . remove map 1 . 1 contains map"):
         assert (posed(text).tokens, posed(text).spans) == (own.tokens, own.spans)
@@ -253,7 +253,7 @@ def test_both_modes_train_on_the_same_stories_with_every_box_answered_rightly():
 
 def varied(**changes):
     trained = data()
-    return task_spec("boxes").varied("", trained.task, changes, "thinking", trained.fixtures())
+    return task_named("boxes").for_test(trained.task, changes, "thinking", trained.fixtures())
 
 
 def test_other_settings_give_fresh_stories_in_the_runs_own_tokens():

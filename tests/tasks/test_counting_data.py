@@ -10,18 +10,17 @@ from scipy import optimize, stats
 from support import letters, small_data, task_of
 
 from toylab.errors import UserError
-from toylab.papers.counting.task.corpus import (
+from toylab.papers.counting.task.data import CountingData, split_regions
+from toylab.papers.counting.task.sampler import WindowSampler, maximum_entropy
+from toylab.papers.counting.task.settings import CountingSettings
+from toylab.papers.counting.task.vocabulary import END_THINK, SEP
+from toylab.tasks.corpus import (
     OCCURRENCES,
     SHAKESPEARE_SHA256,
     CorpusSettings,
     load_corpus,
-    split_regions,
     text_hash,
 )
-from toylab.papers.counting.task.data import CountingData
-from toylab.papers.counting.task.sampler import WindowSampler, maximum_entropy
-from toylab.papers.counting.task.settings import CountingSettings
-from toylab.papers.counting.task.vocabulary import END_THINK, SEP
 
 SEEDS = st.integers(0, 2**32)
 

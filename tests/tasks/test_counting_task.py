@@ -1,10 +1,13 @@
 import re
 
 import pytest
+import torch
 from support import small_data, task_of
 
 from toylab.papers.counting.task.layout import Layout
+from toylab.papers.counting.task.render import Inputs, render
 from toylab.papers.counting.task.scoring import score_output
+from toylab.tasks import PAD
 
 TRACES = ["paper", "numbered", "filler", "jittered"]
 
@@ -96,3 +99,14 @@ def test_shifting_changes_only_the_last_background_characters():
             assert [shifted.tokens[p] for p in shifted.outside("passage", "needle")] == expected
             assert shifted.ends("item") == [end + by for end in example.ends("item")]
             assert task.score(shifted, example.output).exact_trace
+
+
+@pytest.mark.parametrize(("mode", "trace"), [("nonthinking", "paper"), *(("thinking", trace) for trace in TRACES)])
+def test_training_rows_have_the_outputs_that_analysis_takes_for_right(mode, trace):
+    data = small_data(trace=trace)
+    layout, encode = Layout(data.task, mode, data.vocabulary), data.vocabulary.encode
+    for row in data.record()["evaluation"]:
+        query, window = encode(row["query"]), encode(row["window"])
+        batch = render(layout, Inputs(*(torch.tensor([part]) for part in (query, window, row["gaps"]))))
+        trained_on = [token for token in batch.tokens[0, batch.output_from :].tolist() if token != PAD]
+        assert trained_on == layout.gold_output([token for token in window if token in query], row["gaps"])

@@ -11,8 +11,8 @@ import torch
 from support import ROOT
 
 import toylab
+from toylab.tasks import contrasts_of
 from toylab.tasks.custom.problems import Problems
-from toylab.tasks.pairs import contrasts_of
 from toylab.tasks.registry import TASKS
 from toylab.tasks.vocabulary import PAD
 
@@ -21,9 +21,9 @@ pytestmark = pytest.mark.usefixtures("forget_registered")
 
 def built(name, mode="nonthinking", **changes):
     spec = TASKS[name]
-    settings = spec.settings(**{"examples": 50} | changes)
-    data = spec.data("", settings, mode, torch.device("cpu"))
-    return data, spec.task(data.record(), settings, mode)
+    settings = spec.Settings(**{"examples": 50} | changes)
+    data = spec.training_data(settings, mode, torch.device("cpu"))
+    return data, spec.from_record(data.record(), settings, mode)
 
 
 def example_task(file, name, mode="nonthinking", **changes):
@@ -101,7 +101,7 @@ def test_fixed_splits_are_kept_apart_and_a_batch_goes_through_the_whole_set():
 
 def test_other_settings_cannot_put_trained_problems_into_a_test():
     data, _ = example_task("grokking.py", "modular", modulus=11)
-    varied = partial(TASKS["modular"].varied, "", data.task, mode="nonthinking", record=data.record())
+    varied = partial(TASKS["modular"].for_test, data.task, mode="nonthinking", record=data.record())
     for changes in ({"seed": 1}, {"trained_share": 0.2}):
         with pytest.raises(toylab.UserError, match="that the model is trained on"):
             varied(changes)
@@ -197,7 +197,7 @@ def test_sizes_have_limits():
     runpy.run_path(str(ROOT / "examples" / "addition.py"))
     for key in ("examples", "training_examples"):
         with pytest.raises(toylab.UserError, match=f"task.{key}=1000000000 is not valid"):
-            TASKS["addition"].changed(TASKS["addition"].settings(), {key: 10**9})
+            TASKS["addition"].changed(TASKS["addition"].Settings(), {key: 10**9})
 
 
 @pytest.mark.parametrize("mode", ["thinking", "nonthinking"])

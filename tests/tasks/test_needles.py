@@ -15,10 +15,9 @@ from toylab.papers.counting.needles.passage import PassageBuilder
 from toylab.papers.counting.needles.records import NAMES, draw_records
 from toylab.papers.counting.needles.settings import NeedlesSettings
 from toylab.papers.counting.needles.task import NeedlesTask
-from toylab.papers.counting.needles.text_form import NeedlesForm
 from toylab.settings import parse_settings
+from toylab.tasks.task import Audience, Workload
 from toylab.tasks.text import continuation
-from toylab.tasks.text_form import Audience, Workload
 
 TOKENIZERS = {kind: tiny_tokenizer(kind) for kind in ("bytes", "spaces")}
 BUILDER = PassageBuilder(Haystack(None), partial(encode, TOKENIZERS["bytes"]))
@@ -235,7 +234,7 @@ def test_every_size_has_a_limit(changes):
 def test_the_workload_that_is_announced_is_the_one_that_is_run():
     settings, shares = NeedlesSettings(lengths=(300, 500), counts=(1, 4), seeds=2), []
     audience = Audience(tokenizer_of("bullet"), True, lambda: BUILDER.encode, "tiny", on_progress=shares.append)
-    posed = NeedlesForm().pose(settings, "bullet", audience)
+    posed = NeedlesTask.for_pretrained(settings, "bullet", audience)
     real = Workload.of([example for cell in posed.task.cells() for example in cell])
     assert posed.behavior.inputs == real.inputs == 8
     assert posed.behavior.read == pytest.approx(real.read, rel=0.01)

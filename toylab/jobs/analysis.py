@@ -144,14 +144,13 @@ def _pretrained(values: dict[str, Any], typed: Sequence[str]) -> tuple["Pretrain
         _refuse(typed, OF_WEIGHTS, "The server loads the model")
     from pretrained_bridge.export import is_export
     from toylab.jobs.pretrained import PretrainedConfig
-    from toylab.tasks.registry import task_spec
-    from toylab.tasks.text_form import text_form
+    from toylab.tasks.registry import task_named
 
     if is_export(Path(str(values["hf"]["name"]))):
         _refuse(
             [key for key in typed if key != "task"], ("task", "mode", "trace"), "An export has its own inputs and mode"
         )
-    elif text_form(spec := task_spec(values["task"]["name"])).plain_text:
+    elif (spec := task_named(values["task"]["name"])).plain_text:
         _refuse(typed, ("hf.chat", "hf.reference_tokenizer"), f"The {spec.name} task is plain text")
     own = {key: value for key, value in values.items() if key not in (*OF_RUNS, "task")}
     return parse_settings(PretrainedConfig, own), values["task"]

@@ -10,7 +10,8 @@ from hydra.core.config_store import ConfigStore
 
 from toylab.settings import parse_settings, plain
 from toylab.suite import OWN_STUDIES, built_in_names, common_names, own_names
-from toylab.tasks.registry import TASKS, TaskSpec
+from toylab.tasks.registry import known_tasks
+from toylab.tasks.task import Task
 
 MODES = {"train": ("thinking", "nonthinking", "both"), "analyze": ("nonthinking", "thinking", "bullet")}
 GROUPS = ("mode", "task", "experiment", "preset", "study")
@@ -37,12 +38,11 @@ def _offer(store: ConfigStore, command: str, conf: Path) -> None:
 
     for mode in MODES[command]:
         offer("mode", mode, {"mode": mode})
-    for spec in TASKS.values():
-        offer("task", spec.name, plain(parse_settings(spec.settings, {}, "task")), package=None)
+    for spec in known_tasks().values():
+        offer("task", spec.name, plain(parse_settings(spec.Settings, {}, "task")), package=None)
         for experiment in _experiments(spec, conf):
             offer("experiment", experiment, {"experiment": experiment})
-            if spec.custom:
-                offer("preset", f"{spec.name}_{experiment}", {"defaults": [f"custom_{experiment}"]})
+            offer("preset", f"{spec.name}_{experiment}", {"defaults": [f"custom_{experiment}"]})
     for name in ("all", *built_in_names(), *OWN_STUDIES):
         offer("study", name, {"name": name}, package=None)
     lines = _training_help(conf) if command == "train" else _analysis_help(conf)
@@ -50,9 +50,13 @@ def _offer(store: ConfigStore, command: str, conf: Path) -> None:
     store.store("choices", {"hydra": {"help": {"footer": "\n".join(wrapped)}}}, package="_global_")
 
 
-def _experiments(spec: TaskSpec, conf: Path) -> list[str]:
-    prefix = "custom_" if spec.custom else f"{spec.name}_"
-    return [name.removeprefix(prefix) for name in _files(conf, "preset") if name.startswith(prefix)]
+def _experiments(spec: type[Task], conf: Path) -> list[str]:
+    """A task with no presets of its own has those of `custom`."""
+
+    def presets_of(task: str) -> list[str]:
+        return [name.removeprefix(f"{task}_") for name in _files(conf, "preset") if name.startswith(f"{task}_")]
+
+    return (presets_of(spec.name) or presets_of("custom")) if spec.trainable else []
 
 
 def _files(conf: Path, group: str) -> list[str]:
@@ -60,7 +64,7 @@ def _files(conf: Path, group: str) -> list[str]:
 
 
 def _training_help(conf: Path) -> Iterator[str]:
-    specs = [spec for spec in TASKS.values() if spec.trainable]
+    specs = [spec for spec in known_tasks().values() if spec.trainable]
     yield f"mode: {', '.join(MODES['train'])}"
     yield f"task: {', '.join(spec.name for spec in specs)}"
     for spec in specs:
@@ -72,8 +76,8 @@ def _training_help(conf: Path) -> Iterator[str]:
 def _analysis_help(conf: Path) -> Iterator[str]:
     yield f"hf: {', '.join(_files(conf, 'hf'))}"
     yield f"mode: {', '.join(MODES['analyze'])}, or a list of them"
-    yield f"task: {', '.join(TASKS)}"
+    yield f"task: {', '.join(known_tasks())}"
     yield f"study, for any task: {', '.join(['all', *common_names(), *OWN_STUDIES])}"
-    for spec in TASKS.values():
+    for spec in known_tasks().values():
         if own := own_names(spec):
             yield f"  for {spec.name}: {', '.join(own)}"

@@ -10,7 +10,7 @@ from pretrained_bridge.models import Model
 from pretrained_bridge.pretrained import Pretrained
 from toylab.jobs.progress import Pace, clock
 from toylab.study.study import Study
-from toylab.tasks.text_form import Posed, Workload
+from toylab.tasks.task import Posed, Workload
 
 WIDTH = 2048
 ROWS_READ, ROWS_WRITTEN = 256, 16

@@ -22,7 +22,6 @@ from toylab.jobs.progress import Bar
 from toylab.jobs.provenance import fingerprint, source_hash
 from toylab.jobs.report import check_folder, measure_and_report
 from toylab.jobs.stored import report_stored
-from toylab.papers.counting.needles.settings import NeedlesMode
 from toylab.settings import parse_settings, plain, settings
 from toylab.study.analysis import Analysis, Case
 from toylab.study.results import RunLabel
@@ -31,9 +30,8 @@ from toylab.study.study import Context, StudySettings
 from toylab.subject import Generator, Subject
 from toylab.subject.journal import Journal
 from toylab.suite import suite_of
-from toylab.tasks.registry import task_spec
-from toylab.tasks.task import Task
-from toylab.tasks.text_form import Posed, TextForm, text_form
+from toylab.tasks.registry import task_named
+from toylab.tasks.task import Posed, PretrainedMode, Task
 
 RUNS_A_MODEL = ("toylab/subject", "toylab/model", "pretrained_bridge")
 """The code on which the result of a pass depends."""
@@ -46,7 +44,7 @@ class PretrainedConfig:
     """An analysis of a pretrained model."""
 
     hf: HfSettings
-    mode: Annotated[tuple[NeedlesMode, ...], Field(min_length=1)] = ("nonthinking",)
+    mode: Annotated[tuple[PretrainedMode, ...], Field(min_length=1)] = ("nonthinking",)
     """`nonthinking`, `thinking` or `bullet`, or a list of them."""
     trace: Literal["own", "gold"] = "own"
     """Whether mechanisms are studied on the model's own trace, or on a correct one that it is given."""
@@ -154,7 +152,7 @@ class Job:
         if is_export(Path(config.hf.name)):
             self._cases = [self._exported_case()]
         else:
-            form = text_form(task_spec(task["name"]))
+            form = task_named(task["name"])
             self._cases = [self._posed_case(form, mode) for mode in dict.fromkeys(config.mode)]
 
     def run(self) -> Path:
@@ -179,7 +177,7 @@ class Job:
         identities = [model.identity() for model in self._models]
         return fingerprint(inputs, dict(self._task), identities, [case.facts for case in self._cases])
 
-    def _posed_case(self, form: TextForm, mode: str) -> Case:
+    def _posed_case(self, form: type[Task], mode: str) -> Case:
         config, name = self._config, self._task["name"]
         _check_form(form, name, config)
         model: Model
@@ -194,7 +192,7 @@ class Job:
         audience = replace(
             model.audience(), mechanisms=mechanisms, check_room=check_room, on_progress=self._countdown.on_grid
         )
-        posed = form.pose(parse_settings(task_spec(name).settings, self._task, "task"), mode, audience)
+        posed = form.for_pretrained(parse_settings(form.Settings, self._task, "task"), mode, audience)
         check_room(posed.longest)
         self._posed.append((mode, model, posed))
 
@@ -230,7 +228,7 @@ class Job:
         return open_context
 
 
-def _check_form(form: TextForm, task: str, config: PretrainedConfig) -> None:
+def _check_form(form: type[Task], task: str, config: PretrainedConfig) -> None:
     how = f"A pretrained model continues task={task} as plain text" if form.plain_text else f"task={task} has no lists"
     if form.plain_text and config.hf.url:
         raise UserError(f"{how}, which a chat server cannot. Leave out hf.url.")

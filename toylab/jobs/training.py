@@ -21,7 +21,6 @@ from toylab.jobs.request import Request, stored_config
 from toylab.jobs.sweep import StopRequest, Sweep
 from toylab.jobs.wandb_mirror import Tracker, new_run_id
 from toylab.model.decoder import Decoder
-from toylab.papers.counting.task.corpus import SHAKESPEARE_SHA256, load_corpus, text_hash
 from toylab.runs import runs_below
 from toylab.settings import flatten, plain
 from toylab.studies.dynamics import live_metrics
@@ -29,7 +28,9 @@ from toylab.study.study import LARGEST_SIZE, Context, StudySettings
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
 from toylab.suite import suite_of
-from toylab.tasks.batch import Batch, GradedData, TrainingData
+from toylab.tasks.batch import Batch
+from toylab.tasks.corpus import SHAKESPEARE_SHA256, load_corpus, text_hash
+from toylab.tasks.data import TrainingData
 from toylab.training.checkpoints import check_disk_space, load_weights
 from toylab.training.curriculum import Gate
 from toylab.training.hardware import choose_hardware
@@ -57,7 +58,7 @@ class Job:
         text = load_corpus(config.corpus) if config.corpus else ""
         self.corpus_hash = text_hash(text) if config.corpus else None
         device = choose_device(config.train.device)
-        self.data = in_modes(config.modes, partial(config.kind.data, text, config.task, device=device))
+        self.data = in_modes(config.modes, partial(config.kind.training_data, config.task, device=device, corpus=text))
         self.hardware = choose_hardware(config.train, self.data.fixed_shapes)
         self._check_fit()
         for surprise in self._surprises():
@@ -66,7 +67,7 @@ class Job:
         for name, value in self.data.fixtures().items():
             if self.record.get(name) != value:
                 raise UserError(f"This code makes another {name} than {folder.path} began with. See its run.json.")
-        self.tasks = {mode: config.kind.task(self.record, config.task, mode) for mode in config.modes}
+        self.tasks = {mode: config.kind.from_record(self.record, config.task, mode) for mode in config.modes}
         self.monitored = self.data.monitored() | dict(self._test_sets(text))
 
         vocabulary = self.data.vocabulary
@@ -95,7 +96,7 @@ class Job:
     def _test_sets(self, text: str) -> Iterator[tuple[str, Batch]]:
         config = self.config
         for name, changes in (config.train.tests or {}).items():
-            varied = partial(config.kind.varied_data, text, config.task, changes, record=self.record)
+            varied = partial(config.kind.test_data, config.task, changes, record=self.record, corpus=text)
             data = in_modes(config.modes, varied)
             self._check_positions(data, f"A sequence of the test set {name}")
             for key, batch in data.monitored().items():
@@ -152,7 +153,7 @@ class Job:
     def _trainer(self) -> Trainer:
         config, gate = self.config, None
         if config.gated:
-            if not isinstance(self.data, GradedData):
+            if self.data.levels is None:
                 raise UserError(f"The task {config.task.name} has no levels, so task.curriculum cannot be mastery.")
             gate = Gate(self.data, config.seed, config.train, self.hardware, len(config.modes))
         stepper = Stepper(self.model, self.data.components, config.train, config.optim, self.hardware)

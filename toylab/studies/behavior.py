@@ -25,7 +25,6 @@ from toylab.study import (
 from toylab.study.outcomes import through_answer_query
 from toylab.subject import Condition, Generator, Subject
 from toylab.tasks.example import Example
-from toylab.tasks.haystack import GridTask, ResizableTask
 from toylab.tasks.spans import Span
 from toylab.tasks.task import Task, opened
 
@@ -99,13 +98,13 @@ def _texts(task: Task, outputs: Sequence[Sequence[int]]) -> list[str]:
     return ["".join(task.spell(output)) for output in outputs]
 
 
-def grid_outputs(context: Context, grid: GridTask) -> pd.DataFrame:
+def grid_outputs(context: Context) -> pd.DataFrame:
     """Every cell's outputs, scored. After a gold trace, only the answer is generated."""
-    frames = []
-    for examples in grid.cells():
+    task, frames = context.task, []
+    for examples in task.cells():
         gold = context.trace == "gold"
         asked = through_answer_query(examples) if gold else [example.prompt() for example in examples]
-        generated = context.generator.generate(asked, grid.grid_decoding)
+        generated = context.generator.generate(asked, task.grid_decoding or task.decoding)
         rows = scored_with_text(
             context.task, examples, [e.output + out for e, out in zip(asked, generated, strict=True)]
         )
@@ -135,15 +134,15 @@ class Behavior(Study):
         rows = self.outputs(context)
         texts = [f"{name}_text" if f"{name}_text" in rows else name for name in TEXT]
         tables = {"behavior.csv": rows.drop(columns=texts), "behavior_outputs.jsonl": rows}
-        if isinstance(context.task, ResizableTask) and not context.brief:
-            tables["behavior_windows.csv"] = stack(list(self._other_lengths(context, context.task)))
+        if context.task.resizable and not context.brief:
+            tables["behavior_windows.csv"] = stack(list(self._other_lengths(context)))
         return tables
 
     def outputs(self, context: Context) -> pd.DataFrame:
         """A row for each input, as `scored_with_text` makes it."""
         task = context.task
-        if isinstance(task, GridTask):
-            return grid_outputs(context, task)
+        if task.grid_decoding:
+            return grid_outputs(context)
         examples = context.examples("evaluation") if context.brief else task.examples("evaluation")
         return scored_with_text(task, examples, _generate(context.generator, task, examples))
 
@@ -152,7 +151,7 @@ class Behavior(Study):
         values = rows[column].astype(float)
         return proportion(values, rows["block"]) if _is_grid(rows) else wilson(values)
 
-    def _other_lengths(self, context: Context, resizable: ResizableTask) -> Iterator[pd.DataFrame]:
+    def _other_lengths(self, context: Context) -> Iterator[pd.DataFrame]:
         task, examples = context.task, context.examples("evaluation")
         trained = len(examples[0].positions(Span.PASSAGE))
         shortest = max(len(example.positions(Span.NEEDLE)) for example in examples)
@@ -162,7 +161,7 @@ class Behavior(Study):
             with context.attempt(f"A window of {length}"):
                 if not shortest <= length <= longest:
                     raise NotMeasurable(f"The needles and the model's positions allow {shortest} to {longest}.")
-                resized = [resizable.with_length(example, length) for example in examples]
+                resized = [task.with_length(example, length) for example in examples]
                 yield score_outputs(task, resized, _generate(context.generator, task, resized)).assign(window=length)
 
     def estimate(self, tables: Tables) -> Iterator[Row]:

@@ -20,7 +20,7 @@ from toylab.study import (
     intervals,
     stack,
 )
-from toylab.tasks.pairs import contrasts_of
+from toylab.tasks import contrasts_of
 
 ROWS = "patching.csv"
 CONTRASTS = "patching_contrasts.jsonl"

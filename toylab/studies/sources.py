@@ -10,8 +10,7 @@ from toylab.methods.patching import block_tokens
 from toylab.study import Block, Chart, Context, Results, Row, Study, Tables, charts, outcomes, stack, wording
 from toylab.subject import Condition
 from toylab.tasks.example import Example
-from toylab.tasks.haystack import background
-from toylab.tasks.spans import Span
+from toylab.tasks.spans import Span, background
 
 NEEDLES, LATEST, TRACE, TAGGED = "prompt needles", "latest item", "whole trace", "trace and tags"
 

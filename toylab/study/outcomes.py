@@ -1,7 +1,4 @@
-"""What the causal studies share: the two things that they ask a model for, and how an effect is estimated.
-
-Any task can be asked, since it judges whole outputs. A `HaystackTask` is asked for fewer tokens, as it can read them.
-"""
+"""What the causal studies share: the two things that they ask a model for, and how an effect is estimated."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -16,9 +13,8 @@ from toylab.study.study import Context
 from toylab.study.tables import Row, identify, measured
 from toylab.subject import Condition
 from toylab.tasks.example import Example
-from toylab.tasks.haystack import HaystackTask
 from toylab.tasks.spans import Span
-from toylab.tasks.task import SPLITS, ReadsItems, Task
+from toylab.tasks.task import Score
 
 AT_CHANCE = "the clean run is no better than chance"
 MOST_INVALID = 0.1
@@ -41,29 +37,20 @@ def through_answer_query(examples: Sequence[Example]) -> list[Example]:
     return asked
 
 
-def golds(task: Task, examples: Sequence[Example]) -> list[Example]:
-    """For examples with any output, or part of one, the task's own with the right output."""
-    by_prompt = {e.tokens[: e.prompt_length]: e for split in SPLITS for e in task.examples(split)}
-    return [by_prompt[example.tokens[: example.prompt_length]] for example in examples]
-
-
 def answers(context: Context, asked: Sequence[Example], conditions: Sequence[Condition]) -> list[pd.DataFrame]:
     """For each condition, the answer to examples that end at the answer query."""
     task, who = context.task, identify(asked)
-    if isinstance(task, HaystackTask):
-        decoding = replace(task.decoding, max_tokens=task.budgets.answer)
-        given = read_each(task.following_answer, asked, context.subject.generate_each(asked, decoding, conditions))
-        return [_frame(who, pd.array(own, dtype="Int64"), who["count"]) for own in given]
-
-    right = golds(task, asked)
-    longest = max(len(gold.tokens) - gold.ends(Span.ANSWER_QUERY)[0] for gold in right)
-    decoding = replace(task.decoding, max_tokens=min(task.decoding.max_tokens, 2 * longest))
+    decoding = replace(task.decoding, max_tokens=task.answer_budget(asked))
     generated = context.subject.generate_each(asked, decoding, conditions)
-    due = _quoted([task.score(gold, gold.output).answer for gold in right])
-    return [
-        _frame(who, _quoted([score.answer for score in scores]), due).assign(correct=[s.correct for s in scores])
-        for scores in read_each(lambda prefix, tokens: task.score(prefix, prefix.output + tokens), asked, generated)
-    ]
+    due = [task.answer_due(prefix) for prefix in asked]
+    are_numbers = all(isinstance(answer, int) for answer in due)
+
+    def frame(scores: Sequence[Score]) -> pd.DataFrame:
+        given = [score.answer for score in scores]
+        columns = (pd.array(given, dtype="Int64"), due) if are_numbers else (_quoted(given), _quoted(due))
+        return _frame(who, *columns).assign(correct=[score.correct for score in scores])
+
+    return [frame(scores) for scores in read_each(task.answer_after, asked, generated)]
 
 
 def next_needles(
@@ -73,23 +60,12 @@ def next_needles(
 
     `to_the_end` adds `final_correct` and `final_valid`, if the task has a budget for that.
     """
-    task, ending = context.task, None
-    if isinstance(task, HaystackTask):
-        ending = task.budgets.ending if to_the_end else None
-        due, budget = [_needle_due(task, prefix) for prefix in asked], ending or task.budgets.next_item
-    else:
-        right = golds(task, asked)
-        due = [_content(task, gold, _item_asked(prefix)) for prefix, gold in zip(asked, right, strict=True)]
-        budget = 1 + max(len(item) for gold in right for item in gold.spans[Span.ITEM])
-
-    def written(prefix: Example, tokens: Tokens) -> str | None:
-        if isinstance(task, HaystackTask):
-            return next(iter(task.following_items(prefix, tokens)), None)
-        return _content(task, task.with_output(prefix, prefix.output + tokens), _item_asked(prefix))
-
-    generated = context.subject.generate_each(asked, replace(task.decoding, max_tokens=budget, force=None), conditions)
-    who = identify(asked)
-    frames = [_frame(who, _quoted(own), _quoted(due)) for own in read_each(written, asked, generated)]
+    task, who = context.task, identify(asked)
+    ending = task.ending_budget if to_the_end else None
+    decoding = replace(task.decoding, max_tokens=ending or task.item_budget(asked), force=None)
+    generated = context.subject.generate_each(asked, decoding, conditions)
+    due = _quoted([task.item_due(prefix) for prefix in asked])
+    frames = [_frame(who, _quoted(items), due) for items in read_each(task.item_after, asked, generated)]
     if not ending:
         return frames
     finals = read_each(lambda prefix, tokens: task.score(prefix, prefix.output + tokens), asked, generated)
@@ -115,23 +91,6 @@ def _frame(who: pd.DataFrame, prediction: Any, due: Any) -> pd.DataFrame:
 def _quoted(values: Sequence[object]) -> Any:
     """In quotes, users' text cannot pass for a number or a formula in a CSV."""
     return pd.array([None if value is None else repr(value) for value in values], dtype="string")
-
-
-def _item_asked(prefix: Example) -> int:
-    return len(prefix.spans[Span.ITEM_QUERY]) - 1
-
-
-def _needle_due(task: HaystackTask, prefix: Example) -> str | None:
-    item = _item_asked(prefix)
-    needle = item if task.lists_every_needle else prefix.spans[Span.NEEDLE].index(prefix.spans[Span.ITEM_SOURCE][item])
-    return task.names(prefix, "needle")[needle]
-
-
-def _content(task: Task, example: Example, item: int) -> str | None:
-    if isinstance(task, ReadsItems):
-        return task.item(example, item)
-    contents = example.spans.get(Span.ITEM_CONTENT, ())
-    return "".join(task.spell([example.tokens[p] for p in contents[item]])) if item < len(contents) else None
 
 
 def rates(rows: pd.DataFrame, **keys: Any) -> Iterator[Row]:

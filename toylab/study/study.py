@@ -21,7 +21,6 @@ from toylab.study.results import Results
 from toylab.study.tables import Row, Tables
 from toylab.subject import Generator, Subject
 from toylab.tasks.example import Example
-from toylab.tasks.haystack import HaystackTask
 from toylab.tasks.spans import Span
 from toylab.tasks.task import Split, Task
 
@@ -90,12 +89,6 @@ class Context:
         if not isinstance(self.generator, Subject):
             raise NotMeasurable(f"The study needs activations. {self.generator.limit}")
         return self.generator
-
-    @property
-    def haystack(self) -> HaystackTask:
-        if not isinstance(self.task, HaystackTask):
-            raise NotMeasurable("The study needs a task with needles in a passage.")
-        return self.task
 
     def examples(self, split: Split) -> list[Example]:
         """All of the selection split, or the first `settings.blocks` groups of the evaluation split."""
@@ -247,7 +240,7 @@ class Study(ABC):
             context.subject  # noqa: B018  A model that only generates says so, before any example is made.
         if missing := [span for span in self.spans if not context.has(span)]:
             raise NotMeasurable(f"The task has no span named {' or '.join(missing)}.")
-        if self.counts_needles and not context.haystack.counts_needles:
+        if self.counts_needles and not context.task.counts_needles:
             raise NotMeasurable("It needs a question whose answer is the number of needles.")
 
     def run(self, context: Context) -> tuple[Tables, pd.DataFrame]:

@@ -6,7 +6,6 @@ from itertools import groupby
 from toylab.study.study import Context
 from toylab.study.tables import Row
 from toylab.tasks.example import Example
-from toylab.tasks.haystack import GridTask
 from toylab.tasks.spans import Span
 from toylab.tasks.task import Task
 
@@ -19,7 +18,7 @@ LONGEST_STRETCH = 600
 def worked_example(context: Context, generate: bool) -> Row:
     """The first block's input with the median number of needles, so never one that is chosen for its outcome."""
     task = context.task
-    examples = next(task.cells()) if isinstance(task, GridTask) else task.examples("evaluation")
+    examples = next(task.cells())
     block = [example for example in examples if example.group == examples[0].group]
     example = sorted(block, key=lambda example: len(example.ends(Span.NEEDLE)))[len(block) // 2]
     row = {"labels": dict(example.labels), "prompt": _stretches(task, example), "gold": _text(task, example.output)}

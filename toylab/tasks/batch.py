@@ -1,8 +1,8 @@
-"""What training needs of a task: batches of plain tensors."""
+"""A training batch: rows of tokens, and the role of each token in the loss."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from jaxtyping import Int
 from torch import Tensor
 
-from toylab.tasks.levels import Levels
-from toylab.tasks.vocabulary import PAD, Vocabulary
+from toylab.tasks.vocabulary import PAD
 
 UNSUPERVISED = 0
 """The role of padding, and of tokens that a harness forces."""
@@ -67,45 +66,3 @@ class Batch:
 
     def _tables(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-
-
-class TrainingData(Protocol):
-    @property
-    def vocabulary(self) -> Vocabulary: ...
-
-    @property
-    def longest_sequence(self) -> int: ...
-
-    @property
-    def fixed_shapes(self) -> bool:
-        """Whether all batches are equally long."""
-
-    @property
-    def components(self) -> tuple[str, ...]:
-        """The names of the components of the task's loss."""
-
-    def batch(self, seed: int, step: int, size: int, progress: float = 1.0) -> Batch:
-        """The batch of a one-based step, `progress` of the way through training: a pure function of its arguments."""
-
-    def monitored(self) -> dict[str, Batch]:
-        """Fixed batches of the full task, named `train` and `validation`, on which to follow loss and accuracy."""
-
-    def fixtures(self) -> dict[str, Any]:
-        """The part of `record` on which training depends, and which a resumed run must therefore find unchanged."""
-
-    def record(self) -> dict[str, Any]:
-        """All that analysis needs, as plain data."""
-
-
-@runtime_checkable
-class GradedData(Protocol):
-    """Training data that `task.curriculum=mastery` can make easier."""
-
-    @property
-    def levels(self) -> Levels: ...
-
-    def length_at(self, level: int) -> int:
-        """About how many tokens a row has at a level."""
-
-    def batch_at(self, level: int, seed: int, step: int, size: int) -> Batch:
-        """Like `batch`, at any whole level from the first to the last."""

@@ -2,11 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
 
-from toylab.errors import NotMeasurable
 from toylab.tasks.example import Example
-from toylab.tasks.task import Split, Task
 
 
 @dataclass(frozen=True)
@@ -51,20 +48,3 @@ class Contrast:
             [pair.right for pair in pairs],
             [pair.wrong for pair in pairs],
         )
-
-
-@runtime_checkable
-class PairedTask(Protocol):
-    def contrasts(self, split: Split, count: int) -> Sequence[Contrast]:
-        """Up to `count` pairs of each kind, made from this split's inputs, and the same on every call.
-
-        Both splits have the same kinds, with the one about the final answer first.
-        """
-
-
-def contrasts_of(task: Task, split: Split, count: int) -> list[Contrast]:
-    """The task's contrasts that have any pairs."""
-    found = task.contrasts(split, count) if isinstance(task, PairedTask) else ()
-    if not (contrasts := [contrast for contrast in found if contrast.pairs]):
-        raise NotMeasurable("The task supplies no aligned pairs of clean and corrupted inputs.")
-    return contrasts

@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+from toylab.tasks.example import Example
+
 
 class Span(StrEnum):
     """A name that the built-in studies look for. It can stand wherever its string can.
@@ -31,3 +33,9 @@ class Span(StrEnum):
     """The token from which the answer is predicted."""
     ANSWER = "answer"
     """All the tokens of the answer."""
+
+
+def background(example: Example) -> list[int]:
+    """The passage's ordinary tokens. With no span `passage`, the prompt without its two ends stands for it."""
+    passage = example.positions(Span.PASSAGE) or range(1, example.prompt_length - 1)
+    return sorted(set(passage).difference(example.positions(Span.NEEDLE), example.positions("label")))

@@ -1,13 +1,20 @@
-"""The tokens of a model that is trained here."""
+"""The tokens of a model that is trained here, and the tags that mark the parts of its output.
+
+nonthinking   <Ans> answer <EOS>
+thinking      <Think> <Sep> item <Sep> item ... </Think> <Ans> answer <EOS>
+"""
 
 import re
 from collections.abc import Iterable, Sequence
 
 from toylab.errors import UserError
+from toylab.tasks.spans import Span
 from toylab.tasks.text import Encoded
 
 PAD, BOS, EOS = range(3)
 COMMON_TAGS = ("<PAD>", "<BOS>", "<EOS>")
+LETTERS = {"<Think>": "[", "</Think>": "]", "<Sep>": "s", "<Ans>": "a", "<EOS>": "e"}
+"""An output is parsed as a string with one letter for each token. Any token that can be an answer is n."""
 
 
 class Vocabulary:
@@ -50,3 +57,27 @@ class VocabularyTokenizer:
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
         return [f" {token}" if self._vocabulary.spaced else token for token in self._vocabulary.spell(tokens)]
+
+
+def tagged_spans(letters: str, start: int, item: str | None = "s[^s]", answer: str = "n") -> dict[str, list[range]]:
+    """The spans of an output that begins at position `start`.
+
+    `answer` is the answer's pattern, and `item` an item's, if there is a trace. An item's content follows its `<Sep>`.
+    """
+
+    def span(first: int, stop: int) -> range:
+        return range(start + first, start + stop)
+
+    spans: dict[str, list[range]] = {Span.ANSWER_QUERY: [], Span.ANSWER: []}
+    if (query := letters.find("a")) >= 0:
+        spans[Span.ANSWER_QUERY] = [span(query, query + 1)]
+        if found := re.compile(answer).match(letters, query + 1):
+            spans[Span.ANSWER] = [span(*found.span())]
+    if item:
+        trace = re.split("[]ae]", letters)[0]
+        items = [(found.start(), trace.index("s", found.start()), found.end()) for found in re.finditer(item, trace)]
+        spans[Span.TRACE] = [span(1, len(trace))] if len(trace) > 1 else []
+        spans[Span.ITEM] = [span(first, stop) for first, _, stop in items]
+        spans[Span.ITEM_QUERY] = [span(separator, separator + 1) for _, separator, _ in items]
+        spans[Span.ITEM_CONTENT] = [span(separator + 1, stop) for _, separator, stop in items]
+    return spans

@@ -7,7 +7,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from toylab.tasks.batch import Batch, GradedData
+from toylab.tasks.batch import Batch
+from toylab.tasks.data import TrainingData
 from toylab.training.hardware import Hardware
 from toylab.training.objective import count_outputs
 from toylab.training.settings import TrainSettings
@@ -21,8 +22,9 @@ STEPS_BETWEEN_CHECKS = 10
 class Gate:
     """Mastery is the share of wholly right outputs at the present level. With two modes, the weaker one counts."""
 
-    def __init__(self, data: GradedData, seed: int, train: TrainSettings, hardware: Hardware, modes: int) -> None:
+    def __init__(self, data: TrainingData, seed: int, train: TrainSettings, hardware: Hardware, modes: int) -> None:
         self.data, self.seed, self.train, self.hardware = data, seed, train, hardware
+        assert data.levels
         self.levels = data.levels
         self.passed = 0
         self._mastery = torch.zeros(modes, device=hardware.device)

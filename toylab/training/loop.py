@@ -13,7 +13,8 @@ from torch import Tensor
 from toylab.errors import UserError
 from toylab.model.decoder import Decoder
 from toylab.runs import RunFolder, TensorFile
-from toylab.tasks.batch import FIRST_COMPONENT, Batch, TrainingData
+from toylab.tasks.batch import FIRST_COMPONENT, Batch
+from toylab.tasks.data import TrainingData
 from toylab.training.checkpoints import load_weights, weights_file
 from toylab.training.curriculum import Gate
 from toylab.training.monitor import monitor

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from toylab.errors import UserError
-from toylab.tasks.batch import FIRST_COMPONENT, PROMPT, Batch, GradedData, TrainingData
-from toylab.tasks.levels import Levels
+from toylab.tasks.batch import FIRST_COMPONENT, PROMPT, Batch
+from toylab.tasks.data import TrainingData
 from toylab.tasks.task import Mode
 
 OPENING_TAGS = ("<Think>", "<Ans>")
@@ -18,25 +18,22 @@ def in_modes(modes: Sequence[Mode], data_in: Callable[[Mode], TrainingData]) -> 
     return BothModes({mode: data_in(mode) for mode in modes}) if len(modes) > 1 else data_in(modes[0])
 
 
-class BothModes:
+class BothModes(TrainingData):
     """Half of each batch is in each mode, on different inputs."""
 
     def __init__(self, by_mode: Mapping[Mode, TrainingData]) -> None:
         self._by_mode, self._first = by_mode, by_mode["thinking"]
         self.vocabulary, self.components = self._first.vocabulary, self._first.components
         self.fixed_shapes, self.longest_sequence = self._first.fixed_shapes, self._first.longest_sequence
+        self.levels = self._first.levels
         if not set(OPENING_TAGS) <= set(self.vocabulary.tokens):
             raise UserError("This task has no token that asks for one mode. Train -m mode=thinking,nonthinking.")
-
-    @property
-    def levels(self) -> Levels:
-        return cast(GradedData, self._first).levels
 
     def batch(self, seed: int, step: int, size: int, progress: float = 1.0) -> Batch:
         return self._halves(lambda data: data.batch(seed, step, size, progress))
 
     def length_at(self, level: int) -> int:
-        return cast(GradedData, self._first).length_at(level)
+        return self._first.length_at(level)
 
     def batch_at(self, level: int, seed: int, step: int, size: int) -> Batch:
         return self._halves(lambda data: data.batch_at(level, seed, step, size))

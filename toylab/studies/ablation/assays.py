@@ -21,8 +21,7 @@ from toylab.study.study import FEW_HEADS
 from toylab.subject import Condition, Head, Onward, zero_heads
 from toylab.subject.interventions import Positions
 from toylab.tasks.example import Example
-from toylab.tasks.haystack import HaystackTask, background
-from toylab.tasks.spans import Span
+from toylab.tasks.spans import Span, background
 from toylab.tasks.task import Split, Task
 
 BREAKS_FORMAT = 0.5
@@ -51,7 +50,7 @@ def _through_last_retrieval(task: Task, examples: Sequence[Example]) -> list[Exa
     """A trace up to the query for the last item that is due, if two or more are, whatever it then answers."""
     asked = [
         own.through(own.ends(Span.ITEM_QUERY)[due - 1])
-        for own, gold in zip(examples, outcomes.golds(task, examples), strict=True)
+        for own, gold in zip(examples, map(task.gold, examples), strict=True)
         if 2 <= (due := len(gold.spans[Span.ITEM])) <= len(own.spans[Span.ITEM_QUERY])
     ]
     if not asked:
@@ -80,8 +79,8 @@ NEXT_ITEM = replace(NEXT_NEEDLE, prefixes=_through_middle_retrieval)
 def _assay_for(context: Context) -> Assay:
     task = context.task
     if context.has(Span.ITEM_CONTENT) and context.has(Span.ITEM_SOURCE):
-        return NEXT_ITEM if isinstance(task, HaystackTask) and not task.lists_every_needle else NEXT_NEEDLE
-    return ANSWER if isinstance(task, HaystackTask) else WHOLE_ANSWER
+        return NEXT_NEEDLE if task.lists_every_needle else NEXT_ITEM
+    return ANSWER if task.answer_settled_at_query else WHOLE_ANSWER
 
 
 def _names(heads: Sequence[Head]) -> str:
@@ -187,7 +186,7 @@ class HeadAblations:
         where = Onward(last_tokens(prompts), after=_token_before_each_item_end(examples))
         banks = [("clean", []), ("selected", [top]), *(("control", heads) for heads in controls)]
         generated = self.subject.generate_each(prompts, task.decoding, [zero_heads(heads, where) for _, heads in banks])
-        due = [repr(task.score(gold, gold.output).answer) for gold in outcomes.golds(task, examples)]
+        due = [repr(task.score(gold, gold.output).answer) for gold in map(task.gold, examples)]
         for (role, heads), outputs in zip(banks, generated, strict=True):
             yield score_outputs(task, examples, outputs).assign(due=due, role=role, heads=_names(heads))
 

@@ -16,7 +16,7 @@ from toylab.studies.discovery import figures
 from toylab.studies.discovery.tables import CHECKPOINTS, CONTRASTS, EDGES, EXAMPLES, NODES, ROLES, TRIALS, roles
 from toylab.study import Block, Context, NotMeasurable, Results, Row, Study, Tables, matching, measured, stack, wording
 from toylab.study.study import Part
-from toylab.tasks.pairs import Contrast, contrasts_of
+from toylab.tasks import Contrast, contrasts_of
 
 MOST_CONTROLS = 5
 FEW_PAIRS = 10

@@ -12,8 +12,7 @@ from toylab.methods.attention import Broad, HeadScore, Paired, Scores, Total, fa
 from toylab.study import identify, stack
 from toylab.subject import Condition, Head, Subject
 from toylab.tasks.example import Example
-from toylab.tasks.haystack import background
-from toylab.tasks.spans import Span
+from toylab.tasks.spans import Span, background
 
 SCORES: dict[str, HeadScore] = {
     "B_h": Broad(Span.ANSWER_QUERY, Span.NEEDLE),

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from toylab.errors import UserError
 from toylab.settings import Seed, settings
-from toylab.tasks.splits import Use, use_of
+from toylab.tasks.data import Use, use_of
 
 MOST_EXAMPLES = 100_000
 MOST_TRAINING_EXAMPLES = 1_000_000

@@ -7,15 +7,12 @@ from itertools import accumulate, pairwise
 
 from toylab.errors import UserError
 from toylab.tasks.custom import CustomTask, Problem
-from toylab.tasks.custom.pairs import custom_contrasts
+from toylab.tasks.custom.problem_task import BLOCK, CustomExample, ProblemTask
 from toylab.tasks.custom.problems import Problems, check_names
-from toylab.tasks.custom.task import BLOCK, CustomExample
 from toylab.tasks.example import AnyExample, Example
-from toylab.tasks.pairs import Contrast
 from toylab.tasks.spans import Span
-from toylab.tasks.task import SPLITS, TYPED, Decoding, Mode, Score, Split
-from toylab.tasks.text import REASONING_STYLES, Encoded, continuation, tokens_before
-from toylab.tasks.text_form import Audience, Posed, TextForm
+from toylab.tasks.task import Audience, Decoding, Mode, Score
+from toylab.tasks.text import REASONING_STYLES, ChatTokenizer, Encoded, continuation, tokens_before
 
 ANSWER_LABEL = "Answer:"
 INSTRUCTION = f"\nWork it out step by step, and end with exactly this line:\n{ANSWER_LABEL} <answer>\n"
@@ -27,43 +24,24 @@ SPARE_TOKENS = {"nonthinking": 16, "thinking": 256}
 """How much longer than the longest right output a model's may be."""
 
 
-class CustomForm(TextForm):
-    def pose(self, settings: CustomTask, mode: Mode, audience: Audience) -> Posed:
-        return Posed.of(TextTask(settings, mode, audience), "problems", settings.name)
-
-
 @dataclass(frozen=True)
 class TextExample(CustomExample):
     text: Problem = field(kw_only=True)
     """What `as_text` makes of its problem."""
 
 
-class TextTask:
+class TextTask(ProblemTask):
     """The answer is the first line of an output; with a trace, it is what follows `Answer:` on its line."""
 
+    tokenizer: ChatTokenizer
+
     def __init__(self, settings: CustomTask, mode: Mode, audience: Audience) -> None:
-        self.settings, self.mode, self._chat, self._tokenizer = settings, mode, audience.chat, audience.tokenizer
-        self._problems = Problems(settings)
-        selection, evaluation = (self._problems.held_out(split) for split in SPLITS)
-        examples = [self._example(problem, index) for index, problem in enumerate([*selection, *evaluation])]
-        if mode == "thinking" and not any(example.text.trace for example in examples):
+        self.tokenizer, self._chat = audience.tokenizer, audience.chat
+        problems = Problems(settings)
+        super().__init__(settings, mode, problems.held_out("selection"), problems.held_out("evaluation"))
+        if mode == "thinking" and not any(settings.as_text(example.problem).trace for example in self._all):
             raise UserError(f"as_text of {settings.name} gives no trace. Give it one, or use mode=nonthinking.")
-        self._examples = {"selection": examples[: len(selection)], "evaluation": examples[len(selection) :]}
-        longest = max(len(example.output) for example in examples)
-        self.decoding = Decoding(longest + SPARE_TOKENS[mode], self._tokenizer.stop)
-
-    def examples(self, split: Split) -> Sequence[TextExample]:
-        return self._examples[split]
-
-    def example(self, problem: Problem) -> TextExample:
-        """Any problem of the task as an example, with its gold output."""
-        return replace(self._example(self._problems.checked(problem), TYPED), group=0)
-
-    def contrasts(self, split: Split, count: int) -> Sequence[Contrast]:
-        return custom_contrasts(self, split, count)
-
-    def spell(self, tokens: Sequence[int]) -> list[str]:
-        return self._tokenizer.pieces(tokens)
+        self.decoding = Decoding(self._longest_output + SPARE_TOKENS[mode], self.tokenizer.stop)
 
     def with_output(self, example: AnyExample, output: Sequence[int]) -> AnyExample:
         """The items are those steps of the right trace that the output has, word for word and in order."""
@@ -89,7 +67,7 @@ class TextTask:
         assert isinstance(example, TextExample)
         text, _ = self._written(example, output)
         place, trace_end = self._answer(text)
-        ended = bool(output) and output[-1] in self._tokenizer.stop
+        ended = bool(output) and output[-1] in self.tokenizer.stop
         truncated = not ended and not (place and "\n" in text[place.stop :])
         answer = text[place.start : place.stop] if place and not truncated else None
         correct = answer is not None and bool(self.settings.judge_text(example.problem, answer))
@@ -104,7 +82,7 @@ class TextTask:
 
     def _written(self, example: Example, output: Sequence[int]) -> tuple[str, Encoded]:
         """An output's text, without the token that ends it."""
-        said = output[:-1] if output and output[-1] in self._tokenizer.stop else output
+        said = output[:-1] if output and output[-1] in self.tokenizer.stop else output
         pieces = self.spell([example.tokens[example.prompt_length - 1], *said])[1:]
         return "".join(pieces), Encoded.of_pieces(said, pieces)
 
@@ -120,11 +98,11 @@ class TextTask:
         return range(*line.span(1)), line.start()
 
     def _trace(self, problem: Problem) -> str:
-        opening, closing = self._tokenizer.reasoning
+        opening, closing = self.tokenizer.reasoning
         return opening + "".join(map("".join, problem.steps)).strip() + closing
 
     def _example(self, drawn: Problem, index: int) -> TextExample:
-        problem, tokenizer = _checked(self.settings.as_text(drawn), self.settings.name), self._tokenizer
+        problem, tokenizer = _checked(self.settings.as_text(drawn), self.settings.name), self.tokenizer
         question, reply = "".join(problem.prompt), "".join(problem.answer_tokens)
         if self.mode == "thinking":
             question, reply = question + INSTRUCTION, f"{self._trace(problem)}{ANSWER_LABEL} {reply.strip()}"

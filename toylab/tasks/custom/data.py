@@ -11,28 +11,15 @@ import torch
 from toylab.errors import UserError
 from toylab.tasks.batch import FIRST_COMPONENT, PROMPT, Batch
 from toylab.tasks.custom import CustomTask, Problem
-from toylab.tasks.custom.problems import Problems, choose
-from toylab.tasks.splits import Use
+from toylab.tasks.custom.problems import TAGS, Problems, choose, parts_of
+from toylab.tasks.data import TrainingData, Use
 from toylab.tasks.task import SPLITS, Mode
-from toylab.tasks.vocabulary import COMMON_TAGS, Vocabulary
+from toylab.tasks.vocabulary import Vocabulary
 
-TAGS = (*COMMON_TAGS, "<Sep>", "<Think>", "</Think>", "<Ans>")
 MONITORED = 100
 
 
-def parts_of(problem: Problem, mode: Mode) -> tuple[list[str], list[str], list[str]]:
-    """The prompt with the output's first tag, the rest of the trace, and the rest of the answer."""
-    answer = [*problem.answer_tokens, "<EOS>"]
-    if mode == "nonthinking":
-        return ["<BOS>", *problem.prompt, "<Ans>"], [], answer
-    trace = [token for step in problem.steps for token in ("<Sep>", *step)]
-    return ["<BOS>", *problem.prompt, "<Think>"], [*trace, "</Think>", "<Ans>"], answer
-
-
-class CustomData:
-    components: tuple[str, ...] = ("trace", "answer")
-    fixed_shapes = False
-
+class CustomData(TrainingData):
     def __init__(self, task: CustomTask, mode: Mode, device: torch.device) -> None:
         self.task, self.mode, self.device, self._problems = task, mode, device, Problems(task)
         if taken := set(self._problems.tokens) & set(TAGS):

@@ -9,10 +9,12 @@ from typing import Any
 
 from toylab.errors import UserError
 from toylab.tasks.custom import MOST_TOKENS, MOST_TRAINING_EXAMPLES, CustomTask, Problem, Tokens
+from toylab.tasks.data import ATTEMPTS, USES, Use
 from toylab.tasks.spans import Span
-from toylab.tasks.splits import ATTEMPTS, USES, Use
-from toylab.tasks.task import SPLITS, Split
+from toylab.tasks.task import SPLITS, Mode, Split
+from toylab.tasks.vocabulary import COMMON_TAGS
 
+TAGS = (*COMMON_TAGS, "<Sep>", "<Think>", "</Think>", "<Ans>")
 RESERVED_LABELS = {
     *("input", "block", "run", "solution", "layer", "head", "value"),
     *("answer", "valid", "correct", "exact_trace"),
@@ -140,6 +142,15 @@ class Problems:
                     prompt = " ".join(problem.prompt)
                     raise UserError(f"fixed_splits of {name} has '{prompt}' for {other} and for {use}. Keep it in one.")
         return splits
+
+
+def parts_of(problem: Problem, mode: Mode) -> tuple[list[str], list[str], list[str]]:
+    """The prompt with the output's first tag, the rest of the trace, and the rest of the answer."""
+    answer = [*problem.answer_tokens, "<EOS>"]
+    if mode == "nonthinking":
+        return ["<BOS>", *problem.prompt, "<Ans>"], [], answer
+    trace = [token for step in problem.steps for token in ("<Sep>", *step)]
+    return ["<BOS>", *problem.prompt, "<Think>"], [*trace, "</Think>", "<Ans>"], answer
 
 
 def check_names(problem: Problem, task: str) -> None:

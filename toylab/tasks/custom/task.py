@@ -1,55 +1,70 @@
-"""A task of one's own as analysis sees it, rebuilt from what a run stores."""
+"""A task of one's own in its own tokens. Registering a `CustomTask` makes a subclass of this for it."""
 
+import inspect
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import fields, replace
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from toylab.errors import UserError
+from toylab.settings import settings
 from toylab.tasks.custom import CustomTask, Problem
-from toylab.tasks.custom.data import TAGS, parts_of
-from toylab.tasks.custom.pairs import custom_contrasts
-from toylab.tasks.custom.problems import Problems
+from toylab.tasks.custom.as_text import TextTask
+from toylab.tasks.custom.problem_task import BLOCK, CustomExample, ProblemTask
+from toylab.tasks.custom.problems import TAGS, Problems, parts_of
+from toylab.tasks.data import Record, TrainingData
 from toylab.tasks.example import AnyExample, Example
-from toylab.tasks.pairs import Contrast
 from toylab.tasks.spans import Span
-from toylab.tasks.tagged import LETTERS, tagged_spans
-from toylab.tasks.task import SPLITS, TYPED, Decoding, Mode, Score, Split
-from toylab.tasks.vocabulary import BOS, EOS, Vocabulary, VocabularyTokenizer
+from toylab.tasks.task import Audience, Decoding, Mode, Posed, Score
+from toylab.tasks.vocabulary import BOS, EOS, LETTERS, Vocabulary, VocabularyTokenizer, tagged_spans
 
-BLOCK = 10
+if TYPE_CHECKING:
+    import torch
+
 SPARE_TOKENS = 14
 """An output may be so much longer than the longest gold one before it is cut off."""
+PASSED_ON = ("usual", "followed", "studies", "paper")
+"""The attributes of `Task` that a `CustomTask` may set too."""
 
 
-@dataclass(frozen=True)
-class CustomExample(Example):
-    problem: Problem = field(kw_only=True)
+class TokenTask(ProblemTask):
+    trainable = True
+    opening: int
 
+    @classmethod
+    def training_data(cls, settings: CustomTask, mode: Mode, device: "torch.device", corpus: str = "") -> TrainingData:
+        from toylab.tasks.custom.data import CustomData  # It imports torch.
 
-class StoredCustomTask:
-    """Beside a problem's own labels, its examples have `count`, of the needles, and `solution`: the id of the
-    answer's first token."""
+        return CustomData(settings, mode, device)
 
-    def __init__(self, record: Mapping[str, Any], task: CustomTask, mode: Mode) -> None:
-        self.settings, self.mode, self.vocabulary = task, mode, Vocabulary(record["vocabulary"])
-        self.opening: int | None = self.vocabulary.ids["<Think>" if mode == "thinking" else "<Ans>"]
-        self._tokenizer = VocabularyTokenizer(self.vocabulary)
-        problems = [Problem(**row) for split in SPLITS for row in record[split]]
+    @classmethod
+    def test_data(
+        cls, settings: CustomTask, changes: Mapping[str, Any], mode: Mode, record: Record, corpus: str = ""
+    ) -> TrainingData:
+        Problems(cls.changed(settings, changes)).check_unseen_by(Problems(settings))
+        return super().test_data(settings, changes, mode, record)
+
+    @classmethod
+    def from_record(cls, record: Record, settings: CustomTask, mode: Mode) -> "TokenTask":
+        return cls(record, settings, mode)
+
+    @classmethod
+    def for_pretrained(cls, settings: CustomTask, mode: Mode, audience: Audience) -> Posed:
+        return Posed.of(TextTask(settings, mode, audience), "problems", settings.name)
+
+    def __init__(self, record: Record, settings: CustomTask, mode: Mode) -> None:
+        self.vocabulary = Vocabulary(record["vocabulary"])
+        self.tokenizer = VocabularyTokenizer(self.vocabulary)
+        self.opening = self.vocabulary.ids["<Think>" if mode == "thinking" else "<Ans>"]
+        selection = [Problem(**row) for row in record["selection"]]
+        evaluation = [Problem(**row) for row in record["evaluation"]]
         # Where every gold answer or step is a single token, whatever follows that token is no part of it.
+        problems = selection + evaluation
         self._answer = "n" if all(isinstance(problem.answer, str) for problem in problems) else "n+"
         self._content = "n" if all(isinstance(step, str) for p in problems for step in p.trace) else "n+"
-        examples, edge = list(map(self._example, problems, range(len(problems)))), len(record["selection"])
-        self._examples = {"selection": examples[:edge], "evaluation": examples[edge:]}
-        self.decoding = Decoding(max(len(example.output) for example in examples) + SPARE_TOKENS, frozenset({EOS}))
-
-    def examples(self, split: Split) -> Sequence[CustomExample]:
-        return self._examples[split]
-
-    def example(self, problem: Problem) -> CustomExample:
-        """Any problem of the task as an example, with its gold output."""
-        return replace(self._example(self._problems.checked(problem), TYPED), group=0)
+        super().__init__(settings, mode, selection, evaluation)
+        self.decoding = Decoding(self._longest_output + SPARE_TOKENS, frozenset({EOS}))
 
     def with_output(self, example: AnyExample, output: Sequence[int]) -> AnyExample:
         tokens, start = example.tokens[: example.prompt_length] + tuple(output), example.prompt_length - 1
@@ -67,27 +82,16 @@ class StoredCustomTask:
         malformed = not re.fullmatch(rf"(\[(s{self._content})*])?a{self._answer}e", letters)
         return Score(correct, " ".join(answer) or None, exact, {"malformed": malformed})
 
-    def spell(self, tokens: Sequence[int]) -> list[str]:
-        return self._tokenizer.pieces(tokens)
-
-    def contrasts(self, split: Split, count: int) -> Sequence[Contrast]:
-        return custom_contrasts(self, split, count)
-
-    def posed(self, tokens: Sequence[int], text: str) -> Example | None:
+    def recognise(self, tokens: Sequence[int]) -> Example | None:
         """The answer is known only if the prompt is one of the held-out problems."""
-        prompt = (BOS, *takewhile(lambda token: token >= len(TAGS), tokens[1:]))
-        if tokens[0] != BOS or list(tokens[len(prompt) :][:1]) not in ([], [self.opening]):
+        passage = list(takewhile(lambda token: token >= len(TAGS), tokens[1:]))
+        prompt = (BOS, *passage, self.opening)
+        if tuple(tokens[: len(prompt)]) not in (prompt, prompt[:-1]):
             return None
-        for example in (example for split in SPLITS for example in self._examples[split]):
-            if example.tokens[: example.prompt_length - 1] == prompt:
-                return example
-        assert self.opening is not None
-        spans: dict[str, list[range]] = {Span.PASSAGE: [range(1, len(prompt))]}
-        return self.with_output(Example((*prompt, self.opening), len(prompt) + 1, spans, {}, 0), ())
-
-    @cached_property
-    def _problems(self) -> Problems:
-        return Problems(self.settings)
+        if prompt in self._by_prompt:
+            return self._by_prompt[prompt]
+        spans: dict[str, list[range]] = {Span.PASSAGE: [range(1, len(prompt) - 1)]}
+        return self.with_output(Example(prompt, len(prompt), spans, {}, 0), ())
 
     def _words(self, example: Example, name: str) -> list[list[str]]:
         return [self.vocabulary.spell(example.tokens[span.start : span.stop]) for span in example.spans[name]]
@@ -102,6 +106,24 @@ class StoredCustomTask:
         spans[Span.PASSAGE] = [range(1, len(prompt) - 1)]
         labels = {"count": len(problem.needles), **problem.labels, "solution": answer[0], "input": index}
         example = CustomExample(
-            tuple(prompt), len(prompt), spans, labels, index // BLOCK, problem=problem, spell=self._tokenizer.pieces
+            tuple(prompt), len(prompt), spans, labels, index // BLOCK, problem=problem, spell=self.tokenizer.pieces
         )
         return self.with_output(example, trace + answer)
+
+
+def task_class_of(custom: Any) -> type[TokenTask]:
+    """The `Task` for a subclass of `CustomTask`, which becomes its settings."""
+    name = vars(custom).get("name") or custom.__name__.lower()
+    for methods in (["tokens"], ["sample", "fixed_splits"]):
+        if all(getattr(custom, method) is getattr(CustomTask, method) for method in methods):
+            raise UserError(f"The task {name} has no method {' or '.join(methods)}. Write one.")
+    about = inspect.cleandoc(vars(custom).get("__doc__") or "")  # Before a dataclass makes one up.
+    custom.name, custom.__annotations__["name"] = name, str
+    as_settings = settings(custom)
+
+    attributes = {"__module__": custom.__module__, "name": name, "about": about, "Settings": as_settings}
+    own_settings = {field.name for field in fields(as_settings)}
+    for key in PASSED_ON:
+        if hasattr(custom, key) and key not in own_settings and not callable(getattr(custom, key)):
+            attributes[key] = getattr(custom, key)
+    return type(custom.__name__, (TokenTask,), attributes)

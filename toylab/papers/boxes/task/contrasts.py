@@ -5,9 +5,7 @@ from dataclasses import dataclass, replace
 
 from toylab.papers.boxes.task.example import BoxExample, BoxSpan, Trials
 from toylab.papers.boxes.task.world import Contents
-from toylab.tasks.pairs import Contrast, Pair
-from toylab.tasks.spans import Span
-from toylab.tasks.task import Mode
+from toylab.tasks import Contrast, Mode, Pair, Span
 
 DUE_OBJECT = "due_object"
 """A span of the clean examples: each mention of an object that is to be predicted."""

@@ -1,6 +1,6 @@
 """Training batches of the boxes task, and the held-out stories that a run stores."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 from typing import Any
@@ -9,20 +9,14 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from toylab.errors import UserError
 from toylab.papers.boxes.task.designs import draw_trial
 from toylab.papers.boxes.task.generator import Worlds
 from toylab.papers.boxes.task.replies import answer_text, trace_text
 from toylab.papers.boxes.task.settings import BoxesSettings
-from toylab.papers.boxes.task.task import BoxesTask, Reader
 from toylab.papers.boxes.task.wording import context_of, query_of, tell
-from toylab.papers.boxes.task.words import Words, WordTokenizer
+from toylab.papers.boxes.task.words import Words
 from toylab.papers.boxes.task.world import Contents, Phrase, Story
-from toylab.tasks.batch import FIRST_COMPONENT, PROMPT, Batch
-from toylab.tasks.levels import Levels
-from toylab.tasks.splits import Use
-from toylab.tasks.task import SPLITS, Mode
-from toylab.tasks.vocabulary import BOS, COMMON_TAGS, EOS
+from toylab.tasks import BOS, FIRST_COMPONENT, PROMPT, SPLITS, Batch, Levels, Mode, TrainingData, Use, UserError
 
 TRACE, ANSWER = FIRST_COMPONENT, FIRST_COMPONENT + 1
 SCENARIO_SHARE = 0.1
@@ -32,14 +26,13 @@ IN_ORDER, DESCRIPTIONS, WHOLE_TASK = 1, 2, 3
 """The levels. Operations are learnt sooner all at once than one by one."""
 
 
-class BoxesData:
+class BoxesData(TrainingData):
     """A row is one story, and then a query for every box in random order.
 
     Each statement lists its objects in random order, so that none is due before another.
     """
 
-    components: tuple[str, ...] = ("trace", "answer")
-    fixed_shapes = False
+    vocabulary: Words
 
     def __init__(self, task: BoxesSettings, mode: Mode, device: torch.device) -> None:
         for key, idle in (("path", None), ("prompt", "completion")):
@@ -67,9 +60,6 @@ class BoxesData:
     def monitored(self) -> dict[str, Batch]:
         uses: dict[str, Use] = {"train": "training", "validation": "selection"}
         return {name: self._batch(f"monitored {self.task.seed}", MONITORED, use) for name, use in uses.items()}
-
-    def fixtures(self) -> dict[str, Any]:
-        return {"vocabulary": list(self.vocabulary.tokens)}
 
     def record(self) -> dict[str, Any]:
         return self.fixtures() | {
@@ -122,12 +112,3 @@ class BoxesData:
                 row.append((words.of(trace_text(list(map(shuffled, history)), self.mode)), TRACE))
             row.append((words.of(answer_text(shuffled(history[-1]))), ANSWER))
         return row
-
-
-class StoredBoxesTask(BoxesTask):
-    def __init__(self, record: Mapping[str, Any], task: BoxesSettings, mode: Mode) -> None:
-        self.vocabulary = Words(record["vocabulary"])
-        reader = Reader(WordTokenizer(self.vocabulary), f"{COMMON_TAGS[BOS]} ", frozenset({EOS}))
-        super().__init__(
-            task, mode, reader, self.vocabulary.nouns, {split: record[split] for split in SPLITS}.__getitem__
-        )

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from toylab.errors import NotMeasurable
 from toylab.papers.boxes.task.generator import Worlds, initial_state
 from toylab.papers.boxes.task.world import Phrase, Story
-from toylab.tasks.splits import ATTEMPTS, Use, draw_for
+from toylab.tasks import ATTEMPTS, NotMeasurable, Use, draw_for
 
 FEW_OPERATIONS = 3
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from toylab.papers.boxes.task.world import Story
-from toylab.tasks.example import Example
+from toylab.tasks import Example
 
 
 class BoxSpan(StrEnum):

@@ -1,51 +1,26 @@
-"""Stories for a pretrained model: generated, or read from the JSONL files that other work on this task uses."""
+"""Reads stories for a pretrained model from the JSONL files that other work on this task uses."""
 
 import json
 import re
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from random import Random
 
-from toylab.errors import UserError
 from toylab.papers.boxes.task.generator import SHARES, initial_state
-from toylab.papers.boxes.task.nouns import NOUNS
 from toylab.papers.boxes.task.reading import BOX, NAME, Told, plain_name, read
 from toylab.papers.boxes.task.settings import MOST_BOXES, BoxesSettings
-from toylab.papers.boxes.task.task import BoxesTask, Reader, Rows, drawn_rows
 from toylab.papers.boxes.task.wording import listing
 from toylab.papers.boxes.task.world import Story
-from toylab.tasks.task import SPLITS, Mode, Split
+from toylab.tasks import SPLITS, Split, UserError
 
+Rows = Sequence[tuple[int, str]]
+"""Stories that end with their query, each with the number of its world."""
 LARGEST_FILE_MB = 500
 LONGEST_ROW = 100_000
 MOST_NOUNS = 1000
 _ENDING = re.compile(rf"(.*\b{BOX}\s+\w+)\s+(contains\b.*|is\s+empty\W*)", re.IGNORECASE | re.DOTALL)
 _BLANK = re.compile(r"<\w+>\s*\.?")
 """How T5's files mark the place of the answer."""
-
-
-def text_task(task: BoxesSettings, reader: Reader, mode: Mode = "nonthinking") -> BoxesTask:
-    """The task in English, on generated stories or on those of `task.path`."""
-    for key in ("scenarios", "curriculum"):
-        if getattr(task, key):
-            raise UserError(f"task.{key} says what training shows, and cannot apply here. Leave it out.")
-    if mode == "thinking" and task.prompt != "two_shot":
-        raise UserError("mode=thinking shows the model its trace in two worked examples. Add task.prompt=two_shot.")
-    reader, nouns = replace(reader, prose=True), NOUNS[: task.objects]
-    generated = BoxesTask(task, mode, reader, nouns, drawn_rows(task, nouns))
-    if task.path is None:
-        return generated
-
-    path = Path(task.path).expanduser()
-    stories = read_file(path)
-    named = sorted({name for told in stories for name in told.story.mentioned})
-    if len(named) > MOST_NOUNS:
-        raise UserError(f"{task.path} names over {MOST_NOUNS:,} objects, which is the limit. Use a part of it.")
-    rows = _split(stories, task)
-    own = BoxesTask(task, mode, reader, list(dict.fromkeys([*named, *nouns])), rows.__getitem__, stories)
-    own.generated = generated
-    own.source = f"{sum(map(len, rows.values())):,} of {len(stories):,} rows of {path.name}"
-    return own
 
 
 def read_file(path: Path) -> list[Told]:
@@ -119,7 +94,7 @@ def _check_taken(story: Story) -> None:
             raise ValueError(f"it takes '{unknown[0]}' out of a box, and no earlier phrase has that object")
 
 
-def _split(stories: list[Told], task: BoxesSettings) -> dict[Split, Rows]:
+def split_stories(stories: list[Told], task: BoxesSettings) -> dict[Split, Rows]:
     """Stories with one initial state are of one world. Each split keeps at most `task.examples`."""
     rng = Random(task.seed)
     worlds = sorted({initial_state(told.story.phrases) for told in stories})

@@ -7,8 +7,7 @@ from random import Random
 
 from toylab.papers.boxes.task.settings import BoxesSettings
 from toylab.papers.boxes.task.world import Phrase, State, Story, after
-from toylab.tasks.splits import ATTEMPTS, Use, draw_for
-from toylab.tasks.task import Split
+from toylab.tasks import ATTEMPTS, Split, Use, draw_for
 
 SHARES = {"selection": 0.55, "evaluation": 0.45}
 """Of the worlds. Probes divide the selection split again, into the paper's 45% to fit and 10% to validate."""

@@ -16,7 +16,7 @@ from toylab.papers.boxes.task.reading import BOX, NAME, Told, plain_name
 from toylab.papers.boxes.task.wording import listing
 from toylab.papers.boxes.task.words import ANSWER_TAG
 from toylab.papers.boxes.task.world import Contents
-from toylab.tasks.task import Mode
+from toylab.tasks import Mode
 
 _STEP, _CONCLUSION = "it contains", "so in the end it contains"
 _END = re.compile(r"[.\n]|<EOS>|<\|\w+\|>|</s>|<eos>")

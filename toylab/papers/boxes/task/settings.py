@@ -4,10 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from toylab.errors import UserError
 from toylab.papers.boxes.task.nouns import NOUNS
-from toylab.settings import Share, settings
-from toylab.tasks.levels import Curriculum
+from toylab.tasks import Curriculum, Share, UserError, settings
 
 Operation = Literal["put", "remove", "move"]
 Scenario = Literal["no_op", "shared_label", "reintroduction"]

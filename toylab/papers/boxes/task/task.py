@@ -1,33 +1,57 @@
-"""The boxes task as analysis sees it, for any model that a `Tokenizer` writes for."""
+"""The boxes task: what does a box hold, after objects have been put in, removed and moved?"""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
+from pathlib import Path
 from random import Random
+from typing import TYPE_CHECKING, Any
 
-from toylab.errors import NotMeasurable
 from toylab.papers.boxes.task.contrasts import KINDS
 from toylab.papers.boxes.task.designs import draw_trial
 from toylab.papers.boxes.task.example import BoxExample, BoxSpan, Trials
+from toylab.papers.boxes.task.files import MOST_NOUNS, Rows, read_file, split_stories
 from toylab.papers.boxes.task.generator import Worlds
+from toylab.papers.boxes.task.nouns import NOUNS
 from toylab.papers.boxes.task.prompts import frame
 from toylab.papers.boxes.task.reading import Told, read
 from toylab.papers.boxes.task.replies import Reply, Statement, answer_text, prose_trace, read_reply, trace_text
 from toylab.papers.boxes.task.settings import BoxesSettings
 from toylab.papers.boxes.task.wording import tell
-from toylab.papers.boxes.task.words import story_in
+from toylab.papers.boxes.task.words import Words, WordTokenizer, story_in
 from toylab.papers.boxes.task.world import Story
-from toylab.tasks.example import AnyExample, Example
-from toylab.tasks.pairs import Contrast
-from toylab.tasks.spans import Span
-from toylab.tasks.task import TYPED, Decoding, Mode, Score, Split
-from toylab.tasks.text import Encoded, Tokenizer, continuation
+from toylab.tasks import (
+    BOS,
+    COMMON_TAGS,
+    EOS,
+    SPLITS,
+    TYPED,
+    AnyExample,
+    Audience,
+    Contrast,
+    Decoding,
+    Encoded,
+    Example,
+    Mode,
+    NotMeasurable,
+    Posed,
+    Record,
+    Score,
+    Span,
+    Split,
+    Task,
+    Tokenizer,
+    TrainingData,
+    UserError,
+    continuation,
+)
+
+if TYPE_CHECKING:
+    import torch
 
 BLOCKS = 100
 """A split's worlds are dealt into this many blocks."""
-Rows = Sequence[tuple[int, str]]
-"""Stories that end with their query, each with the number of its world."""
 
 
 @dataclass(frozen=True)
@@ -54,10 +78,52 @@ def drawn_rows(task: BoxesSettings, nouns: Sequence[str]) -> Callable[[Split], R
     return rows
 
 
-class BoxesTask:
+class BoxesTask(Task):
     """`nouns` are the objects that its examples may name. `own` are the stories of a user's file, if there is one."""
 
-    opening: int | None = None
+    name = "boxes"
+    about = (
+        "A story says what is in each box, and then puts, removes and moves objects. The model must say what one box "
+        "holds at the end. Non-thinking answers at once. Thinking first writes a trace of that box's contents."
+    )
+    Settings = BoxesSettings
+    usual = ("behavior", "state_probes", "tag_probes", "circuit", "subspace", "rank_shift", "erase", "failures")
+    followed = ("behavior",)
+    studies = "toylab.papers.boxes.studies"
+    paper = "“Do Language Models Track Entities Across State Changes?”"
+    trainable = True
+    plain_text = True
+    shorter = "Use shorter stories or a shorter task.prompt"
+
+    @classmethod
+    def training_data(
+        cls, settings: BoxesSettings, mode: Mode, device: "torch.device", corpus: str = ""
+    ) -> TrainingData:
+        from toylab.papers.boxes.task.data import BoxesData  # It imports torch.
+
+        return BoxesData(settings, mode, device)
+
+    @classmethod
+    def from_record(cls, record: Record, settings: BoxesSettings, mode: Mode) -> "BoxesTask":
+        words = Words(record["vocabulary"])
+        reader = Reader(WordTokenizer(words), f"{COMMON_TAGS[BOS]} ", frozenset({EOS}))
+        rows = {split: record[split] for split in SPLITS}
+        task = cls(settings, mode, reader, words.nouns, rows.__getitem__)
+        task.vocabulary = words
+        return task
+
+    @classmethod
+    def changed(cls, settings: BoxesSettings, changes: Mapping[str, Any]) -> BoxesSettings:
+        if idle := [key for key in changes if key.removeprefix("task.") in ("scenarios", "curriculum")]:
+            raise UserError(f"{idle[0]} says what training shows, and changes no story to test on. Leave it out.")
+        return super().changed(settings, changes)
+
+    @classmethod
+    def for_pretrained(cls, settings: BoxesSettings, mode: Mode, audience: Audience) -> Posed:
+        tokenizer = audience.tokenizer
+        opening, _ = tokenizer.frame("")
+        task = text_task(settings, Reader(tokenizer, opening, tokenizer.stop), mode)
+        return Posed.of(task, "stories", task.source, prompt=settings.prompt)
 
     def __init__(
         self,
@@ -70,6 +136,7 @@ class BoxesTask:
     ) -> None:
         self.settings, self.mode, self.nouns = task, mode, nouns
         self.boxes = 1 + max(max(t.story.query, *t.story.states[-1]) for t in own) if own else task.boxes
+        self.tokenizer = reader.tokenizer
         self.generated = self
         """The same task without a user's file."""
         self.source = "generated"
@@ -130,7 +197,7 @@ class BoxesTask:
         kinds = [kind for kind in KINDS if removes or kind.name != "removal"]
         return [kind.contrast(task.trials(kind.design, split, count), self.mode, task.first_token) for kind in kinds]
 
-    def posed(self, tokens: Sequence[int], text: str) -> BoxExample | None:
+    def recognise(self, tokens: Sequence[int]) -> BoxExample | None:
         """A story that a user has typed for a model that was trained here, in English or in its own words."""
         if (story := story_in([word.strip() for word in self.spell(tokens)])) is None:
             return None
@@ -200,9 +267,6 @@ class BoxesTask:
         trace = self.reply(example.output).trace
         return _spelt(trace[index].objects) if index < len(trace) else None
 
-    def spell(self, tokens: Sequence[int]) -> list[str]:
-        return self._reader.tokenizer.pieces(tokens)
-
     def _example(self, told: Told, index: int, block: int) -> BoxExample:
         story, before = told.story, self._reader.opening + self._before
         prompt = before + told.context + self._between + told.query
@@ -214,6 +278,30 @@ class BoxesTask:
         labels = {"input": index} | _labels(story)
         example = BoxExample(encoded.tokens, length, spans, labels, block, spell=self.spell, story=story)
         return self.with_output(example, example.output)
+
+
+def text_task(task: BoxesSettings, reader: Reader, mode: Mode = "nonthinking") -> BoxesTask:
+    """The task in English, on generated stories or on those of `task.path`."""
+    for key in ("scenarios", "curriculum"):
+        if getattr(task, key):
+            raise UserError(f"task.{key} says what training shows, and cannot apply here. Leave it out.")
+    if mode == "thinking" and task.prompt != "two_shot":
+        raise UserError("mode=thinking shows the model its trace in two worked examples. Add task.prompt=two_shot.")
+    reader, nouns = replace(reader, prose=True), NOUNS[: task.objects]
+    generated = BoxesTask(task, mode, reader, nouns, drawn_rows(task, nouns))
+    if task.path is None:
+        return generated
+
+    path = Path(task.path).expanduser()
+    stories = read_file(path)
+    named = sorted({name for told in stories for name in told.story.mentioned})
+    if len(named) > MOST_NOUNS:
+        raise UserError(f"{task.path} names over {MOST_NOUNS:,} objects, which is the limit. Use a part of it.")
+    rows = split_stories(stories, task)
+    own = BoxesTask(task, mode, reader, list(dict.fromkeys([*named, *nouns])), rows.__getitem__, stories)
+    own.generated = generated
+    own.source = f"{sum(map(len, rows.values())):,} of {len(stories):,} rows of {path.name}"
+    return own
 
 
 def _spelt(objects: frozenset[str] | None) -> str | None:

@@ -7,12 +7,10 @@ tokens  <BOS> pen cup 0 , map 1 . move pen 0 1 . 1 contains
 import re
 from collections.abc import Sequence
 
-from toylab.errors import UserError
 from toylab.papers.boxes.task.nouns import NOUNS
 from toylab.papers.boxes.task.settings import BoxesSettings
 from toylab.papers.boxes.task.world import Phrase, Story
-from toylab.tasks.text import Encoded
-from toylab.tasks.vocabulary import COMMON_TAGS, Vocabulary
+from toylab.tasks import COMMON_TAGS, Encoded, UserError, Vocabulary
 
 ANSWER_TAG = "<Ans>"
 KEYWORDS = (ANSWER_TAG, ".", ",", "put", "remove", "move", "contains", "nothing")

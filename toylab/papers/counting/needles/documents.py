@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from toylab.errors import UserError
+from toylab.tasks import UserError
 
 SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst")
 MOST_BYTES = 200 * 10**6

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from toylab.errors import UserError
 from toylab.papers.counting.needles.documents import read_documents
 from toylab.papers.counting.needles.settings import FIRST_SEED
+from toylab.tasks import UserError
 
 SENTENCE_END = re.compile(
     r"""[.!?\N{ARABIC QUESTION MARK}\N{DEVANAGARI DANDA}]["')\u201d\u2019\u00bb]?(?= )"""

@@ -7,11 +7,7 @@ from random import Random
 from typing import TYPE_CHECKING
 
 from toylab.papers.counting.needles.records import NAMES
-from toylab.tasks.example import Example
-from toylab.tasks.haystack import background
-from toylab.tasks.pairs import Contrast, Pair
-from toylab.tasks.spans import Span
-from toylab.tasks.text import continuation
+from toylab.tasks import Contrast, Example, Pair, Span, background, continuation
 
 if TYPE_CHECKING:
     from toylab.papers.counting.needles.task import NeedlesTask

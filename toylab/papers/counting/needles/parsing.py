@@ -18,7 +18,7 @@ from toylab.papers.counting.needles.lines import (
     rank_of,
 )
 from toylab.papers.counting.needles.records import Record
-from toylab.tasks.text import REASONING_STYLES
+from toylab.tasks import REASONING_STYLES
 
 _MARKUP = r"""(?:[\s*_`$"'(\[{}<~]|\\[a-z]+|\\\W)*"""
 """Markdown and LaTeX, which may stand around an answer."""

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from toylab.errors import UserError
 from toylab.papers.counting.needles.haystack import LONGEST_SENTENCE, SENTENCE_END, Haystack
 from toylab.papers.counting.needles.records import Record
-from toylab.tasks.text import Encoded
+from toylab.tasks import Encoded, UserError
 
 LABELS = ("\n[Note]\n", "\n[End of note]\n")
 BARE = (" ", "")

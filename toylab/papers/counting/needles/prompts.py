@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from toylab.papers.counting.needles.records import Record
-from toylab.papers.counting.needles.settings import Domain, NeedlesMode, NeedlesSettings
+from toylab.papers.counting.needles.settings import Domain, NeedlesSettings
+from toylab.tasks import PretrainedMode
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Question:
 @dataclass(frozen=True)
 class Wording:
     task: NeedlesSettings
-    mode: NeedlesMode
+    mode: PretrainedMode
 
     @property
     def answer_prefix(self) -> str:

@@ -4,10 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from toylab.errors import UserError
-from toylab.settings import settings
+from toylab.tasks import UserError, settings
 
-NeedlesMode = Literal["nonthinking", "thinking", "bullet"]
 Domain = Literal["city", "flower", "animal"]
 Length = Annotated[int, Field(ge=1, le=2_000_000)]
 Count = Annotated[int, Field(ge=1, le=50)]

@@ -1,4 +1,4 @@
-"""The needles task as analysis sees it, in one model's tokens."""
+"""The needles task: how many records does a long passage hide? It is for pretrained models."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,38 +7,93 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from toylab.errors import NotMeasurable, UserError
+from toylab.papers.counting.counts import PATHWAY, Budgets, HaystackTask, trace_errors
+from toylab.papers.counting.needles.haystack import Haystack
 from toylab.papers.counting.needles.pairs import needles_contrasts
 from toylab.papers.counting.needles.parsing import COUNT, RECORD, Item, ItemFinder, find_answer
 from toylab.papers.counting.needles.passage import CHECKED_TOKENS, Passage, PassageBuilder
 from toylab.papers.counting.needles.prompts import Question, Wording
 from toylab.papers.counting.needles.records import NAMES, draw_records
-from toylab.papers.counting.needles.settings import FIRST_SEED, Domain, NeedlesMode, NeedlesSettings
-from toylab.tasks.example import Example
-from toylab.tasks.haystack import Budgets, background, trace_errors
-from toylab.tasks.pairs import Contrast
-from toylab.tasks.spans import Span
-from toylab.tasks.task import GREEDY, Decoding, Sampling, Score, Split, Task
-from toylab.tasks.text import ChatTokenizer, Encoded, continuation, tokens_before
+from toylab.papers.counting.needles.settings import FIRST_SEED, Domain, NeedlesSettings
+from toylab.tasks import (
+    Audience,
+    ChatTokenizer,
+    Contrast,
+    Decoding,
+    Encoded,
+    Example,
+    NotMeasurable,
+    Posed,
+    PretrainedMode,
+    Sampling,
+    Score,
+    Span,
+    Split,
+    Task,
+    UserError,
+    Workload,
+    background,
+    continuation,
+    tokens_before,
+)
 
 LABEL = "label"
 PROMPT_SPANS: tuple[str, ...] = (Span.PASSAGE, Span.NEEDLE, LABEL)
+TOKENIZERS_DIFFER = 2
+"""By at most about this factor in how many tokens they make of a text."""
 
 
-class NeedlesTask:
-    """A `HaystackTask`, a `GridTask`, a `VariedTask` and a `PairedTask`.
+class NeedlesTask(HaystackTask):
+    """Behaviour is measured on a grid of counts and lengths, and mechanisms at one length.
 
     The grid's passages hold bare records. Those of `examples`, for the mechanism studies, have labelled slots,
     and without a trace their prompts end with the start of the answer line.
     """
 
+    name = "needles"
+    about = (
+        "A long passage hides a few records, the needles, and the model is asked about them: usually how many there "
+        "are. It answers at once, or after a list or reasoning of its own."
+    )
+    Settings = NeedlesSettings
+    usual = ("behavior", "laws", "heads", "geometry", "ablation", "sources", "transplant", *PATHWAY, "transfer")
+    studies = "toylab.papers.counting.studies"
+    modes = ("nonthinking", "thinking", "bullet")
+    chooses_trace = True
+    shorter = "Lower task.lengths"
+    tokenizer: ChatTokenizer
+
+    @classmethod
+    def for_pretrained(cls, settings: NeedlesSettings, mode: PretrainedMode, audience: Audience) -> Posed:
+        """Refuses at once any passage that cannot be built, or cannot fit."""
+        audience.check_room(max(settings.lengths) // TOKENIZERS_DIFFER)
+        builder = PassageBuilder(Haystack(settings.haystack, settings.split_seeds), audience.reference())
+        task = cls(settings, mode, audience.tokenizer, builder, audience.sampling, audience.on_progress)
+        temperature = audience.sampling.temperature
+        facts = {
+            "haystack": builder.haystack.describe(),
+            "lengths": ", ".join(map(str, settings.lengths)),
+            "in tokens of": audience.reference_name,
+            "mechanisms at": str(settings.studied_length),
+            "question": f"{settings.question}, {settings.domain}{'' if settings.cue else ', no cue'}",
+            "decoding": f"temperature {temperature:g}" if temperature else "greedy",
+        }
+        longest = 0
+        for example in task.extremes(audience.mechanisms):
+            if len(example.tokens) > longest:
+                audience.check_room(longest := len(example.tokens))
+        shared = builder.sharing(settings.all_seeds, max(settings.lengths))
+        grid = _workload(task, settings, settings.lengths)
+        studied = _workload(task, settings, (settings.studied_length,))
+        return Posed(task, facts, longest, grid, studied, [shared] if shared else [])
+
     def __init__(
         self,
         task: NeedlesSettings,
-        mode: NeedlesMode,
+        mode: PretrainedMode,
         tokenizer: ChatTokenizer,
         builder: PassageBuilder,
-        sampling: Sampling = GREEDY,
+        sampling: Sampling | None = None,
         on_progress: Callable[[float], None] = lambda share: None,
     ) -> None:
         if task.found and mode != "bullet":
@@ -52,8 +107,10 @@ class NeedlesTask:
         self._examples: dict[Split, list[Example]] = {}
         most = task.max_tokens or (64 if mode == "nonthinking" else 4096)
         self.decoding = Decoding(most, tokenizer.stop)
-        self.grid_decoding = replace(self.decoding, sampling=sampling)
-        self.budgets = Budgets(*(min(most, n) for n in (16 if task.question == "kth" else 4, 32, 96, 512)))
+        self.grid_decoding = replace(self.decoding, sampling=sampling or Sampling())
+        answer = 16 if task.question == "kth" else 4
+        self.budgets = Budgets(answer=min(most, answer), next_item=min(most, 32), continuation=min(most, 96))
+        self.ending_budget = min(most, 512)
         self.counts_needles = self.lists_every_needle = task.question == "count"
 
     def examples(self, split: Split) -> Sequence[Example]:
@@ -199,9 +256,6 @@ class NeedlesTask:
         named = (match["name"], int(match["score"]))
         return records.index(named) + 1 if named in records else 0
 
-    def spell(self, tokens: Sequence[int]) -> list[str]:
-        return self.tokenizer.pieces(tokens)
-
     def names(self, example: Example, span: Literal["needle", "item"]) -> list[str]:
         needles = [record.name for record in self.question_of(example).records]
         if span == "needle":
@@ -235,3 +289,12 @@ def _passage_spans(passage: Passage, encoded: Encoded, start: int) -> dict[str, 
         name: [encoded.covering(range(start + run.start, start + run.stop)) for run in runs]
         for name, runs in zip(PROMPT_SPANS, characters, strict=True)
     }
+
+
+def _workload(task: NeedlesTask, settings: NeedlesSettings, lengths: tuple[int, ...]) -> Workload:
+    """From the first seed's shortest passages, which stand for all."""
+    shortest = min(settings.lengths)
+    first = Workload.of([e for count in settings.counts for e in task.made(settings.all_seeds[0], count, shortest)])
+    repeats = settings.seeds * len(lengths)
+    longer = settings.seeds * first.inputs * sum(length - shortest for length in lengths)
+    return Workload(repeats * first.inputs, repeats * first.read + longer, repeats * first.written)

@@ -25,7 +25,6 @@ from toylab.study import (
     measured,
     stack,
 )
-from toylab.tasks.haystack import GridTask
 
 LONGEST_SHORT = 20_000
 FEWEST_VALUES = 3
@@ -38,9 +37,9 @@ class Laws(Study):
     measures: ClassVar = {"r_squared": "R squared", "rmse_points": "root mean square error, in points"}
 
     def measure(self, context: Context) -> Tables:
-        if not isinstance(context.task, GridTask):
+        if not context.task.grid_decoding:
             raise NotMeasurable("It needs a task with a grid of counts and lengths.")
-        outputs = grid_outputs(context, context.task)
+        outputs = grid_outputs(context)
         cells = outputs.groupby(["length", "count"])["correct"].mean().rename("observed").reset_index()
         if cells["count"].nunique() < FEWEST_VALUES:
             raise NotMeasurable(f"It needs at least {FEWEST_VALUES} task.counts.")

@@ -27,7 +27,6 @@ from toylab.study import (
     stack,
 )
 from toylab.study.results import estimate_in
-from toylab.tasks.haystack import VariedTask
 from toylab.tasks.spans import Span
 
 CLASSIFIERS: tuple[Probe, ...] = ("ncc", "logistic")
@@ -49,13 +48,13 @@ class Transfer(Study):
     }
 
     def measure(self, context: Context) -> Tables:
-        if not isinstance(context.task, VariedTask):
+        if not (variants := context.task.variants()):
             raise NotMeasurable("It needs a task that can be put in other words.")
         subject, counted = context.subject, counted_span(context)
         fit = collect(subject, context.examples("selection"), counted)
         chosen = {target: probes.choose_layer(sample.layers) for target, sample in fit.items()}
         held_out = {}
-        for name, task in {FITTED_ON: context.task, **context.task.variants()}.items():
+        for name, task in {FITTED_ON: context.task, **variants}.items():
             with context.attempt(f"The variant '{name}'"):
                 examples = replace(context, task=task).examples("evaluation")
                 held_out[name] = collect(subject, examples, counted, sorted(set(chosen.values())))

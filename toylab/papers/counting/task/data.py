@@ -10,16 +10,13 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from toylab.errors import UserError
-from toylab.papers.counting.task.corpus import split_regions
-from toylab.papers.counting.task.layout import COMPONENTS, LONGEST_GAP, Inputs, Layout
+from toylab.papers.counting.task.layout import LONGEST_GAP, Layout
 from toylab.papers.counting.task.pool import choose_pool
+from toylab.papers.counting.task.render import COMPONENTS, Inputs, render
 from toylab.papers.counting.task.sampler import Draw, WindowSampler
 from toylab.papers.counting.task.settings import CountingSettings
 from toylab.papers.counting.task.vocabulary import FILLER, CountingVocabulary
-from toylab.tasks.batch import Batch
-from toylab.tasks.levels import Levels
-from toylab.tasks.task import Mode
+from toylab.tasks import Batch, Levels, Mode, TrainingData, UserError
 
 CPU = torch.device("cpu")
 MONITORED_BLOCKS = 10
@@ -27,8 +24,9 @@ MONITORED_BLOCKS = 10
 TRAINING, MONITORING, HELD_OUT = range(3)
 
 
-class CountingData:
+class CountingData(TrainingData):
     components: tuple[str, ...] = COMPONENTS
+    vocabulary: CountingVocabulary
 
     def __init__(
         self,
@@ -82,7 +80,7 @@ class CountingData:
         # A layout for the largest count that can occur spares the padding.
         fitted = replace(self.task, min_count=1, max_count=counts[-1], held_out_counts=())
         inputs = replace(inputs, gaps=inputs.gaps[:, : counts[-1] + 1])
-        return replace(self.layout, task=fitted).render(_shorten(inputs, window, generator))
+        return render(replace(self.layout, task=fitted), _shorten(inputs, window, generator))
 
     def monitored(self) -> dict[str, Batch]:
         batches = {}
@@ -90,7 +88,7 @@ class CountingData:
             device = self.samplers[region].text.device
             counts = torch.arange(len(self.task.drawn_counts), device=device).repeat(MONITORED_BLOCKS)
             _, inputs = self._draw(region, counts, _generator(device, MONITORING, self.task.seed))
-            batches[region] = self.layout.render(inputs)
+            batches[region] = render(self.layout, inputs)
         return batches
 
     def fixtures(self) -> dict[str, Any]:
@@ -150,6 +148,23 @@ class CountingData:
 
     def _text(self, ids: Tensor | np.ndarray) -> str:
         return "".join(self.vocabulary.spell(ids.tolist()))
+
+
+def split_regions(length: int, window: int) -> dict[str, slice]:
+    """Contiguous regions of 80, 10 and 10%, after reserving a guard of `window - 1` between neighbours."""
+    guard = window - 1
+    usable = length - 2 * guard
+    train, validation = usable * 8 // 10, usable // 10
+    if validation < window:
+        raise UserError(
+            f"The corpus is too short: {length:,} characters, where a window of {window} in each region "
+            f"needs {10 * window + 2 * guard:,}. Use a longer text or a smaller task.window."
+        )
+    return {
+        "train": slice(0, train),
+        "validation": slice(train + guard, train + guard + validation),
+        "test": slice(train + validation + 2 * guard, length),
+    }
 
 
 def _trained_vocabulary(record: Mapping[str, Any], task: CountingSettings) -> CountingVocabulary:

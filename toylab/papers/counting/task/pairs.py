@@ -7,16 +7,7 @@ from itertools import islice
 from random import Random
 from typing import TYPE_CHECKING
 
-import torch
-
-from toylab.errors import NotMeasurable
-from toylab.papers.counting.task.layout import Inputs
-from toylab.tasks.example import Example
-from toylab.tasks.haystack import background
-from toylab.tasks.pairs import Contrast, Pair
-from toylab.tasks.spans import Span
-from toylab.tasks.task import Split
-from toylab.tasks.vocabulary import EOS
+from toylab.tasks import Contrast, Example, NotMeasurable, Pair, Span, Split, background
 
 if TYPE_CHECKING:
     from toylab.papers.counting.task.task import CountingTask
@@ -123,16 +114,8 @@ def _without(task: "CountingTask", example: Example, needle: int, rng: Random) -
     (passage,) = example.spans[Span.PASSAGE]
     window = list(example.tokens[passage.start : passage.stop])
     window[needle - passage.start] = example.tokens[rng.choice(background(example))]
-    query, gaps = example.tokens[2 : passage.start - 1], task.gaps(example)
-    (tokens,) = task.layout.render(Inputs(*(torch.tensor([row]) for row in (query, window, gaps)))).tokens.tolist()
-    needles = [span for span in example.spans[Span.NEEDLE] if needle not in span]
-    prompt = replace(
-        example,
-        tokens=tuple(tokens),
-        spans={**example.spans, Span.NEEDLE: needles, Span.ITEM_SOURCE: needles},
-        labels={**example.labels, "count": len(needles)},
-    )
-    return task.with_output(prompt, tokens[example.prompt_length : tokens.index(EOS) + 1])
+    query = example.tokens[2 : passage.start - 1]
+    return task.solved(query, window, example.labels["input"], example.group)
 
 
 def _marked(example: Example, twin: Example, **positions: int) -> Example:

@@ -6,8 +6,8 @@ import math
 import numpy as np
 from jaxtyping import Int
 
-from toylab.errors import UserError
 from toylab.papers.counting.task.settings import CountingSettings
+from toylab.tasks import UserError
 
 BINS = 20
 MOST_CANDIDATES = 700_000

@@ -7,9 +7,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from toylab.errors import UserError
 from toylab.papers.counting.task.settings import CountingSettings
-from toylab.reporting import reported
+from toylab.tasks import UserError, reported
 
 STRETCH = 1024
 TALLIED_AT_ONCE = 128 * STRETCH

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from toylab.papers.counting.counts import trace_errors
 from toylab.papers.counting.task.layout import Layout
-from toylab.tasks.haystack import trace_errors
-from toylab.tasks.tagged import LETTERS, tagged_spans
-from toylab.tasks.task import Score
+from toylab.tasks import LETTERS, Score, tagged_spans
 
 # In the letters of an output, c is a character, n a count, and f the filler.
 TRACES = {"paper": "(sc)*]", "numbered": "(nsc)*]", "filler": "(sf)*]", "jittered": "f*(scf*)*]f*"}

@@ -5,9 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from toylab.errors import UserError
-from toylab.settings import settings
-from toylab.tasks.levels import Curriculum
+from toylab.tasks import Curriculum, UserError, settings
 
 Trace = Literal["paper", "numbered", "filler", "jittered"]
 LONGEST_WINDOW = 100_000

@@ -1,51 +1,102 @@
-"""The counting task as analysis sees it, rebuilt from what a run stores."""
+"""The counting task: how many characters of a window belong to a target set?"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import torch
 
-from toylab.errors import NotMeasurable
-from toylab.papers.counting.task.layout import Inputs, Layout
+from toylab.papers.counting.counts import PATHWAY, Budgets, HaystackTask
+from toylab.papers.counting.task.layout import Layout
 from toylab.papers.counting.task.pairs import counting_contrasts
 from toylab.papers.counting.task.scoring import find_spans, score_output
 from toylab.papers.counting.task.settings import CountingSettings
 from toylab.papers.counting.task.vocabulary import ANS, COUNT_CHAR, END_THINK, SEP, THINK, CountingVocabulary
-from toylab.tasks.example import Example
-from toylab.tasks.haystack import Budgets, background
-from toylab.tasks.pairs import Contrast
-from toylab.tasks.spans import Span
-from toylab.tasks.task import SPLITS, TYPED, Decoding, Mode, Score, Split
-from toylab.tasks.vocabulary import BOS, EOS
+from toylab.tasks import (
+    BOS,
+    EOS,
+    SPLITS,
+    TYPED,
+    Contrast,
+    Decoding,
+    Example,
+    Mode,
+    NotMeasurable,
+    Record,
+    Score,
+    Span,
+    Split,
+    TrainingData,
+    UserError,
+    VocabularyTokenizer,
+    background,
+)
+
+if TYPE_CHECKING:
+    import torch
 
 
-class CountingTask:
-    """A `HaystackTask` and a `ResizableTask`. Prompts end with the output's first token, which the paper supplies."""
+class CountingTask(HaystackTask):
+    """Prompts end with the output's first token, which the paper supplies."""
 
-    counts_needles = lists_every_needle = True
+    name = "counting"
+    about = (
+        "The prompt names a few target characters and gives a passage. Each place where a target occurs is a needle, "
+        "and the answer is the number of needles. Non-thinking answers at once. Thinking first lists the needles in "
+        "order, in a trace."
+    )
+    Settings = CountingSettings
+    usual = ("behavior", "heads", "geometry", "ablation", "sources", "transplant", *PATHWAY)
+    followed = ("behavior", "heads", "geometry")
+    studies = "toylab.papers.counting.studies"
+    trainable = True
+    resizable = True
+    vocabulary: CountingVocabulary
+
+    @classmethod
+    def check_mode(cls, settings: CountingSettings, mode: str) -> None:
+        if mode == "nonthinking" and settings.trace != "paper":
+            raise UserError(f"task.trace={settings.trace} cannot apply without a trace. Use mode=thinking.")
+
+    @classmethod
+    def training_data(
+        cls, settings: CountingSettings, mode: Mode, device: "torch.device", corpus: str = ""
+    ) -> TrainingData:
+        from toylab.papers.counting.task.data import CountingData  # It imports torch.
+
+        return CountingData(corpus, settings, mode, device)
+
+    @classmethod
+    def test_data(
+        cls, settings: CountingSettings, changes: Mapping[str, Any], mode: Mode, record: Record, corpus: str = ""
+    ) -> TrainingData:
+        """A test also keeps the run's target sets."""
+        from toylab.papers.counting.task.data import CountingData
+
+        return CountingData(corpus, cls.changed(settings, changes), mode, trained=record)
+
+    @classmethod
+    def from_record(cls, record: Record, settings: CountingSettings, mode: Mode) -> "CountingTask":
+        return cls(record, settings, mode)
 
     def __init__(self, record: Mapping[str, Any], task: CountingSettings, mode: Mode) -> None:
         self.vocabulary = CountingVocabulary(record["vocabulary"])
+        self.tokenizer = VocabularyTokenizer(self.vocabulary)
         self.layout = Layout(task, mode, self.vocabulary)
         self.decoding = Decoding(
             max_tokens=max(64, self.layout.longest_output + 32),
             stop=frozenset({EOS}),
             force=self._force_filler if mode == "thinking" and task.trace == "jittered" else None,
         )
-        self.opening: int | None = THINK if mode == "thinking" else ANS
+        self.opening: int = THINK if mode == "thinking" else ANS
         self.budgets = Budgets(answer=1, next_item=1, continuation=self.decoding.max_tokens)
         rows = [row for split in SPLITS for row in record[split]]
         self._gaps = [row["gaps"] for row in rows]
-        queries, windows = (
-            torch.tensor([self.vocabulary.encode(row[key]) for row in rows]) for key in ("query", "window")
-        )
-        sequences = self.layout.render(Inputs(queries, windows, torch.tensor(self._gaps))).tokens.tolist()
+        encode = self.vocabulary.encode
         examples = [
-            self._example(tokens[: tokens.index(EOS) + 1], task.window, index, row["block"])
-            for index, (tokens, row) in enumerate(zip(sequences, rows, strict=True))
+            self.solved(encode(row["query"]), encode(row["window"]), index, row["block"])
+            for index, row in enumerate(rows)
         ]
         edge = len(record["selection"])
         self._examples = {"selection": examples[:edge], "evaluation": examples[edge:]}
@@ -63,9 +114,6 @@ class CountingTask:
         needles = [example.tokens[position] for position in example.positions(Span.NEEDLE)]
         return score_output(self.layout, needles, [example.tokens[example.prompt_length - 1], *output])
 
-    def spell(self, tokens: Sequence[int]) -> list[str]:
-        return self.vocabulary.spell(tokens)
-
     def contrasts(self, split: Split, count: int) -> list[Contrast]:
         return counting_contrasts(self, split, count)
 
@@ -73,20 +121,25 @@ class CountingTask:
         """The fillers before each item of a jittered trace, and after the last."""
         return self._gaps[example.labels.get("input", TYPED)]
 
-    def posed(self, tokens: Sequence[int], text: str) -> Example | None:
-        start, is_character = self.layout.window_start, self.vocabulary.characters.__contains__
-        query, window = list(tokens[2 : start - 1]), list(takewhile(is_character, tokens[start:]))
-        in_form = list(tokens[:start]) == [BOS, COUNT_CHAR, *filter(is_character, query), SEP]
-        if not in_form or not window or list(tokens[start + len(window) :][:1]) not in ([], [self.opening]):
+    def solved(self, query: Sequence[int], window: Sequence[int], index: int, block: int) -> Example:
+        """An input with its right output. `index` is its label `input`."""
+        needles = [token for token in window if token in query]
+        output = self.layout.gold_output(needles, self._gaps[index])
+        return self._example([BOS, COUNT_CHAR, *query, SEP, *window, *output], len(window), index, block)
+
+    def recognise(self, tokens: Sequence[int]) -> Example | None:
+        start, characters = self.layout.window_start, self.vocabulary.characters
+        query = [token for token in tokens[2 : start - 1] if token in characters]
+        window = list(takewhile(lambda token: token in characters, tokens[start:]))
+        prompt = [BOS, COUNT_CHAR, *query, SEP, *window, self.opening]
+        typed = list(tokens[: len(prompt)])
+        if not window or typed not in (prompt, prompt[:-1]):
             return None
         count = sum(token in query for token in window)
-        if not 1 <= count <= self.layout.task.max_count:  # The layout has no room for the right output.
-            prompt = [*tokens[: start + len(window)], THINK if self.layout.mode == "thinking" else ANS]
-            return replace(self._example(prompt, len(window), TYPED, 0), labels={"count": count})
-        padded = window + [BOS] * (self.layout.task.max_count - len(window))  # Rendering needs room for every item.
-        inputs = Inputs(torch.tensor([query]), torch.tensor([padded]), torch.tensor([self._gaps[TYPED]]))
-        output = self.layout.render(inputs).tokens[0, start + len(padded) :].tolist()
-        return self._example([*tokens[: start + len(window)], *output[: output.index(EOS) + 1]], len(window), TYPED, 0)
+        if 1 <= count <= self.layout.task.max_count:
+            return self.solved(query, window, TYPED, 0)
+        # The model has no token for the answer, so there is no right output.
+        return replace(self._example(prompt, len(window), TYPED, 0), labels={"count": count})
 
     def names(self, example: Example, span: Literal["needle", "item"]) -> list[str]:
         return self.spell([example.tokens[end] for end in example.ends(span)])

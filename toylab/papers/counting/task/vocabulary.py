@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from toylab.papers.counting.task.settings import CountingSettings
-from toylab.tasks.vocabulary import COMMON_TAGS, Vocabulary
+from toylab.tasks import COMMON_TAGS, Vocabulary
 
 TAGS = (*COMMON_TAGS, "<CountChar>", "<Sep>", "<Think>", "</Think>", "<Ans>")
 COUNT_CHAR, SEP, THINK, END_THINK, ANS = range(len(COMMON_TAGS), len(TAGS))

@@ -9,11 +9,11 @@ import torch
 from toylab.methods.controls import matched_runs
 from toylab.methods.patching import read_layers
 from toylab.methods.subspaces import LabelSubspace
+from toylab.papers.counting.counts import as_haystack
 from toylab.study import Context, NotMeasurable, Study, identify, outcomes
 from toylab.subject import Condition
 from toylab.tasks.example import Example
-from toylab.tasks.haystack import background
-from toylab.tasks.spans import Span
+from toylab.tasks.spans import Span, background
 
 STATE_BYTES = 2**30
 """How much of the clean run's states may be held at once."""
@@ -42,7 +42,7 @@ def counts(context: Context) -> list[int]:
 def expected_counts(context: Context, asked: Sequence[Example], conditions: Sequence[Condition]) -> list[pd.DataFrame]:
     """For each condition, E: the mean of the task's counts, weighted by the probability of each whole answer."""
     candidates, who = counts(context), identify(asked)
-    answers = [context.haystack.answer_tokens(count) for count in candidates]
+    answers = [as_haystack(context.task).answer_tokens(count) for count in candidates]
     weights = context.subject.score_each(asked, [answers] * len(asked), conditions).softmax(dim=2)
     expected = (weights * torch.tensor(candidates)).sum(dim=2).double().numpy()
     return [who.assign(expected=row, error=abs(row - who["count"]) / who["count"]) for row in expected]

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from toylab.methods.controls import class_mean_directions, orthogonal_noise
 from toylab.methods.patching import read_layers
+from toylab.papers.counting.counts import HaystackTask, as_haystack
 from toylab.study import Context, NotMeasurable, Row, Tables, identify, outcomes, stack
 from toylab.subject import Add, Condition, Replace
 from toylab.tasks.example import Example
-from toylab.tasks.haystack import HaystackTask
 from toylab.tasks.spans import Span
 from toylab.tasks.task import Split
 
@@ -51,7 +51,7 @@ class Pair:
 
 def make_pairs(context: Context, split: Split, depths: Sequence[float]) -> list[Pair]:
     """From the traces of the largest count that list every needle once, in order, with no written index."""
-    task, examples = context.haystack, context.examples(split)
+    task, examples = as_haystack(context.task), context.examples(split)
     count = max(example.labels["count"] for example in task.examples(split))
     moves = [(d, k) for d in sorted({round(depth * count) for depth in depths}) for k in (d - 1, d + 1)]
     if not (moves := [move for move in moves if min(move) >= 1 and max(move) < count]):
@@ -106,7 +106,7 @@ def choose_layer(shifts: pd.DataFrame) -> tuple[int, bool]:
 
 def continuations(context: Context, layer: int) -> Tables:
     """For each condition, whether generation follows the source: over each horizon, and step by step."""
-    task, pairs = context.haystack, make_pairs(context, "evaluation", EVALUATION_DEPTHS)
+    task, pairs = as_haystack(context.task), make_pairs(context, "evaluation", EVALUATION_DEPTHS)
     asked = [pair.target.through(pair.positions[-1]) for pair in pairs]
     labels, conditions = zip(*interventions(context, pairs, asked, layer), strict=True)
     decoding, who = replace(task.decoding, max_tokens=task.budgets.continuation), _identify(pairs)

@@ -1,85 +1,84 @@
-"""What the counting studies need of a task that hides needles in a passage."""
+"""What the paper's two tasks share: needles hidden in a passage, a count for an answer, and a trace that lists them."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal
 
-from toylab.tasks.example import Example
-from toylab.tasks.spans import Span
-from toylab.tasks.task import Decoding, Task
+from toylab.tasks import Example, NotMeasurable, Score, Span, Task
+
+PATHWAY = ("restoration", "steering", "removal", "serial")
 
 
 @dataclass(frozen=True)
 class Budgets:
-    """How many tokens to generate: for an answer, for the next item, and for the few items after a transplant.
-
-    `ending` is for all that follows the last item, where a task wants its final count checked after an ablation.
-    """
+    """How many tokens to generate: for an answer, for the next item, and for the few items after a transplant."""
 
     answer: int
     next_item: int
     continuation: int
-    ending: int | None = None
 
 
-@runtime_checkable
-class HaystackTask(Task, Protocol):
+class HaystackTask(Task):
     """Its examples have the label `count`, which is the answer, and the spans
     `passage`, `needle`, `answer_query` and `answer`. Parts of the passage that only frame a needle are `label`.
 
     A trace adds `trace` and, for each item, `item`, `item_query`, `item_content`, and `item_source`: its needle.
+    The task can read an answer or an item from its first few tokens, so the causal studies generate only those.
     """
 
+    paper = "the paper “Targeted Retrieval, Compact Representations”"
+    counts_needles = True
+    answer_settled_at_query = True
     budgets: Budgets
-    counts_needles: bool
-    """False if the question is another one about the needles."""
-    lists_every_needle: bool
-    """Whether a right trace must. If not, the item that is due next is the one that the trace has next."""
 
     def names(self, example: Example, span: Literal["needle", "item"]) -> list[str]:
         """What each needle is, or each item."""
+        raise NotImplementedError
 
     def following_items(self, prefix: Example, generated: Sequence[int]) -> list[str]:
         """The names that these tokens list, after an example that ends inside its trace."""
+        raise NotImplementedError
 
     def following_answer(self, prefix: Example, generated: Sequence[int]) -> int | None:
         """The answer that these tokens give, after an example that ends at its answer query."""
+        raise NotImplementedError
 
     def answer_tokens(self, count: int) -> tuple[int, ...]:
         """What follows the answer query to give this count, with no trace. None is a prefix of another."""
+        raise NotImplementedError
 
     def shifted(self, example: Example, by: int) -> Example:
         """The example with all that follows the passage moved, by changing the end of its background."""
+        raise NotImplementedError
+
+    def answer_budget(self, prefixes: Sequence[Example]) -> int:
+        return self.budgets.answer
+
+    def answer_due(self, prefix: Example) -> int:
+        return prefix.labels["count"]
+
+    def answer_after(self, prefix: Example, generated: Sequence[int]) -> Score:
+        answer = self.following_answer(prefix, generated)
+        return Score(answer == self.answer_due(prefix), answer)
+
+    def item_budget(self, prefixes: Sequence[Example]) -> int:
+        return self.budgets.next_item
+
+    def item_due(self, prefix: Example) -> str:
+        needle = len(prefix.spans[Span.ITEM_QUERY]) - 1
+        if not self.lists_every_needle:
+            needle = prefix.spans[Span.NEEDLE].index(prefix.spans[Span.ITEM_SOURCE][needle])
+        return self.names(prefix, "needle")[needle]
+
+    def item_after(self, prefix: Example, generated: Sequence[int]) -> str | None:
+        return next(iter(self.following_items(prefix, generated)), None)
 
 
-@runtime_checkable
-class ResizableTask(Protocol):
-    def with_length(self, example: Example, length: int) -> Example:
-        """The same needles in a passage of another length, with background dropped or repeated at random."""
-
-
-@runtime_checkable
-class GridTask(Protocol):
-    """A task whose behaviour is measured over counts and lengths, on inputs of its own and maybe with sampling."""
-
-    @property
-    def grid_decoding(self) -> Decoding: ...
-
-    def cells(self) -> Iterator[list[Example]]:
-        """The examples of each count and length, made one cell at a time. They have the label `length`."""
-
-
-@runtime_checkable
-class VariedTask(Protocol):
-    def variants(self) -> Mapping[str, Task]:
-        """The same inputs in other words, by name."""
-
-
-def background(example: Example) -> list[int]:
-    """The passage's ordinary tokens. With no span `passage`, the prompt without its two ends stands for it."""
-    passage = example.positions(Span.PASSAGE) or range(1, example.prompt_length - 1)
-    return sorted(set(passage).difference(example.positions(Span.NEEDLE), example.positions("label")))
+def as_haystack(task: Task) -> HaystackTask:
+    if not isinstance(task, HaystackTask):
+        raise NotMeasurable("The study needs a task with needles in a passage.")
+    return task
 
 
 def trace_errors(due: Sequence[object], listed: Sequence[object]) -> dict[str, bool]:

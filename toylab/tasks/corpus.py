@@ -1,4 +1,4 @@
-"""The text that windows are cut from, and its split into regions."""
+"""The text that `corpus=` names, for a task that cuts its inputs from one."""
 
 import hashlib
 from pathlib import Path
@@ -78,20 +78,3 @@ def _download_shakespeare() -> str:
 
 def text_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-def split_regions(length: int, window: int) -> dict[str, slice]:
-    """Contiguous regions of 80, 10 and 10%, after reserving a guard of `window - 1` between neighbours."""
-    guard = window - 1
-    usable = length - 2 * guard
-    train, validation = usable * 8 // 10, usable // 10
-    if validation < window:
-        raise UserError(
-            f"The corpus is too short: {length:,} characters, where a window of {window} in each region "
-            f"needs {10 * window + 2 * guard:,}. Use a longer text or a smaller task.window."
-        )
-    return {
-        "train": slice(0, train),
-        "validation": slice(train + guard, train + guard + validation),
-        "test": slice(train + validation + 2 * guard, length),
-    }
