@@ -14,6 +14,7 @@ from pretrained_bridge.parts import parts_of
 from toylab.model import AttentionRule, Hook
 from toylab.subject.backend import skipping
 from toylab.subject.parts import Parts
+from toylab.subject.sites import SITES, Site
 
 IMPLEMENTATION = "toylab"
 # Each is the first of these names that a family has. Some normalise an output before it joins the stream.
@@ -77,6 +78,7 @@ class TransformersBackend:
         shared = {layer for module, layer in self._layer_of.items() if getattr(module, "is_kv_shared_layer", False)}
         self.last_writer = min(shared, default=self.layers + 1) - 1
         self.can_skip = not shared
+        self.sites: Mapping[str, Site] = SITES
         self.refused: dict[str, str] = {}
         self.rules: Mapping[int, AttentionRule] = self._find_rules()
         self._modules = {layer: _site_modules(block) for layer, block in enumerate(self.blocks, start=1)}

@@ -157,7 +157,7 @@ def test_a_parts_own_weights_follow_the_seed_and_are_saved():
 
 @pytest.mark.parametrize("option", [{"block": "tokenshift"}, {"decoder": "countsfromitsinput"}], ids=str)
 def test_a_part_that_a_cache_would_get_wrong_is_refused(option):
-    with pytest.raises(UserError, match="input comes in two parts"):
+    with pytest.raises(UserError, match="input comes in parts"):
         ToyBackend(model_with(**option))
 
 

@@ -15,7 +15,7 @@ from toylab.errors import UserError
 from toylab.model import Hook
 from toylab.papers.counting.task.vocabulary import SEP
 from toylab.subject import EVERYWHERE, Add, Head, Onward, Read, Replace, Subject, knock_out, zero_heads
-from toylab.subject.interventions import SITES
+from toylab.subject.sites import PATTERN_SITES
 from toylab.subject.toy import ToyBackend
 from toylab.tasks.task import Decoding, Sampling
 
@@ -85,7 +85,7 @@ class Plain(Hook):
 
 
 def sites_of(backend):
-    return [site for site in Subject(backend).sites if site in SITES]
+    return [site for site in Subject(backend).sites if site not in (*PATTERN_SITES, "logits")]
 
 
 def close(a, b):
@@ -94,7 +94,7 @@ def close(a, b):
 
 @pytest.mark.parametrize("span", ["needle", "item"])
 def test_a_row_in_a_ragged_batch_reads_as_it_does_alone(subject, backend, span):
-    sites = [(site, 0 if site in ("embed", "logits") else 2) for site in subject.sites]
+    sites = [(site, 2 * backend.sites[site].in_blocks) for site in subject.sites]
     together = subject.run(EXAMPLES, {site: Read(site, span, layer) for site, layer in sites})
     for index, example in enumerate(EXAMPLES):
         plain, positions = Plain(backend, example.tokens).seen, example.positions(span)
@@ -117,7 +117,9 @@ def test_a_shallow_read_alone_is_the_same(subject, site):
 @on_every_backend
 def test_conditions_side_by_side_equal_plain_edited_passes(subject, backend):
     cases = [
-        (site, 0 if site == "embed" else 2, span) for site in sites_of(backend) for span in ("needle", "answer_query")
+        (site, 2 * backend.sites[site].in_blocks, span)
+        for site in sites_of(backend)
+        for span in ("needle", "answer_query")
     ]
     sizes = {place: values.shape[-1] for place, values in Plain(backend, EXAMPLES[0].tokens).seen.items()}
     conditions = [[], *([Add(site, span, n, torch.linspace(-1, 2, sizes[site, n]))] for site, n, span in cases)]
@@ -307,7 +309,7 @@ def test_nothing_outlives_an_edit_that_raises(subject):
         (Replace("z", "item", 1, 0.0, neurons=[1]), "has no neurons"),
         (Replace("neurons", "item", 1, 0.0, neurons=[0]), "count from 1 to 64"),
         (Replace("z", "item", 1, torch.zeros(8, 5, 4, 8)), "values for 8 examples"),
-        (Replace("z", "item", 1, torch.zeros(7, 2, 4, 8)), "and 2 positions"),
+        (Replace("z", "item", 1, torch.zeros(7, 2, 4, 8)), "has 2 positions"),
         (Replace("z", Onward("trace", after=0), 1, 0.0), "No token follows"),
         (Replace("attention", "item", 1, 0.0, keys="neddle"), "Did you mean needle"),
         (Replace("z", "itme", 1, 0.0), "No example has a span"),

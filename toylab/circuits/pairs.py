@@ -13,7 +13,7 @@ from torch import Tensor
 
 from toylab.errors import NotMeasurable, UserError, unknown_name
 from toylab.subject import Condition, Subject
-from toylab.subject.plan import padded
+from toylab.subject.places import padded
 from toylab.tasks.example import Example
 
 LAST, REST = "last", "rest"

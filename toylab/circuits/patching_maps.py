@@ -12,8 +12,8 @@ from toylab.circuits.pairs import LAST, ROUNDING, Pairs, TokenIds, Unpatchable, 
 from toylab.methods import path_patching
 from toylab.methods.patching import read_layers
 from toylab.subject import Edit, Head, Replace, Subject
-from toylab.subject.interventions import HEAD_SITES
-from toylab.subject.plan import padded
+from toylab.subject.places import padded
+from toylab.subject.sites import HEAD_SITES
 from toylab.tasks.example import Example
 
 

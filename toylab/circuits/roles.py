@@ -14,7 +14,7 @@ from toylab.circuits.pairs import LAST, Pairs, Places, places_of, spelled
 from toylab.circuits.recording import Recording
 from toylab.methods.attention import Broad, HeadScore, Paired, score_heads
 from toylab.subject import Head, Read
-from toylab.subject.plan import padded
+from toylab.subject.places import padded
 from toylab.tasks.example import Example
 from toylab.tasks.spans import Span
 

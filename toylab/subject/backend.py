@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from toylab.model import AttentionRule, Hook
 from toylab.subject.parts import Parts
+from toylab.subject.sites import Site
 from toylab.tasks.example import Example
 from toylab.tasks.task import Decoding
 
@@ -36,6 +37,8 @@ class Backend(Protocol):
     max_positions: int
     device: torch.device
     rules: Mapping[int, AttentionRule]
+    sites: Mapping[str, Site]
+    """The sites that a model of its kind may have. `why_not` says whether this one does."""
     last_writer: int
     """The last layer that computes keys and values of its own."""
     can_skip: bool

@@ -16,16 +16,17 @@ from torch import Tensor
 
 from toylab.model.attention_rule import AttentionRule, Heads
 from toylab.model.hook import Hook
-from toylab.subject.checks import check_neurons
-from toylab.subject.interventions import PATTERN_SITES, Edit, Read
+from toylab.subject.interventions import Edit, Read
 from toylab.subject.mask import NEVER, QUERIES_AT_ONCE, SHARED, Mask
 from toylab.subject.patterns import Patterns
 from toylab.subject.places import ABSENT
-from toylab.subject.plan import SEEN_BY_OTHERS, stream_after
 from toylab.subject.prefix import Finished, Prefix
+from toylab.subject.sites import PATTERN_SITES, stream_after
 from toylab.subject.stretch import Stretch, marked_first, pick
 
 LastStates = Float[Tensor, "row branch width"]
+NEVER_NARROWED = {"attn_input", "k", "v", "resid_post"}
+"""The sites that have every token, even when a block works out only those whose output is used."""
 
 
 class Branches(Hook):
@@ -110,7 +111,7 @@ class Branches(Hook):
         """The tokens whose output from the last block is used, if they are few and nothing looks inside that block."""
         stretch, depth = self._stretch, self.plan.depth
         inside = {site for site, layer in (*self._edits, *self._reads) if layer == depth}
-        if stretch.width < 3 or not self.plan.backend.can_skip or inside - {*SEEN_BY_OTHERS, "resid_post"}:
+        if stretch.width < 3 or not self.plan.backend.can_skip or inside - NEVER_NARROWED:
             return None
         last = (lengths[:, None] - 1).clamp(min=0) + stretch.width * torch.arange(self.count)
         read = [stretch.columns(read.where) for read in self._reads.get(stream_after(depth), {}).values()]
@@ -137,7 +138,6 @@ class Branches(Hook):
         if edits := self._edits.get((site, layer)):
             activation = activation.clone()
             for branch, edit in edits:
-                check_neurons(edit, activation.shape[2])
                 row, column, index = self._stretch.locate(edit.where, branch)
                 activation[row, column] = edit.apply(activation[row, column], self.examples[row], index)
         for name, read in self._reads.get((site, layer), {}).items():

@@ -90,10 +90,11 @@ def generate_following_spans(
         followed[span.alias] = span
         return span.alias
 
+    def moved(place: Positions | Onward) -> Positions | Onward:
+        return replace(place, start=aliased(place.start, True)) if isinstance(place, Onward) else aliased(place)
+
     def redirected(edit: Edit) -> Edit:
-        old = edit.where
-        where = replace(old, start=aliased(old.start, True)) if isinstance(old, Onward) else aliased(old)
-        return replace(edit, where=where, keys=None if edit.keys is None else aliased(edit.keys))
+        return replace(edit, where=moved(edit.where), keys=None if edit.keys is None else moved(edit.keys))
 
     edits = [redirected(edit) for edit in edits]
     if not followed:

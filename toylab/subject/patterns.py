@@ -41,7 +41,9 @@ class Patterns:
             return self._by_position(read.site, values, positions, view.visible)
         start, stop = self.stretch.places.bounds(read.onto)[:, self.stretch.examples, :, None].to(values.device)
         inside = (start <= positions) & (positions < stop)
-        return einsum(values, inside.float(), "row query head slot, row span slot -> row query head span")
+        sums = einsum(values, inside.float(), "row query head slot, row span slot -> row query head span")
+        is_padding = stop[:, None, None, :, 0] == 0
+        return sums.masked_fill(is_padding, math.nan)
 
     def with_edits(self, z: Heads, v: Heads) -> Heads:
         """The heads' outputs, worked out again wherever attention is edited."""
@@ -72,6 +74,8 @@ class Patterns:
             indices[row, column] = index
             indices = indices.gather(1, columns)
             row, query = (indices != ABSENT).nonzero(as_tuple=True)
+            if not len(row):
+                continue
             examples = self.stretch.examples[row]
 
             old, positions, visible = values[row, query], view.key_positions[row], view.visible[row, query]

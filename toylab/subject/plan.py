@@ -9,20 +9,17 @@ from jaxtyping import Int
 from torch import Tensor
 
 from toylab.subject.backend import Backend
-from toylab.subject.checks import check_edit, check_read, check_values
-from toylab.subject.errors import BadRequest
 from toylab.subject.interventions import Condition, Edit, Onward, Positions, Read
 from toylab.subject.places import Places, padded
+from toylab.subject.sites import stream_after
 from toylab.tasks.example import Example
 
-SEEN_BY_OTHERS = ("attn_input", "k", "v")
-"""The sites at which an edit reaches other tokens within its own layer."""
 FEWEST_SHARED_TOKENS = 16
 FEWEST_CONDITIONS_TO_SKIP = 3
 
 
 class Plan:
-    """A checked request.
+    """A request that has passed `checks`.
 
     `new_tokens` is about how many tokens will be run after the examples. `awaited` names spans that lie among
     those. With `cached`, the examples' beginnings are at hand already, and are worth starting from.
@@ -39,13 +36,11 @@ class Plan:
         awaited: Collection[str] = (),
         cached: bool = False,
     ) -> None:
-        if not examples or not conditions:
-            raise BadRequest("A run needs at least one example and one condition.")
         self.backend, self.examples, self.conditions, self.reads = backend, examples, conditions, reads
-        self.new_tokens, self.places = new_tokens, Places(examples, awaited)
+        self.new_tokens, self.places = new_tokens, Places(examples, awaited, growing=not reads)
         self.tokens = padded([example.tokens for example in examples], 0)
         self.lengths = torch.tensor([len(example.tokens) for example in examples])
-        self._check()
+        self._check_places()
 
         self.depth = max((self.site_of(read)[1] for read in reads.values()), default=backend.layers)
         """The last layer that must run."""
@@ -91,21 +86,13 @@ class Plan:
                 add(value)
         return digest.hexdigest()
 
-    def _check(self) -> None:
-        if not 0 < self.lengths.min() <= self.lengths.max() <= self.backend.max_positions:
-            length = self.lengths.max() if self.lengths.min() else 0
-            raise BadRequest(f"An example has {length} tokens, and the model takes 1 to {self.backend.max_positions}.")
-        for read in self.reads.values():
-            check_read(read, self.backend)
-            self.places.table(read.where)
-            if read.onto is not None:
-                self.places.table(read.onto)
-        for edit in self.edits():
-            check_edit(edit, self.backend)
-            positions = self.places.table(edit.where).shape[1]
-            check_values(edit, len(self.examples), 1 if isinstance(edit.where, Onward) else positions)
-            if edit.keys is not None:
-                self.places.table(edit.keys)
+    def _check_places(self) -> None:
+        """Making a place's table refuses one that holds no token."""
+        of_reads = [place for read in self.reads.values() for place in (read.where, read.onto)]
+        of_edits = [place for edit in self.edits() for place in (edit.where, edit.keys)]
+        for place in (*of_reads, *of_edits):
+            if place is not None:
+                self.places.table(place)
 
     def _shared_tokens(self) -> int:
         """What follows a cache needs a mask, which is slower, so a small share is not worth it."""
@@ -123,7 +110,8 @@ class Plan:
         return torch.stack([self._first(places, needed) for places in felt])
 
     def _reaches_others(self, edit: Edit) -> bool:
-        return edit.layer < self.depth or (edit.layer == self.depth and edit.site in SEEN_BY_OTHERS)
+        feeds_attention = self.backend.sites[edit.site].feeds_attention
+        return edit.layer < self.depth or (edit.layer == self.depth and feeds_attention)
 
     def _first(self, places: Sequence[Positions | Onward], latest: Tensor) -> Int[Tensor, " example"]:
         return torch.stack([latest, *(self.places.first(place) for place in places)]).amin(dim=0)
@@ -135,8 +123,3 @@ class Plan:
         requests: list[Read | Edit] = [*self.reads.values(), *edits]
         untouched = [layer if site == "resid_post" else layer - 1 for site, layer in map(self.site_of, requests)]
         return max(0, min([self.depth - 1, *untouched]))
-
-
-def stream_after(layers: int) -> tuple[str, int]:
-    """The site of the residual stream after so many blocks."""
-    return ("resid_post" if layers else "embed", layers)

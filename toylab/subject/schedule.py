@@ -1,9 +1,9 @@
 """Divides a plan into passes: which conditions run side by side, and for how many examples at a time."""
 
 from toylab.budget import Budget
-from toylab.subject.interventions import PATTERN_SITES
 from toylab.subject.mask import QUERIES_AT_ONCE
 from toylab.subject.plan import Plan
+from toylab.subject.sites import PATTERN_SITES
 
 MOST_BRANCH_TOKENS = 256
 """Branches of one row attend over each other's masked slots, so only this many tokens of them share a pass."""

@@ -31,16 +31,17 @@ class Stretch:
     def locate(self, where: Positions | Onward, branch: int) -> tuple[Tensor, Tensor, Tensor]:
         """The rows and columns of a place's tokens in one branch, and each one's index among its example's."""
         if isinstance(where, Onward):
-            named = self.real & (self.positions >= self.places.first(where)[self.examples, None])
+            since_start = self.positions - self.places.first(where)[self.examples, None]
+            named = self.real & (since_start >= 0)
             if where.after is not None:
                 named &= self._previous[:, branch] == where.after
             row, column = named.nonzero(as_tuple=True)
-            index = torch.zeros_like(row)
+            index = since_start[row, column]
         elif isinstance(where, str) and where == EVERYWHERE:
             row, column = self.real.nonzero(as_tuple=True)
             index = self.positions[row, column]
         else:
-            columns = self.places.table(where)[self.examples] - self._start[:, None]
+            columns = self.places.distinct(where)[self.examples] - self._start[:, None]
             row, index = ((columns >= 0) & (columns < self._lengths[:, None])).nonzero(as_tuple=True)
             column = columns[row, index]
         return row, branch * self.width + column, index

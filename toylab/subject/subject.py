@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -11,9 +12,18 @@ from torch import Tensor
 
 from toylab.budget import Budget
 from toylab.subject import generation
+from toylab.subject.arguments import names
 from toylab.subject.backend import Backend
 from toylab.subject.branches import Branches
-from toylab.subject.interventions import EVERYWHERE, PATTERN_SITES, SITES, Condition, Head, Onward, Positions, Read
+from toylab.subject.checks import (
+    checked_conditions,
+    checked_continuations,
+    checked_decoding,
+    checked_examples,
+    checked_reads,
+)
+from toylab.subject.errors import BadRequest
+from toylab.subject.interventions import EVERYWHERE, Condition, Head, Onward, Positions, Read
 from toylab.subject.journal import Journal, Tensors
 from toylab.subject.output_spans import Outputs, generate_following_spans
 from toylab.subject.places import ABSENT, padded, unpadded
@@ -26,7 +36,7 @@ from toylab.tasks.task import Decoding, Task
 USUAL_OUTPUT = 16
 
 Continuations = Sequence[Sequence[Sequence[int]]]
-"""For each example, equally many sequences of tokens that could follow it."""
+"""For each example, sequences of tokens that could follow it."""
 Work = Callable[[Branches], Tensors]
 
 
@@ -56,7 +66,7 @@ class Subject:
         self.heads = [Head(layer, head) for layer in self.layers for head in range(1, backend.heads + 1)]
         self.heads_per_layer, self.width, self.vocabulary_size = backend.heads, backend.width, backend.vocabulary_size
         self.max_positions, self.device = backend.max_positions, backend.device
-        self.sites = [site for site in (*SITES, *PATTERN_SITES, "logits") if self._layers_with(site)]
+        self.sites = [site for site in backend.sites if self._layers_with(site)]
         """The sites that this model has."""
         self.budget = Budget.on(backend.device, memory_mb)
         self._memory: PromptMemory | None = None
@@ -99,7 +109,8 @@ class Subject:
         >>> run.subject.run_each(examples, {"y": toylab.Read("logits", "answer_query")}, conditions)["y"].shape
         torch.Size([2, 2, 1, ...])
         """
-        plan = self._plan(examples, conditions, reads)
+        examples, reads = checked_examples(examples, self.backend), checked_reads(reads, self.backend)
+        plan = self._plan(examples, checked_conditions(conditions, examples, self.backend), reads)
         self._check_rules(plan, lambda _: [[()]] * len(examples))
         return self._gather(plan, "read", _read)
 
@@ -118,16 +129,17 @@ class Subject:
             where: Read only at this place.
 
         Returns:
-            For each `(site, layer)`, `[example, position, ...]`. `embed` and `logits` are under layer 0.
+            For each `(site, layer)`, `[example, position, ...]`. Sites outside the blocks are under layer 0.
 
         >>> run = toylab.load_run("reference/counting/thinking")
         >>> examples = run.task.examples("evaluation")[:2]
         >>> list(run.subject.read_all(examples, sites=["logits", "neurons"]))
         [('logits', 0), ('neurons', 1), ('neurons', 2), ...]
         """
-        sites = self.sites if sites is None else [sites] if isinstance(sites, str) else sites
+        sites = self.sites if sites is None else names(sites, "sites")
         # A site that no layer has is still asked for, so that it is refused with the reason.
         wanted = [(site, layer) for site in sites for layer in self._layers_with(site) or [1]]
+        where = Read("embed", where).where  # A generator of positions can be read only once.
         reads = {f"{site} {layer}": Read(site, where, layer) for site, layer in wanted}
         readings = self.without_journal().run(examples, reads, edits)
         return {(read.site, read.layer): readings[name] for name, read in reads.items()}
@@ -139,11 +151,12 @@ class Subject:
 
         Args:
             examples: The inputs. A continuation follows all of an example's tokens.
-            continuations: For each example, equally many sequences of token ids.
+            continuations: For each example, sequences of token ids.
             conditions: Lists of edits. An empty one is the clean run.
 
         Returns:
-            The log-probability of each whole continuation, as `[condition, example, continuation]`.
+            The log-probability of each whole continuation, as `[condition, example, continuation]`, with NaN where an
+            example has fewer continuations than another.
 
         >>> run = toylab.load_run("reference/counting/thinking")
         >>> examples = run.task.examples("evaluation")[:2]
@@ -151,8 +164,14 @@ class Subject:
         >>> run.subject.score_each([examples[0].prompt()], [outputs], [[]]).argmax().item()  # Its own is likelier.
         0
         """
-        table = padded([tokens for options in continuations for tokens in options], ABSENT)
-        table = table.unflatten(0, (len(examples), -1))
+        examples = checked_examples(examples, self.backend)
+        continuations = checked_continuations(continuations, examples, self.backend)
+        conditions = checked_conditions(conditions, examples, self.backend, growing=True)
+        counts = torch.tensor([len(options) for options in continuations])
+        is_given = torch.arange(int(counts.max())) < counts[:, None]
+        given = padded([tokens for options in continuations for tokens in options], ABSENT)
+        table = given.new_full((*is_given.shape, given.shape[1]), ABSENT)
+        table[is_given] = given
 
         def score(branches: Branches) -> Tensors:
             scores = generation.score(branches, branches.run_examples(), table[branches.examples])
@@ -160,7 +179,7 @@ class Subject:
 
         plan = self._plan(examples, conditions, {}, new_tokens=table.shape[2] - 1)
         self._check_rules(plan, lambda _: [[tokens[:-1] for tokens in options] for options in continuations])
-        return self._gather(plan, f"score {table.tolist()}", score)["score"]
+        return self._gather(plan, f"score {table.tolist()}", score)["score"].masked_fill(~is_given, math.nan)
 
     def generate(
         self, examples: Sequence[Example], decoding: Decoding, edits: Condition = (), *, task: Task | None = None
@@ -208,6 +227,8 @@ class Subject:
         >>> clean == deaf
         False
         """
+        examples, decoding = checked_examples(examples, self.backend), checked_decoding(decoding)
+        conditions = checked_conditions(conditions, examples, self.backend, growing=True, awaiting=task is not None)
         if task is None:
             return self._generate(examples, decoding, conditions)
 
@@ -221,6 +242,7 @@ class Subject:
         self, examples: Sequence[Example], decoding: Decoding, continuations: Sequence[Sequence[int]]
     ) -> tuple[Outputs, Float[Tensor, "example width"]]:
         """`generate`, and the last state after each example and its own continuation, with each example run once."""
+        examples, decoding = checked_examples(examples, self.backend), checked_decoding(decoding)
         table = padded(continuations, ABSENT)
 
         def both(branches: Branches) -> Tensors:
@@ -253,7 +275,10 @@ class Subject:
         >>> run.subject.unembed(last).allclose(read["logits", 0], atol=1e-4)
         True
         """
-        return self.backend.unembed(states.to(self.device)).float().cpu()
+        states = torch.as_tensor(states)
+        if states.shape[-1:] != (self.width,):
+            raise BadRequest(f"A state of the stream has {self.width} numbers, and these are {list(states.shape)}.")
+        return self.backend.unembed(states.to(self.device, torch.float32)).float().cpu()
 
     def chunks(self, count: int, numbers: int) -> list[slice]:
         """Slices over `count` things, so that a slice's things fit the memory budget at `numbers` floats each."""
@@ -266,7 +291,8 @@ class Subject:
 
         Each part has its conditions, its examples, and a function that runs it.
         """
-        plan = self._plan(examples, conditions, reads)
+        examples, reads = checked_examples(examples, self.backend), checked_reads(reads, self.backend)
+        plan = self._plan(examples, checked_conditions(conditions, examples, self.backend), reads)
         groups, batches = schedule(plan, self.budget)
         prefixes = map(Prefixes(plan, self._memory).of, batches)
 
@@ -291,9 +317,10 @@ class Subject:
         return other
 
     def _layers_with(self, site: str) -> list[int]:
-        if site in ("embed", "logits"):
-            return [0]
-        return [layer for layer in self.layers if self.backend.why_not(site, layer) is None]
+        if site not in self.backend.sites:
+            return []
+        layers = self.layers if self.backend.sites[site].in_blocks else [0]
+        return [layer for layer in layers if site == "logits" or self.backend.why_not(site, layer) is None]
 
     def _plan(
         self,
@@ -334,7 +361,7 @@ class Subject:
     def _gather(self, plan: Plan, purpose: str, work: Work) -> Tensors:
         """The results of all passes, each `[branch, row, ...]`, as `[condition, example, ...]`."""
         results: Tensors = {}
-        with torch.set_grad_enabled(any(torch.as_tensor(edit.value).requires_grad for edit in plan.edits())):
+        with torch.set_grad_enabled(any(edit.requires_grad for edit in plan.edits())):
             for group, rows, result in self._passes(plan, purpose, work):
                 for name, values in result.items():
                     if name not in results:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 
 import torch
@@ -14,28 +15,50 @@ from toylab.model.decoder import Block, Decoder
 from toylab.model.hook import Hook
 from toylab.model.positions import rotary_angles, rotate
 from toylab.subject.backend import skipping
-from toylab.subject.interventions import PATTERN_SITES
 from toylab.subject.parts import BlockParts, Parts, Projection
+from toylab.subject.sites import PATTERN_SITES, SITES, Site, stream_after
 
 TOLERANCE = 1e-3
+MOST_CHECKED_TOKENS = 1024
 
 
-class _Survey(KVCache):
-    """A cache that notes which sites a pass has, and how each layer attends."""
+class _Survey(Hook):
+    """Notes which sites one pass over so many tokens has, and how each layer attends."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.sites: set[tuple[str, int]] = set()
+    def __init__(self, tokens: int, heads: int) -> None:
+        self._tokens, self._heads = tokens, heads
+        self._layer = 0  # The one that is under way.
+        self.sites = dict(SITES)
         self.rules: dict[int, AttentionRule] = {}
+        self.faults: dict[tuple[str, int], str | None] = {}
+        """For each site and layer that was visited, why it cannot be used, if it cannot."""
 
     def visit(self, site: str, layer: int, activation: Tensor) -> Tensor:
-        self.sites.add((site, layer))
+        self.faults[site, layer] = self._fault(site, layer, activation)
+        if site not in self.sites:
+            has_heads = activation.ndim == 4 and activation.shape[2] == self._heads
+            axes = ("head", "dim") if has_heads else ("feature",) * (activation.ndim - 2)
+            self.sites[site] = Site(axes, in_blocks=layer > 0)
+        # A block of one's own may have its parts in another order. Only a query is sure to stay with its token.
+        if layer and layer not in self.rules and site != "q":
+            self.sites[site] = replace(self.sites[site], feeds_attention=True)
+        if (site, layer) == stream_after(layer):
+            self._layer = layer + 1
         return activation
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, rule: AttentionRule) -> Heads:
-        self.sites.update((site, layer) for site in PATTERN_SITES)
+        self.faults.update({(site, layer): None for site in PATTERN_SITES})
         self.rules[layer] = rule
         return super().attend(layer, q, k, v, rule)
+
+    def _fault(self, site: str, layer: int, activation: Tensor) -> str | None:
+        if (site, layer) in self.faults:
+            return "its code visits that site more than once there, so give each visit a name of its own"
+        if layer != self._layer:
+            return f"its code visits that site outside that layer, after {stream_after(max(0, self._layer - 1))}"
+        if activation.shape[:2] != (1, self._tokens):
+            return "what its code visits there is not [batch, token, ...]"
+        return None
 
 
 class ToyBackend:
@@ -48,13 +71,15 @@ class ToyBackend:
         self.device = model.embedding.weight.device
         self.last_writer, self.can_skip = self.layers, config.is_standard
         self._module_states = [vars(module) for module in model.modules()]
+        self._check_tokens_meet_in_attention()
         survey = self._survey()
         self.rules: Mapping[int, AttentionRule] = survey.rules
-        self._sites = survey.sites
+        self.sites: Mapping[str, Site] = survey.sites
+        self._faults = survey.faults
 
     def why_not(self, site: str, layer: int) -> str | None:
-        if (site, layer) in self._sites:
-            return None
+        if (site, layer) in self._faults:
+            return self._faults[site, layer]
         if not self.model.config.mlp_ratio and site in ("mlp_input", "neurons", "mlp_out"):
             return "it has attention only"
         return f"its code never calls hook.visit('{site}', ...) there"
@@ -89,20 +114,34 @@ class ToyBackend:
 
     @torch.no_grad()
     def _survey(self) -> _Survey:
-        """Run a few tokens as training does, and in two parts with a cache as a study does."""
-        positions = torch.arange(min(8, self.max_positions), device=self.device)[None]
-        tokens, survey = (5 * positions + 1) % self.vocabulary_size, _Survey()
+        positions = torch.arange(min(3, self.max_positions), device=self.device)[None]
+        survey = _Survey(positions.shape[1], self.heads)
         with self._without_dropout():
-            trained = self.model(tokens)
-            parts = [self.model.run(tokens[:, part[0]], part, survey) for part in positions.split(5, dim=1)]
-            studied = self.model.unembed(torch.cat(parts, dim=1))
-        if (error := float((studied - trained).norm() / trained.norm())) > TOLERANCE:
+            self.model.run(positions % self.vocabulary_size, positions, survey)
+        return survey
+
+    @torch.no_grad()
+    def _check_tokens_meet_in_attention(self) -> None:
+        """Run two rows as training does, and then one of them in parts with a cache, as a study does.
+
+        A token that reads another at any distance, or reads its own index, gets something else in a part by itself.
+        """
+        length = min(self.max_positions, 8 if self.model.config.is_standard else MOST_CHECKED_TOKENS)
+        generator = torch.Generator().manual_seed(0)
+        tokens = torch.randint(self.vocabulary_size, (2, length), generator=generator).to(self.device)
+        positions, cache = torch.arange(length, device=self.device)[None], KVCache()
+        parts = positions.tensor_split(sorted({length // 2 + 1, length - 1}), dim=1)
+        with self._without_dropout():
+            trained = self.model(tokens)[1]
+            states = [self.model.run(tokens[1:, part[0]], part, cache) for part in parts if part.numel()]
+            studied = self.model.unembed(torch.cat(states, dim=1))[0]
+        errors = (studied - trained).norm(dim=1) / trained.norm(dim=1)
+        if (error := float(errors.max())) > TOLERANCE:
             raise UserError(
-                f"This decoder's logits change by {error:.1%} when its input comes in two parts, so generation and "
+                f"This decoder's logits change by {error:.1%} when its input comes in parts, so generation and "
                 "studies would be wrong. Let tokens meet only in hook.attend, take their places only from "
                 "`positions`, and change no tensor in place."
             )
-        return survey
 
 
 def _block_parts(block: Block) -> BlockParts:

@@ -165,8 +165,8 @@ def interventions(
     scopes = {"item": source.shape[1]} | (SHORTER_SCOPES if source.shape[1] > max(SHORTER_SCOPES.values()) else {})
     for scope, size in scopes.items():
         tail = [positions[:size] for positions in where]
-        yield label("transplant", scope), [Replace("resid_post", tail, layer, source)]
-        yield label("self", scope), [Replace("resid_post", tail, layer, own)]
+        yield label("transplant", scope), [Replace("resid_post", tail, layer, source[:, :size])]
+        yield label("self", scope), [Replace("resid_post", tail, layer, own[:, :size])]
     yield label("clean"), []
     directions, generator = _progress_directions(context, layer, source.shape[1]), torch.Generator().manual_seed(0)
     for replicate in range(1, RANDOM_CONTROLS + 1):
