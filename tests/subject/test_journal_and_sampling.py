@@ -53,7 +53,8 @@ def test_requests_that_differ_in_anything_are_not_confused(tmp_path):
     for onto in (None, "needle", "item"):
         reads = {"x": Read("attention", "answer_query", 3, onto=onto)}
         for edit in edits:
-            assert torch.equal(journaled.run(EXAMPLES, reads, [edit])["x"], plain.run(EXAMPLES, reads, [edit])["x"])
+            kept, fresh = (each.run(EXAMPLES, reads, [edit])["x"].nan_to_num(-1) for each in (journaled, plain))
+            assert torch.equal(kept, fresh)
 
 
 @pytest.mark.parametrize(
