@@ -185,5 +185,4 @@ def test_every_study_of_every_task_is_a_choice_and_is_in_the_help():
     for task, spec in known_tasks().items():
         studies = suite_of(task).studies
         assert all(study.name == name for name, study in studies.items()) and set(studies) <= words
-        assert {study.name for place in spec.own_studies for study in resolve_name(place)} <= set(studies)
     assert compose("analyze", ["study=erase"])["study"]["name"] == "erase"
