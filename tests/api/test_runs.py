@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 import warnings
-from pkgutil import resolve_name
 
 import hydra
 import pandas as pd
@@ -182,7 +181,7 @@ def test_every_study_of_every_task_is_a_choice_and_is_in_the_help():
     assert "torch" not in printed.stderr
     words = set(re.findall(r"[\w.-]+", printed.stdout))
     assert {path.stem for path in (ROOT / "conf" / "hf").iterdir()} <= words
-    for task, spec in known_tasks().items():
+    for task in known_tasks():
         studies = suite_of(task).studies
         assert all(study.name == name for name, study in studies.items()) and set(studies) <= words
     assert compose("analyze", ["study=erase"])["study"]["name"] == "erase"

@@ -163,7 +163,8 @@ def test_a_custom_label_called_length_is_no_grid_of_needles():
     rows = rows.assign(answer="7", correct=[True, True, True, False], exact_trace=pd.NA, error_malformed=False)
     estimates = pd.DataFrame(Behavior().estimate({"behavior.csv": rows})).assign(run="a")
     results = Results([RunLabel("a", "thinking", 1)], estimates, lambda name: pd.DataFrame())
-    assert results.select("accuracy_by_window")["value"].tolist() == [1, 0.5]
+    assert results.select("accuracy_by_label", label="length")["value"].tolist() == [1, 0.5]
+    assert "window" not in estimates
     assert results.select("accuracy_by_label", label="carries")["value"].tolist() == pytest.approx([1, 2 / 3])
     _, chart = Behavior().show(results)
     assert [axes.get_xlabel() for axes in chart.figure.axes] == ["length", "carries", "kind"]

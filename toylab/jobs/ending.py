@@ -30,8 +30,7 @@ def _shortfall(request: Request, summary: Mapping[str, Any], stopped: bool) -> s
     """How a gated run fell short of its recipe, if it did."""
     config, mastered_at = request.config, summary["mastered_at"]
     if mastered_at is None:
-        name = "window" if config.task.name == "counting" else "level"
-        return f"the run never mastered the full task: it ended at {name} {summary['level']}"
+        return f"the run never mastered the full task: it ended at {config.kind.level_name} {summary['level']}"
     decayed, planned = summary["steps"] - mastered_at, config.optim.decay_steps
     if config.optim.schedule == "wsd" and decayed < planned and not stopped:
         return f"the run mastered the task so near its cap that the rate decayed over {decayed} steps, not {planned}"

@@ -32,10 +32,10 @@ LENGTH_FACTORS = (0.25, 0.5, 0.75, 1, 1.5, 2)
 ERROR = "error_"
 TRACE_ERRORS = [f"{ERROR}{kind}" for kind in ("missed", "repeated", "reordered", "invented")]
 TEXT = ["prompt", "gold", "output"]
-NOT_BY_LABEL = ("block", "input", "solution", "count", "length")
+NOT_BY_LABEL = ("block", "input", "solution", "count")
 """Labels that only name an input or its answer, or that have a measure of their own."""
 MOST_LEVELS = 100
-"""Accuracy is not broken down by a label with more values than this."""
+"""Accuracy is not broken down by a label with more values than this, unless that is a length."""
 
 
 def score_outputs(task: Task, examples: Sequence[Example], outputs: Sequence[Sequence[int]]) -> pd.DataFrame:
@@ -175,10 +175,9 @@ class Behavior(Study):
         for label in _varied_labels(rows):
             for level, part in rows.groupby(label):
                 yield measured("accuracy_by_label", self.share(part, "correct"), label=label, level=level)
-        if "length" in rows:
+        if _is_grid(rows):
             for length, part in rows.groupby("length"):
                 yield measured("accuracy_by_window", self.share(part, "correct"), window=length)
-        if _is_grid(rows):
             for (length, count), part in rows.groupby(["length", "count"]):
                 yield measured("accuracy_by_cell", wilson(part["correct"]), window=length, count=count)
         for column in rows.filter(regex=f"^{ERROR}"):
@@ -242,7 +241,10 @@ def _is_grid(rows: pd.DataFrame) -> bool:
 def _varied_labels(rows: pd.DataFrame) -> list[str]:
     """An example's labels are the columns before the answer."""
     labels = rows.columns[: rows.columns.get_loc("answer")]
-    return [label for label in labels if label not in NOT_BY_LABEL and 1 < rows[label].nunique() <= MOST_LEVELS]
+    if _is_grid(rows):
+        labels = labels.drop("length")
+    varied = [label for label in labels if label not in NOT_BY_LABEL and rows[label].nunique() > 1]
+    return [label for label in varied if label == "length" or rows[label].nunique() <= MOST_LEVELS]
 
 
 def _grid_chart(results: Results, groups: Sequence[str], title: str) -> Chart:

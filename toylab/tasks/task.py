@@ -185,6 +185,8 @@ class Task:
 
     trainable: ClassVar[bool] = False
     """Whether it has `training_data` and `from_record`."""
+    level_name: ClassVar[str] = "level"
+    """What the levels of its gated curriculum are called, in the metrics and the report."""
 
     @classmethod
     def check_mode(cls, settings: Any, mode: str) -> None:

@@ -51,6 +51,7 @@ class CountingTask(HaystackTask):
     followed = ("behavior", "heads", "geometry")
     studies = "toylab.papers.counting.studies"
     trainable = True
+    level_name = "window"
     resizable = True
     vocabulary: CountingVocabulary
 
