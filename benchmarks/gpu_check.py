@@ -78,7 +78,8 @@ def gradients(check: Check, precision: str, settings: Sequence[str]) -> None:
         train = replace(config.train, device=device, **own)
         hardware = choose_hardware(train, data.fixed_shapes)
         model = config.untrained(data.vocabulary).to(hardware.device)
-        outcome = Stepper(model, data.components, train, config.optim, hardware).backward(1, batch.to(hardware.device))
+        stepper = Stepper(model, data.components, train, config.optim, hardware)
+        outcome = stepper.backward(batch.to(hardware.device), first_phase=config.train.lm_steps > 0)
         return [outcome.losses, torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])]
 
     check.compare(work, ROUNDING[precision])
@@ -103,7 +104,7 @@ def training(check: Check, settings: Sequence[str], steps: int) -> None:
     request = read_request(compose("train", arguments), arguments, sweep=None)
     try:
         with check.timed("cuda"):
-            Impatient(request, sweep=None, threads=None, stop=StopRequest(None)).run()
+            Impatient(request, sweep=None, turn=None, stop=StopRequest(None)).run()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     first, *_, last = toylab.load_run(check.folder, device="cpu").folder.metrics()

@@ -35,6 +35,7 @@ train:
   device: auto
   precision: auto
   compile: auto
+  cuda_graphs: auto
   threads: null
 
 wandb:

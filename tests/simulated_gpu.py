@@ -1,6 +1,7 @@
 """A GPU made of the CPU: tensors are labelled as CUDA's, and CUDA's rules on mixing devices are applied to them.
 
-It shows tensors on the wrong device, and where the host waits. It cannot show kernels, speed or memory.
+It shows tensors on the wrong device, where the host waits, and what a CUDA graph would hold fixed. It cannot show
+kernels, speed or memory.
 """
 
 import contextlib
@@ -12,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 GPU, CPU = torch.device("cuda:0"), torch.device("cpu")
 WAITING = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "unique", "equal", "allclose"}
@@ -50,6 +53,10 @@ class SimulatedGpu(TorchFunctionMode):
             return self._attribute(function, *arguments)
         if name in ("to", "cuda", "cpu", "type_as"):
             return self._move(name, *arguments, **options)
+        if name == "pin_memory":
+            if self.holds(arguments[0]):
+                raise DeviceFault("A tensor on the GPU cannot be pinned.")
+            return arguments[0]
         if name in INDEXING:
             self._check_index(*arguments)
             on_gpu = self.holds(arguments[0])
@@ -142,6 +149,50 @@ class Autocast(torch.autocast):
         super().__init__("cpu", *arguments, **options)
 
 
+class Stream:
+    def wait_stream(self, other):
+        pass
+
+    def synchronize(self):
+        pass
+
+
+class Graph(TorchDispatchMode):
+    """Notes the operations of a recording and undoes them. A replay runs them again, on the same memory."""
+
+    def __init__(self):
+        super().__init__()
+        self._operations, self._overwritten = [], []
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        options = options or {}
+        given = dict(zip((formal.name for formal in function._schema.arguments), arguments, strict=False)) | options
+        if function.is_view or torch.Tag.inplace_view in function.tags or function.namespace == "profiler":
+            return function(*arguments, **options)
+        for formal in function._schema.arguments:
+            if formal.alias_info and formal.alias_info.is_write:
+                self._overwritten += [(tensor.data, tensor.clone()) for tensor in tensors_in(given.get(formal.name))]
+        result = function(*arguments, **options)
+        self._operations.append(tree_map_only(Tensor, lambda x: x.data, (function, arguments, options, result)))
+        return result
+
+    @contextlib.contextmanager
+    def recording(self, pool, stream):
+        try:
+            with self, torch.random.fork_rng(devices=[]):
+                yield
+        finally:
+            for tensor, before in reversed(self._overwritten):
+                tensor.copy_(before)
+
+    def replay(self):
+        with torch._C.DisableTorchFunction():
+            for function, arguments, options, places in self._operations:
+                results = function(*arguments, **options)
+                for place, result in zip(tensors_in(places), tensors_in(results), strict=True):
+                    place.copy_(result)
+
+
 @contextlib.contextmanager
 def simulated_gpu():
     gpu, group = SimulatedGpu(), torch._C._group_tensors_by_device_and_dtype
@@ -161,14 +212,18 @@ def simulated_gpu():
         "is_current_stream_capturing": False,
         "mem_get_info": (2**36, 2**36),
         "device": contextlib.nullcontext(),
-        **dict.fromkeys(("memory_allocated", "memory_reserved"), 0),
+        **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved"), 0),
         **dict.fromkeys(("set_device", "synchronize", "manual_seed", "manual_seed_all", "empty_cache")),
-        **dict.fromkeys(("get_rng_state", "set_rng_state")),
+        "current_stream": Stream(),
+        "stream": contextlib.nullcontext(),
+        **dict.fromkeys(("get_rng_state", "set_rng_state", "graph_pool_handle")),
     }
     cuda = {name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()}
     cuda["set_sync_debug_mode"] = lambda mode: setattr(gpu, "forbids_waiting", mode == "error")
+    cuda["get_sync_debug_mode"] = lambda: "error" if gpu.forbids_waiting else "default"
     with (
-        mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.multiple(torch.cuda, **cuda, Stream=Stream, CUDAGraph=Graph, graph=Graph.recording),
+        mock.patch.object(torch.accelerator, "current_accelerator", lambda **_: None),  # Whatever torch was built for.
         mock.patch.multiple(torch, Generator=Generator, autocast=Autocast),
         mock.patch.object(torch._C, "_group_tensors_by_device_and_dtype", grouped),
         mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # Other threads would not see the simulation.

@@ -21,6 +21,7 @@ CIRCUMSTANCES = (
     "train.device",
     "train.threads",
     "train.compile",
+    "train.cuda_graphs",
     "wandb.mode",
     "wandb.project",
     "wandb.entity",

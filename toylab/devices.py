@@ -12,13 +12,14 @@ from threadpoolctl import threadpool_limits
 from toylab.errors import UserError
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, turn: int = 0) -> torch.device:
+    """Unless a GPU is named, jobs that run side by side take the GPUs by their `turn`, and `torchrun`'s by rank."""
     if name == "cpu":  # Even counting the GPUs would wake their driver.
         return torch.device(name)
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cuda":
-        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+        name = f"cuda:{os.environ.get('LOCAL_RANK', turn % max(1, torch.cuda.device_count()))}"
     available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     if name not in available:
         raise UserError(f"There is no device {name} here. Choose from: auto, {', '.join(available)}.")

@@ -129,7 +129,7 @@ def test_jobs_take_turns_on_the_cores(tmp_path, monkeypatch):
     sweep, inside, seen = Sweep("name", tmp_path, (), jobs=4), [], []
 
     def job():
-        with sweep.share_of_cores(at_once=8) as threads:
+        with sweep.share_of_cores(at_once=8) as (_, threads):
             inside.append(threads)
             seen.append(sum(inside))
             time.sleep(0.2)

@@ -287,14 +287,14 @@ def test_a_lost_last_row_is_named_and_a_damaged_summary_is_made_again(reference,
     assert read_json(run / "summary.json")["accuracy"] == read_json(reference / "summary.json")["accuracy"]
 
 
-def test_resuming_without_the_runs_code_file_says_so(tmp_path, capsys, forget_registered):
+def test_a_finished_run_without_its_code_file_says_so(tmp_path, capsys, forget_registered):
     code, run = tmp_path / "mine.py", tmp_path / "run"
     code.write_text("SCALE = 1")
     train(*BRIEF, "train.steps=1", f"code={code}", f"out={run}")
     for arguments in ([f"code={code}"], []):
         user_code.forget()
         train(f"resume={run}", *arguments)
-        assert ("code=FILE.py" in capsys.readouterr().err) == (not arguments)
+        assert ("other code" in capsys.readouterr().err) == (not arguments)
 
 
 def test_help_does_not_load_torch():

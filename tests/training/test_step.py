@@ -60,7 +60,7 @@ def test_loss_and_gradients_equal_a_plain_loop(seed, mode, step, accumulation, q
     plain = copy.deepcopy(model)
     expected = plain_loss(data, plain, batch, first_phase=step == 1)
     expected.backward()
-    loss, *components = stepper(data, model, accumulation=accumulation).backward(step, batch).losses.tolist()
+    loss, *components = stepper(data, model, accumulation=accumulation).backward(batch, step == 1).losses.tolist()
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     if step == 2:
         assert loss == pytest.approx(sum(w * c for w, c in zip(WEIGHTS.values(), components, strict=True)), rel=1e-5)
@@ -149,7 +149,7 @@ def test_the_loss_compiles_as_one_graph():
 def test_bfloat16_keeps_float32_weights_and_nearly_the_same_loss():
     data = small_data()
     model, batch = random_model(data.vocabulary, qk_norm=True), data.batch(0, 1, 4)
-    exact = stepper(data, copy.deepcopy(model)).backward(2, batch).losses[0].item()
+    exact = stepper(data, copy.deepcopy(model)).backward(batch, first_phase=False).losses[0].item()
     rough = stepper(data, model, Hardware(torch.device("cpu"), bf16=True))(2, batch)[0].losses[0].item()
     assert rough != exact and rough == pytest.approx(exact, rel=0.02)
     assert all(parameter.dtype == torch.float32 for parameter in model.parameters())

@@ -87,14 +87,14 @@ def _job(sweep: Sweep | None, composed: DictConfig) -> float | None:
     _check_objective(objective, request.config.train.tests or {})
     launcher = str(hydra.runtime.choices.get("hydra/launcher"))
     with ExitStack() as stack:
-        threads = None
+        turn = None
         if sweep and launcher in ("joblib", "submitit_local"):
             stack.enter_context(stop.listening())
             end_with(sweep.launcher)
             workers = hydra.launcher.get("n_jobs", -1)
-            threads = stack.enter_context(sweep.share_of_cores(workers if workers > 0 else os.cpu_count() or 1))
+            turn = stack.enter_context(sweep.share_of_cores(workers if workers > 0 else os.cpu_count() or 1))
         try:
-            summary = None if stop else Job(request, sweep, threads, stop).run()
+            summary = None if stop else Job(request, sweep, turn, stop).run()
         except Exception as error:
             if sweep is None or (message := explain(error)) is None:
                 raise

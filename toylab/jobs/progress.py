@@ -61,10 +61,9 @@ class Bar:
         while not ended.wait(SECONDS_BETWEEN_LINES):
             self._console.out(f"{self._title}: {self}", highlight=False)
 
-    def start_at(self, done: int, total: int, at_most: bool = False) -> None:
-        """`at_most` says that the work may end before the total."""
+    def start_at(self, done: int, total: int) -> None:
         self._progress.reset(self._task, completed=done)
-        self.expect(total, "at most " if at_most else "")
+        self.expect(total, "")
 
     def expect(self, total: int, qualifier: str | None) -> None:
         """Change the total, and keep the pace. `qualifier` comes before the time left; with None there is none."""

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import joblib
@@ -23,6 +23,13 @@ from toylab.files import write_atomically
 def launch_name() -> str:
     """The random part keeps apart two launches in one second."""
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+class Turn(NamedTuple):
+    """A job's place among those that run side by side, from 0, and the threads that it may use."""
+
+    number: int
+    threads: int
 
 
 @dataclass(frozen=True)
@@ -54,24 +61,24 @@ class Sweep:
         return self.folder / f".stop-{self.name}"
 
     @contextmanager
-    def share_of_cores(self, at_once: int) -> Iterator[int]:
-        """Wait for a turn among the jobs on this machine, and give the threads that it may use.
+    def share_of_cores(self, at_once: int) -> Iterator[Turn]:
+        """Wait for a turn among the jobs on this machine.
 
         submitit's local executor starts every job at once, so the turns are locks in the sweep's folder.
         """
         cores = joblib.cpu_count()
         turns = min(at_once, self.jobs, cores)
         with ExitStack() as stack:
-            while not self._take_turn(stack, turns):
+            while (number := self._take_turn(stack, turns)) is None:
                 time.sleep(0.5)
-            yield cores // turns
+            yield Turn(number, cores // turns)
 
-    def _take_turn(self, stack: ExitStack, turns: int) -> bool:
+    def _take_turn(self, stack: ExitStack, turns: int) -> int | None:
         for turn in range(turns):
             with suppress(filelock.Timeout):
                 stack.enter_context(filelock.FileLock(self.folder / f".turn-{turn}", blocking=False))
-                return True
-        return False
+                return turn
+        return None
 
 
 @cache

@@ -47,6 +47,6 @@ def train(arguments: Sequence[str] = (), out: str | Path | None = None) -> Run:
         load_code(arguments)
         arguments = with_stored_task(arguments)
         request = read_request(compose("train", arguments), arguments, sweep=None)
-    if Job(request, sweep=None, threads=None, stop=StopRequest(None)).run() is None:
+    if Job(request, sweep=None, turn=None, stop=StopRequest(None)).run() is None:
         raise KeyboardInterrupt
     return load_run(request.folder.path, device=request.config.train.device)

@@ -12,13 +12,13 @@ import joblib
 import torch
 
 from toylab.config import CIRCUMSTANCES
-from toylab.devices import choose_device, cpu_threads, keep_freed_memory
+from toylab.devices import cpu_threads, keep_freed_memory
 from toylab.errors import UserError, as_argument
 from toylab.jobs.ending import announce
 from toylab.jobs.progress import Bar
 from toylab.jobs.provenance import git_commit, versions
 from toylab.jobs.request import Request, stored_config
-from toylab.jobs.sweep import StopRequest, Sweep
+from toylab.jobs.sweep import StopRequest, Sweep, Turn
 from toylab.jobs.wandb_mirror import Tracker, new_run_id
 from toylab.model.decoder import Decoder
 from toylab.runs import runs_below
@@ -46,20 +46,24 @@ SHOWN = ("window", "level", "mastery", "loss", "accuracy")
 class Job:
     """Also the training loop's `Callbacks`. All that can be refused is refused before the folder is touched."""
 
-    def __init__(self, request: Request, sweep: Sweep | None, threads: int | None, stop: StopRequest) -> None:
+    def __init__(self, request: Request, sweep: Sweep | None, turn: Turn | None, stop: StopRequest) -> None:
         config, folder = request.config, request.folder
         self.request, self.config, self.folder, self.sweep, self.stop = request, config, folder, sweep, stop
         self.studies = suite_of(config.task.name).dynamics.select(["behavior", *config.train.track])
         request.check_against_folder()
+        self._check_code()
+        number, threads = turn or (0, None)
         # Gradients differ in their last bits between thread counts, so a resumed run keeps its own.
         earlier = min(folder.info()["threads"], joblib.cpu_count()) if folder.exists() else None
         self.threads = config.train.threads or threads or earlier or torch.get_num_threads()
 
         text = load_corpus(config.corpus) if config.corpus else ""
         self.corpus_hash = text_hash(text) if config.corpus else None
-        device = choose_device(config.train.device)
-        self.data = in_modes(config.modes, partial(config.kind.training_data, config.task, device=device, corpus=text))
-        self.hardware = choose_hardware(config.train, self.data.fixed_shapes)
+        self.data = in_modes(
+            config.modes, partial(config.kind.training_data, config.task, device=torch.device("cpu"), corpus=text)
+        )
+        own_parts = not config.model.is_standard
+        self.hardware = choose_hardware(config.train, self.data.fixed_shapes, own_parts, number)
         self._check_fit()
         for surprise in self._surprises():
             print(f"Note: {surprise}", file=sys.stderr)
@@ -76,8 +80,20 @@ class Job:
             load_weights(self.model, vocabulary.tokens, Path(config.init_from))
         check_disk_space(self.model, self._checkpoints_to_come(), folder.path)
         self.tracker = Tracker(config, folder)
-        self.bar = Bar(folder.path.resolve().name, shared=threads is not None)
+        self.bar = Bar(folder.path.resolve().name, shared=turn is not None)
         self._latest: Metrics = {}
+
+    def _check_code(self) -> None:
+        """Weights that were learnt under one forward pass or task mean nothing under another."""
+        folder = self.folder
+        if not folder.steps() or not absent(folder.code_hashes()):
+            return
+        if not self._is_finished() or stored_config(folder).train.steps != self.config.train.steps:
+            raise UserError(
+                f"{folder.path} was trained with code that is not given here, or that has changed since. Pass it, as "
+                f"it was, as code=FILE.py; or start a new run with the new code and "
+                f"{as_argument('init_from', folder.checkpoint(folder.steps()[-1]))}"
+            )
 
     def _check_fit(self) -> None:
         self._check_positions(self.data, "A sequence")
@@ -112,13 +128,8 @@ class Job:
         if self.config.optim.warmup_steps >= train.steps:
             yield f"optim.warmup_steps={self.config.optim.warmup_steps} covers the whole run."
         device = self.hardware.device.type
-        if self.folder.exists() and (began := self.folder.info()["device"]) != device:
-            yield f"this run began on {began}, and draws other batches on {device}."
-        if self.folder.exists() and absent(self.folder.code_hashes()):
-            yield (
-                "this run was trained with a code= file that is not given here, or that has changed since. If that "
-                "file alters the model or the task, stop now, and pass it, as it was, as code=FILE.py."
-            )
+        if self.folder.steps() and absent(self.folder.code_hashes()):
+            yield "this finished run was trained with other code than is here now. To train that, choose another out."
         if self.config.experiment == "paper" and device == "cpu":
             yield "experiment=paper is meant for a GPU. At its full size, it takes days on a CPU."
         if train.device == "auto" and os.environ.get("CUDA_VISIBLE_DEVICES") == "" and torch.version.cuda:
@@ -191,7 +202,9 @@ class Job:
         summary = None
         try:
             now = self._provenance()
-            changed = {} if now.items() <= self.folder.info().items() else {"resumed_with": now}
+            changed = now  # Until something is saved, no earlier attempt has had a part in the run.
+            if self.folder.steps():
+                changed = {} if now.items() <= self.folder.info().items() else {"resumed_with": now}
             self.folder.update_info(status="running", **changed)
             with self.bar.shown():
                 if trainer.run():
@@ -223,11 +236,12 @@ class Job:
         return metrics
 
     def begin(self, step: int) -> None:
-        self.bar.start_at(
-            step, self.config.train.steps, at_most=self.config.gated and self.config.optim.schedule == "wsd"
-        )
+        self.bar.start_at(step, self.config.train.steps)
         if self.hardware.leads:
             self.tracker.start()
+
+    def expect(self, last_step: int, qualifier: str | None) -> None:
+        self.bar.expect(last_step, qualifier)
 
     def advance(self, step: int, row: Metrics | None) -> None:
         if row:

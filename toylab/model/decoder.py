@@ -214,7 +214,10 @@ PARTS["block"][STANDARD], PARTS["decoder"][STANDARD] = Block, Decoder
 
 
 def build_decoder(config: ModelSettings, vocabulary_size: int, untied: Sequence[int], seed: int = 0) -> Decoder:
-    """The untrained decoder that `config.decoder` names. The seed also decides any weights that a subclass adds."""
+    """The untrained decoder that `config.decoder` names, in evaluation mode, which only a training step leaves.
+
+    The seed also decides any weights that a subclass adds.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return part_named("decoder", config.decoder)(config, vocabulary_size, untied, seed)
+        return part_named("decoder", config.decoder)(config, vocabulary_size, untied, seed).eval()

@@ -62,7 +62,11 @@ class Batch:
         return replace(self, **{name: table[which] for name, table in self._tables().items()})
 
     def to(self, device: torch.device) -> "Batch":
-        return replace(self, **{name: table.to(device) for name, table in self._tables().items()})
+        """From the CPU to a device. A copy from pinned memory does not wait for the GPU's earlier work."""
+        if device.type == "cpu":
+            return self
+        tables = {name: table.pin_memory().to(device, non_blocking=True) for name, table in self._tables().items()}
+        return replace(self, **tables)
 
     def _tables(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}

@@ -2,11 +2,14 @@
 
 import shutil
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+
+import torch
 
 from toylab.errors import UserError
 from toylab.model.decoder import Decoder
-from toylab.runs import TensorFile
+from toylab.runs import RunFolder, TensorFile
 
 UNNOTED = {"positions": "rope", "block": "standard", "decoder": "standard"}
 """What a model was if its checkpoint does not say."""
@@ -29,6 +32,32 @@ def load_weights(model: Decoder, vocabulary: Sequence[str], path: Path) -> None:
             "Use the model, corpus and task settings of the run that wrote it."
         )
     model.load_state_dict(stored.tensors)
+
+
+class Saver:
+    """Writes one checkpoint at a time in a thread, so that training does not wait for the disk."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self._thread = folder, ThreadPoolExecutor(max_workers=1)
+        self._writing: Future[None] | None = None
+
+    def save(self, step: int, weights: TensorFile, optimizer: TensorFile) -> None:
+        self.wait()
+        self._writing = self._thread.submit(self._folder.save, step, _snapshot(weights), _snapshot(optimizer))
+
+    def wait(self) -> None:
+        """Until the last checkpoint is on disk. Raises what writing it raised."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+
+def _snapshot(file: TensorFile) -> TensorFile:
+    """A copy that the next steps leave alone. One that does not block goes to pinned memory, which is far faster."""
+    copies = {name: tensor.to("cpu", non_blocking=True, copy=True) for name, tensor in file.tensors.items()}
+    if any(tensor.is_cuda for tensor in file.tensors.values()):
+        torch.cuda.synchronize()
+    return TensorFile(copies, file.notes)
 
 
 def check_disk_space(model: Decoder, checkpoints: int, folder: Path) -> None:

@@ -22,6 +22,7 @@ class Hardware:
     device: torch.device
     bf16: bool = False
     compile: bool = False
+    cuda_graphs: bool = False
     fixed_shapes: bool = True
     rank: int = 0
     processes: int = 1
@@ -52,14 +53,18 @@ class Hardware:
             "device_name": torch.cuda.get_device_name(self.device) if cuda else platform.machine(),
             "precision": "bf16" if self.bf16 else "fp32",
             "compiled": self.compile,
+            "cuda_graphs": self.cuda_graphs,
             "threads": torch.get_num_threads(),
             "processes": self.processes,
         }
 
 
-def choose_hardware(train: TrainSettings, fixed_shapes: bool) -> Hardware:
-    """bfloat16 and the compiler are automatic on a GPU only: a CPU may lack the one and rarely repays the other."""
-    device = choose_device(train.device)
+def choose_hardware(train: TrainSettings, fixed_shapes: bool, own_parts: bool = False, turn: int = 0) -> Hardware:
+    """bfloat16 and the compiler are automatic on a GPU only: a CPU may lack the one and rarely repays the other.
+
+    `own_parts` says that the model has a user's code in it, and `turn` is as in `choose_device`.
+    """
+    device = choose_device(train.device, turn)
     cuda = device.type == "cuda"
     if cuda:
         torch.cuda.set_device(device)
@@ -74,10 +79,12 @@ def choose_hardware(train: TrainSettings, fixed_shapes: bool) -> Hardware:
         )
     if processes > 1 and not dist.is_initialized():
         dist.init_process_group("nccl" if cuda else "gloo")
+    wants_graphs = not own_parts if train.cuda_graphs == "auto" else bool(train.cuda_graphs)
     return Hardware(
         device,
         bf16=native_bf16 if train.precision == "auto" else train.precision == "bf16",
         compile=repaid if train.compile == "auto" else bool(train.compile),
+        cuda_graphs=wants_graphs and cuda and processes == 1,
         fixed_shapes=fixed_shapes,
         rank=dist.get_rank() if processes > 1 else 0,
         processes=processes,

@@ -3,7 +3,8 @@
 import math
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
@@ -15,9 +16,10 @@ from toylab.model.decoder import Decoder
 from toylab.runs import RunFolder, TensorFile
 from toylab.tasks.batch import FIRST_COMPONENT, Batch
 from toylab.tasks.data import TrainingData
-from toylab.training.checkpoints import load_weights, weights_file
+from toylab.training.checkpoints import Saver, load_weights, weights_file
 from toylab.training.curriculum import Gate
 from toylab.training.monitor import monitor
+from toylab.training.randomness import seeded
 from toylab.training.schedule import Schedule
 from toylab.training.step import Stepper
 
@@ -30,6 +32,9 @@ class Callbacks(Protocol):
 
     def begin(self, step: int) -> None:
         """Training goes on from this step, and the folder's metrics end there."""
+
+    def expect(self, last_step: int, qualifier: str | None) -> None:
+        """When training will end, and how sure that is, as `Trainer.forecast` gives them."""
 
     def advance(self, step: int, row: Metrics | None) -> None:
         """A step is done; `row` is what it logged."""
@@ -89,7 +94,8 @@ class Trainer:
         self.progress = Progress()
         self._checkpoints, self._evaluations = self.train.checkpoint_steps(), self.train.evaluation_steps()
         self._block_parameters = sum(parameter.numel() for parameter in self.model.blocks.parameters())
-        self._interval = Interval()
+        self._interval, self._saver = Interval(), Saver(folder)
+        self._next_batch: Batch | None = None
 
     @property
     def schedule(self) -> Schedule:
@@ -99,12 +105,29 @@ class Trainer:
     def last_step(self) -> int:
         return self.schedule.last_step if self.progress.stopped_at is None else self.progress.stopped_at
 
+    def forecast(self, step: int) -> tuple[int, str | None]:
+        """The likely last step, and the words that go before a time left until then: None if there is no telling."""
+        gate, optim = self.gate, self.stepper.optim
+        if gate is None or gate.finished or optim.schedule != "wsd":
+            return self.last_step, "" if self.train.stop_at is None else "at most "
+        if not gate.passed:
+            return self.last_step, None
+        # The levels take about equally many steps, and the present one is taken to be half done.
+        mastered_at = round(step * len(gate.levels.values) / (gate.passed + 0.5))
+        return min(mastered_at + optim.decay_steps, self.last_step), "about "
+
     def run(self) -> bool:
         """Train from the folder's last checkpoint. Returns False if it stopped early, on request."""
         step = self._restore()
         if self.hardware.leads:
             self.folder.drop_metrics_after(step)
         self.callbacks.begin(max(step, 0))
+        try:
+            return self._train_from(step)
+        finally:
+            self._saver.wait()
+
+    def _train_from(self, step: int) -> bool:
         began = time.perf_counter() - self.progress.train_seconds
         while step < self.last_step:
             step += 1
@@ -112,7 +135,8 @@ class Trainer:
             stopping = self._stopping(logged=bool(row))
             if self._evaluates(step):
                 evaluation_began = time.perf_counter()
-                row |= self._evaluate(step)
+                with self._evaluating(step):
+                    row |= self._evaluate(step)
                 self.progress.evaluation_seconds += time.perf_counter() - evaluation_began
             if self.hardware.leads:
                 if row:
@@ -120,6 +144,7 @@ class Trainer:
                 self.progress.train_seconds = time.perf_counter() - began
                 if stopping or step in self._checkpoints or step == self.last_step:
                     self._save(step)
+                self.callbacks.expect(*self.forecast(step))
                 self.callbacks.advance(step, row or None)
             if stopping and step < self.last_step:
                 return False
@@ -155,18 +180,20 @@ class Trainer:
     def _step(self, step: int) -> Metrics:
         """Take a step. Only one that is logged waits for the device, and returns a row."""
         began, gate = time.perf_counter(), self.gate
-        if gate:
-            batch = gate.batch(step)
-        else:
-            batch = self.data.batch(self.seed, step, self.train.batch_size, step / self.train.steps)
-        if self.hardware.device.type == "cpu":  # A GPU is still on the last step while this one is sampled.
+        batch = self._next_batch or self._batch(step)
+        on_gpu = self.hardware.device.type == "cuda"
+        if not on_gpu:  # A GPU is still on the last step while this one is drawn.
             began = time.perf_counter()
-        outcome, norm = self.stepper(step, batch, self.schedule.share(step))
+        on_device, share = batch.to(self.hardware.device), self.schedule.share(step)
+        with seeded(self.hardware.device, self.seed, step, self.hardware.rank):
+            outcome, norm = self.stepper(step, on_device, share)
+        if on_gpu and not gate and step < self.last_step:  # Otherwise the GPU would wait for it after a logged step.
+            self._next_batch = self._batch(step + 1)
         self._count_compute(batch)
         if gate:
-            self._observe(gate, step, batch, outcome.predicted)
+            self._observe(gate, step, on_device, outcome.predicted)
         logged = step % self.train.log_every == 0 or self._evaluates(step)
-        row = self._row(step, batch, outcome.losses, norm) if logged else {}
+        row = self._row(step, batch, outcome.losses, norm, share) if logged else {}
 
         seconds, interval = time.perf_counter() - began, self._interval
         self.progress.step_seconds += seconds
@@ -178,6 +205,11 @@ class Trainer:
             row["tokens_per_second"] = interval.tokens / interval.seconds
             self._interval = Interval()
         return row
+
+    def _batch(self, step: int) -> Batch:
+        if self.gate:
+            return self.gate.batch(step)
+        return self.data.batch(self.seed, step, self.train.batch_size, step / self.train.steps)
 
     def _count_compute(self, batch: Batch) -> None:
         """The usual estimate: six operations for each token and weight of the blocks, and those of attention."""
@@ -196,7 +228,7 @@ class Trainer:
             if gate.finished:
                 progress.mastered_at = step
 
-    def _row(self, step: int, batch: Batch, losses: Tensor, norm: Tensor) -> Metrics:
+    def _row(self, step: int, batch: Batch, losses: Tensor, norm: Tensor, share: float) -> Metrics:
         loss, *components = self.hardware.total(losses).tolist()
         if not math.isfinite(loss + norm.item()):
             raise _diverged(step)
@@ -205,7 +237,7 @@ class Trainer:
             for role, (name, value) in enumerate(zip(self.data.components, components, strict=True), FIRST_COMPONENT)
             if (batch.roles == role).any()
         }
-        row = {"step": step, "loss": loss, **named, "grad_norm": norm.item(), **self.stepper.optimizers.rates()}
+        row = {"step": step, "loss": loss, **named, "grad_norm": norm.item(), **self.stepper.optimizers.rates(share)}
         row |= self._compute()
         if self.gate:
             row |= {self.gate.levels.name: self.gate.level, "mastery": self.gate.mastery()}
@@ -220,7 +252,14 @@ class Trainer:
     def _anyone(self, says: bool) -> bool:
         return bool(self.hardware.total(torch.tensor(int(says), device=self.hardware.device)))
 
-    @torch.no_grad()
+    @contextmanager
+    def _evaluating(self, step: int) -> Iterator[None]:
+        """In evaluation mode dropout is off, and a BatchNorm learns nothing from held-out inputs."""
+        self.model.eval()
+        with torch.no_grad(), seeded(self.hardware.device, self.seed, step, "evaluation"):
+            yield
+        self.model.train()
+
     def _evaluate(self, step: int) -> Metrics:
         """Every process comes here, to learn whether `train.stop_at` is reached. Only the leader measures."""
         metrics = monitor(self.model, self.monitored, self.hardware.device) if self.hardware.leads else {}
@@ -234,17 +273,17 @@ class Trainer:
             raise _diverged(step)
         return self.callbacks.evaluate(self.model, final=step == self.last_step) | metrics
 
-    @torch.no_grad()
     def _evaluate_again(self) -> Metrics:
-        metrics = monitor(self.model, self.monitored, self.hardware.device)
-        return self.callbacks.evaluate(self.model, final=True) | metrics
+        with self._evaluating(self.last_step):
+            metrics = monitor(self.model, self.monitored, self.hardware.device)
+            return self.callbacks.evaluate(self.model, final=True) | metrics
 
     def _save(self, step: int) -> None:
         if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
             raise _diverged(step)
         self.progress.gate = self.gate.state() if self.gate else None
         state = TensorFile(self.stepper.optimizers.state(), asdict(self.progress))
-        self.folder.save(step, weights_file(self.model, self.data.vocabulary.tokens), state)
+        self._saver.save(step, weights_file(self.model, self.data.vocabulary.tokens), state)
 
     def _restore(self) -> int:
         """Load the last checkpoint and return its step: -1 if not even step 0 was saved."""

@@ -64,17 +64,24 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            matrices, momentum = group["params"], group["momentum"]
+            matrices = [matrix for matrix in group["params"] if matrix.grad is not None]
+            if not matrices:  # A block may leave a weight unused, or freeze it.
+                continue
             for matrix in matrices:
                 if not self.state[matrix]:
                     self.state[matrix]["velocity"] = torch.zeros_like(matrix)
             gradients = [matrix.grad for matrix in matrices]
             velocities = [self.state[matrix]["velocity"] for matrix in matrices]
+            momentum = group["momentum"]
             torch._foreach_lerp_(velocities, gradients, 1 - momentum)
             updates = orthogonalise(torch.stack(gradients).lerp_(torch.stack(velocities), momentum))
             rows, columns = matrices[0].shape
             torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
-            torch._foreach_sub_(matrices, updates.unbind(), alpha=group["lr"] * math.sqrt(max(1, rows / columns)))
+            rate = group["lr"] * math.sqrt(max(1, rows / columns))
+            if isinstance(rate, Tensor):  # As in a CUDA graph. `alpha` takes only a number.
+                torch._foreach_sub_(matrices, (rate * updates).contiguous().unbind())
+            else:
+                torch._foreach_sub_(matrices, updates.unbind(), alpha=rate)
 
 
 class Optimizers:
@@ -90,19 +97,24 @@ class Optimizers:
         if optim.muon_lr:
             self._optimizers["muon"] = Muon(matrices, optim.muon_lr, optim.weight_decay)
 
-    def rates(self) -> dict[str, float]:
-        """The learning rates of the last step."""
+    def rates(self, share: float) -> dict[str, float]:
+        """The learning rates at this share of their peaks."""
         keys = {"adamw": "lr", "muon": "muon_lr"}
-        return {keys[name]: optimizer.param_groups[0]["lr"] for name, optimizer in self._optimizers.items()}
+        return {keys[name]: optimizer.defaults["lr"] * share for name, optimizer in self._optimizers.items()}
 
-    def step(self, share: float) -> Float[Tensor, ""]:
-        """Clip, update at this share of the peak rates, and clear the gradients. Returns their norm before clipping."""
+    def zero_grad(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def step(self, share: float | Float[Tensor, ""]) -> Float[Tensor, ""]:
+        """Clip, and update at this share of the peak rates. Returns the gradient's norm before clipping."""
+        recording = isinstance(share, Tensor) and torch.cuda.is_current_stream_capturing()
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._optim.clip, foreach=True)
         for optimizer in self._optimizers.values():
             for group in optimizer.param_groups:
                 group["lr"] = optimizer.defaults["lr"] * share
+                group["capturable"] = recording  # AdamW raises or warns otherwise; its fused kernel is the same.
             optimizer.step()
-            optimizer.zero_grad()
         return norm
 
     def state(self) -> dict[str, Tensor]:

@@ -1,0 +1,97 @@
+"""Runs a function as a CUDA graph: its kernels are recorded once, and then launched all at once.
+
+A small model's step is hundreds of kernels, and the host takes far longer to launch one than the GPU to run it.
+A graph holds shapes, addresses and Python's values fixed, so whatever changes between calls must be in a tensor.
+"""
+
+import sys
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from toylab.errors import UserError
+
+
+@dataclass(frozen=True)
+class Recording:
+    graph: torch.cuda.CUDAGraph
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+
+    def replay(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        for place, tensor in zip(self.inputs, inputs, strict=True):
+            place.copy_(tensor)
+        self.graph.replay()
+        return [output.clone() for output in self.outputs]
+
+
+class Graphed:
+    """Calls `function(*tensors, **constants)`, with a graph for each set of shapes and constants.
+
+    The first such call is a plain one, which compiles and sets up what a graph cannot. The second is recorded.
+    Both ways run the same kernels, so no result depends on which is taken.
+    """
+
+    def __init__(self, function: Callable[..., Sequence[Tensor]]) -> None:
+        self.recordings: dict[Hashable, Recording] = {}
+        self._function = function
+        self._seen: set[Hashable] = set()
+        self._can_record = True
+        # Graphs run one at a time, so they can share their memory.
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def __call__(self, *tensors: Tensor, **constants: Hashable) -> Sequence[Tensor]:
+        key = (*(tensor.shape for tensor in tensors), *constants.items())
+        if key in self._seen and key not in self.recordings and self._can_record and _has_room():
+            try:
+                self.recordings[key] = self._record(tensors, constants)
+            except RuntimeError as error:
+                self._give_up(error)
+        if key in self.recordings:
+            return self.recordings[key].replay(tensors)
+        self._seen.add(key)
+        return self._call_plainly(tensors, constants)
+
+    def _call_plainly(self, tensors: Sequence[Tensor], constants: dict[str, Hashable]) -> Sequence[Tensor]:
+        """On the stream that records, as autograd would go back to another if a block kept one of its tensors."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            outputs = self._function(*tensors, **constants)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return outputs
+
+    def _record(self, tensors: Sequence[Tensor], constants: dict[str, Hashable]) -> Recording:
+        """Nothing is run while it is recorded."""
+        graph, inputs = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in tensors]
+        with torch.cuda.graph(graph, self._pool, self._stream), waiting_forbidden():
+            outputs = self._function(*inputs, **constants)
+        return Recording(graph, inputs, outputs)
+
+    def _give_up(self, error: RuntimeError) -> None:
+        failure = f"cannot be a CUDA graph ({str(error).splitlines()[0]})"
+        if isinstance(error, torch.AcceleratorError):  # CUDA's own refusal leaves torch's generator unusable.
+            raise UserError(f"This model's step {failure}. Resume in a new process, with train.cuda_graphs=false.")
+        print(f"Note: this model's step {failure}, so it is slower.", file=sys.stderr)
+        self._can_record = False
+
+
+def _has_room() -> bool:
+    """A graph keeps its memory, and evaluation and plain calls still need their own."""
+    free, _ = torch.cuda.mem_get_info()
+    return free > torch.cuda.max_memory_allocated()
+
+
+@contextmanager
+def waiting_forbidden() -> Iterator[None]:
+    """Have torch raise where the host would wait for the GPU, before CUDA does."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
