@@ -80,6 +80,7 @@ class TransformersBackend:
         self.can_skip = not shared
         self.sites: Mapping[str, Site] = SITES
         self.refused: dict[str, str] = {}
+        self.keys: dict[int, Tensor] = {}
         self.rules: Mapping[int, AttentionRule] = self._find_rules()
         self._modules = {layer: _site_modules(block) for layer, block in enumerate(self.blocks, start=1)}
         self._final_norm = _part(self.decoder, FINAL_NORM)
@@ -94,6 +95,7 @@ class TransformersBackend:
                 raise Unsupported("its attention has sinks, or heads that differ in number or size")
             scale = options.get("scaling") or q.shape[-1] ** -0.5
             rules[self._layer_of[module]] = AttentionRule(scale, options.get("sliding_window"), options.get("softcap"))
+            self.keys[self._layer_of[module]] = k[0, 0]
             return q
 
         positions = torch.arange(2, device=self.device)[None]

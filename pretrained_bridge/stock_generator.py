@@ -9,7 +9,7 @@ from torch import Tensor
 
 from toylab.model.attention_rule import without_replanning
 from toylab.subject.journal import Journal, Tensors
-from toylab.subject.sampling import choose_tokens
+from toylab.subject.sampling import choose_tokens, noise_names
 from toylab.tasks.example import Example
 from toylab.tasks.task import Decoding
 
@@ -26,21 +26,21 @@ class StockGenerator:
 
     def generate(self, examples: Sequence[Example], decoding: Decoding) -> list[tuple[int, ...]]:
         outputs = []
-        for number, example in enumerate(examples):
-            compute = partial(self._continue, example, decoding, number)
+        for done, (example, noise) in enumerate(zip(examples, noise_names(examples), strict=True), start=1):
+            compute = partial(self._continue, example, decoding, noise)
             if self._journal is None:
                 result = compute()
             else:
-                result = self._journal.recall(f"{decoding} {number} {example.tokens}", compute)
-                self._journal.on_progress(number + 1, len(examples))
+                result = self._journal.recall(f"{decoding} {noise}", compute)
+                self._journal.on_progress(done, len(examples))
             outputs.append(tuple(result["tokens"].tolist()))
         return outputs
 
-    def _continue(self, example: Example, decoding: Decoding, number: int) -> Tensors:
+    def _continue(self, example: Example, decoding: Decoding, noise: str) -> Tensors:
         start = len(example.tokens)
 
         def choose(tokens: Tensor, logits: Tensor) -> Tensor:
-            chosen = choose_tokens(logits[None], decoding.sampling, [number], tokens.shape[1] - start + 1)
+            chosen = choose_tokens(logits[None], decoding.sampling, [(noise, tokens.shape[1] - start)])
             return torch.zeros_like(logits).scatter(1, chosen.to(logits.device), 1)
 
         prompt = torch.tensor([example.tokens], device=self._model.device)

@@ -1,26 +1,52 @@
-"""The one limit on working memory. Every loop over batches asks it how much to take at a time."""
+"""The limits on working memory. Every loop over batches asks here how much to take at a time."""
 
 from dataclasses import dataclass
 
+import psutil
 import torch
+
+SMALL_PASS_MB = 256
+LARGE_PASS_MB = 4096
+"""A larger pass is no faster. The default does not follow the free memory, so that results repeat to the last bit."""
+SHARE_OF_FREE = {"cpu": 0.5, "cuda": 0.85}
+"""What generation takes of the memory that is free, by default. A CPU's is shared with other programs."""
 
 
 @dataclass(frozen=True)
 class Budget:
-    """How many float32 `numbers` a piece of work may hold at once.
+    """How many float32 `numbers` a piece of work may hold at once. It is `chosen` if a user set it.
 
     >>> Budget(10).chunks(5, numbers=4)
     [slice(0, 2, None), slice(2, 4, None), slice(4, 5, None)]
     """
 
     numbers: int
+    chosen: bool = True
 
     @classmethod
-    def on(cls, device: torch.device, memory_mb: float | None = None) -> "Budget":
-        memory_mb = memory_mb or (256 if device.type == "cpu" else 4096)
-        return cls(int(memory_mb * 2**20) // 4)
+    def on(cls, device: torch.device, memory_mb: float | None = None, large_model: bool = False) -> "Budget":
+        usual = LARGE_PASS_MB if large_model or device.type != "cpu" else SMALL_PASS_MB
+        return cls(int((memory_mb or usual) * 2**20) // 4, chosen=bool(memory_mb))
+
+    def for_caches(self, device: torch.device) -> "Budget":
+        """What the keys and values of all the outputs being written may take together."""
+        if self.chosen:
+            return self
+        share = int(SHARE_OF_FREE[device.type] * free_bytes(device)) // 4
+        return Budget(max(share - self.numbers, share // 2))
 
     def chunks(self, count: int, numbers: int) -> list[slice]:
         """Slices over `count` things that need so many `numbers` each. A slice has at least one thing."""
-        size = max(1, self.numbers // max(1, numbers))
+        size = self.holds(numbers)
         return [slice(first, min(first + size, count)) for first in range(0, count, size)]
+
+    def holds(self, numbers: int) -> int:
+        """How many things of this size fit, and at least one."""
+        return max(1, self.numbers // max(1, numbers))
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    held_unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + held_unused

@@ -62,7 +62,9 @@ def test_requests_that_differ_in_anything_are_not_confused(tmp_path):
 )
 def test_sampling_follows_the_truncated_softmax(limits, kept):
     shares = torch.tensor([0.5, 0.25, 0.15, 0.06, 0.04])
-    drawn = choose_tokens((0.7 * shares.log()).expand(2000, 1, -1), Sampling(0.7, **limits), range(2000), 1)
+    drawn = choose_tokens(
+        (0.7 * shares.log()).expand(2000, 1, -1), Sampling(0.7, **limits), [("", step) for step in range(2000)]
+    )
     assert drawn.flatten().bincount().div(2000).tolist() == pytest.approx(
         (shares[:kept] / shares[:kept].sum()).tolist(), abs=0.03
     )

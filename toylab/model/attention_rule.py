@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,9 @@ Heads = Float[Tensor, "batch token head dim"]
 Pattern = Float[Tensor, "batch query head key"]
 Distance = Int[Tensor, "#batch query key"]
 
+QUERIES_AT_ONCE = 256
+"""Where a mask is needed, it is made for so many queries at a time."""
+
 
 @dataclass(frozen=True)
 class View:
@@ -24,6 +27,7 @@ class View:
     query_positions: Int[Tensor, "#batch query"]
     key_positions: Int[Tensor, "#batch key"]
     visible: Bool[Tensor, "#batch query key"]
+    _offsets: dict[tuple[torch.dtype, int], Tensor] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def causal(cls, queries: int, keys: int, window: int | None, device: torch.device) -> "View":
@@ -38,6 +42,14 @@ class View:
     def distance(self) -> Distance:
         """How many tokens each key lies before each query; 0 for a key that is hidden."""
         return (self.query_positions[:, :, None] - self.key_positions[:, None]) * self.visible
+
+    def offsets(self, dtype: torch.dtype, group: int) -> Float[Tensor, "#batch 1 #group_query key"]:
+        """What a kernel adds to the logits, with the queries repeated for a group of heads. Layers share it."""
+        if (dtype, group) not in self._offsets:
+            offsets = torch.zeros_like(self.visible, dtype=dtype).masked_fill_(~self.visible, -math.inf)
+            copies = group if self.visible.shape[1] > 1 else 1
+            self._offsets[dtype, group] = repeat(offsets, "batch query key -> batch 1 (group query) key", group=copies)
+        return self._offsets[dtype, group]
 
     def to(self, device: torch.device) -> "View":
         return View(self.query_positions.to(device), self.key_positions.to(device), self.visible.to(device))
@@ -80,34 +92,49 @@ class AttentionRule:
         if self.softcap is not None:
             return mix(softmax(self.logits(q, k, view)), v)
         group = q.shape[2] // k.shape[2]
-        # A group's heads become more queries of one head, so its keys and values are not copied.
-        fold = "batch query (kv group) last -> batch kv (group query) last"
         if self.bias is None:
-            mask = repeat(view.visible, "batch query key -> batch 1 (group query) key", group=group)
-        else:
-            offsets = self.bias(view.distance).to(q.dtype).where(view.visible[:, :, None], -math.inf)
-            mask = rearrange(offsets.expand(-1, -1, q.shape[2], -1), fold, group=group)
-        z = self._fused(rearrange(q, fold, group=group), k.transpose(1, 2), v.transpose(1, 2), mask)
-        return rearrange(z, "batch kv (group query) dim -> batch query (kv group) dim", group=group)
+            return self._attend_in_groups(q, k, v, view.offsets(q.dtype, group))
+        offsets = self.bias(view.distance).to(q.dtype).where(view.visible[:, :, None], -math.inf)
+        return self._attend_in_groups(q, k, v, _fold(offsets.expand(-1, -1, q.shape[2], -1), group))
 
-    def needs_mask(self, tokens: int) -> bool:
-        """Whether a sequence of this length needs more than the causal mask that kernels have built in."""
-        return self.softcap is not None or self.bias is not None or (self.window or tokens) < tokens
+    def needs_mask(self, q: Heads, k: Heads) -> bool:
+        """Whether the last tokens of a sequence need more than what kernels have built in."""
+        queries, keys = q.shape[1], k.shape[1]
+        windowed = self.window is not None and self.window < keys
+        # Only a GPU's kernels can align several queries with the last keys, which is worth it for many.
+        aligned = queries in (1, keys) or (q.is_cuda and queries > QUERIES_AT_ONCE)
+        return self.softcap is not None or self.bias is not None or windowed or not aligned
 
     def attend_causally(self, q: Heads, k: Heads, v: Heads) -> Heads:
         """Attention over one sequence, in which the queries belong to the last of the keys' tokens."""
         queries, keys = q.shape[1], k.shape[1]
-        # The built-in mask would align fewer queries with the first tokens.
-        if queries < keys or self.needs_mask(keys):
+        if self.needs_mask(q, k):
             return self.attend(q, k, v, View.causal(queries, keys, self.window, q.device))
+        if queries == 1:
+            return self._attend_in_groups(q, k, v, None)
         if (group := q.shape[2] // k.shape[2]) > 1:
             # With enable_gqa, a GPU may fall back on the kernel that forms the whole matrix.
             k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
-        return self._fused(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None).transpose(1, 2)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if queries == keys:
+            return self._fused(q, k, v, is_causal=True).transpose(1, 2)
+        from torch.nn.attention.bias import causal_lower_right  # It loads the compiler, which takes seconds.
 
-    def _fused(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        return self._fused(q, k, v, causal_lower_right(queries, keys)).transpose(1, 2)
+
+    def _attend_in_groups(self, q: Heads, k: Heads, v: Heads, offsets: Tensor | None) -> Heads:
+        group = q.shape[2] // k.shape[2]
+        z = self._fused(_fold(q, group), k.transpose(1, 2), v.transpose(1, 2), offsets)
+        return rearrange(z, "batch kv (group query) dim -> batch query (kv group) dim", group=group)
+
+    def _fused(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
         with without_replanning() if q.is_cuda and not torch.compiler.is_compiling() else nullcontext():
-            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=self.scale)
+            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=self.scale)
+
+
+def _fold(per_head: Float[Tensor, "batch query head last"], group: int) -> Float[Tensor, "batch kv group_query last"]:
+    """A group's heads become more queries of one head, so that its keys and values are not copied."""
+    return rearrange(per_head, "batch query (kv group) last -> batch kv (group query) last", group=group)
 
 
 def softmax(logits: Pattern) -> Pattern:

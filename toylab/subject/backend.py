@@ -37,6 +37,8 @@ class Backend(Protocol):
     max_positions: int
     device: torch.device
     rules: Mapping[int, AttentionRule]
+    keys: dict[int, Float[Tensor, "head dim"]]
+    """One token's keys in each layer, which show how much room a cache takes."""
     sites: Mapping[str, Site]
     """The sites that a model of its kind may have. `why_not` says whether this one does."""
     last_writer: int

@@ -9,3 +9,7 @@ class BadRequest(UserError, ValueError):
 
 class Unreachable(BadRequest, NotMeasurable):
     """A read or an edit that reaches no token, or names a site that the model lacks. A study skips that part."""
+
+
+class NotFinite(BadRequest, NotMeasurable):
+    """The model gives NaN, so no token can be chosen. A study skips that part."""

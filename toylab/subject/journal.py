@@ -18,27 +18,44 @@ Tensors = dict[str, Tensor]
 
 
 class Journal:
-    """`identity` stands for the model and the code that runs it. `on_progress` gets passes done and due in a call."""
+    """Keeps the parts of each request's result. `identity` stands for the model and the code that runs it.
+
+    `on_progress` gets how much of a call is done, and how much there is in all.
+    """
 
     def __init__(self, path: Path, identity: str, on_progress: Callable[[int, int], None] = lambda *_: None) -> None:
-        self._path, self._identity, self.on_progress = path, identity, on_progress
+        self._path = path
+        self._identity = identity
+        self.on_progress = on_progress
+
+    def parts(self, request: str) -> list[Tensors]:
+        """All that was kept for a request."""
+        stored = self._execute("SELECT part FROM parts WHERE request = ?", self._key(request))
+        return [safetensors.torch.load(part) for (part,) in stored]
+
+    def keep(self, request: str, part: Tensors) -> None:
+        if sum(tensor.nbytes for tensor in part.values()) <= LARGEST_ENTRY:
+            packed = safetensors.torch.save({name: tensor.contiguous().clone() for name, tensor in part.items()})
+            self._execute("INSERT INTO parts VALUES (?, ?)", self._key(request), packed)
 
     def recall(self, request: str, compute: Callable[[], Tensors]) -> Tensors:
-        key = hashlib.sha256(f"{self._identity}\n{request}".encode()).digest()
-        if stored := self._execute("SELECT result FROM passes WHERE request = ?", key):
-            return safetensors.torch.load(stored[0])
+        """The result of a request that has one part, computed only if it was not kept."""
+        if stored := self.parts(request):
+            return stored[0]
         result = compute()
-        if sum(tensor.nbytes for tensor in result.values()) <= LARGEST_ENTRY:
-            packed = safetensors.torch.save({name: tensor.contiguous().clone() for name, tensor in result.items()})
-            self._execute("INSERT OR REPLACE INTO passes VALUES (?, ?)", key, packed)
+        self.keep(request, result)
         return result
 
-    def _execute(self, statement: str, *values: bytes) -> tuple[bytes, ...] | None:
+    def _key(self, request: str) -> bytes:
+        return hashlib.sha256(f"{self._identity}\n{request}".encode()).digest()
+
+    def _execute(self, statement: str, *values: bytes) -> list[tuple[bytes]]:
         """Each call has its own connection and transaction, so threads may share a journal."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with closing(sqlite3.connect(self._path, timeout=60)) as connection, connection:
-                connection.execute("CREATE TABLE IF NOT EXISTS passes (request BLOB PRIMARY KEY, result BLOB)")
-                return connection.execute(statement, values).fetchone()
+                connection.execute("CREATE TABLE IF NOT EXISTS parts (request BLOB, part BLOB)")
+                connection.execute("CREATE INDEX IF NOT EXISTS by_request ON parts (request)")
+                return connection.execute(statement, values).fetchall()
         except sqlite3.Error as error:
             raise UserError(f"Cannot use {self._path}: {error}. Free some space, or delete that file.") from None

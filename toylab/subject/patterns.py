@@ -9,9 +9,9 @@ from einops import einsum
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from toylab.model.attention_rule import AttentionRule, Heads, Pattern, View, mix, softmax
+from toylab.model.attention_rule import QUERIES_AT_ONCE, AttentionRule, Heads, Pattern, View, mix, softmax
 from toylab.subject.interventions import Edit, Read
-from toylab.subject.mask import QUERIES_AT_ONCE, Mask
+from toylab.subject.mask import Mask
 from toylab.subject.places import ABSENT
 from toylab.subject.stretch import Stretch, marked_first, pick
 

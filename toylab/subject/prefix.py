@@ -1,7 +1,7 @@
 """The clean part of a computation, which examples, conditions and calls can share."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Container, Hashable
+from collections.abc import Collection, Hashable
 from contextlib import suppress
 
 import torch
@@ -10,9 +10,11 @@ from torch import Tensor
 
 from toylab.model.attention_rule import AttentionRule, Heads
 from toylab.model.cache import KVCache
-from toylab.subject.backend import Backend
 from toylab.subject.mask import Mask
 from toylab.subject.plan import Plan
+
+SHORTEST_PIECE = 256
+"""However small the budget, a prompt is read at least so many tokens at a time."""
 
 
 class Finished(Exception):
@@ -28,18 +30,22 @@ class _CleanPass(KVCache):
         """The stream after each of `stream_layers`, from the position `first` on."""
         self._depth, self._stream_layers, self._first = depth, stream_layers, first
 
-    def run(self, backend: Backend, tokens: Int[Tensor, "row token"], sites: Container[tuple[str, int]]) -> None:
-        """`tokens` begins with those that are cached."""
-        self._cached = cached = self.length
-        if self._depth and tokens.shape[1] > cached:
-            self._mask = Mask.of_sequence(tokens.shape[1], cached)
+    def run(self, plan: Plan, tokens: Int[Tensor, "row token"], at_once: int) -> None:
+        """`tokens` begins with those that are cached. The others are read in pieces of `at_once` tokens in all."""
+        backend = plan.backend
+        piece = _piece(len(tokens), at_once)
+        for start in range(self.length, tokens.shape[1] if self._depth else 0, piece):
+            stop = min(start + piece, tokens.shape[1])
+            self._start = start
+            self._mask = Mask.of_sequence(stop, start)
             positions = self._mask.query_positions.to(backend.device)
             with torch.no_grad(), suppress(Finished):
-                backend.forward(tokens[:, cached:].to(backend.device), positions, self, sites)
+                backend.forward(tokens[:, start:stop].to(backend.device), positions, self, plan.sites)
 
     def visit(self, site: str, layer: int, activation: Tensor) -> Tensor:
         if site == "resid_post" and layer in self._stream_layers:
-            self.streams[layer] = activation[:, self._first - self._cached :].clone()
+            earlier = self.streams.get(layer, activation[:, :0])
+            self.streams[layer] = torch.cat([earlier, activation[:, max(0, self._first - self._start) :]], dim=1)
         return activation
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, rule: AttentionRule) -> Heads:
@@ -49,9 +55,13 @@ class _CleanPass(KVCache):
         return self._mask.attend(q, k, v, rule)
 
 
-def _cache_of(plan: Plan, tokens: Int[Tensor, "row token"], depth: int) -> KVCache:
+def _piece(rows: int, at_once: int) -> int:
+    return max(SHORTEST_PIECE, at_once // rows)
+
+
+def _cache_of(plan: Plan, tokens: Int[Tensor, "row token"], depth: int, at_once: int) -> KVCache:
     clean = _CleanPass(KVCache(), depth)
-    clean.run(plan.backend, tokens, plan.sites)
+    clean.run(plan, tokens, at_once)
     return clean
 
 
@@ -62,15 +72,15 @@ class PromptMemory:
         self._budget, self._held = budget, 0
         self._prompts: OrderedDict[Hashable, dict[int, Tensor]] = OrderedDict()
 
-    def recall(self, plan: Plan, tokens: Int[Tensor, "row token"]) -> KVCache:
+    def recall(self, plan: Plan, tokens: Int[Tensor, "row token"], at_once: int) -> KVCache:
         layers = range(1, plan.backend.layers + 1)
         # Where k or v is named, heads that share their keys get copies of their own.
         unshared = frozenset(layer for site, layer in plan.sites if site in ("k", "v"))
         names = [(unshared, *row) for row in tokens.tolist()]
         if new := {name: row for row, name in enumerate(names) if name not in self._prompts}:
-            opening = _cache_of(plan, tokens[:1, : plan.shared if len(new) > 1 else 0], layers[-1])
+            opening = _cache_of(plan, tokens[:1, : plan.shared if len(new) > 1 else 0], layers[-1], at_once)
             clean = _CleanPass(opening.select(torch.zeros(len(new), dtype=torch.long)), layers[-1])
-            clean.run(plan.backend, tokens[list(new.values())], plan.sites)
+            clean.run(plan, tokens[list(new.values())], at_once)
             computed = clean.contents()
             for row, name in enumerate(new):
                 self._prompts[name] = {layer: computed[layer][:, row].clone() for layer in layers}
@@ -84,7 +94,7 @@ class PromptMemory:
 
 
 def _size(layers: dict[int, Tensor]) -> int:
-    return sum(tensor.numel() for tensor in layers.values())
+    return sum(tensor.nbytes for tensor in layers.values()) // 4
 
 
 class Prefix:
@@ -93,20 +103,21 @@ class Prefix:
     It also has the clean streams from which conditions start that skip blocks.
     """
 
-    def __init__(self, plan: Plan, rows: slice, opening: KVCache) -> None:
+    def __init__(self, plan: Plan, rows: Int[Tensor, " row"], opening: KVCache, at_once: int) -> None:
         self.plan, self.rows = plan, rows
         self.length, self._first = int(plan.starts[:, rows].max()), int(plan.starts[:, rows].min())
+        self.piece = _piece(len(rows), at_once)
+        """How many tokens of a row may be run in one pass."""
         skips = set(plan.skips) - {0}
         clean = _CleanPass(opening, plan.depth, skips, self._first)
-        clean.rewind(min(clean.length, self._first if skips else self.length))
-        clean.run(
-            plan.backend, plan.tokens[rows, : int(plan.lengths[rows].max()) if skips else self.length], plan.sites
-        )
+        clean.set_length(min(clean.length, self._first if skips else self.length))
+        end = int(plan.lengths[rows].max()) if skips else self.length
+        clean.run(plan, plan.tokens[rows, :end], at_once)
         self._cache, self._streams = clean, clean.streams
 
     def restart(self) -> KVCache:
         """The cache, without earlier branches and their gradients."""
-        self._cache.rewind(self.length)
+        self._cache.set_length(self.length)
         self._cache.detach()
         return self._cache
 
@@ -119,17 +130,19 @@ class Prefix:
 class Prefixes:
     """Makes each batch's prefix, from remembered prompts or from the tokens that all examples begin with."""
 
-    def __init__(self, plan: Plan, memory: PromptMemory | None) -> None:
-        self._plan, self._memory = plan, memory
+    def __init__(self, plan: Plan, memory: PromptMemory | None, at_once: int) -> None:
+        self._plan, self._memory, self._at_once = plan, memory, at_once
         self._shared: KVCache | None = None
 
-    def of(self, rows: slice) -> Prefix:
-        plan = self._plan
+    def of(self, batch: slice | list[int]) -> Prefix:
+        plan, at_once = self._plan, self._at_once
+        rows = torch.arange(len(plan.examples))[batch]
         clean = int(plan.starts[:, rows].max())
-        prompt = min(min(example.prompt_length, len(example.tokens)) for example in plan.examples[rows]) - 1
+        examples = [plan.examples[row] for row in rows.tolist()]
+        prompt = min(min(example.prompt_length, len(example.tokens)) for example in examples) - 1
         if self._memory is not None and plan.shared < prompt // 2 <= clean:
-            return Prefix(plan, rows, self._memory.recall(plan, plan.tokens[rows, :prompt]))
+            return Prefix(plan, rows, self._memory.recall(plan, plan.tokens[rows, :prompt], at_once), at_once)
         if self._shared is None:
             shared = min(plan.shared, int(plan.starts.max()))
-            self._shared = _cache_of(plan, plan.tokens[:1, :shared], plan.depth)
-        return Prefix(plan, rows, self._shared.select(torch.zeros_like(plan.lengths[rows])))
+            self._shared = _cache_of(plan, plan.tokens[:1, :shared], plan.depth, at_once)
+        return Prefix(plan, rows, self._shared.select(torch.zeros_like(rows)), at_once)

@@ -2,12 +2,15 @@
 
 import hashlib
 import math
+from array import array
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from toylab.tasks.example import Example
 from toylab.tasks.task import Sampling
 
 Logits = Float[Tensor, "row branch token"]
@@ -15,8 +18,22 @@ SCRAMBLERS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)
 """The shifts and multipliers of the SplitMix64 generator, as signed integers."""
 
 
-def choose_tokens(logits: Logits, sampling: Sampling, examples: Sequence[int], step: int) -> Int[Tensor, "row branch"]:
-    """Gumbel-max sampling. The noise depends on the example and the step, not on the batch, condition or device."""
+def noise_names(examples: Sequence[Example]) -> list[str]:
+    """A name for each example's noise. It follows from the tokens, but an example that comes twice gets new noise."""
+    seen: Counter[tuple[int, ...]] = Counter()
+    names = []
+    for example in examples:
+        seen[example.tokens] += 1
+        digest = hashlib.sha256(array("q", example.tokens)).hexdigest()
+        names.append(f"{digest} {seen[example.tokens]}")
+    return names
+
+
+def choose_tokens(logits: Logits, sampling: Sampling, draws: Sequence[tuple[str, int]]) -> Int[Tensor, "row branch"]:
+    """Gumbel-max sampling. `draws` has each row's name from `noise_names`, and how many tokens it has written.
+
+    The noise depends on those and on the seed, and not on the batch, the condition or the device.
+    """
     if not sampling.temperature:
         return logits.argmax(dim=2)
     logits, tokens = logits.float(), torch.arange(logits.shape[2], device=logits.device)
@@ -26,7 +43,7 @@ def choose_tokens(logits: Logits, sampling: Sampling, examples: Sequence[int], s
         logits = logits[:, :, tokens]
         logits = logits.masked_fill(logits < lowest, -math.inf)
     logits = logits / sampling.temperature
-    scores = logits + _gumbel(tokens, [f"{sampling.seed} {example} {step}" for example in examples])[:, None]
+    scores = logits + _gumbel(tokens, [f"{sampling.seed} {name} {step}" for name, step in draws])[:, None]
     return tokens[_best_in_nucleus(scores, logits, sampling.top_p) if sampling.top_p < 1 else scores.argmax(dim=2)]
 
 

@@ -27,6 +27,8 @@ class Stretch:
         self._previous, (_, self.branches, self.width) = previous, previous.shape
         self.positions = start[:, None] + torch.arange(self.width)
         self.real = self.positions < (start + lengths)[:, None]
+        self.wanted: Bool[Tensor, "row branch"] | None = None
+        """If set, places are found only in these branches of these rows."""
 
     def locate(self, where: Positions | Onward, branch: int) -> tuple[Tensor, Tensor, Tensor]:
         """The rows and columns of a place's tokens in one branch, and each one's index among its example's."""
@@ -44,6 +46,9 @@ class Stretch:
             columns = self.places.distinct(where)[self.examples] - self._start[:, None]
             row, index = ((columns >= 0) & (columns < self._lengths[:, None])).nonzero(as_tuple=True)
             column = columns[row, index]
+        if self.wanted is not None:
+            kept = self.wanted[row, branch]
+            row, column, index = row[kept], column[kept], index[kept]
         return row, branch * self.width + column, index
 
     def columns(self, where: Positions) -> Int[Tensor, "row column"]:

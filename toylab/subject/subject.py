@@ -3,15 +3,15 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
 from toylab.budget import Budget
-from toylab.subject import generation
+from toylab.subject import scoring
 from toylab.subject.arguments import names
 from toylab.subject.backend import Backend
 from toylab.subject.branches import Branches
@@ -23,13 +23,15 @@ from toylab.subject.checks import (
     checked_reads,
 )
 from toylab.subject.errors import BadRequest
+from toylab.subject.generation import Output, Writer
 from toylab.subject.interventions import EVERYWHERE, Condition, Head, Onward, Positions, Read
 from toylab.subject.journal import Journal, Tensors
-from toylab.subject.output_spans import Outputs, generate_following_spans
-from toylab.subject.places import ABSENT, padded, unpadded
+from toylab.subject.output_spans import SpanFollower
+from toylab.subject.places import ABSENT, Places, padded, unpadded
 from toylab.subject.plan import Plan
-from toylab.subject.prefix import Prefix, Prefixes, PromptMemory
-from toylab.subject.schedule import schedule
+from toylab.subject.prefix import Prefix, PromptMemory
+from toylab.subject.runner import Runner, Work, purpose_of
+from toylab.subject.schedule import is_large, schedule
 from toylab.tasks.example import Example
 from toylab.tasks.task import Decoding, Task
 
@@ -37,7 +39,7 @@ USUAL_OUTPUT = 16
 
 Continuations = Sequence[Sequence[Sequence[int]]]
 """For each example, sequences of tokens that could follow it."""
-Work = Callable[[Branches], Tensors]
+Outputs = list[Output]
 
 
 class Subject:
@@ -45,7 +47,8 @@ class Subject:
 
     Args:
         backend: The model. `load_run(...).subject` and `load_pretrained(...).subject` come with theirs.
-        memory_mb: Bounds a pass's working memory, down to one example at a time. 256 on a CPU, 4,096 on a GPU.
+        memory_mb: Bounds the working memory, down to one example at a time. By default a pass takes 256 for a small
+            model on a CPU and otherwise 4,096, and generation uses the memory that is free.
         journal: Keeps finished passes on disk.
 
     >>> import toylab
@@ -68,7 +71,7 @@ class Subject:
         self.max_positions, self.device = backend.max_positions, backend.device
         self.sites = [site for site in backend.sites if self._layers_with(site)]
         """The sites that this model has."""
-        self.budget = Budget.on(backend.device, memory_mb)
+        self.budget = Budget.on(backend.device, memory_mb, is_large(backend))
         self._memory: PromptMemory | None = None
 
     def run(self, examples: Sequence[Example], reads: Mapping[str, Read], edits: Condition = ()) -> dict[str, Tensor]:
@@ -111,7 +114,7 @@ class Subject:
         """
         examples, reads = checked_examples(examples, self.backend), checked_reads(reads, self.backend)
         plan = self._plan(examples, checked_conditions(conditions, examples, self.backend), reads)
-        self._check_rules(plan, lambda _: [[()]] * len(examples))
+        _check_rules(plan.places, plan.conditions, lambda _: [[()]] * len(examples))
         return self._gather(plan, "read", _read)
 
     def read_all(
@@ -174,11 +177,13 @@ class Subject:
         table[is_given] = given
 
         def score(branches: Branches) -> Tensors:
-            scores = generation.score(branches, branches.run_examples(), table[branches.examples])
+            scores = scoring.score(branches, branches.run_examples(), table[branches.examples])
             return {"score": scores.transpose(0, 1)}
 
         plan = self._plan(examples, conditions, {}, new_tokens=table.shape[2] - 1)
-        self._check_rules(plan, lambda _: [[tokens[:-1] for tokens in options] for options in continuations])
+        _check_rules(
+            plan.places, plan.conditions, lambda _: [[tokens[:-1] for tokens in options] for options in continuations]
+        )
         return self._gather(plan, f"score {table.tolist()}", score)["score"].masked_fill(~is_given, math.nan)
 
     def generate(
@@ -229,13 +234,19 @@ class Subject:
         """
         examples, decoding = checked_examples(examples, self.backend), checked_decoding(decoding)
         conditions = checked_conditions(conditions, examples, self.backend, growing=True, awaiting=task is not None)
+        write = functools.partial(self._write, decoding)
+        awaited: Collection[str] = ()
         if task is None:
-            return self._generate(examples, decoding, conditions)
-
-        def once(marked: Sequence[Example], edits: Condition, awaited: Collection[str]) -> Outputs:
-            return self._generate(marked, decoding, [edits], awaited)[0]
-
-        return [generate_following_spans(once, task, examples, edits) for edits in conditions]
+            everyone = range(len(examples))
+            written = write(examples, conditions, awaited, dict.fromkeys(everyone, ()))
+            outputs = [[written[condition, example] for example in everyone] for condition in range(len(conditions))]
+        else:
+            follower = SpanFollower(task, examples, conditions)
+            outputs = follower.generate(write)
+            examples, conditions, awaited = follower.marked(), follower.conditions, follower.awaited
+        places = Places(examples, awaited, growing=True)
+        _check_rules(places, conditions, lambda index: [[output[:-1]] for output in outputs[index]])
+        return outputs
 
     @torch.no_grad()
     def generate_and_follow(
@@ -245,18 +256,24 @@ class Subject:
         examples, decoding = checked_examples(examples, self.backend), checked_decoding(decoding)
         table = padded(continuations, ABSENT)
 
+        writer = Writer(self.backend, examples, decoding)
+
         def both(branches: Branches) -> Tensors:
             states = followed = branches.run_examples()
-            tokens = table[branches.examples]
+            batch = branches.examples.tolist()
+            tokens = table[batch]
             if (given := tokens[:, 0] != ABSENT).any():
                 with branches.detour():
                     followed = branches.run_more(tokens).where(given[:, None, None].to(states.device), states)
-            return {"states": followed[:, 0].float().cpu(), "tokens": generation.generate(branches, states, decoding)}
+            steps = writer.write([batch], lambda _: (branches, states), len(batch))
+            written = {row.example: row.outputs[0] for finished in steps for row in finished}
+            outputs = padded([written[example] for example in batch], ABSENT)
+            outputs = F.pad(outputs, (0, decoding.max_tokens - outputs.shape[1]), value=ABSENT)
+            return {"states": followed.transpose(0, 1).float().cpu(), "tokens": outputs[None]}
 
         plan = self._plan(examples, [[]], {}, max(table.shape[1], min(decoding.max_tokens, USUAL_OUTPUT)))
-        results = [result for _, _, result in self._passes(plan, f"{_purpose(decoding)} {table.tolist()}", both)]
-        outputs = [output for result in results for output in unpadded(result["tokens"][:, 0])]
-        return outputs, torch.cat([result["states"] for result in results])
+        results = self._gather(plan, f"{purpose_of(decoding)} {table.tolist()}", both)
+        return unpadded(results["tokens"][0]), results["states"][0]
 
     @torch.no_grad()
     def unembed(self, states: Float[Tensor, "*token width"]) -> Float[Tensor, "*token vocabulary"]:
@@ -294,12 +311,16 @@ class Subject:
         examples, reads = checked_examples(examples, self.backend), checked_reads(reads, self.backend)
         plan = self._plan(examples, checked_conditions(conditions, examples, self.backend), reads)
         groups, batches = schedule(plan, self.budget)
-        prefixes = map(Prefixes(plan, self._memory).of, batches)
+        prefixes = map(self._runner(plan).prefixes.of, batches)
 
         def run(prefix: Prefix, group: list[int]) -> Tensors:
             return _read(Branches(prefix, group))
 
-        return [(group, p.rows, functools.partial(run, p, group)) for p in prefixes for group in groups]
+        return [
+            (group, rows, functools.partial(run, prefix, group))
+            for rows, prefix in zip(batches, prefixes, strict=True)
+            for group in groups
+        ]
 
     def without_journal(self) -> "Subject":
         """For reads that are too bulky to be worth keeping."""
@@ -333,67 +354,35 @@ class Subject:
         cached = self._memory is not None
         return Plan(self.backend, examples, conditions, reads, new_tokens, awaited=awaited, cached=cached)
 
-    def _generate(
-        self,
-        examples: Sequence[Example],
-        decoding: Decoding,
-        conditions: Sequence[Condition],
-        awaited: Collection[str] = (),
-    ) -> list[Outputs]:
-        def work(branches: Branches) -> Tensors:
-            return {"tokens": generation.generate(branches, branches.run_examples(), decoding)}
-
-        plan = self._plan(examples, conditions, {}, min(decoding.max_tokens - 1, USUAL_OUTPUT), awaited)
-        results: list[Outputs] = [[] for _ in conditions]
-        for group, _, result in self._passes(plan, _purpose(decoding), work):
-            for outputs in result["tokens"]:
-                for condition, output in zip(group, unpadded(outputs), strict=True):
-                    results[condition].append(output)
-        self._check_rules(plan, lambda condition: [[output[:-1]] for output in results[condition]])
-        return results
-
-    def _check_rules(self, plan: Plan, following: Callable[[int], Continuations]) -> None:
-        for condition, edits in enumerate(plan.conditions):
-            for rule in (edit.where for edit in edits):
-                if isinstance(rule, Onward) and rule.after is not None:
-                    plan.places.check_rule(rule, following(condition))
+    def _runner(self, plan: Plan) -> Runner:
+        return Runner(plan, self.budget, self._journal, self._memory)
 
     def _gather(self, plan: Plan, purpose: str, work: Work) -> Tensors:
-        """The results of all passes, each `[branch, row, ...]`, as `[condition, example, ...]`."""
-        results: Tensors = {}
         with torch.set_grad_enabled(any(edit.requires_grad for edit in plan.edits())):
-            for group, rows, result in self._passes(plan, purpose, work):
-                for name, values in result.items():
-                    if name not in results:
-                        results[name] = values.new_empty(len(plan.conditions), len(plan.examples), *values.shape[2:])
-                    results[name][group, rows] = values
-        return results
+            return self._runner(plan).gather(purpose, work)
 
-    def _passes(self, plan: Plan, purpose: str, work: Work) -> Iterator[tuple[list[int], slice, Tensors]]:
-        """Do some work for each batch of examples and each group of conditions, unless the journal has its result."""
-        groups, batches = schedule(plan, self.budget)
-        journal = None if torch.is_grad_enabled() else self._journal
-        request = f"{purpose} {plan.digest()}" if journal else ""
-        prefixes = Prefixes(plan, self._memory)
+    def _write(
+        self,
+        decoding: Decoding,
+        examples: Sequence[Example],
+        conditions: Sequence[Condition],
+        awaited: Collection[str],
+        known: Mapping[int, Output],
+    ) -> dict[tuple[int, int], Output]:
+        """The outputs by condition and example, for the examples of which `known` has the first tokens, if any."""
+        writer = Writer(self.backend, examples, decoding, known)
+        plan = self._plan(writer.to_read(), conditions, {}, min(decoding.max_tokens - 1, USUAL_OUTPUT), awaited)
+        return self._runner(plan).write(writer, list(known))
 
-        def compute(prefix: Callable[[], Prefix], group: list[int]) -> Tensors:
-            return work(Branches(prefix(), group))
 
-        for batch, rows in enumerate(batches):
-            prefix = functools.cache(functools.partial(prefixes.of, rows))  # A journal may make it needless.
-            for done, group in enumerate(groups, start=batch * len(groups) + 1):
-                if journal is None:
-                    yield group, rows, compute(prefix, group)
-                else:
-                    key = f"{request} {rows} {group}"
-                    yield group, rows, journal.recall(key, functools.partial(compute, prefix, group))
-                    journal.on_progress(done, len(batches) * len(groups))
+def _check_rules(places: Places, conditions: Sequence[Condition], following: Callable[[int], Continuations]) -> None:
+    """`following` gives the tokens that were run after each example, under the condition with some index."""
+    for index, edits in enumerate(conditions):
+        for rule in (edit.where for edit in edits):
+            if isinstance(rule, Onward) and rule.after is not None:
+                places.check_rule(rule, following(index))
 
 
 def _read(branches: Branches) -> Tensors:
     branches.run_examples()
     return branches.readings
-
-
-def _purpose(decoding: Decoding) -> str:
-    return f"generate {replace(decoding, force=None)} {decoding.force is None}"

@@ -30,6 +30,7 @@ class _Survey(Hook):
         self._layer = 0  # The one that is under way.
         self.sites = dict(SITES)
         self.rules: dict[int, AttentionRule] = {}
+        self.keys: dict[int, Tensor] = {}
         self.faults: dict[tuple[str, int], str | None] = {}
         """For each site and layer that was visited, why it cannot be used, if it cannot."""
 
@@ -49,6 +50,7 @@ class _Survey(Hook):
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, rule: AttentionRule) -> Heads:
         self.faults.update({(site, layer): None for site in PATTERN_SITES})
         self.rules[layer] = rule
+        self.keys[layer] = k[0, 0]
         return super().attend(layer, q, k, v, rule)
 
     def _fault(self, site: str, layer: int, activation: Tensor) -> str | None:
@@ -74,6 +76,7 @@ class ToyBackend:
         self._check_tokens_meet_in_attention()
         survey = self._survey()
         self.rules: Mapping[int, AttentionRule] = survey.rules
+        self.keys = survey.keys
         self.sites: Mapping[str, Site] = survey.sites
         self._faults = survey.faults
 
