@@ -23,7 +23,7 @@ from benchmarks.harness import preset
 from pretrained_bridge import export_run, load_pretrained
 from pretrained_bridge.self_check import checked_backend
 from toylab import EVERYWHERE, Add, Edit, Example, Head, Read, Subject, knock_out, zero_heads
-from toylab.jobs.overrides import compose
+from toylab.jobs.overrides import Arguments
 from toylab.jobs.request import read_request
 from toylab.jobs.sweep import StopRequest
 from toylab.jobs.training import Job
@@ -100,8 +100,8 @@ def training(check: Check, settings: Sequence[str], steps: int) -> None:
     whole = preset(*settings, "train.device=cuda")
     compiles = choose_hardware(whole.train, fixed_shapes=whole.task.curriculum == 0).compile
     short = [f"train.steps={steps}", f"train.compile={compiles}", f"train.log_every={STEPS_BETWEEN_CHECKS}"]
-    arguments = [*settings, *short, "train.device=cuda", f"out='{check.folder}'"]
-    request = read_request(compose("train", arguments), arguments, sweep=None)
+    arguments = Arguments.of_call("train", [*settings, *short, "train.device=cuda"], {"out": check.folder})
+    request = read_request(arguments, arguments.compose(), sweep=None)
     try:
         with check.timed("cuda"):
             Impatient(request, sweep=None, turn=None, stop=StopRequest(None)).run()

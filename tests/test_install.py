@@ -31,7 +31,7 @@ def test_installed_commands(source, tmp_path):
     shutil.rmtree(clone)
 
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    assert run(sys.executable, "-c", "from toylab.jobs.overrides import CONF; print(CONF)", **elsewhere).startswith(
+    assert run(sys.executable, "-c", "from toylab.jobs.choices import CONF; print(CONF)", **elsewhere).startswith(
         str(site)
     )
     for preset in ("paper", "quick"):

@@ -13,7 +13,7 @@ from support import ROOT, lost_since_release
 
 import pretrained_bridge
 import toylab
-from toylab.jobs.code import load_code
+from toylab import user_code
 from toylab.jobs.overrides import compose
 from toylab.settings import flatten
 from toylab.study.study import StudySettings
@@ -35,7 +35,7 @@ def test_commands():
 def test_keys_and_the_values_of_presets(line, forget_registered):
     command, *arguments = line.split()
     if "task=hops" in arguments:
-        load_code([f"code='{ROOT / 'examples' / 'hops.py'}'"])
+        user_code.run_file(ROOT / "examples" / "hops.py")
     composed, released = flatten(compose(command, arguments)), RELEASED["settings"][line] | CORRECTED.get(line, {})
     assert {key: composed.get(key, "missing") for key in released} == released
 

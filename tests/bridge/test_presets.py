@@ -13,7 +13,7 @@ from families import tiny_tokenizer
 
 from pretrained_bridge.settings import HfSettings
 from pretrained_bridge.tokenizer import PretrainedChatTokenizer
-from toylab.jobs.overrides import CONF
+from toylab.jobs.choices import CONF
 from toylab.papers.counting.needles.haystack import Haystack
 from toylab.papers.counting.needles.passage import PassageBuilder
 from toylab.papers.counting.needles.settings import NeedlesSettings

@@ -16,7 +16,6 @@ from report.browser import rendered_dom
 from support import BRIEF, ROOT, STUDIES, analyze, read_json, refusal_of, train
 
 from toylab import user_code
-from toylab.devices import cpu_threads
 from toylab.report import Chart, Table
 from toylab.runs import RunFolder
 from toylab.studies.heads import Heads
@@ -157,10 +156,10 @@ def test_every_claim_is_judged_and_shown_seed_by_seed(whole):
 
 def test_an_untrained_model_has_no_effects_and_not_zero_effects(run, capsys):
     analyze(f"run={run}", "step=0", "study.controls=1", "study.windows=[10]")
-    page = (run / "analysis" / "report.html").read_text()
+    page = (run / "analysis/step_0/report.html").read_text()
     assert "never reaches the place of the answer" in page and "at least two checkpoints" in page
     assert capsys.readouterr().err.count("Skipping dynamics: It needs at least two checkpoints.") == 1
-    claims = pd.read_csv(run / "analysis" / "claims.csv").set_index("claim")
+    claims = pd.read_csv(run / "analysis/step_0/claims.csv").set_index("claim")
     assert claims.loc["Thinking counts reliably", ["value", "verdict"]].tolist() == [0, "does not hold"]
     causal = [claim.text for name in ("ablation", "sources", "transplant") for claim in STUDIES[name].claims]
     causal = claims[claims.index.isin(causal)]
@@ -170,7 +169,7 @@ def test_an_untrained_model_has_no_effects_and_not_zero_effects(run, capsys):
 def test_an_analysis_that_can_measure_nothing_says_why_before_the_work_and_fails(run, monkeypatch, capsys):
     arguments = [f"run={run}", "step=0", "study=dynamics"]
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("toylab.study.analysis.Analysis.measuring", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("toylab.study.analysis.Analysis.measure", mock.Mock(side_effect=KeyboardInterrupt))
         analyze(*arguments)
     assert "Skipping dynamics: It needs at least two" in capsys.readouterr().err
     for _ in ("measured", "stored"):
@@ -231,7 +230,7 @@ def test_a_run_in_a_hidden_folder_is_no_seed_and_lost_metrics_are_named(sweep, r
 
 def test_a_sweep_of_analyses_never_replaces_one_with_the_next(sweep, run):
     other = shutil.copytree(sweep / "thinking-seed2", run.with_name("other"))
-    assert "each step would replace" in refusal(f"run={run}", "-m", "step=60,120")
+    assert "each step would replace" in refusal(f"run={run}", "-m", "step=60,120", f"out={run.parent / 'both'}")
     assert "each run would replace" in refusal(f"run={run},{other}", "-m", f"out={run.parent / 'both'}")
     analyze(f"run={run},{other}", "-m", "study=learning")
     assert [Store(each / "analysis").read("runs.csv")["seed"].item() for each in (run, other)] == [1, 2]
@@ -284,13 +283,6 @@ def test_odd_paths_are_ordinary(run, tmp_path, monkeypatch):
     assert list(pd.read_csv(tmp_path / odd / "runs.csv")["run"]) == [odd] and not (run.parent / "~").exists()
 
 
-def test_studies_side_by_side_give_the_same_tables(sweep, analysis, tmp_path):
-    with cpu_threads(2):
-        analyze(f"run={sweep}", "study=sources", "study.controls=1", f"out={tmp_path}")
-    for name in ("sources.csv", "sources_by_run.csv", "worked_example.jsonl"):
-        assert (tmp_path / name).read_bytes() == (analysis / name).read_bytes()
-
-
 def test_a_users_own_report_is_refused_before_the_work(run, tmp_path):
     (tmp_path / "report.html").write_text("mine")
     assert "report.html, which it did not write" in refusal(f"run={run}", f"out={tmp_path}")
@@ -301,13 +293,18 @@ def test_nothing_is_written_into_the_package(run):
     assert "Give a folder for it, as out=DIR" in refusal(f"run={run}", f"out={ROOT / 'toylab' / 'analysis'}")
 
 
-def test_fresh_inputs_are_named_in_the_group_and_measured_anew(run):
+def test_fresh_inputs_and_an_earlier_step_get_folders_of_their_own(run):
     analyze(f"run={run}", "study=behavior")
+    main = {path: path.read_bytes() for path in run.glob("analysis/*.*")}
     analyze(f"run={run}", "study=behavior", "test_on={window:8}")
-    assert set(pd.read_csv(run / "analysis/behavior_summary.csv")["group"]) == {"thinking, test_on.window=8"}
-    assert (
-        Store(run / "analysis").read("behavior_outputs.jsonl")["prompt"].str.fullmatch(r"(?s).*<Sep>.{8}<Think>").all()
-    )
+    analyze(f"run={run}", "study=learning", "step=60")
+    assert {path: path.read_bytes() for path in main} == main
+    shorter = Store(run / "analysis/test_on-window_8")
+    assert set(shorter.read("behavior_summary.csv")["group"]) == {"thinking, test_on.window=8"}
+    assert shorter.read("behavior_outputs.jsonl")["prompt"].str.fullmatch(r"(?s).*<Sep>.{8}<Think>").all()
+    assert Store(run / "analysis/step_60").read("learning.csv")["step"].max() == 60
+    analyze(f"run={run}", "study=learning", "step=120")
+    assert (run / "analysis/learning.csv").exists()
 
 
 def test_a_report_is_drawn_again_from_its_tables_when_the_run_is_gone(run, tmp_path, monkeypatch):
@@ -380,7 +377,7 @@ def test_an_interrupted_analysis_keeps_its_finished_studies(run, monkeypatch):
     assert (run / "analysis" / "behavior.csv").stat().st_mtime_ns == written
     assert 'id="behavior"' in page and 'id="heads"' in page
 
-    analyze(f"run={run}", "study=learning", "step=60")
+    analyze(f"run={run}", "study=learning", "step=60", f"out={run / 'analysis'}")
     page = (run / "analysis" / "report.html").read_text()
     assert 'id="behavior"' not in page and "files for behavior, heads come from other checkpoints" in page
 

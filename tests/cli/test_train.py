@@ -15,7 +15,7 @@ from support import BRIEF, last_checkpoint, letters, metric_rows, read_json, ref
 from benchmarks.harness import preset as composed
 from toylab import load_run, user_code
 from toylab.config import RunConfig
-from toylab.jobs.overrides import CONF
+from toylab.jobs.choices import CONF
 from toylab.runs import RunFolder, TensorFile
 from toylab.tasks.corpus import CorpusSettings
 
@@ -301,5 +301,5 @@ def test_help_does_not_load_torch():
     shown = subprocess.run(
         [sys.executable, "-X", "importtime", "train.py", "--help"], cwd=CONF.parent, capture_output=True, text=True
     )
-    assert "task: counting, boxes" in shown.stdout
+    assert "task: boxes, counting" in shown.stdout
     assert " torch\n" not in shown.stderr

@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 
 from toylab.errors import UserError
-from toylab.jobs.progress import Bar
 from toylab.jobs.report import measure_and_report
 from toylab.jobs.stored import report_stored
 from toylab.report import page
@@ -62,7 +61,7 @@ def swept(folder, monkeypatch, runs, plot=(), without_summary=()):
     ]
     suite = suite_of("counting")
     analysis = Analysis(cases, Store(folder), "fingerprint")
-    report = measure_and_report(analysis, suite, suite.named("learning", True), "sweep", Bar(""), plot=plot)
+    report = measure_and_report(analysis, suite, suite.named("learning", True), "sweep", plot=plot)
     return html.unescape(report.read_text("utf-8"))
 
 

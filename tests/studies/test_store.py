@@ -1,6 +1,5 @@
 import csv
 import json
-import zlib
 
 import pandas as pd
 import pytest
@@ -47,22 +46,26 @@ def test_only_its_own_files_go_and_an_edited_one_is_kept(tmp_path):
     assert len(list(store.in_progress.iterdir())) == 1
 
 
-def test_a_folder_of_the_first_release_is_updated(tmp_path):
-    theirs = {
-        "geometry.csv": "old",
-        "geometry_summary.csv": "old",
-        "geometry_probes.csv": "old",
-        "figures/geometry_pca.pdf": "old",
-        "claims.csv": "variant,claim,paper,rule,value",
-        "report.html": "<meta content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">",
-    }
-    record = {"fingerprint": "0", "tables": {"geometry.csv": zlib.crc32(b"old")}, "notes": {}}
-    (tmp_path / "figures").mkdir()
-    for name, text in (theirs | {".geometry.json": json.dumps(record), "heads_summary.csv": "mine"}).items():
-        (tmp_path / name).write_text(text)
+@pytest.mark.parametrize("name", ["across_models.csv", "first.csv", "First_summary.csv", "second_summary.csv"])
+def test_a_study_cannot_take_a_file_of_another_or_of_the_report(name, tmp_path):
     store = Store(tmp_path)
-    store.files.write({"runs.csv": b"new"})
-    store.files.write(dict.fromkeys(theirs, b"new"))
-    assert all((tmp_path / name).read_text() == "new" for name in theirs) and not store.files.set_aside
-    with pytest.raises(UserError, match="heads_summary"):
-        store.check_free(["heads"])
+    store.save("first", "1", {"first.csv": TABLE}, {})
+    with pytest.raises(UserError, match="would replace"):
+        store.save("second", "1", {name: TABLE.assign(value=0)}, {})
+    assert store.has("first", "1") and not store.record("second")
+    for studies in (["mastery"], ["first_summary"], ["a", "a_by_run"]):
+        with pytest.raises(UserError, match="Rename your study"):
+            store.check_free(studies)
+
+
+def test_two_analyses_share_a_folder_only_for_other_studies_of_the_same_inputs(tmp_path):
+    (tmp_path / ".running-0a1b2c3d").write_text(json.dumps({"fingerprint": "of one that died", "studies": ["a"]}))
+    with Store(tmp_path).reserved("same", ["a"]):
+        for fingerprint, study in (("other", "b"), ("same", "a")):
+            with pytest.raises(UserError, match="Another analysis"), Store(tmp_path).reserved(fingerprint, [study]):
+                pass
+        with Store(tmp_path).reserved("same", ["b"]):
+            pass
+    with Store(tmp_path).reserved("other", ["a"]):
+        pass
+    assert not list(tmp_path.glob(".running*"))

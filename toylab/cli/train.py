@@ -1,63 +1,45 @@
 """The train command: from a command line to one job, or a sweep of them."""
 
-import math
 import os
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import Glob, Override
 from omegaconf import DictConfig
 
 from toylab.cli.messages import explain, one_line_errors
-from toylab.cli.shell import is_sweep, run_hydra, tidy_command_line
+from toylab.cli.shell import CommandLine
 from toylab.errors import UserError, as_argument, unknown_name
-from toylab.jobs.code import load_code
-from toylab.jobs.overrides import overrides, resolved, text_of
-from toylab.jobs.resuming import with_stored_task
-from toylab.jobs.sweep import StopRequest, Sweep, end_with, launch_name
-
-MOST_JOBS = 10_000
+from toylab.jobs.overrides import Arguments, resolved
+from toylab.jobs.sweep import StopRequest, Sweep, end_with, launch_name, sweep_size
+from toylab.jobs.train import with_defaults
 
 
 def main() -> None:
     with one_line_errors():
-        tidy_command_line()
-        load_code(sys.argv[1:])
-        sys.argv[1:] = with_stored_task(sys.argv[1:])
-        given = {override.key_or_group: override for override in overrides(sys.argv[1:])}
-        if "mode" in given and isinstance(given["mode"].value(), list):
-            raise UserError("A run has one mode. To train both, write -m mode=thinking,nonthinking.")
-        name = launch_name()
-        if "out" not in given and "resume" not in given:
-            sys.argv.insert(1, f"out=runs/{name}")
-        if is_sweep():
-            _sweep(name, given)
+        line, name = CommandLine.read("train"), launch_name()
+        arguments = with_defaults(line.arguments, name)
+        if line.is_sweep and not line.only_informs:
+            _sweep(line, arguments, name)
         else:
-            run_hydra("train", partial(_job, None))
+            line.launch(arguments, partial(_job, arguments, None))
 
 
-def _sweep(name: str, given: Mapping[str, Override]) -> None:
-    if "resume" in given:
+def _sweep(line: CommandLine, arguments: Arguments, name: str) -> None:
+    if "resume" in arguments:
         raise UserError("A sweep takes one out and no resume. To resume it, repeat its command with that out.")
-    lines = {override.input_line for override in given.values()}
-    swept = [override for override in given.values() if override.is_sweep_override()]
-    # A sweeper that searches chooses its own jobs.
-    jobs = 1 if "hydra/sweeper=optuna" in lines else math.prod(map(_size, swept))
-    if jobs > MOST_JOBS:
-        raise UserError(f"The sweep has more than {MOST_JOBS:,} jobs, the limit. Give fewer values.")
-    fixed = ("out", *(key for key, override in given.items() if not override.is_sweep_override()))
-    sweep = Sweep(name, Path(text_of(given["out"]) if "out" in given else f"runs/{name}"), fixed, jobs)
+    swept = {override.key_or_group for override in arguments.swept}
+    fixed = tuple(key for key in arguments.values if key not in swept)
+    sweep = Sweep(name, Path(str(arguments.values["out"])), fixed, sweep_size(arguments))
     stop = StopRequest(sweep)
     try:
         # Jobs on a cluster outlive this process, so there Ctrl-C only ends the wait.
-        with nullcontext() if "hydra/launcher=submitit_slurm" in lines else stop.listening():
-            run_hydra("train", partial(_job, sweep))
+        with nullcontext() if arguments.values.get("hydra/launcher") == "submitit_slurm" else stop.listening():
+            line.launch(arguments, partial(_job_of_sweep, sweep))
         if stop:
             raise SystemExit(stop.exit_status)
     finally:
@@ -65,24 +47,20 @@ def _sweep(name: str, given: Mapping[str, Override]) -> None:
     print(f"The sweep is in {sweep.folder}. Next: analyze it with {as_argument('run', sweep.folder)}")
 
 
-def _size(override: Override) -> int:
-    if not override.is_discrete_sweep() or isinstance(override.value(), Glob):
-        raise UserError(
-            f"{override.input_line} is not a list of values. Write it like seed=1,2,3, or add hydra/sweeper=optuna."
-        )
-    return len(list(islice(override.sweep_string_iterator(), MOST_JOBS + 1)))
+def _job_of_sweep(sweep: Sweep, composed: DictConfig) -> float | None:
+    arguments = Arguments.parse("train", HydraConfig.get().overrides.task)
+    arguments.run_code()  # A launcher may have started this job in a new process.
+    return _job(arguments, sweep, composed)
 
 
-def _job(sweep: Sweep | None, composed: DictConfig) -> float | None:
+def _job(arguments: Arguments, sweep: Sweep | None, composed: DictConfig) -> float | None:
     """Returns the run's `objective`, for a sweeper that searches."""
     # Imported here, so that --help and a mistyped key do not wait for torch.
     from toylab.jobs.request import read_request
     from toylab.jobs.training import Job
 
     hydra, values = HydraConfig.get(), resolved(composed)
-    if sweep:  # A launcher may have started this job in a new process.
-        load_code(hydra.overrides.task)
-    request, stop = read_request(values, hydra.overrides.task, sweep), StopRequest(sweep)
+    request, stop = read_request(arguments, values, sweep), StopRequest(sweep)
     objective, name = values["objective"], request.folder.path.name
     _check_objective(objective, request.config.train.tests or {})
     launcher = str(hydra.runtime.choices.get("hydra/launcher"))

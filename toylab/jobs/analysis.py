@@ -1,20 +1,18 @@
-"""From the settings of an analysis to its report: of runs, or of a pretrained model."""
+"""`toylab.analyze`, and what it shares with the command: from arguments to an analysis of runs or of models."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hydra.core.override_parser.types import Quote, QuotedString
-
 from toylab.errors import UserError
-from toylab.jobs.code import load_code
-from toylab.jobs.mistakes import hydra_errors
-from toylab.jobs.overrides import compose, overrides, with_quoted_paths
+from toylab.jobs.overrides import Arguments
 from toylab.settings import parse_settings
 
+# What needs torch is imported where it is used, so that --help and a mistyped key do not wait for it.
 if TYPE_CHECKING:
-    from toylab.jobs.pretrained import PretrainedConfig
+    from toylab.jobs.pretrained import ModelRequest
     from toylab.trained import Run
 
 OF_RUNS = ("run", "step", "group_by", "test_on", "plot", "wandb", "export")
@@ -31,19 +29,22 @@ OF_WEIGHTS = (
     "hf.checkpoints",
     "device",
 )
-LISTS = ("layers", "windows", "over", "labels", "spans")
-"""Settings of studies for which one value may stand for a list."""
 OF_SERVERS = ("hf.concurrency", "hf.retries", "hf.timeout", "hf.served_name")
+STUDY_LISTS = ("layers", "windows", "over", "labels", "spans")
+"""Settings of studies for which one value may stand for a list."""
+NAME_A_MODEL = ("hf", "hf.name")
+SHARE_A_REPORT = (*NAME_A_MODEL, "mode", "study")
+"""The keys by which a sweep can split one analysis into jobs."""
 
 
 def analyze(run: "str | Path | Run | None" = None, overrides: Sequence[str] = (), **settings: Any) -> Path:
     """Do what `analyze.py` does: run studies, and write their tables and one report.
 
     Args:
-        run: A run's folder, or a folder of runs; or a `Run`, which brings its step and its `test_on`. Leave it out
-            to study a pretrained model, with `hf=`.
+        run: A run's folder, or a folder of runs; or a `Run`, which brings its step, its `test_on` and any changes
+            that you have made to its model. Leave it out to study a pretrained model, with `hf=`.
         overrides: Settings as the command line has them, such as `["study.blocks=5"]`.
-        **settings: The same as keywords, such as `study="heads"`, `out="tables"` or `test_on={"window": 128}`.
+        **settings: The same as keywords, such as `study=["heads", "probes"]` or `test_on={"window": 128}`.
 
     Returns:
         The path of the report, beside which the tables lie; or with `export=`, that folder.
@@ -51,111 +52,162 @@ def analyze(run: "str | Path | Run | None" = None, overrides: Sequence[str] = ()
     >>> toylab.analyze("reference/counting/thinking", study="learning", out="curves").name
     'report.html'
     """
-    if isinstance(run, str | os.PathLike):
-        settings = {"run": run} | settings
-    elif run is not None:
-        settings = {"run": run.folder.path, "step": run.step, "test_on": run.test_on} | settings
-    typed = [overrides] if isinstance(overrides, str) else overrides
-    arguments = [*(f"{key}={_written(value)}" for key, value in settings.items() if value is not None), *typed]
-    arguments = with_quoted_paths(arguments)
-    prepare(arguments)
-    with hydra_errors("analyze", arguments):
-        values = compose("analyze", arguments)
-    return carry_out(values, arguments)
+    lines = [overrides] if isinstance(overrides, str) else overrides
+    if run is None or isinstance(run, str | os.PathLike):
+        arguments, opened = Arguments.of_call("analyze", lines, {"run": run} | settings), None
+    else:
+        arguments, opened = _with_run(Arguments.of_call("analyze", lines, settings), run), run
+    check_before_composing(arguments)
+    arguments.run_code()
+    return carry_out(arguments, arguments.compose(), opened=opened)
 
 
-def _written(value: object) -> str:
-    """A Python value in Hydra's grammar."""
-    if isinstance(value, str | os.PathLike):
-        return QuotedString(os.fspath(value).replace("${", r"\${"), Quote.single).with_quotes()
-    if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key}:{_written(each)}" for key, each in value.items()) + "}"
-    if isinstance(value, Iterable):
-        return f"[{','.join(map(_written, value))}]"
-    return "null" if value is None else str(value)
+def _with_run(arguments: Arguments, run: "Run") -> Arguments:
+    from toylab.trained import Run
+
+    if not isinstance(run, Run):
+        raise UserError(
+            f"analyze takes a folder or one Run, and not a {type(run).__name__}. For several runs, give the folder "
+            "that holds them; for a pretrained model, give hf=."
+        )
+    arguments.refuse(["run"], "The Run is given")
+    arguments = arguments.changed("run", run.folder.path)
+    for key, value in (("step", run.step), ("test_on", run.test_on)):
+        if key not in arguments and value is not None:
+            arguments = arguments.changed(key, value)
+    return arguments
 
 
-def prepare(arguments: Sequence[str]) -> None:
-    """What comes before Hydra, which would look for a run's task settings among those of a pretrained model's task."""
-    typed = [override.key_or_group for override in overrides(arguments)]
-    if "run" in typed:
-        of_the_task = [key for key in typed if key.startswith("task.")]
-        _refuse(of_the_task, ["task"], "A run has its own task, which only test_on={NAME:VALUE} changes")
-    load_code(arguments)
+def check_before_composing(arguments: Arguments) -> None:
+    """Hydra would look for a run's task settings among those of a pretrained model's task."""
+    if "run" in arguments:
+        arguments.refuse(["task."], "A run has its own task, which only test_on={NAME:VALUE} changes")
+    if isinstance(arguments.values.get("run"), list):
+        raise UserError("run takes one folder. For several runs, give the folder that holds them.")
 
 
-def carry_out(composed: Mapping[str, Any], arguments: Sequence[str]) -> Path:
-    """The analysis that Hydra composed from these arguments. It returns the report, or the folder of an export."""
-    given = {override.key_or_group: override.value() for override in overrides(arguments)}
-    values, typed = _with_lists(composed, given), list(given)
-    # Each imports what it needs, so that --help and a mistyped key do not wait for torch.
-    if values["run"] is not None:
-        _refuse(typed, OF_PRETRAINED, "A run has its own model, task and mode")
-        return _of_runs({key: value for key, value in values.items() if key not in OF_PRETRAINED}, typed)
-    if values["hf"]["name"] is not None:
-        _refuse(typed, OF_RUNS, "A pretrained model is not a run")
-        from toylab.jobs.pretrained import analyze_models, analyze_pretrained
+def carry_out(
+    arguments: Arguments, composed: Mapping[str, Any], share: "Share | None" = None, opened: "Run | None" = None
+) -> Path:
+    """Do the analysis that these arguments compose to, and return its report, or the folder of an export.
 
-        if models := _each_model(arguments, given):
-            return analyze_models([_pretrained(_with_lists(each, given), typed) for each in models])
-        return analyze_pretrained(*_pretrained(values, typed))
-    raise UserError("There is nothing to analyse. Give run=DIR for your runs, or hf.name=MODEL for a pretrained model.")
+    It may be a `share` of a sweep, or be of a run that is `opened` already.
+    """
+    if composed["run"] is not None:
+        return _of_runs(arguments, composed, opened)
+    if composed["hf"]["name"] is None:
+        raise UserError(
+            "There is nothing to analyse. Give run=DIR for your runs, or hf.name=MODEL for a pretrained model."
+        )
+    arguments.refuse(OF_RUNS, "A pretrained model is not a run")
+    from toylab.jobs import pretrained
+
+    listed = [key for key in NAME_A_MODEL if isinstance(arguments.values.get(key), list)]
+    if not listed:
+        request = _model_request(arguments, composed)
+        if share:
+            request = request.as_part_of(share.out, share.reference_tokenizer, share.by_mode)
+        return pretrained.Job(request).run()
+    if "hf" in listed and "hf.name" in arguments:
+        raise UserError("hf lists several models, so hf.name cannot apply. Leave one out.")
+    each = [arguments.changed(listed[0], name) for name in arguments.values[listed[0]]]
+    requests = [_model_request(own, own.compose()) for own in each]
+    return pretrained.analyze_models(requests, arguments.command_line)
 
 
-def _with_lists(composed: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings, with a list wherever one is due."""
-    values = {key: value for key, value in composed.items() if key != "code"}
-    if isinstance(given.get("mode"), list):  # Hydra merges a list of choices into its last.
-        values["mode"] = given["mode"]
-    for key in ("group_by", "plot", "mode"):
-        values[key] = [values[key]] if isinstance(values[key], str) else values[key]
-    values["study"] = {
-        key: [each] if key in LISTS and isinstance(each, str | int) else each for key, each in values["study"].items()
-    }
+@dataclass(frozen=True)
+class Share:
+    """What the jobs of a sweep over models or modes have in common. Each has a folder of its own in `out`."""
+
+    out: Path
+    reference_tokenizer: str
+    by_mode: bool
+    folders: Sequence[Path]
+
+    @classmethod
+    def of(cls, sweep: Arguments, out: Path) -> "Share | None":
+        """The settings of every model and mode are checked here, before a job waits in a queue."""
+        swept = {override.key_or_group for override in sweep.swept}
+        if "run" in sweep or not swept & {*NAME_A_MODEL, "mode"}:
+            return None
+        if any(isinstance(sweep.values.get(key), list) for key in NAME_A_MODEL):
+            raise UserError("In a sweep, each model is a job. Write the list without brackets, as hf=FIRST,SECOND.")
+        from toylab.jobs import pretrained
+
+        requests = [_model_request(job, job.compose()) for job in _each(sweep, [*NAME_A_MODEL, "mode"])]
+        reference, by_mode = pretrained.common_tokenizer(requests), "mode" in swept
+        parts = pretrained.in_own_folders(requests, out, by_mode)
+        return cls(out, reference, by_mode, [part.folder for part in parts])
+
+    def join(self, command: str) -> Path:
+        from toylab.jobs.stored import report_stored
+
+        return report_stored(self.out, command=command, folders=self.folders)
+
+
+def _each(sweep: Arguments, keys: Sequence[str]) -> list[Arguments]:
+    """One job of a sweep for each value of these keys. Any other swept key takes its first value."""
+    jobs = [sweep]
+    for override in sweep.swept:
+        key, values = override.key_or_group, list(override.sweep_iterator())
+        values = [getattr(value, "text", value) for value in (values if key in keys else values[:1])]
+        jobs = [job.changed(key, value) for job in jobs for value in values]
+    return jobs
+
+
+def _of_runs(arguments: Arguments, composed: Mapping[str, Any], opened: "Run | None") -> Path:
+    arguments.refuse(OF_PRETRAINED, "A run has its own model, task and mode")
+    from toylab.jobs import of_runs
+
+    config = parse_settings(of_runs.AnalyzeConfig, _own_settings(composed, without=OF_PRETRAINED))
+    if config.export is not None:
+        arguments.refuse(("study", "group_by", "test_on", "plot", "wandb", "out"), "export only writes a model")
+        return of_runs.export(config, opened)
+    return of_runs.analyze(config, _studies(arguments, composed), arguments.command_line, opened)
+
+
+def _model_request(arguments: Arguments, composed: Mapping[str, Any]) -> "ModelRequest":
+    if composed["hf"]["url"] is None:
+        arguments.refuse(OF_SERVERS, "There is no hf.url")
+    else:
+        arguments.refuse(OF_WEIGHTS, "The server loads the model")
+    from pretrained_bridge.export import is_export
+    from toylab.jobs.pretrained import ModelRequest, PretrainedConfig
+    from toylab.tasks.registry import task_named
+
+    if is_export(Path(str(composed["hf"]["name"]))):
+        arguments.refuse(("task.", "mode", "trace"), "An export has its own inputs and mode")
+    elif (task := task_named(composed["task"]["name"])).plain_text:
+        arguments.refuse(("hf.chat", "hf.reference_tokenizer"), f"The {task.name} task is plain text")
+    values = _own_settings(composed, without=(*OF_RUNS, "task"))
+    values["mode"] = _all_chosen(arguments, "mode", composed["mode"])
+    config = parse_settings(PretrainedConfig, values)
+    return ModelRequest(config, composed["task"], _studies(arguments, composed), arguments.command_line)
+
+
+def _own_settings(composed: Mapping[str, Any], without: Sequence[str]) -> dict[str, Any]:
+    """The settings of one kind of analysis, with a list wherever one is due. Which studies to run is kept apart."""
+    values = {key: value for key, value in composed.items() if key not in ("code", *without)}
+    for key in values.keys() & {"group_by", "plot"}:
+        values[key] = _as_list(values[key])
+    study = {key: value for key, value in values["study"].items() if key != "name"}
+    values["study"] = {key: _as_list(value) if key in STUDY_LISTS else value for key, value in study.items()}
     return values
 
 
-def _each_model(arguments: Sequence[str], given: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """If `hf` or `hf.name` is a list, the settings of each model in it."""
-    for key in ("hf", "hf.name"):
-        if isinstance(names := given.get(key), list):
-            others = [argument for argument in arguments if argument.partition("=")[0] != key]
-            return [compose("analyze", [*others, f"{key}={_written(name)}"]) for name in names]
-    return []
+def _studies(arguments: Arguments, composed: Mapping[str, Any]) -> list[str]:
+    if "study" in arguments:
+        arguments.refuse(["study.name"], "study names the studies")
+    if not (names := _all_chosen(arguments, "study", composed["study"]["name"])):
+        raise UserError("study.name names no study. Name one, or leave it out.")
+    return [str(name) for name in names]
 
 
-def _of_runs(values: dict[str, Any], typed: Sequence[str]) -> Path:
-    from toylab.jobs import of_runs
-
-    config = parse_settings(of_runs.AnalyzeConfig, values)
-    if config.export is None:
-        return of_runs.analyze(config)
-    _refuse(typed, ("study", "group_by", "test_on", "plot", "wandb", "out"), "export only writes a model")
-    folder = Path(config.export).expanduser()
-    of_runs.export(config, folder)
-    return folder
+def _all_chosen(arguments: Arguments, group: str, composed: object) -> Any:
+    """Hydra merges a list of choices into its last, so a list is taken from what was typed."""
+    typed = arguments.values.get(group)
+    return typed if isinstance(typed, list) else _as_list(composed)
 
 
-def _pretrained(values: dict[str, Any], typed: Sequence[str]) -> tuple["PretrainedConfig", dict[str, Any]]:
-    """The settings of one model's analysis, and those of its task."""
-    if values["hf"]["url"] is None:
-        _refuse(typed, OF_SERVERS, "There is no hf.url")
-    else:
-        _refuse(typed, OF_WEIGHTS, "The server loads the model")
-    from pretrained_bridge.export import is_export
-    from toylab.jobs.pretrained import PretrainedConfig
-    from toylab.tasks.registry import task_named
-
-    if is_export(Path(str(values["hf"]["name"]))):
-        _refuse(
-            [key for key in typed if key != "task"], ("task", "mode", "trace"), "An export has its own inputs and mode"
-        )
-    elif (spec := task_named(values["task"]["name"])).plain_text:
-        _refuse(typed, ("hf.chat", "hf.reference_tokenizer"), f"The {spec.name} task is plain text")
-    own = {key: value for key, value in values.items() if key not in (*OF_RUNS, "task")}
-    return parse_settings(PretrainedConfig, own), values["task"]
-
-
-def _refuse(typed: Sequence[str], keys: Sequence[str], reason: str) -> None:
-    if extra := [key for key in typed if key in keys or key.partition(".")[0] in keys]:
-        raise UserError(f"{reason}, so {extra[0]} cannot apply. Leave it out.")
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str | int) else value

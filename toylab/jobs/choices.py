@@ -1,9 +1,8 @@
-"""What `mode=`, `task=`, `experiment=` and `study=` can name, for Hydra and `--help`, made from the tasks' specs."""
+"""What `mode=`, `task=`, `experiment=` and `study=` can name, for Hydra and `--help`, made from the known tasks."""
 
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
@@ -12,72 +11,87 @@ from toylab.settings import parse_settings, plain
 from toylab.suite import OWN_STUDIES, built_in_names, common_names, own_names
 from toylab.tasks.registry import known_tasks
 from toylab.tasks.task import Task
+from toylab.user_code import PACKAGE
 
+# A wheel carries the configuration inside the package, and a checkout beside it.
+CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
 MODES = {"train": ("thinking", "nonthinking", "both"), "analyze": ("nonthinking", "thinking", "bullet")}
 GROUPS = ("mode", "task", "experiment", "preset", "study")
 HELP_WIDTH = 116
 
 
+def groups() -> set[str]:
+    """The keys that name a choice, and not a value."""
+    return {*GROUPS, *(path.name for path in CONF.iterdir() if path.is_dir())}
+
+
+def options(command: str, group: str) -> list[str]:
+    """All that a group can name."""
+    with choices(command):
+        offered = ConfigStore.instance().repo.get(group, {})
+    return [*(name.removesuffix(".yaml") for name in offered), *_files(group)]
+
+
 @contextmanager
-def choices(command: str, conf: Path) -> Iterator[None]:
+def choices(command: str) -> Iterator[None]:
     """Offer Hydra the choices of `train` or `analyze`, and then take them back: its store is the whole process's."""
     store = ConfigStore.instance()
     before = store.repo
     store.repo = {name: node for name, node in before.items() if name not in GROUPS}
     try:
-        _offer(store, command, conf)
+        _offer(store, command)
         yield
     finally:
         store.repo = before
 
 
-def _offer(store: ConfigStore, command: str, conf: Path) -> None:
+def _offer(store: ConfigStore, command: str) -> None:
     def offer(group: str, name: str, node: dict[str, Any], package: str | None = "_global_") -> None:
-        if name not in _files(conf, group):  # Hydra would take the one for the other's schema.
+        if name not in _files(group):  # Hydra would take the one for the other's schema.
             store.store(name, node, group, package)
 
     for mode in MODES[command]:
         offer("mode", mode, {"mode": mode})
-    for spec in known_tasks().values():
-        offer("task", spec.name, plain(parse_settings(spec.Settings, {}, "task")), package=None)
-        for experiment in _experiments(spec, conf):
+    for task in known_tasks().values():
+        offer("task", task.name, plain(parse_settings(task.Settings, {}, "task")), package=None)
+        for experiment in _experiments(task):
             offer("experiment", experiment, {"experiment": experiment})
-            offer("preset", f"{spec.name}_{experiment}", {"defaults": [f"custom_{experiment}"]})
+            offer("preset", f"{task.name}_{experiment}", {"defaults": [f"custom_{experiment}"]})
     for name in ("all", *built_in_names(), *OWN_STUDIES):
         offer("study", name, {"name": name}, package=None)
-    lines = _training_help(conf) if command == "train" else _analysis_help(conf)
+    lines = _training_help() if command == "train" else _analysis_help()
     wrapped = (textwrap.fill(line, HELP_WIDTH, subsequent_indent="    ", break_on_hyphens=False) for line in lines)
     store.store("choices", {"hydra": {"help": {"footer": "\n".join(wrapped)}}}, package="_global_")
 
 
-def _experiments(spec: type[Task], conf: Path) -> list[str]:
+def _experiments(task: type[Task]) -> list[str]:
     """A task with no presets of its own has those of `custom`."""
 
-    def presets_of(task: str) -> list[str]:
-        return [name.removeprefix(f"{task}_") for name in _files(conf, "preset") if name.startswith(f"{task}_")]
+    def presets_of(owner: str) -> list[str]:
+        return [name.removeprefix(f"{owner}_") for name in _files("preset") if name.startswith(f"{owner}_")]
 
-    return (presets_of(spec.name) or presets_of("custom")) if spec.trainable else []
-
-
-def _files(conf: Path, group: str) -> list[str]:
-    return sorted(path.stem for path in (conf / group).glob("*.yaml"))
+    return (presets_of(task.name) or presets_of("custom")) if task.trainable else []
 
 
-def _training_help(conf: Path) -> Iterator[str]:
-    specs = [spec for spec in known_tasks().values() if spec.trainable]
+def _files(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
+def _training_help() -> Iterator[str]:
+    tasks = [task for task in known_tasks().values() if task.trainable]
     yield f"mode: {', '.join(MODES['train'])}"
-    yield f"task: {', '.join(spec.name for spec in specs)}"
-    for spec in specs:
-        yield f"experiment, for {spec.name}: {', '.join(_experiments(spec, conf))}"
+    yield f"task: {', '.join(task.name for task in tasks)}"
+    for task in tasks:
+        yield f"experiment, for {task.name}: {', '.join(_experiments(task))}"
     for group in ("model", "optim", "corpus"):
-        yield f"{group}: {', '.join(_files(conf, group))}"
+        yield f"{group}: {', '.join(_files(group))}"
 
 
-def _analysis_help(conf: Path) -> Iterator[str]:
-    yield f"hf: {', '.join(_files(conf, 'hf'))}"
+def _analysis_help() -> Iterator[str]:
+    yield f"hf: {', '.join(_files('hf'))}"
     yield f"mode: {', '.join(MODES['analyze'])}, or a list of them"
     yield f"task: {', '.join(known_tasks())}"
     yield f"study, for any task: {', '.join(['all', *common_names(), *OWN_STUDIES])}"
-    for spec in known_tasks().values():
-        if own := own_names(spec):
-            yield f"  for {spec.name}: {', '.join(own)}"
+    for task in known_tasks().values():
+        if own := own_names(task):
+            yield f"  for {task.name}: {', '.join(own)}"

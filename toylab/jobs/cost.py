@@ -8,7 +8,7 @@ import torch
 
 from pretrained_bridge.models import Model
 from pretrained_bridge.pretrained import Pretrained
-from toylab.jobs.progress import Pace, clock
+from toylab.reporting import Pace, clock
 from toylab.study.study import Study
 from toylab.tasks.task import Posed, Workload
 

@@ -1,33 +1,20 @@
 """Hydra's complaints about settings, as one line that names the cause."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
-from hydra.errors import HydraException, MissingConfigException
-from omegaconf.errors import OmegaConfBaseException
+from hydra.errors import MissingConfigException
 
-from toylab.errors import UserError, did_you_mean, unknown_name
-from toylab.jobs.overrides import compose
-from toylab.settings import flatten
+from toylab.errors import did_you_mean, unknown_name
+from toylab.jobs.choices import options
 
 
-@contextmanager
-def hydra_errors(command: str, arguments: Sequence[str]) -> Iterator[None]:
-    """Raise a `UserError` for whatever Hydra finds wrong with the arguments of `train` or `analyze`."""
-    try:
-        yield
-    except (HydraException, OmegaConfBaseException) as error:
-        raise UserError(_explain(error, command, arguments)) from None
-
-
-def _explain(error: Exception, command: str, arguments: Sequence[str]) -> str:
+def explain_hydra_error(error: Exception, command: str, known_keys: Callable[[], Sequence[str]]) -> str:
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
-        return _unknown_choice(error.missing_cfg_file, error.options or [])
+        group, _, name = error.missing_cfg_file.rpartition("/")
+        return _unknown_choice(group, name, error.options or options(command, group))
     if key := re.match("Could not override '(.+?)'", str(error)):
-        # Which keys there are depends on the task.
-        keys = flatten(compose(command, [argument for argument in arguments if re.fullmatch(r"task=\w+", argument)]))
-        return f"There is no setting {key[1]}.{_nearest_key(key[1], list(keys))} --help lists the settings."
+        return f"There is no setting {key[1]}.{_nearest_key(key[1], known_keys())} --help lists the settings."
     cause = str(error).strip().splitlines()[0].rstrip(".")
     if cause.startswith("Ambiguous value"):
         return f"{cause}. Add -m to sweep over several values, or write a list as [a,b]."
@@ -43,13 +30,12 @@ def _nearest_key(typed: str, keys: Sequence[str]) -> str:
     return did_you_mean(name, siblings, prefix=group + dot) if siblings else did_you_mean(typed, keys)
 
 
-def _unknown_choice(path: str, options: Sequence[str]) -> str:
-    group, _, name = path.rpartition("/")
+def _unknown_choice(group: str, name: str, known: Sequence[str]) -> str:
     if group == "task":
-        return f"{unknown_name(group, name, options)} A task of your own needs its file, as code=FILE.py."
+        return f"{unknown_name(group, name, known)} A task of your own needs its file, as code=FILE.py."
     if group != "preset":
-        return str(unknown_name(group, name, options))
+        return str(unknown_name(group, name, known))
     task, _, experiment = name.rpartition("_")
-    if presets := [option.rpartition("_")[2] for option in options if option.rpartition("_")[0] == task]:
+    if presets := [option.rpartition("_")[2] for option in known if option.rpartition("_")[0] == task]:
         return f"task={task} has no experiment={experiment}. Choose from: {', '.join(presets)}."
     return f"task={task} is for pretrained models, and cannot be trained on. Use it with analyze."

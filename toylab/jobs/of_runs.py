@@ -1,5 +1,7 @@
 """From a folder of runs to an analysis: which runs can be read, and what the report says of each."""
 
+import re
+import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import field, replace
@@ -14,11 +16,12 @@ from toylab.config import CIRCUMSTANCES
 from toylab.devices import choose_device, keep_freed_memory
 from toylab.errors import UserError, as_argument, unknown_name
 from toylab.jobs.grouping import CODE, FINAL, Found, comparable, compared_keys, distinct
-from toylab.jobs.progress import Bar
+from toylab.jobs.progress import working
 from toylab.jobs.provenance import fingerprint
-from toylab.jobs.report import measure_and_report, warn
+from toylab.jobs.report import measure_and_report, studies_named, warn, with_own_code
 from toylab.jobs.stored import report_stored, stored_below
 from toylab.jobs.wandb_mirror import add_analysis
+from toylab.model import Decoder
 from toylab.runs import RunFolder, analysis_folder, find_runs, locate, runs_below
 from toylab.settings import flatten, plain, settings
 from toylab.study.analysis import Analysis, Case
@@ -26,12 +29,15 @@ from toylab.study.results import RunLabel, variant_part
 from toylab.study.store import Store
 from toylab.study.study import Context, StudySettings
 from toylab.study.tables import Row
+from toylab.subject import Subject
+from toylab.subject.toy import ToyBackend
 from toylab.suite import Suite, suite_of
 from toylab.trained import Run
 
 KEPT_OPEN = 8
 """So many runs stay in memory. Any others are opened again for each study."""
 NARROW = 128
+"""Up to this width, a model gains little from more threads."""
 Opened = dict[str, Run]
 
 
@@ -58,7 +64,8 @@ class AnalyzeConfig:
     plot: Annotated[tuple[str, ...], Field(max_length=100)] | None = None
     """Measures for `runs.csv`, to be drawn against each swept setting, as in `[heads/top_score/T_h]`."""
     out: str | None = None
-    """The folder for the tables and the report. By default, `analysis` inside `run`."""
+    """The folder for the tables and the report. By default, `analysis` inside `run`; with `test_on` or an
+    earlier `step`, a folder in that, such as `analysis/step_400`."""
     export: str | None = None
     """A folder to write the run to as a transformers model, in place of any analysis."""
     device: str = "auto"
@@ -67,39 +74,47 @@ class AnalyzeConfig:
     wandb: AnalysisWandbSettings = field(default_factory=AnalysisWandbSettings)
 
 
-def analyze(config: AnalyzeConfig) -> Path:
-    """Run the studies on all runs at or below `config.run`, and return the path of the report."""
+def analyze(config: AnalyzeConfig, names: Sequence[str], command: str, given: Run | None = None) -> Path:
+    """Run the named studies on all runs at or below `config.run`, and return the path of the report.
+
+    `given` is that run, if the caller has it open. If its model has been changed, it is studied as it is now.
+    """
     root, out = locate(config.run), Path(config.out).expanduser() if config.out else None
     if not runs_below(root) and stored_below(root):
-        _refuse_measuring(config)
-        return report_stored(root, out, config.plot)
+        _refuse_measuring(config, names)
+        return report_stored(root, out, config.plot, command)
 
     choose_device(config.device)
     warnings: list[str] = []
-    runs, opened = _readable_runs(root, config, warnings)
-    runs = comparable(distinct(runs, warnings))
+    with working("opening the runs"):
+        edited = given.model if given and _is_edited(given, config) else None
+        runs, opened = _readable_runs(root, config, warnings)
+    runs = comparable(distinct(runs, warnings), config.group_by or ())
     if len(tasks := sorted({run.settings["task.name"] for run in runs})) > 1:
         raise UserError(f"{root} holds runs of {' and '.join(tasks)}. Give a folder with the runs of one task.")
     suite = suite_of(tasks[0])
-    studies = suite.named(config.study.name, of_a_run=True)
+    studies = studies_named(names, suite, of_a_run=True)
     suite.dynamics.select(config.study.over or ())
     _check_plot(config.plot or (), suite)
+    _check_layers(config.study.layers or (), runs)
     keys = compared_keys(runs, config.group_by, warnings)
 
     runs.sort(key=lambda run: run.mode != "thinking")
-    cases = [_case(run, keys, config, opened) for run in runs]
-    store = Store(out or analysis_folder(root))
-    analysis = Analysis(cases, store, _fingerprint(runs, config), suite.paper)
+    cases = [_case(run, keys, config, opened, edited) for run in runs]
+    store = Store(out or _default_folder(root, config, edited is not None))
+    inputs = _fingerprint(runs, config, edited is not None)
+    analysis = with_own_code(Analysis(cases, store, inputs, suite.paper, command=command), config.study.over)
     keep_freed_memory()
     title = f"toylab: {root.resolve().name}"
-    workers = _workers(runs, config.device)
-    report = measure_and_report(analysis, suite, studies, title, Bar("analysis"), warnings, config.plot or (), workers)
+    workers = _workers(runs, config.device) if edited is None else 1
+    report = measure_and_report(analysis, suite, studies, title, warnings, config.plot or (), workers)
     if config.wandb.mode != "disabled":
         _tell_wandb(runs, analysis, suite, config)
     return report
 
 
-def export(config: AnalyzeConfig, folder: Path) -> None:
+def export(config: AnalyzeConfig, given: Run | None = None) -> Path:
+    """Write the one run at `config.run` to `config.export` as a transformers model, and return that folder."""
     found = find_runs(locate(config.run))
     if len(found) > 1:
         raise UserError(
@@ -107,25 +122,78 @@ def export(config: AnalyzeConfig, folder: Path) -> None:
         )
     from pretrained_bridge import export_run
 
-    run = Run(found[0], config.step, "cpu")
+    run = given if given and _is_edited(given, config) else Run(found[0], config.step, "cpu")
     if run.skipped:
         raise UserError(f"{run.skipped[0]} The last that can be read is step={run.step}.")
     for warning in run.warnings:
         warn(warning)
+    folder = Path(str(config.export)).expanduser()
     export_run(run, folder)
+    return folder
+
+
+def _is_edited(run: Run, config: AnalyzeConfig) -> bool:
+    """Whether a run's model is no longer the checkpoint that it was loaded from."""
+    stored = Run(run.folder, run.step, "cpu", run.mode, run.test_on)
+    if list(run.task.examples("evaluation")) != list(stored.task.examples("evaluation")):
+        raise UserError("The run's task is not the one that it was loaded with. Give the changes as test_on={...}.")
+    if _is_same_model(run.model, stored.model):
+        return False
+    if config.step != run.step:
+        raise UserError(f"The run's model was changed at step {run.step}, so step={config.step} cannot apply.")
+    if config.wandb.mode != "disabled":
+        raise UserError("The run's model was changed, so its measures are not those of its wandb run. Leave wandb out.")
+    return True
+
+
+def _is_same_model(model: torch.nn.Module, stored: torch.nn.Module) -> bool:
+    """The same modules with the same tensors and plain attributes, and no hook or replaced method in any."""
+
+    def makeup(module: torch.nn.Module) -> object:
+        attributes = {key: value for key, value in vars(module).items() if key != "training" and key[0] != "_"}
+        simple = {key: value for key, value in attributes.items() if isinstance(value, int | float | str)}
+        return type(module), list(attributes), simple, len(module._forward_hooks), len(module._forward_pre_hooks)
+
+    if [makeup(module) for module in model.modules()] != [makeup(module) for module in stored.modules()]:
+        return False
+    ours, theirs = model.state_dict(), stored.state_dict()
+    return ours.keys() == theirs.keys() and all(
+        ours[name].dtype == theirs[name].dtype and ours[name].cpu().equal(theirs[name]) for name in ours
+    )
+
+
+def _default_folder(root: Path, config: AnalyzeConfig, is_edited: bool) -> Path:
+    """`analysis` is for the runs as they ended. Anything else goes below it, in a folder that says what it is."""
+    parts = [f"{key.removeprefix('task.')}_{value}" for key, value in flatten(config.test_on or {}).items()]
+    if parts:
+        parts.insert(0, "test_on")
+    if config.step is not None and any(folder.steps()[-1:] != [config.step] for folder in runs_below(root)):
+        parts.insert(0, f"step_{config.step}")
+    if is_edited:
+        parts.insert(0, "edited")
+    return analysis_folder(root) / re.sub(r"[^\w.-]+", "_", "-".join(parts)).rstrip("_")
 
 
 def _workers(runs: Sequence[Found], device: str) -> int:
-    """A narrow model gains little from more threads, so on a CPU each core takes a study of its own."""
+    """On a CPU, each core takes a study of its own if the models are narrow."""
     is_narrow = all(run.settings["model.width"] <= NARROW for run in runs)
     return torch.get_num_threads() if is_narrow and choose_device(device).type == "cpu" else 1
 
 
-def _refuse_measuring(config: AnalyzeConfig) -> None:
+def _refuse_measuring(config: AnalyzeConfig, names: Sequence[str]) -> None:
     defaults = AnalyzeConfig(config.run)
-    for key in ("step", "group_by", "test_on", "study", "wandb"):
-        if getattr(config, key) != getattr(defaults, key):
-            raise UserError(f"{config.run} holds stored tables and no run, so {key} cannot apply. Leave it out.")
+    keys = ("step", "group_by", "test_on", "study", "wandb")
+    changed = [key for key in keys if getattr(config, key) != getattr(defaults, key)]
+    if list(names) != ["all"]:
+        changed.append("study")
+    if changed:
+        raise UserError(f"{config.run} holds stored tables and no run, so {changed[0]} cannot apply. Leave it out.")
+
+
+def _check_layers(layers: Sequence[int], runs: Sequence[Found]) -> None:
+    deepest = max(run.settings["model.layers"] for run in runs)
+    if beyond := [layer for layer in layers if layer > deepest]:
+        raise UserError(f"study.layers names layer {beyond[0]}, and the last is {deepest}. Leave it out.")
 
 
 def _check_plot(names: Sequence[str], suite: Suite) -> None:
@@ -205,21 +273,25 @@ def _last_step(folder: RunFolder) -> int:
     return max(steps)
 
 
-def _case(run: Found, keys: Sequence[str], config: AnalyzeConfig, opened: Opened) -> Case:
+def _case(run: Found, keys: Sequence[str], config: AnalyzeConfig, opened: Opened, edited: Decoder | None) -> Case:
     values = run.settings
-    tested = {f"test_on.{key}": value for key, value in flatten(config.test_on or {}).items()}
+    changes = {f"test_on.{key}": str(value) for key, value in flatten(config.test_on or {}).items()}
+    if edited is not None:
+        changes["weights"] = "edited"
     apart = {"mode": values["mode"]} if values["mode"] != run.mode else {}
-    apart |= {key: values.get(key) for key in keys} | tested
+    apart |= {key: values.get(key) for key in keys} | changes
     variant = ", ".join(variant_part(key, value) for key, value in apart.items())
 
     def open_context() -> Context:
         model = opened.get(run.name) or Run(run.folder, run.step, config.device, run.mode, config.test_on)
-        return replace(model.context(config.study), history=_untested if tested else partial(_history, run))
+        context = replace(model.context(config.study), history=_untested if changes else partial(_history, run))
+        if edited is None:
+            return context
+        return replace(context, generator=Subject(ToyBackend(edited)), checkpoints={}, history=_not_trained)
 
     label = RunLabel(run.name, run.mode, values["seed"], variant)
-    facts = _facts(run) | {key: str(value) for key, value in tested.items()}
     ended = {"final_step": run.step} if values["step"] == FINAL else {}
-    return Case(label, open_context, facts, settings=values | ended, is_small=True)
+    return Case(label, open_context, _facts(run) | changes, settings=values | ended, is_small=True)
 
 
 def _facts(run: Found) -> dict[str, str]:
@@ -235,6 +307,8 @@ def _facts(run: Found) -> dict[str, str]:
         "model": f"{values['model.layers']} layers, {values['model.heads']} heads, width {values['model.width']}",
         "trained on": ", then ".join(dict.fromkeys(trained_on)),
     }
+    if start := run.folder.config().get("init_from"):
+        facts["started from"] = start
     if "corpus.name" in values:
         facts["corpus"] = f"{values['corpus.name']} ({values['corpus.sha256']})"
         facts["window"] = str(values["task.window"])
@@ -258,7 +332,11 @@ def _untested() -> list[Row]:
     raise UserError("Training logged the run's own inputs, and not those of test_on.")
 
 
-def _fingerprint(runs: Sequence[Found], config: AnalyzeConfig) -> str:
+def _not_trained() -> list[Row]:
+    raise UserError("Training logged the stored model, and not the one that was changed since.")
+
+
+def _fingerprint(runs: Sequence[Found], config: AnalyzeConfig, is_edited: bool) -> str:
     """Changes with the runs, their checkpoints, the inputs, the study's settings, and the code that measures."""
     files = [[run.folder.checkpoint(step).stat() for step in run.folder.steps() if step <= run.step] for run in runs]
     return fingerprint(
@@ -266,7 +344,8 @@ def _fingerprint(runs: Sequence[Found], config: AnalyzeConfig) -> str:
         [[(file.st_size, file.st_mtime_ns) for file in checkpoints] for checkpoints in files],
         [_logged_rows(run) for run in runs],
         config.test_on,
-        plain(replace(config.study, name="all")),
+        plain(config.study),
+        secrets.token_hex() if is_edited else None,  # No hash can see what a hook does.
     )
 
 

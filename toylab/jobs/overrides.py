@@ -1,11 +1,19 @@
-"""From `key=value` arguments to plain settings, through Hydra."""
+"""The one road of a command's `key=value` arguments, from a shell or from Python.
+
+1. `Arguments.parse` reads them, and refuses what Hydra would quietly drop.
+2. `run_code` runs the user's `code=` files, so that what they register can be named.
+3. `compose` lays the arguments over `conf/`, and gives plain dictionaries, which the settings' classes then check.
+"""
 
 import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+import shlex
+import string
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
@@ -13,16 +21,17 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
-from hydra.errors import OverrideParseException
+from hydra.errors import HydraException, OverrideParseException
 from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from toylab.errors import UserError
-from toylab.jobs.choices import choices
+from toylab.jobs.choices import CONF, choices, groups
+from toylab.jobs.mistakes import explain_hydra_error
+from toylab.settings import flatten
+from toylab.user_code import run_file
 
-PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries the configuration inside the package, and a checkout beside it.
-CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
 APPLICATION_STATE: tuple[type, ...] = (GlobalHydra, JobRuntime, VersionBase)
 """What Hydra keeps, for the whole process, of the application that it was started for."""
 PATH_KEYS = (
@@ -30,72 +39,180 @@ PATH_KEYS = (
     *("hf.name", "hf.revision", "hf.reference_tokenizer", "hf.thinking.name", "hf.served_name", "hf.checkpoints"),
     *("task.haystack", "task.path"),
 )
+LISTS_OF_CHOICES = {"train": (), "analyze": ("mode", "study", "hf")}
+"""The groups of which a command takes a list. Of any other list, Hydra would keep the last."""
 
 
-def overrides(arguments: Sequence[str]) -> list[Override]:
-    """The `key=value` arguments, as Hydra parses them."""
-    settings = [argument for argument in arguments if "=" in argument and not argument.startswith("-")]
-    try:
-        return OverridesParser.create().parse_overrides(settings)
-    except OverrideParseException as error:
-        raise UserError(f"Cannot read the setting {error.override}. --help shows how to write it.") from None
+@dataclass(frozen=True)
+class Arguments:
+    """What was typed for the command `train` or `analyze`. Of a key that comes twice, the later value counts."""
+
+    command: str
+    overrides: tuple[Override, ...]
+
+    @classmethod
+    def parse(cls, command: str, lines: Iterable[str], is_sweep: bool = False) -> Self:
+        """Only in a sweep does a comma separate several paths."""
+        arguments = cls(command, tuple(_parsed(_with_quoted_path(line, is_sweep)) for line in lines))
+        for key, value in arguments.values.items():
+            if key in groups() and isinstance(value, list) and key not in LISTS_OF_CHOICES[command]:
+                several = ",".join(map(str, value))
+                raise UserError(f"A job has one {key}, and not a list. For one job each, write -m {key}={several}.")
+            if key in groups() and value == []:
+                raise UserError(f"{key}=[] names nothing. Name one, or leave it out.")
+        return arguments
+
+    @classmethod
+    def of_call(cls, command: str, lines: Iterable[str], keywords: Mapping[str, object]) -> Self:
+        """From Python, where a setting may also be a keyword. One that is None is not given."""
+        typed = cls.parse(command, lines)
+        if typed.swept:
+            key = typed.swept[0].key_or_group
+            raise UserError(f"toylab.{command} does one job, and {key} has several values. Call it in a loop.")
+        named = cls.parse(command, [f"{key}={written(value)}" for key, value in keywords.items() if value is not None])
+        for key, value in named.values.items():
+            if typed.values.get(key, value) != value:
+                raise UserError(f"{key} is given twice, as {value} and as {typed.values[key]}. Leave one out.")
+        return cls(command, (*named.overrides, *typed.overrides))
+
+    @property
+    def lines(self) -> list[str]:
+        """As Hydra takes them."""
+        return [str(override.input_line) for override in self.overrides]
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {override.key_or_group: override.value() for override in self.overrides}
+
+    @property
+    def swept(self) -> list[Override]:
+        return [override for override in self.overrides if override.is_sweep_override()]
+
+    @property
+    def command_line(self) -> str:
+        """As it can be pasted into a shell, without the quotes that Hydra does not need."""
+        needless = re.compile(r"^([\w.]+)='((?!null'|true'|false')[A-Za-z/.][\w/.-]*)'$")
+        return shlex.join([f"toylab-{self.command}", *(needless.sub(r"\1=\2", line) for line in self.lines)])
+
+    def __contains__(self, key: str) -> bool:
+        return any(override.key_or_group == key for override in self.overrides)
+
+    def changed(self, key: str, value: object) -> Self:
+        """The same, with this value for the key."""
+        others = [override for override in self.overrides if override.key_or_group != key]
+        return replace(self, overrides=(*others, _parsed(f"{key}={written(value)}")))
+
+    def refuse(self, keys: Sequence[str], reason: str) -> None:
+        """Refuse any of these keys, and any setting in a group of them. A key that ends in a dot is only a group."""
+        for key in self.values:
+            if key in keys or any(key.startswith(f"{group.rstrip('.')}.") for group in keys):
+                raise UserError(f"{reason}, so {key} cannot apply. Leave it out.")
+
+    def run_code(self) -> None:
+        for override in self.overrides:
+            if override.key_or_group == "code" and (value := override.value()) is not None:
+                if override.is_sweep_override():
+                    raise UserError("code cannot be swept over. For several files, write code=[FIRST.py,SECOND.py].")
+                for name in value if isinstance(value, list) else [value]:
+                    run_file(Path(str(name)).expanduser())
+
+    def compose(self) -> dict[str, Any]:
+        """All the command's settings. Hydra is left as it was found, so this works inside another Hydra application."""
+        with self.explaining_errors(), _own_hydra(self.command):
+            return resolved(hydra.compose(self.command, self.lines))
+
+    def help(self) -> str:
+        """The text of `--help`. Hydra's own would first spend seconds on lists that the text does not show."""
+        with self.explaining_errors(), _own_hydra(self.command):
+            config = hydra.compose(self.command, self.lines, return_hydra_config=True)
+        values = cast(dict[str, Any], OmegaConf.to_container(config))
+        texts = values.pop("hydra")["help"]
+        template = texts["template"].replace("${hydra.help.footer}", texts["footer"])
+        return string.Template(template).safe_substitute(CONFIG=OmegaConf.to_yaml(values))
+
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """Raise a `UserError` for whatever Hydra finds wrong."""
+        try:
+            yield
+        except (HydraException, OmegaConfBaseException) as error:
+            raise UserError(explain_hydra_error(error, self.command, self._known_keys)) from None
+
+    def _known_keys(self) -> list[str]:
+        """Which there are depends on the task."""
+        task = [line for line in self.lines if re.fullmatch(r"task='?\w+'?", line)]
+        return list(flatten(compose(self.command, task)))
 
 
-def text_of(override: Override) -> str:
-    value = override.value()
-    return value.text if isinstance(value, QuotedString) else str(value)
+def compose(command: str, lines: Sequence[str]) -> dict[str, Any]:
+    """The settings that a command would get from these arguments."""
+    arguments = Arguments.parse(command, lines)
+    arguments.run_code()
+    return arguments.compose()
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
 
 
-def compose(command: str, arguments: Sequence[str]) -> dict[str, Any]:
-    """The settings that the command `train` or `analyze` would get from these arguments.
+def written(value: object) -> str:
+    """A Python value in Hydra's grammar."""
+    if isinstance(value, str | os.PathLike):
+        return QuotedString(os.fspath(value).replace("${", r"\${"), Quote.single).with_quotes()
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{written(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, Iterable):
+        return f"[{','.join(map(written, value))}]"
+    return "null" if value is None else str(value)
 
-    Hydra is left as it was found, so this also works inside another Hydra application.
-    """
+
+@contextmanager
+def _own_hydra(command: str) -> Iterator[None]:
     state = Singleton._instances
     outer = {kind: state.pop(kind) for kind in APPLICATION_STATE if kind in state}
     try:
-        with choices(command, CONF), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            return resolved(hydra.compose(command, with_quoted_paths(arguments)))
+        with choices(command), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+            yield
     finally:
         for kind in APPLICATION_STATE:
             state.pop(kind, None)
         state.update(outer)
 
 
-def with_quoted_paths(arguments: Sequence[str], sweep: bool = False) -> list[str]:
+def _parsed(line: str) -> Override:
+    try:
+        return OverridesParser.create().parse_overrides([line])[0]
+    except OverrideParseException:
+        raise UserError(f"Cannot read the setting {line}. --help shows how to write it.") from None
+
+
+def _with_quoted_path(line: str, is_sweep: bool) -> str:
     """Hydra's grammar has no accents or brackets, and would read out=2024_01 as 202401. A path is only text."""
-    quoted = []
-    for argument in arguments:
-        key, equals, value = argument.partition("=")
-        if equals and key in PATH_KEYS and value != "null":
-            argument = f"{key}={_quoted_value(key, value, sweep)}"
-        quoted.append(argument)
-    return quoted
-
-
-def _quoted_value(key: str, value: str, sweep: bool) -> str:
+    if not isinstance(line, str):
+        raise UserError(f'{line!r} is not a setting. Write each as text, such as "seed=1".')
+    key, equals, value = line.partition("=")
+    if not equals or key not in PATH_KEYS or value == "null":
+        return line
     if not value.strip("'\" "):
         raise UserError(f"{key}= is empty, perhaps from a variable that is not set. Give a value, or leave it out.")
     if key == "out" or os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111  These never raise.
-        return _quoted(value)
-    if listed := re.fullmatch(r"\[(.*)]", value):
-        return f"[{','.join(map(_quoted, _items(listed[1])))}]"
-    return ",".join(map(_quoted, _items(value))) if sweep else _quoted(value)
+        return f"{key}={_quoted(value)}"
+    if value.startswith("[") and value.endswith("]"):
+        return f"{key}=[{_each_quoted(value[1:-1])}]"
+    return f"{key}={_each_quoted(value) if is_sweep else _quoted(value)}"
 
 
-def _items(values: str) -> list[str]:
-    return [item.strip() for item in re.findall(r"""(?:'[^']*'|"[^"]*"|\\,|[^,])+""", values)]
+def _each_quoted(paths: str) -> str:
+    """They are separated by the commas that are neither quoted nor escaped."""
+    items = re.findall(r"""(?:'[^']*'|"[^"]*"|\\,|[^,])+""", paths)
+    return ",".join(_quoted(item.strip()) for item in items)
 
 
 def _quoted(path: str) -> str:
-    if path == "null" or re.fullmatch(r"(choice|range)\(.*|\$\{[^}]*}", path):
+    is_hydras_own = path == "null" or re.fullmatch(r"(choice|range)\(.*|\$\{[^}]*}", path)
+    if is_hydras_own:
         return path
-    # A path may already be quoted or escaped for Hydra.
-    if path[0] in "'\"" or "\\" in path:
+    if path[:1] in "'\"" or "\\" in path:  # It may already be quoted or escaped for Hydra.
         with suppress(UserError):
-            path = text_of(overrides([f"path={path}"])[0])
+            path = str(_parsed(f"path={path}").value())
     return QuotedString(os.path.expanduser(path), Quote.single).with_quotes()  # noqa: PTH111  Path would tidy a Hub id.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
@@ -16,17 +16,18 @@ from pretrained_bridge.models import Model, RemoteModel
 from pretrained_bridge.pretrained import Pretrained
 from pretrained_bridge.server import Server
 from pretrained_bridge.settings import HfSettings
+from toylab import reporting
 from toylab.errors import NotMeasurable, UserError
 from toylab.jobs.cost import Countdown, cost_lines
-from toylab.jobs.progress import Bar
+from toylab.jobs.progress import working
 from toylab.jobs.provenance import fingerprint, source_hash
-from toylab.jobs.report import check_folder, measure_and_report
+from toylab.jobs.report import check_folder, measure_and_report, studies_named, with_own_code
 from toylab.jobs.stored import report_stored
 from toylab.settings import parse_settings, plain, settings
 from toylab.study.analysis import Analysis, Case
 from toylab.study.results import RunLabel
 from toylab.study.store import Store
-from toylab.study.study import Context, StudySettings
+from toylab.study.study import Context, Study, StudySettings
 from toylab.subject import Generator, Subject
 from toylab.subject.journal import Journal
 from toylab.suite import suite_of
@@ -37,6 +38,8 @@ RUNS_A_MODEL = ("toylab/subject", "toylab/model", "pretrained_bridge")
 """The code on which the result of a pass depends."""
 ONLY_GENERATE = ("behavior", "laws")
 """The studies that need no activations."""
+CHANGE_NO_RESULT = ("memory_mb", "device_map", "concurrency", "retries", "timeout")
+"""The settings of `hf` that say how the work is done. Finished studies are kept when they change."""
 
 
 @settings
@@ -66,34 +69,65 @@ class PretrainedConfig:
             raise UserError("These modes use two models, and hf.served_name names one. Run one mode at a time.")
         if hf.checkpoints and hf.thinking.name and "thinking" in self.mode:
             raise UserError("hf.checkpoints are those of hf.name, and not of hf.thinking.name. Leave one out.")
-        if hf.checkpoints and self.study.name not in ("all", "dynamics"):
-            raise UserError(f"hf.checkpoints cannot apply to study={self.study.name}. Use study=dynamics.")
-        if self.study.name == "dynamics" and len(hf.checkpoints) < 2:
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    """One model's analysis, as it was asked for."""
+
+    config: PretrainedConfig
+    task: Mapping[str, Any]
+    """The task's settings."""
+    studies: Sequence[str]
+    command: str
+
+    def __post_init__(self) -> None:
+        checkpoints = self.config.hf.checkpoints
+        if checkpoints and not {"all", "dynamics"} & set(self.studies):
+            raise UserError(f"hf.checkpoints cannot apply to study={self.studies[0]}. Use study=dynamics.")
+        if "dynamics" in self.studies and len(checkpoints) < 2:
             raise UserError("study=dynamics needs two or more revisions or folders. List them in hf.checkpoints.")
 
+    @property
+    def name(self) -> str:
+        """The model's, for a folder and a title."""
+        hf = self.config.hf
+        return re.sub(r"[^\w.-]+", "_", Path(hf.served_name or hf.name).resolve().name)
 
-def analyze_pretrained(config: PretrainedConfig, task: Mapping[str, Any]) -> Path:
-    """Study one model, and return the report's path."""
-    return Job(config, task).run()
+    @property
+    def folder(self) -> Path:
+        return Path(self.config.out or f"runs/{self.name}-{self.task['name']}").expanduser()
+
+    def as_part_of(self, out: Path, reference_tokenizer: str, by_mode: bool = False) -> Self:
+        """The same, in a folder of its own below `out`, and on the passages that the other models get."""
+        config = self.config
+        folder = out / (f"{self.name}-{config.mode[0]}" if by_mode else self.name)
+        hf = replace(config.hf, reference_tokenizer=reference_tokenizer)
+        return replace(self, config=replace(config, out=str(folder), hf=hf))
 
 
-def analyze_models(requests: Sequence[tuple[PretrainedConfig, Mapping[str, Any]]]) -> Path:
+def analyze_models(requests: Sequence[ModelRequest], command: str) -> Path:
     """Study each model in a folder of its own, on the same passages, and return the path of one report of all."""
-    first, task = requests[0]
-    out = Path(first.out or f"runs/models-{task['name']}").expanduser()
-    names = [_short_name(config.hf) for config, _ in requests]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise UserError(f"Two of the models are called {twice[0]}. Name each once, or rename a folder.")
-    given = (config.hf.reference_tokenizer for config, _ in requests)
-    reference = next(filter(None, given), first.hf.name)
-    # Every job is checked before the first one starts.
-    jobs = [
-        Job(replace(config, out=str(out / name), hf=replace(config.hf, reference_tokenizer=reference)), task)
-        for name, (config, task) in zip(names, requests, strict=True)
-    ]
+    out = Path(requests[0].config.out or f"runs/models-{requests[0].task['name']}").expanduser()
+    parts = in_own_folders(requests, out)
+    jobs = [Job(part) for part in parts]  # Every job is checked before the first one starts.
     while jobs:
         jobs.pop(0).run()  # A finished job is let go, and its weights with it.
-    return report_stored(out)
+    return report_stored(out, command=command, folders=[part.folder for part in parts])
+
+
+def in_own_folders(requests: Sequence[ModelRequest], out: Path, by_mode: bool = False) -> list[ModelRequest]:
+    parts = [request.as_part_of(out, common_tokenizer(requests), by_mode) for request in requests]
+    folders = [part.folder for part in parts]
+    if twice := [part.name for part in parts if folders.count(part.folder) > 1]:
+        raise UserError(f"Two of the models are called {twice[0]}. Name each once, or rename a folder.")
+    return parts
+
+
+def common_tokenizer(requests: Sequence[ModelRequest]) -> str:
+    """The one that measures the passages of all: the first that is named, or else the first model's."""
+    named = [request.config.hf.reference_tokenizer for request in requests]
+    return next(filter(None, named), requests[0].config.hf.name)
 
 
 @dataclass
@@ -132,48 +166,56 @@ class Loader:
 class Job:
     """Making one checks all that can be checked without the weights, and writes nothing."""
 
-    def __init__(self, config: PretrainedConfig, task: Mapping[str, Any]) -> None:
-        self._config, self._task, self._name = config, task, _short_name(config.hf)
+    def __init__(self, request: ModelRequest) -> None:
+        config, task = request.config, request.task
+        self._request, self._config, self._task, self._name = request, config, task, request.name
         self._suite = suite_of(task["name"])
-        self._studies = self._suite.named(config.study.name, of_a_run=False)
-        if config.study.name == "all" and config.hf.url:
-            self._studies = [study for study in self._studies if study.name in ONLY_GENERATE]
-        if config.study.name == "all" and config.hf.checkpoints:
-            self._studies.append(self._suite.dynamics)
+        self._studies = self._chosen_studies()
         self._suite.dynamics.select(config.study.over or ())
 
-        self._store = Store(Path(config.out or f"runs/{self._name}-{task['name']}").expanduser())
+        self._store = Store(request.folder)
         check_folder(self._store, self._studies)
-        self._bar = Bar("analysis")
-        self._countdown = Countdown(self._bar.say)
+        self._countdown = Countdown(reporting.say)
         self._loader = Loader(self._store, self._countdown.on_pass)
         self._models: list[Model] = []
         self._posed: list[tuple[str, Model, Posed]] = []
-        if is_export(Path(config.hf.name)):
-            self._cases = [self._exported_case()]
-        else:
-            form = task_named(task["name"])
-            self._cases = [self._posed_case(form, mode) for mode in dict.fromkeys(config.mode)]
+        with working(f"making the inputs of {self._name}"):
+            if is_export(Path(config.hf.name)):
+                self._cases = [self._exported_case()]
+            else:
+                form = task_named(task["name"])
+                self._cases = [self._posed_case(form, mode) for mode in dict.fromkeys(config.mode)]
 
     def run(self) -> Path:
-        analysis = Analysis(self._cases, self._store, self._fingerprint(), self._suite.paper, model=self._name)
+        analysis = Analysis(
+            self._cases, self._store, self._fingerprint(), self._suite.paper, self._name, self._request.command
+        )
+        analysis = with_own_code(analysis, self._config.study.over)
         if to_do := [study for study in self._studies if not analysis.is_done(study)]:
             mechanisms = [study for study in to_do if study.name not in ONLY_GENERATE]
-            lines = cost_lines(self._posed, len(mechanisms) < len(to_do), mechanisms)
-            print(*lines, sep="\n", end="\n" if lines else "", file=sys.stderr, flush=True)
+            for line in cost_lines(self._posed, len(mechanisms) < len(to_do), mechanisms):
+                print(line, file=sys.stderr)
         warnings = list(dict.fromkeys(warning for _, _, posed in self._posed for warning in posed.warnings))
         try:
-            return measure_and_report(
-                analysis, self._suite, self._studies, f"toylab: {self._name}", self._bar, warnings
-            )
+            return measure_and_report(analysis, self._suite, self._studies, f"toylab: {self._name}", warnings)
         finally:
             self._loader.release()
 
+    def _chosen_studies(self) -> list[Study]:
+        """`all` leaves out what a server cannot give, and takes in `dynamics` if there are checkpoints."""
+        hf, names = self._config.hf, [*self._request.studies]
+        if "all" in names:
+            names.remove("all")
+            usual = [study.name for study in self._suite.named("all", of_a_run=False)]
+            names += [name for name in usual if name in ONLY_GENERATE or not hf.url]
+            if hf.checkpoints:
+                names.append("dynamics")
+        return studies_named(names, self._suite, of_a_run=False)
+
     def _fingerprint(self) -> str:
-        """How a server is called changes no result, and nor does the choice of studies or of a folder."""
-        config = self._config
-        hf = replace(config.hf, concurrency=1, retries=0, timeout=1)
-        inputs = plain(replace(config, hf=hf, out=None, study=replace(config.study, name="all")))
+        """The folder changes no result, and of the device only its kind does, which a model's identity has."""
+        inputs = plain(replace(self._config, out=None, device="auto"))
+        inputs["hf"] = {key: value for key, value in inputs["hf"].items() if key not in CHANGE_NO_RESULT}
         identities = [model.identity() for model in self._models]
         return fingerprint(inputs, dict(self._task), identities, [case.facts for case in self._cases])
 
@@ -187,7 +229,7 @@ class Job:
             model = Pretrained(replace(config.hf, chat=False), "nonthinking", config.device)
         else:
             model = Pretrained(config.hf, mode, config.device)
-        mechanisms = config.study.name not in ONLY_GENERATE and not config.hf.url
+        mechanisms = not set(self._request.studies) <= set(ONLY_GENERATE) and not config.hf.url
         check_room = partial(model.check_room, shorter=form.shorter)
         audience = replace(
             model.audience(), mechanisms=mechanisms, check_room=check_room, on_progress=self._countdown.on_grid
@@ -236,8 +278,3 @@ def _check_form(form: type[Task], task: str, config: PretrainedConfig) -> None:
         raise UserError(f"{how}, so mode={others[0]} cannot apply. Use {' or '.join(form.modes)}.")
     if config.trace == "gold" and not form.chooses_trace:
         raise UserError(f"Each study of task={task} chooses its own trace, so trace=gold cannot apply. Leave it out.")
-
-
-def _short_name(hf: HfSettings) -> str:
-    """For a folder and a title."""
-    return re.sub(r"[^\w.-]+", "_", Path(hf.served_name or hf.name).resolve().name)

@@ -2,12 +2,13 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+
+from toylab.reporting import clock
 
 SECONDS_BETWEEN_LINES = 25
 
@@ -79,23 +80,10 @@ class Bar:
         self._status = status
 
 
-class Pace:
-    """The time left of a loop whose rounds are alike, at the pace kept since the share done last fell back."""
-
-    def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
-        self._now = now
-        self._first_time = self._first_share = 0.0
-        self._last_share = 1.0
-
-    def left(self, share: float) -> str | None:
-        has_begun_again = share <= self._last_share
-        self._last_share = share
-        if has_begun_again:
-            self._first_time, self._first_share = self._now(), share
-            return None
-        seconds_for_all = (self._now() - self._first_time) / (share - self._first_share)
-        return clock(seconds_for_all * (1 - share))
-
-
-def clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
+@contextmanager
+def working(status: str) -> Iterator[None]:
+    """For a stretch of an analysis that has no count. It is silent unless it takes long."""
+    bar = Bar("analysis", shared=True)
+    bar.say(status)
+    with bar.shown():
+        yield

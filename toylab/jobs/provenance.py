@@ -39,5 +39,5 @@ def source_hash(packages: Sequence[str] = ("toylab", "pretrained_bridge")) -> st
 
 def fingerprint(*inputs: object) -> str:
     """Changes with the inputs, the libraries' versions, our source, and the user's tasks and models."""
-    code = [versions(), source_hash(), user_code.identity(), user_code.identity_of_studies()]
+    code = [versions(), source_hash(), user_code.identity()]
     return hashlib.sha256(json.dumps([*inputs, *code]).encode()).hexdigest()

@@ -2,23 +2,45 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from toylab import reporting, user_code
 from toylab.devices import cpu_threads
 from toylab.errors import UserError
-from toylab.forked import usable_workers
-from toylab.jobs.overrides import PACKAGE
-from toylab.jobs.progress import Bar
+from toylab.jobs.progress import Bar, working
+from toylab.jobs.provenance import fingerprint
+from toylab.model.registry import PARTS
 from toylab.study.analysis import Analysis, Reasons
 from toylab.study.description import Description
+from toylab.study.own_files import DESCRIPTION
 from toylab.study.page import write_page
 from toylab.study.store import Store
 from toylab.study.study import Study
-from toylab.suite import Suite
+from toylab.suite import OWN_STUDIES, Suite
+from toylab.tasks.registry import TASKS, known_tasks
+
+
+def studies_named(names: Sequence[str], suite: Suite, of_a_run: bool) -> list[Study]:
+    """Each study once, in the order of the report."""
+    chosen = {study.name for name in names for study in suite.named(name, of_a_run)}
+    return [study for name, study in suite.studies.items() if name in chosen]
+
+
+def with_own_code(analysis: Analysis, followed: Sequence[str] | None) -> Analysis:
+    """The analysis, knowing which studies run the user's code. `followed` are those that `dynamics` is told to run."""
+    own = list(OWN_STUDIES)
+    if set(own) & set(followed or own):
+        own.append("dynamics")
+    code = fingerprint(user_code.identity_of_studies())
+    return replace(
+        analysis, own_code=dict.fromkeys(own, code), never_reused=own if user_code.has_live_studies() else ()
+    )
 
 
 def measure_and_report(
@@ -26,62 +48,86 @@ def measure_and_report(
     suite: Suite,
     studies: Sequence[Study],
     title: str,
-    bar: Bar,
     warnings: Sequence[str] = (),
     plot: Sequence[str] = (),
     workers: int = 1,
 ) -> Path:
     """Run the studies that are not yet stored, and return the report's path. Raises if none measures anything."""
-    check_folder(analysis.store, studies)
+    store, every = analysis.store, list(suite.studies.values())
+    check_folder(store, studies)
     for warning in warnings:
         warn(warning)
-    to_do = [study for study in studies if not analysis.is_done(study)]
-    foreseen = analysis.misfits(to_do)
-    _say_skipped(foreseen, analysis)
+    with store.reserved(analysis.fingerprint, [study.name for study in studies]):
+        to_do = [study for study in studies if not analysis.is_done(study)]
+        with working("checking the studies"):
+            foreseen = analysis.misfits(to_do)
+        _say_skipped(foreseen, analysis)
+        _measure(analysis, to_do, workers)
 
-    analysis.store.folder.mkdir(parents=True, exist_ok=True)
-    _measure(analysis, to_do, bar, usable_workers(min(workers, len(to_do) * len(analysis.cases))))
-
-    outcomes = {study.name: analysis.skipped(study) for study in studies}
-    unforeseen = {
-        name: {why: runs for why, runs in reasons.items() if why not in foreseen.get(name, ())}
-        for name, (reasons, _) in outcomes.items()
-    }
-    _say_skipped(unforeseen, analysis)
-    every = list(suite.studies.values())
-    description = replace(
-        analysis.describe(title, suite.spec.name, every, warnings), about=suite.spec.about, plot=[*plot]
-    )
-    path = draw(analysis.store, description, every)
-    if not any(measured for _, measured in outcomes.values()):
-        name, (reasons, _) = next(iter(outcomes.items()))
-        raise UserError(f"Nothing could be measured. {name}: {next(iter(reasons))} Choose another study or model.")
+        skipped = {study.name: analysis.skipped(study) for study in studies}
+        unforeseen = {
+            name: {why: runs for why, runs in reasons.items() if why not in foreseen.get(name, ())}
+            for name, reasons in skipped.items()
+        }
+        _say_skipped(unforeseen, analysis)
+        with working("drawing the report"), store.lock:
+            description = analysis.describe(title, suite.spec.name, every, warnings)
+            path = draw(store, replace(description, about=suite.spec.about, plot=[*plot]), every)
+    if all(sum(map(len, reasons.values())) == len(analysis.cases) for reasons in skipped.values()):
+        name = studies[0].name
+        raise UserError(
+            f"Nothing could be measured. {name}: {next(iter(skipped[name]))} Choose another study or model."
+        )
     return path
 
 
-def _measure(analysis: Analysis, studies: Sequence[Study], bar: Bar, workers: int) -> None:
-    bar.start_at(0, len(studies) * len(analysis.cases))
+def _measure(analysis: Analysis, studies: Sequence[Study], workers: int) -> None:
+    jobs = len(studies) * len(analysis.cases)
+    if jobs == 1 or user_code.edited_files():  # A worker would read the files as they are now.
+        workers = 1
+    bar = Bar("analysis")
+    bar.expect(jobs, qualifier=None)  # One study can take longer than all the others, so their pace says nothing.
+    running_here = ""
+
+    def on_status(status: str) -> None:
+        nonlocal running_here
+        running_here = status
+        bar.say(status)
+
+    def on_progress(unstored: list[str]) -> None:
+        bar.advance(running_here or f"still to end: {', '.join(unstored)}")
+
     threads = torch.get_num_threads() if workers == 1 else 1
-    # The workers are forked before the bar starts its thread.
-    with cpu_threads(threads), analysis.measuring(studies, workers) as progress, bar.shown():
-        bar.say(studies[0].name if studies and workers == 1 else "")
-        for unfinished in progress:
-            bar.advance(", ".join(unfinished[:workers]) or "the report is next")
+    with cpu_threads(threads), bar.shown(), reporting.listening(on_status):
+        analysis.measure(studies, on_progress, workers, _users_code())
+
+
+def _users_code() -> list[Callable[[], object]]:
+    """The calls that give a worker the user's files, tasks and models. A study travels with its job."""
+    files = [partial(user_code.run_file, file) for file in user_code.code_files()]
+    return [*files, partial(_adopt, known_tasks(), PARTS)]
+
+
+def _adopt(tasks: Mapping[str, Any], parts: Mapping[str, dict[str, Any]]) -> None:
+    TASKS.update(known_tasks() | dict(tasks))
+    PARTS.update(parts)
 
 
 def draw(store: Store, description: Description, studies: Sequence[Study]) -> Path:
     """Make the report from the stored tables, and return its path."""
     with cpu_threads(torch.get_num_threads()):
         path, warnings = write_page(store, description, studies, workers=torch.get_num_threads())
+    written = {name: checksum for name, checksum in store.files.ledger().items() if name != DESCRIPTION}
+    store.files.write({DESCRIPTION: replace(description, files=written).encoded()})
     for warning in (*warnings, *store.files.set_aside):
         warn(warning)
     return path
 
 
 def check_folder(store: Store, studies: Sequence[Study]) -> None:
-    if store.folder.resolve().is_relative_to(PACKAGE):
+    if store.folder.resolve().is_relative_to(user_code.PACKAGE):
         raise UserError("An analysis is never written into toylab's own package. Give a folder for it, as out=DIR.")
-    store.check_free(study.name for study in studies)
+    store.check_free([study.name for study in studies])
 
 
 def warn(text: str) -> None:
@@ -89,9 +135,11 @@ def warn(text: str) -> None:
 
 
 def _say_skipped(by_study: Mapping[str, Reasons], analysis: Analysis) -> None:
+    """One line for all the studies that are skipped for the same runs and the same reason."""
     alike: dict[tuple[str, str], list[str]] = defaultdict(list)
     for study, reasons in by_study.items():
         for reason, runs in reasons.items():
-            alike["" if len(runs) == len(analysis.cases) else f" for {', '.join(runs)}", reason].append(study)
+            whose = "" if len(runs) == len(analysis.cases) else f" for {', '.join(runs)}"
+            alike[whose, reason].append(study)
     for (whose, reason), studies in alike.items():
         print(f"Skipping {', '.join(studies)}{whose}: {reason}", file=sys.stderr)

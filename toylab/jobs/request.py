@@ -7,7 +7,7 @@ from typing import Any
 
 from toylab.config import CIRCUMSTANCES, RunConfig
 from toylab.errors import UserError, as_argument
-from toylab.jobs.overrides import compose, overrides
+from toylab.jobs.overrides import Arguments
 from toylab.jobs.sweep import Sweep
 from toylab.runs import RunFolder, locate
 from toylab.settings import flatten, parse_settings, plain
@@ -67,8 +67,9 @@ def run_config(values: Mapping[str, Any]) -> RunConfig:
     return parse_settings(RunConfig, own)
 
 
-def read_request(values: Mapping[str, Any], arguments: Sequence[str], sweep: Sweep | None) -> Request:
-    typed = {override.key_or_group: override.value() for override in overrides(arguments)}
+def read_request(arguments: Arguments, values: Mapping[str, Any], sweep: Sweep | None) -> Request:
+    """`values` are what the arguments compose to."""
+    typed = arguments.values
     out, resume = (None if values[key] is None else Path(str(values[key])) for key in ("out", "resume"))
     if resume is not None:
         if out is not None and out.resolve() != resume.resolve():
@@ -79,8 +80,9 @@ def read_request(values: Mapping[str, Any], arguments: Sequence[str], sweep: Swe
         raise UserError("out=null names no folder. Give one, or leave out out.")
     folder = RunFolder(sweep.job_folder(values["mode"], values["seed"], typed) if sweep else out)
     # The default preset may have changed since the run began.
-    if "experiment" not in typed and folder.exists():
-        values = compose("train", [*arguments, f"experiment={stored_config(folder).experiment}"])
+    begun_as = stored_config(folder).experiment if folder.exists() else values["experiment"]
+    if "experiment" not in typed and begun_as != values["experiment"]:
+        values = arguments.changed("experiment", begun_as).compose()
     config = run_config(values)
     _refuse_idle_keys(config, list(typed))
     return Request(config, folder)

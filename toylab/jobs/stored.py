@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from toylab.errors import UserError
+from toylab.jobs.progress import working
 from toylab.jobs.report import check_folder, draw, warn
 from toylab.runs import analysis_folder
 from toylab.study import worked_example
@@ -46,35 +47,42 @@ def stored_below(root: Path) -> list[Path]:
     return found
 
 
-def report_stored(root: Path, out: Path | None = None, plot: Sequence[str] | None = None) -> Path:
-    """One report on the analysis at `root`, or on all below it, for which no model is needed. Returns its path."""
-    sources = _sources(root)
+def report_stored(
+    root: Path,
+    out: Path | None = None,
+    plot: Sequence[str] | None = None,
+    command: str = "",
+    folders: Sequence[Path] = (),
+) -> Path:
+    """One report on the analysis at `root`, or on all below it, or on just those `folders`. Returns its path."""
+    sources = _sources(root, folders or stored_below(root))
     if len(tasks := sorted({source.description.task for source in sources})) > 1:
         raise UserError(f"{root} holds analyses of {' and '.join(tasks)}. Give a folder with those of one task.")
     studies = list(suite_of(tasks[0]).studies.values())
-    first = sources[0]
-    store = Store(out or (first.store.folder if len(sources) == 1 else analysis_folder(root)))
-    is_source = any(store.folder.resolve() == source.store.folder.resolve() for source in sources)
-    if is_source and len(sources) > 1:
+    first, are_several = sources[0], len(sources) > 1
+    store = Store(out or (analysis_folder(root) if are_several else first.store.folder))
+    is_in_place = any(store.folder.resolve() == source.store.folder.resolve() for source in sources)
+    if is_in_place and are_several:
         raise UserError(f"{store.folder} is one of the analyses to be joined. Choose another out.")
-    stored = dict.fromkeys(name for source in sources for name in source.description.records)
-    check_folder(store, [] if is_source else [study for study in studies if study.name in stored])
-
-    if len(sources) > 1:
-        description = _join(sources, store, f"toylab: {root.resolve().name}")
-    else:
-        description = first.description if is_source else _copy(first, store)
-    if unknown := stored.keys() - {worked_example.NAME, *(study.name for study in studies)}:
+    stored = {name for source in sources for name in source.description.records}
+    check_folder(store, [] if is_in_place else [study for study in studies if study.name in stored])
+    if unknown := stored - {worked_example.NAME, *(study.name for study in studies)}:
         warn(
             f"The stored study {', '.join(sorted(unknown))} cannot be drawn without its file. Pass it as code=FILE.py."
         )
-    for warning in description.warnings:
-        warn(warning)
-    return draw(store, description if plot is None else replace(description, plot=[*plot]), studies)
+
+    with working("drawing the report"), store.reserved(JOINED, [*stored]):
+        if are_several:
+            description = replace(_join(sources, store, f"toylab: {root.resolve().name}"), command=command)
+        else:
+            description = first.description if is_in_place else _copy(first, store)
+        for warning in description.warnings:
+            warn(warning)
+        return draw(store, description if plot is None else replace(description, plot=[*plot]), studies)
 
 
-def _sources(root: Path) -> list[Source]:
-    found = {folder: Description.read(folder / DESCRIPTION) for folder in stored_below(root)}
+def _sources(root: Path, folders: Sequence[Path]) -> list[Source]:
+    found = {folder: Description.read(folder / DESCRIPTION) for folder in folders}
     # An earlier joined report holds nothing but copies of the others.
     found = {folder: description for folder, description in found.items() if not description.sources} or found
     if not found:
@@ -88,13 +96,19 @@ def _sources(root: Path) -> list[Source]:
             raise UserError(
                 f"The tables of {changed[0]} in {folder} have changed since its report was made. Analyse that again."
             )
-        if twin := next((source for source in sources if source.description.records == description.records), None):
+        if twin := next(
+            (source for source in sources if _tables_of(source.description) == _tables_of(description)), None
+        ):
             warn(f"{folder} is a copy of {twin.store.folder}, and is counted once.")
             continue
         sources.append(
             Source(description.model if by_model else folder.relative_to(root).as_posix(), store, description)
         )
     return sources
+
+
+def _tables_of(description: Description) -> dict[str, object]:
+    return {name: (record["fingerprint"], record["tables"]) for name, record in description.records.items()}
 
 
 def _copy(source: Source, store: Store) -> Description:
@@ -109,6 +123,7 @@ def _join(sources: Sequence[Source], store: Store, title: str) -> Description:
     for study in dict.fromkeys(name for source in sources for name in source.description.records):
         tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
         notes: dict[str, list[str]] = defaultdict(list)
+        commands: list[str] = []
         for source in sources:
             runs = [label.name for label in source.description.labels]
             absent = {"tables": {}, "notes": {"This study was not run.": runs}}
@@ -116,9 +131,10 @@ def _join(sources: Sequence[Source], store: Store, title: str) -> Description:
             for name in (Path(name).name for name in record["tables"]):
                 if len(rows := source.store.read(name)):
                     tables[name].append(rows.assign(run=rows["run"].map(source.run_name)))
+            commands += record.get("commands", ())
             for note, whose in record["notes"].items():
                 notes[note] += map(source.run_name, whose)
-        store.save(study, JOINED, {name: stack(frames) for name, frames in tables.items()}, notes)
+        store.save(study, JOINED, {name: stack(frames) for name, frames in tables.items()}, notes, *commands)
         records[study] = store.record(study)
     warnings = [f"{source.name}: {text}" for source in sources for text in source.description.warnings]
     joined = _joined_runs(sources, warnings)

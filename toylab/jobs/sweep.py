@@ -1,5 +1,6 @@
 """What the jobs of a sweep share: a folder, the cores of one machine, and a way to be stopped together."""
 
+import math
 import os
 import re
 import secrets
@@ -10,14 +11,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
 import joblib
 import psutil
+from hydra.core.override_parser.types import Glob, Override
 
+from toylab.errors import UserError
 from toylab.files import write_atomically
+from toylab.jobs.overrides import Arguments
+
+MOST_JOBS = 10_000
 
 
 def launch_name() -> str:
@@ -30,6 +37,23 @@ class Turn(NamedTuple):
 
     number: int
     threads: int
+
+
+def sweep_size(arguments: Arguments) -> int:
+    """How many jobs the swept arguments make. A sweeper that searches chooses its own, one at a time."""
+    if arguments.values.get("hydra/sweeper") == "optuna":
+        return 1
+    if (jobs := math.prod(map(_values_in, arguments.swept))) > MOST_JOBS:
+        raise UserError(f"The sweep has more than {MOST_JOBS:,} jobs, the limit. Give fewer values.")
+    return jobs
+
+
+def _values_in(override: Override) -> int:
+    if not override.is_discrete_sweep() or isinstance(override.value(), Glob):
+        raise UserError(
+            f"{override.input_line} is not a list of values. Write it like seed=1,2,3, or add hydra/sweeper=optuna."
+        )
+    return len(list(islice(override.sweep_string_iterator(), MOST_JOBS + 1)))
 
 
 @dataclass(frozen=True)

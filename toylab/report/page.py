@@ -10,10 +10,10 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from toylab.files import write_atomically
-from toylab.forked import side_by_side
 from toylab.report.blocks import Chart, Section
 from toylab.report.markup import render
 from toylab.report.panels import SAVING, svg_uri
+from toylab.workers import run_all
 
 
 def write_report(
@@ -25,7 +25,7 @@ def write_report(
 ) -> Path:
     """Write `folder/report.html` and a PDF of each chart in `folder/figures`. Return the page's path.
 
-    If `write` is given, it is the one to put the files there: it gets their contents by name. On Linux, up to
+    If `write` is given, it is the one to put the files there: it gets their contents by name. Up to
     `workers` processes share the drawing.
     """
     charts = [block for section in sections for block in section.blocks if isinstance(block, Chart)]
@@ -50,8 +50,9 @@ def _check_distinct(kind: str, names: Iterable[str]) -> None:
 
 
 def _draw_all(figures: Sequence[Figure], workers: int) -> list[tuple[bytes, str]]:
-    with side_by_side([partial(_drawn, figure) for figure in figures], min(workers, len(figures) // 2)) as finished:
-        return [drawn for _, drawn in sorted(finished)]
+    drawn: dict[int, tuple[bytes, str]] = {}
+    run_all([partial(_drawn, figure) for figure in figures], min(workers, len(figures) // 8), drawn.__setitem__)
+    return [drawn[index] for index in range(len(figures))]
 
 
 def _drawn(figure: Figure) -> tuple[bytes, str]:

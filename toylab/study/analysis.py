@@ -1,16 +1,20 @@
-"""Runs studies over many models, and stores their tables."""
+"""Runs studies over many models, and stores their tables.
+
+Each study of each model is one job. A study is stored as soon as all its jobs have ended, under a fingerprint of all
+that its tables depend on, and is not run again while that stands.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from toylab.errors import NotMeasurable
-from toylab.forked import side_by_side
+from toylab import reporting
+from toylab.errors import NoRoom, NotMeasurable
 from toylab.study import worked_example
 from toylab.study.description import Description
 from toylab.study.measures import flat_names
@@ -18,10 +22,13 @@ from toylab.study.results import RunFacts, RunLabel
 from toylab.study.store import Store, estimates_file
 from toylab.study.study import Context, Part, Study
 from toylab.study.tables import Row, Tables, stack
+from toylab.subject import Subject
+from toylab.workers import run_all
 
 NOT_MEASURED = "Not measured. "
 Reasons = dict[str, list[str]]
 """Each reason, with the runs that it holds for."""
+Checkpoints = Mapping[int, Callable[[], Subject]]
 
 
 @dataclass(frozen=True)
@@ -45,25 +52,37 @@ class Measured:
 
     tables: Tables
     notes: list[str]
-    examples: list[Row] = field(default_factory=list)
+    example: Row | None
 
 
 @dataclass(frozen=True)
 class Analysis:
-    """`fingerprint` stands for all that the tables depend on: a study stored under it is not run again.
-
-    The studies' claims are judged only if they are about this task: they are those of `paper`.
-    """
-
     cases: Sequence[Case]
     store: Store
     fingerprint: str
+    """Stands for all that every table depends on."""
     paper: str | None = None
+    """The paper whose claims are judged."""
     model: str = ""
     """The name of a pretrained model."""
+    command: str = ""
+    """The command line that asks for this."""
+    own_code: Mapping[str, str] = field(default_factory=dict)
+    """For each study that runs code of the user's, a fingerprint of that code."""
+    never_reused: Collection[str] = ()
+    """The studies that are measured whenever they are asked for."""
+
+    def is_stored(self, name: str) -> bool:
+        return self.store.has(name, self._fingerprint_of(name))
 
     def is_done(self, study: Study) -> bool:
-        return self.store.has(study.name, self.fingerprint)
+        """A study that lacked room is stored, so that the report can say so, but it is not done."""
+        if study.name in self.never_reused or not self.is_stored(study.name):
+            return False
+        return not any(NoRoom.PROMISE in note for note in self.store.record(study.name)["notes"])
+
+    def _fingerprint_of(self, name: str) -> str:
+        return self.fingerprint + self.own_code.get(name, "")
 
     def misfits(self, studies: Sequence[Study]) -> dict[str, Reasons]:
         """By study, why runs will be skipped, as far as that is known before the work."""
@@ -78,60 +97,47 @@ class Analysis:
                         found[study.name][str(reason)].append(case.label.name)
         return found
 
-    @contextmanager
-    def measuring(self, studies: Sequence[Study], workers: int = 1) -> Iterator[Iterator[list[str]]]:
-        """Measures each study on each case, and stores a study as soon as it has them all.
+    def measure(
+        self,
+        studies: Sequence[Study],
+        on_progress: Callable[[list[str]], None],
+        workers: int = 1,
+        setup: Sequence[Callable[[], object]] = (),
+    ) -> None:
+        """Measure each study on each case. After each job, `on_progress` gets the studies that are not yet stored.
 
-        What this gives must be read to its end. After each study of a case, it names the studies still to be stored.
+        `workers` and `setup` are as `run_all` takes them.
         """
-        needs_examples = not self.store.has(worked_example.NAME, self.fingerprint)
+        # The example comes with the first study, as a large model is not worth loading again for it.
+        with_example = [] if self.is_stored(worked_example.NAME) else studies[:1]
         # Several workers start on the last studies, which are the longest, and fill up with the short ones.
-        pairs = [(study, case) for study in (studies if workers == 1 else studies[::-1]) for case in self.cases]
-        # The example comes with a study, as a large model is not worth loading again for it.
-        jobs = [partial(self._measure, study, case, needs_examples and study is studies[0]) for study, case in pairs]
+        in_order = studies if workers == 1 else studies[::-1]
+        pairs = [(study, case) for study in in_order for case in self.cases]
+        jobs = [partial(self._measure, study, case, study in with_example) for study, case in pairs]
+        unstored: dict[str, dict[str, Measured]] = {study.name: {} for study in in_order}
 
-        def stored(finished: Iterator[tuple[int, Measured]]) -> Iterator[list[str]]:
-            waiting: dict[str, dict[str, Measured]] = {study.name: {} for study, _ in pairs}
-            for index, measured in finished:
-                study, case = pairs[index]
-                waiting[study.name][case.label.name] = measured
-                if len(waiting[study.name]) == len(self.cases):
-                    self._save(study, waiting.pop(study.name), needs_examples and study is studies[0])
-                yield list(waiting)
+        def collect(index: int, measured: Measured) -> None:
+            study, case = pairs[index]
+            unstored[study.name][case.label.name] = measured
+            if len(unstored[study.name]) == len(self.cases):
+                self._save(study, unstored.pop(study.name), study in with_example)
+            on_progress(list(unstored))
 
-        with side_by_side(jobs, workers) as finished:
-            yield stored(finished)
+        run_all(jobs, workers, collect, setup)
         with suppress(OSError):  # Whatever is left there is not ours.
             self.store.in_progress.rmdir()
 
     def _measure(self, study: Study, case: Case, with_example: bool) -> Measured:
-        context, columns = self._open(study, case), {"run": case.label.name, **case.columns}
-        tables = {
-            name: table.assign(**columns)[[*columns, *(column for column in table if column not in columns)]]
-            for name, table in _tables(study, context)
-        }
-        measured = Measured(tables, list(dict.fromkeys(context.notes)))
-        if with_example:
-            with suppress(NotMeasurable):
-                measured.examples.append(
-                    {"run": case.label.name} | worked_example.worked_example(context, case.is_small)
-                )
-        return measured
-
-    def _save(self, study: Study, by_run: Mapping[str, Measured], with_examples: bool) -> None:
-        runs = [case.label.name for case in self.cases]
-        parts: dict[str, list[pd.DataFrame]] = defaultdict(list)
-        notes: Reasons = defaultdict(list)
-        for run in runs:
-            for name, table in by_run[run].tables.items():
-                parts[name].append(table)
-            for note in by_run[run].notes:
-                notes[note].append(run)
-        if with_examples:
-            examples = pd.DataFrame([example for run in runs for example in by_run[run].examples])
-            self.store.save(worked_example.NAME, self.fingerprint, {worked_example.FILE: examples}, {})
-        self.store.save(study.name, self.fingerprint, {name: stack(frames) for name, frames in parts.items()}, notes)
-        self.store.clear_progress(study.name, runs)
+        with reporting.doing(f"{study.name} of {case.label.name}"):
+            context = self._open(study, case)
+            columns = {"run": case.label.name, **case.columns}
+            tables = {name: _with_first(columns, table) for name, table in _tables(study, context).items()}
+            notes = list(dict.fromkeys(context.notes))
+            example = None
+            if with_example:
+                with suppress(NotMeasurable):
+                    example = {"run": case.label.name} | worked_example.worked_example(context, case.is_small)
+        return Measured(tables, notes, example)
 
     def _open(self, study: Study, case: Case) -> Context:
         # A study that is started again gives all its rows again, the finished ones at once.
@@ -143,26 +149,44 @@ class Analysis:
             rows.assign(**case.columns).to_json(early_rows, orient="records", lines=True, mode="a")
 
         def keep(name: str, measure: Callable[[], Part]) -> Part:
-            return self.store.keep(study.name, [self.fingerprint, case.label.name, name], measure)
+            return self.store.keep(study.name, [self._fingerprint_of(study.name), case.label.name, name], measure)
 
-        return replace(case.open(), publish=publish, keep=keep)
+        context = case.open()
+        return replace(context, publish=publish, keep=keep, checkpoints=_counted(context.checkpoints))
 
-    def skipped(self, study: Study) -> tuple[Reasons, bool]:
-        """Why a finished study has no number for some runs, and whether it has one for any."""
+    def _save(self, study: Study, by_run: Mapping[str, Measured], with_examples: bool) -> None:
+        runs = [case.label.name for case in self.cases]
+        parts: dict[str, list[pd.DataFrame]] = defaultdict(list)
+        notes: Reasons = defaultdict(list)
+        for run in runs:
+            for name, table in by_run[run].tables.items():
+                parts[name].append(table)
+            for note in by_run[run].notes:
+                notes[note].append(run)
+        if with_examples:
+            examples = pd.DataFrame([by_run[run].example for run in runs if by_run[run].example])
+            self.store.save(worked_example.NAME, self.fingerprint, {worked_example.FILE: examples}, {})
+        tables = {name: stack(frames) for name, frames in parts.items()}
+        self.store.save(study.name, self._fingerprint_of(study.name), tables, notes, self.command)
+        self.store.clear_progress(study.name, runs)
+
+    def skipped(self, study: Study) -> Reasons:
+        """Why a stored study has no number for some runs."""
         record = self.store.record(study.name)
         estimates = self.store.results(record, study.name, []).estimates
-        without = {case.label.name for case in self.cases} - set(estimates.dropna(subset="value")["run"])
+        with_numbers = set(estimates.dropna(subset="value")["run"])
         reasons: Reasons = defaultdict(list)
-        for run in (case.label.name for case in self.cases if case.label.name in without):
+        for run in (case.label.name for case in self.cases if case.label.name not in with_numbers):
             notes = [note.removeprefix(NOT_MEASURED) for note, runs in record["notes"].items() if run in runs]
-            details = estimates[estimates["run"] == run].get("detail", pd.Series()).dropna().unique()
-            reasons[" ".join(notes) or f"It found no data{''.join(f': {why}' for why in details[:1])}."].append(run)
-        return reasons, len(without) < len(self.cases)
+            details = estimates[estimates["run"] == run].get("detail", pd.Series()).dropna()
+            no_data = f"It found no data: {details.iloc[0]}." if len(details) else "It found no data."
+            reasons[" ".join(notes) or no_data].append(run)
+        return reasons
 
     def summaries(self, studies: Sequence[Study]) -> dict[str, dict[str, float]]:
         """Each run's stored measures by their flat names, but for those of single heads and of earlier steps."""
         found: dict[str, dict[str, float]] = defaultdict(dict)
-        for study in filter(self.is_done, studies):
+        for study in (study for study in studies if self.is_stored(study.name)):
             rows = self.store.results(self.store.record(study.name), study.name, []).estimates.dropna(subset="value")
             rows = rows[rows.filter(["head", "step"]).isna().all(axis="columns")]
             for name, run, value in zip(flat_names(rows, study.measures), rows["run"], rows["value"], strict=True):
@@ -172,20 +196,38 @@ class Analysis:
     def describe(self, title: str, task: str, studies: Sequence[Study], warnings: Sequence[str]) -> Description:
         """All that has been measured of these studies under the fingerprint, whenever that was."""
         names = [worked_example.NAME, *(study.name for study in studies)]
-        records = {name: self.store.record(name) for name in names if self.store.has(name, self.fingerprint)}
+        records = {name: self.store.record(name) for name in names if self.is_stored(name)}
         if stale := [study.name for study in studies if study.name not in records and self.store.record(study.name)]:
             earlier = f"This folder's files for {', '.join(stale)} come from other checkpoints, settings or code."
             warnings = [*warnings, f"{earlier} They are not part of this report."]
         runs = [RunFacts(case.label, dict(case.facts), dict(case.settings)) for case in self.cases]
-        return Description(title, task, runs, records, paper=self.paper, model=self.model, warnings=[*warnings])
+        return Description(
+            title, task, runs, records, paper=self.paper, model=self.model, warnings=[*warnings], command=self.command
+        )
 
 
-def _tables(study: Study, context: Context) -> Iterator[tuple[str, pd.DataFrame]]:
+def _tables(study: Study, context: Context) -> Tables:
+    """A study's tables that have rows, with its estimates. If it does not fit, there are none, and a note says why."""
     try:
         tables, estimates = study.run(context)
     except NotMeasurable as reason:
         context.notes.append(f"{NOT_MEASURED}{reason}")
-        return
-    for name, table in (tables | {estimates_file(study.name): estimates}).items():
-        if len(table):
-            yield name, table
+        return {}
+    return {name: table for name, table in (tables | {estimates_file(study.name): estimates}).items() if len(table)}
+
+
+def _with_first(columns: Mapping[str, str], table: pd.DataFrame) -> pd.DataFrame:
+    others = [column for column in table if column not in columns]
+    return table.assign(**columns)[[*columns, *others]]
+
+
+def _counted(checkpoints: Checkpoints) -> Checkpoints:
+    """The same checkpoints, of which each says how far the study is when it is opened."""
+    pace = reporting.Pace()
+
+    def open_checkpoint(index: int, step: int) -> Subject:
+        left = pace.left(index / len(checkpoints))
+        reporting.say(f"checkpoint {index + 1} of {len(checkpoints)}" + (f", {left} left for it" if left else ""))
+        return checkpoints[step]()
+
+    return {step: partial(open_checkpoint, index, step) for index, step in enumerate(checkpoints)}

@@ -30,6 +30,16 @@ class Description:
     """The measures that the user wants against the swept settings."""
     sources: list[str] = field(default_factory=list)
     """The analysis folders that this one joins, if it measured nothing itself."""
+    command: str = ""
+    """The command line that made the report."""
+    files: dict[str, int | None] = field(default_factory=dict)
+    """The checksum of each file that toylab wrote in the folder."""
+
+    @property
+    def commands(self) -> list[str]:
+        """Those that measured its studies, and last the one that made the report."""
+        of_studies = [command for record in self.records.values() for command in record.get("commands", ())]
+        return [command for command in dict.fromkeys([*of_studies, self.command]) if command]
 
     @property
     def labels(self) -> list[RunLabel]:

@@ -1,16 +1,23 @@
-"""An analysis folder. Each study's tables are written as soon as it ends, and are kept while their inputs stand."""
+"""An analysis folder. Each study's tables are written as soon as it ends, and are kept while their inputs stand.
+
+Beside its tables, a study has a record, `.STUDY.json`, which is written last and so vouches for them.
+"""
 
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+import filelock
 import pandas as pd
 
+from toylab.errors import UserError
 from toylab.files import write_atomically
 from toylab.study.own_files import DESCRIPTION, OwnFiles, read_record
 from toylab.study.results import Results, RunLabel
@@ -19,6 +26,8 @@ from toylab.study.tables import Tables
 
 FORMULA = re.compile(r"(?!'*[+-]?\d+\.?\d*(e[+-]?\d+)?\Z)'*\s*[=+\-@]")
 """Text that a spreadsheet would compute, or that looks like the guarded form of such text. A number is neither."""
+OF_THE_REPORT = ("runs.csv", "claims.csv", "claims_by_seed.csv", "across_models.csv", "mastery.csv")
+"""The tables that are made with the report, and do not begin with a study's name."""
 TEXT_COLUMNS = dict.fromkeys(["run", "detail"], str)
 
 
@@ -30,10 +39,49 @@ class Store:
     def files(self) -> OwnFiles:
         return OwnFiles(self.folder)
 
-    def check_free(self, studies: Iterable[str]) -> None:
-        """Refuse, before the work, a folder in which a user's file has a name that is sure to be needed."""
-        tables = [name for study in studies for name in (estimates_file(study), summary_file(study), f"{study}.csv")]
-        self.files.check_free(["report.html", "runs.csv", DESCRIPTION, *tables])
+    @property
+    def lock(self) -> filelock.BaseFileLock:
+        """Held while a study is stored or the report is drawn, so that neither sees half of the other."""
+        return filelock.FileLock(self.folder / ".lock-tables", is_singleton=True)
+
+    @contextmanager
+    def reserved(self, fingerprint: str, studies: Sequence[str]) -> Iterator[None]:
+        """Keep out any analysis that would mix its results with these. One of other studies of the same may join.
+
+        Each running analysis leaves a notice, and holds a lock on it, which the system drops if the process dies.
+        """
+        self.folder.mkdir(parents=True, exist_ok=True)
+        notice = self.folder / f".running-{secrets.token_hex(4)}"
+        held = _lock_on(notice)
+        try:
+            with self.lock:
+                for other in self._running():
+                    if other["fingerprint"] != fingerprint or set(other["studies"]) & set(studies):
+                        raise UserError(f"Another analysis is writing to {self.folder}. Wait, or choose another out.")
+                held.acquire()
+                write_atomically(notice, json.dumps({"fingerprint": fingerprint, "studies": studies}))
+            yield
+        finally:
+            notice.unlink(missing_ok=True)
+            held.release()
+            Path(held.lock_file).unlink(missing_ok=True)
+
+    def _running(self) -> Iterator[dict[str, Any]]:
+        for notice in self.folder.glob(".running-????????"):
+            try:
+                with _lock_on(notice) as abandoned:
+                    notice.unlink(missing_ok=True)
+                Path(abandoned.lock_file).unlink(missing_ok=True)
+            except filelock.Timeout:
+                if record := read_record(notice):
+                    yield record
+
+    def check_free(self, studies: Sequence[str]) -> None:
+        """Refuse, before the work, a name that is sure to be needed and is the user's, or is needed twice."""
+        tables = {study: [f"{study}.csv", estimates_file(study)] for study in studies}
+        self._check_names(tables)
+        of_studies = [name for study in studies for name in (*tables[study], summary_file(study))]
+        self.files.check_free(["report.html", "runs.csv", DESCRIPTION, *of_studies])
 
     def write(self, tables: Tables) -> None:
         self.files.write({name: _encoded(name, table) for name, table in tables.items()})
@@ -48,16 +96,37 @@ class Store:
         table = pd.read_csv(path, dtype=TEXT_COLUMNS, keep_default_na=False, na_values=[""], low_memory=False)
         return _with_text(table, lambda text: text[1:] if text.startswith("'") and FORMULA.match(text) else text)
 
-    def save(self, study: str, fingerprint: str, tables: Tables, notes: Mapping[str, Sequence[str]]) -> None:
-        """Replace a study's tables. Its record is written last, and so vouches for them."""
-        self.write(tables)
-        self.files.remove({*self.record(study).get("tables", ()), summary_file(study)} - tables.keys())
-        checksums = {name: self.files.checksum(name) for name in tables}
-        record = {"fingerprint": fingerprint, "tables": checksums, "notes": notes}
-        write_atomically(self.folder / f".{study}.json", json.dumps(record))
+    def save(
+        self, study: str, fingerprint: str, tables: Tables, notes: Mapping[str, Sequence[str]], *commands: str
+    ) -> None:
+        """Replace a study's tables. `commands` are those that measured them."""
+        self.files.check_free(tables)
+        self._check_names({study: tables})
+        encoded = {name: _encoded(name, table) for name, table in tables.items()}
+        with self.lock:
+            self.files.write(encoded)
+            self.files.remove({*self.record(study).get("tables", ()), summary_file(study)} - tables.keys())
+            checksums = {name: self.files.checksum(name) for name in tables}
+            record = {"fingerprint": fingerprint, "tables": checksums, "notes": notes, "commands": commands}
+            write_atomically(self.folder / f".{study}.json", json.dumps(record))
+
+    def _check_names(self, tables: Mapping[str, Iterable[str]]) -> None:
+        """No study may take a file of another, or of the report. Some file systems ignore case."""
+        stored = {study: record["tables"] for study, record in self._records() if study not in tables}
+        owners = dict.fromkeys(OF_THE_REPORT, "the report")
+        for study, names in {**stored, **tables}.items():
+            for name in (*names, summary_file(study)):
+                if owner := owners.get(name.lower()):
+                    raise UserError(f"The study {study} would replace {name}, a file of {owner}. Rename your study.")
+                owners[name.lower()] = f"the study {study}"
+
+    def _records(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for path in self.folder.glob(".*.json"):
+            if "fingerprint" in (record := read_record(path)):
+                yield path.stem.removeprefix("."), record
 
     def record(self, study: str) -> dict[str, Any]:
-        """The `fingerprint` under which a study was saved, its `tables` with their checksums, and its `notes`."""
+        """The `fingerprint` under which a study was saved, its `tables` with checksums, `notes` and `commands`."""
         return read_record(self.folder / f".{study}.json")
 
     def has(self, study: str, fingerprint: str) -> bool:
@@ -101,6 +170,10 @@ class Store:
         parts = self.in_progress.glob(f".{study}.{'[0-9a-f]' * 64}.json")
         for path in [*parts, *(self.early_rows(study, run) for run in runs)]:
             path.unlink(missing_ok=True)
+
+
+def _lock_on(notice: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(f"{notice}.lock", blocking=False)
 
 
 def estimates_file(study: str) -> str:

@@ -59,7 +59,7 @@ def write_page(
             Section("in-brief", "In brief", in_brief),
             Section("claims", "Claims", list(claims.show(verdicts, description.paper))),
             Section("across-models", "Across models", list(models.show(medians))),
-            Section("runs", "Runs", [_runs(description), Note(INTERVALS), *swept.show()]),
+            Section("runs", "Runs", [_runs(description), Note(INTERVALS), *swept.show(), *_commands(description)]),
         ]
         sections = [section for section in sections if section.blocks]
         unmeasured = [study for study in stored if found[study.name].estimates.empty]
@@ -82,6 +82,11 @@ def _summaries(studies: Sequence[Study], found: Mapping[str, Results]) -> Tables
 def _runs(description: Description) -> Table:
     rows = pd.DataFrame({"run": run.label.name, "group": run.label.group, **run.facts} for run in description.runs)
     return Table("What was analysed", rows, "runs.csv", "The file has a column for each setting that differs.")
+
+
+def _commands(description: Description) -> Iterator[Table]:
+    if commands := description.commands:
+        yield Table("The commands that made this report", pd.DataFrame({"command": commands}))
 
 
 def _study(study: Study, results: Results, notes: Mapping[str, Sequence[str]]) -> Iterator[Block]:

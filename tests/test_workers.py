@@ -1,0 +1,71 @@
+import os
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+
+from toylab import workers
+from toylab.errors import UserError
+
+
+@pytest.fixture(autouse=True)
+def _no_head_start(monkeypatch):
+    monkeypatch.setattr(workers, "HEAD_START", 0)
+
+
+def waiting_for(path):
+    """A first job that keeps this process busy until a worker has begun the second."""
+
+    def wait():
+        deadline = time.monotonic() + 100
+        while not path.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return os.getpid()
+
+    return wait
+
+
+def test_a_worker_is_set_up_and_takes_the_jobs_that_this_process_has_not_reached(tmp_path):
+    def second():
+        (tmp_path / "begun").touch()
+        return os.getpid(), os.environ["SET_UP"]
+
+    found, setup = {}, [lambda: os.environ.update(SET_UP="yes")]
+    workers.run_all([waiting_for(tmp_path / "begun"), second], 2, found.__setitem__, setup)
+    worker, is_set_up = found[1]
+    assert found[0] == os.getpid() != worker and is_set_up == "yes" and not psutil.pid_exists(worker)
+
+
+@pytest.mark.parametrize("message", ["No such thing", "lack of memory"])
+def test_a_workers_failure_is_raised_here(message, tmp_path):
+    def fail():
+        (tmp_path / "begun").touch()
+        if message == "lack of memory":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise UserError(message)
+
+    with pytest.raises(UserError, match=message):
+        workers.run_all([waiting_for(tmp_path / "begun"), fail], 2, lambda *_: None)
+
+
+def test_an_interruption_ends_a_busy_worker(tmp_path):
+    def interrupted():
+        waiting_for(tmp_path / "begun")()
+        raise KeyboardInterrupt
+
+    def endless():
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        (tmp_path / "begun").touch()
+        time.sleep(1e4)
+
+    with pytest.raises(KeyboardInterrupt):
+        workers.run_all([interrupted, endless], 2, lambda *_: None)
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+
+
+def test_jobs_that_cannot_be_sent_are_done_here(capsys):
+    lock, found = threading.Lock(), {}
+    workers.run_all([lambda: lock.locked(), os.getpid], 2, found.__setitem__)
+    assert found == {0: False, 1: os.getpid()} and "stays in this process" in capsys.readouterr().err
