@@ -19,7 +19,10 @@ TIE = 1e-5
 
 
 class HeadScore(Protocol):
-    """A function of the attention that the last token of each `query` span pays to each `target` span."""
+    """A function of the attention that the last token of each `query` span pays to each `target` span.
+
+    It scores each head alone.
+    """
 
     @property
     def query(self) -> str: ...
@@ -97,14 +100,26 @@ def score_heads(
     found = _masses(subject, examples, list(pairs), edits)
     results = {}
     for name, score in scores.items():
-        values, chance = np.full((len(examples), len(subject.heads)), np.nan), np.full(len(examples), np.nan)
         masses = found[score.query, score.target]
-        for index, (example, own) in enumerate(zip(examples, masses, strict=True)):
-            if own is not None:
-                values[index] = score(own.astype(float))
-                (chance[index],) = score(_even_masses(example.ends(score.query), example.spans[score.target]))
-        results[name] = Scores(values, chance, masses)
+        with_even_head = {
+            index: np.hstack([own, _even_masses(example.ends(score.query), example.spans[score.target])])
+            for index, (example, own) in enumerate(zip(examples, masses, strict=True))
+            if own is not None
+        }
+        values = np.full((len(examples), len(subject.heads) + 1), np.nan)
+        for indices in _by_shape(with_even_head):
+            # A score takes each head alone, so these examples' heads can stand side by side in one call.
+            values[indices] = score(np.hstack([with_even_head[index] for index in indices])).reshape(len(indices), -1)
+        results[name] = Scores(values[:, :-1], values[:, -1], masses)
     return results
+
+
+def _by_shape(masses: Mapping[int, Masses]) -> list[list[int]]:
+    """The examples that have equally many queries and targets."""
+    alike: dict[tuple[int, ...], list[int]] = {}
+    for index, own in masses.items():
+        alike.setdefault(own.shape, []).append(index)
+    return list(alike.values())
 
 
 def _masses(

@@ -213,11 +213,11 @@ def percentile_estimate(value: float, draws: Float[np.ndarray, " draws"], n: int
     """`value` with the central 95% of its defined bootstrap draws, extended if need be to contain it."""
     if math.isnan(value):
         return NO_DATA
-    draws = draws[~np.isnan(draws)]
+    draws = np.sort(draws[~np.isnan(draws)])
     if not len(draws):
         return Estimate(float(value), math.nan, math.nan, n)
-    # Interpolating between draws would turn an infinite end into NaN.
-    low, high = np.quantile(draws, [TAIL, 1 - TAIL], method="nearest")
+    # The nearest draws: interpolating between two would turn an infinite end into NaN.
+    low, high = (draws[round(share * (len(draws) - 1))] for share in (TAIL, 1 - TAIL))
     return Estimate(float(value), float(min(low, value)), float(max(high, value)), n)
 
 

@@ -10,13 +10,14 @@ project onto 16 whitened principal components, and fit one of three probes in th
 Labels are numbers and predictions are floats, so that a prediction that cannot be made is NaN.
 """
 
-import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Literal, TypeVar, get_args
 
 import numpy as np
+import torch
 from jaxtyping import Float, Real, Shaped
 from numpy.typing import ArrayLike
 from scipy.spatial.distance import cdist
@@ -26,6 +27,9 @@ from sklearn.model_selection import GroupKFold
 from toylab.methods.intervals import balanced_accuracy, equal_share_weights, r_squared
 
 Probe = Literal["ncc", "logistic", "ridge"]
+Predictions = dict[str, Float[np.ndarray, " m"]]
+"""By probe."""
+T = TypeVar("T")
 
 COMPONENTS = 16
 # States are computed in float32, where variation below this share of their size may be rounding error.
@@ -86,20 +90,54 @@ class Projection:
         return self.coordinates(features) / np.sqrt(self.variances)
 
 
-def predict(
-    probes: Sequence[Probe], fit: States, features: Float[np.ndarray, "m d"]
-) -> dict[str, Float[np.ndarray, " m"]]:
+@dataclass(frozen=True, eq=False)
+class _Whitened:
+    """The states to fit and those to predict, in the whitened components of the former."""
+
+    known: Float[np.ndarray, "n k"]
+    labels: Float[np.ndarray, " n"]
+    unknown: Float[np.ndarray, "m k"]
+
+    @classmethod
+    def of(cls, fit: States, features: Float[np.ndarray, "m d"]) -> "_Whitened":
+        if not all(len(states) and np.isfinite(states).all() for states in (fit.features, features)):
+            return cls(np.empty((0, 0)), np.empty(0), np.empty((len(features), 0)))
+        projection = Projection.fit(fit.features, COMPONENTS)
+        return cls(projection.whitened(fit.features), np.asarray(fit.labels, float), projection.whitened(features))
+
+    def read_out(self, probe: Probe) -> Float[np.ndarray, " m"]:
+        classes, index = np.unique(self.labels, return_inverse=True)
+        if not len(classes):
+            return np.full(len(self.unknown), np.nan)
+        if len(classes) == 1 or self.known.shape[1] == 0:
+            return np.full(len(self.unknown), self.labels.mean() if probe == "ridge" else classes[0])
+        if probe == "ridge":
+            return Ridge(alpha=1).fit(self.known, self.labels).predict(self.unknown)
+        if probe == "ncc":
+            centroids = [self.known[self.labels == label].mean(axis=0) for label in classes]
+            return classes[cdist(self.unknown, centroids).argmin(axis=1)]
+        with warnings.catch_warnings():
+            # With few states in each class, scikit-learn suspects that regression was meant.
+            warnings.filterwarnings("ignore", "The number of unique classes")
+            model = LogisticRegression(C=1, class_weight="balanced", max_iter=5000).fit(self.known, index)
+        return classes[model.predict(self.unknown)]
+
+
+def predict(probes: Sequence[Probe], fit: States, features: Float[np.ndarray, "m d"]) -> Predictions:
     """Fit the preprocessing and each probe on `fit` alone, and predict the labels of `features`.
 
     All predictions are NaN if there is nothing to fit or a state is not finite, as after a divergence.
     """
+    return predict_by_layer(probes, {0: fit}, {0: features})[0]
+
+
+def predict_by_layer(
+    probes: Sequence[Probe], fit: Mapping[int, States], features: Mapping[int, Float[np.ndarray, "m d"]]
+) -> dict[int, Predictions]:
+    """`predict` in each layer, with the layers side by side on the cores."""
     _check_probes(probes)
-    if not all(len(states) and np.isfinite(states).all() for states in (fit.features, features)):
-        return {probe: np.full(len(features), np.nan) for probe in probes}
-    projection = Projection.fit(fit.features, COMPONENTS)
-    known, unknown = projection.whitened(fit.features), projection.whitened(features)
-    labels = np.asarray(fit.labels, dtype=float)
-    return {probe: _read_out(probe, known, labels, unknown) for probe in probes}
+    whitened = _in_threads(lambda layer: _Whitened.of(fit[layer], features[layer]), fit)
+    return {layer: {probe: own.read_out(probe) for probe in probes} for layer, own in zip(fit, whitened, strict=True)}
 
 
 def ridge_direction(fit: States) -> Float[np.ndarray, " d"]:
@@ -154,19 +192,27 @@ def cross_validate(probes: Sequence[Probe], states: States, folds: int = 5) -> d
     Folds keep whole groups together and refit everything. There are no more folds than groups, and a
     single group gives NaN.
     """
+    return cross_validate_by_layer(probes, {0: states}, folds)[0]
+
+
+def cross_validate_by_layer(
+    probes: Sequence[Probe], states_by_layer: Mapping[int, States], folds: int = 5
+) -> dict[int, dict[str, float]]:
+    """`cross_validate` in each layer, with all layers and folds side by side on the cores."""
     _check_probes(probes)
-    n_groups = len(np.unique(states.groups))
-    if n_groups < 2:
-        return dict.fromkeys(probes, math.nan)
-    pooled: dict[str, np.ndarray] = {probe: np.empty(len(states.labels)) for probe in probes}
-    for fit, held_out in GroupKFold(min(folds, n_groups)).split(states.features, groups=states.groups):
-        for probe, predictions in predict(probes, states[fit], states.features[held_out]).items():
-            pooled[probe][held_out] = predictions
-    scores = {}
-    for probe, predictions in pooled.items():
-        score = r_squared if probe == "ridge" else balanced_accuracy
-        scores[probe] = score(states.labels, predictions, states.groups).value
-    return scores
+    splits = [(layer, *rows) for layer, states in states_by_layer.items() for rows in _folds(states, folds)]
+
+    def whiten(split: tuple[int, np.ndarray, np.ndarray]) -> _Whitened:
+        layer, fit, held_out = split
+        return _Whitened.of(states_by_layer[layer][fit], states_by_layer[layer].features[held_out])
+
+    pooled = {layer: np.full((len(probes), len(states.labels)), np.nan) for layer, states in states_by_layer.items()}
+    for (layer, _, held_out), whitened in zip(splits, _in_threads(whiten, splits), strict=True):
+        pooled[layer][:, held_out] = [whitened.read_out(probe) for probe in probes]
+    return {
+        layer: {probe: _score(probe, states, own) for probe, own in zip(probes, pooled[layer], strict=True)}
+        for layer, states in states_by_layer.items()
+    }
 
 
 def choose_layer(states_by_layer: Mapping[int, States], ncc: Mapping[int, float] | None = None) -> int:
@@ -177,16 +223,43 @@ def choose_layer(states_by_layer: Mapping[int, States], ncc: Mapping[int, float]
     """
     if not states_by_layer:
         raise ValueError("There are no layers to choose from.")
-    layers = sorted(states_by_layer)
-    criteria: tuple[Probe, ...] = ("ncc", "logistic")
-    for probe in criteria:
-        if len(layers) > 1:
-            known = ncc if probe == "ncc" else None
-            found = [known[n] if known else cross_validate([probe], states_by_layer[n])[probe] for n in layers]
-            scores = np.nan_to_num(found, nan=-1)
-            # Equal accuracies can differ in the last bit when they are sums of different recalls.
-            layers = [layers[i] for i in np.flatnonzero(scores > scores.max() - 1e-12)]
-    return layers[0]
+    if len(states_by_layer) == 1:
+        return next(iter(states_by_layer))
+    ncc = ncc or {layer: own["ncc"] for layer, own in cross_validate_by_layer(["ncc"], states_by_layer).items()}
+    tied = _best({layer: ncc[layer] for layer in sorted(states_by_layer)})
+    if len(tied) == 1:
+        return tied[0]
+    logistic = {}
+    for layer in tied:
+        logistic[layer] = cross_validate(["logistic"], states_by_layer[layer])["logistic"]
+        if logistic[layer] == 1:  # No later layer can beat it.
+            break
+    return _best(logistic)[0]
+
+
+def _best(scores: Mapping[int, float]) -> list[int]:
+    """The layers that share the highest score."""
+    values = np.nan_to_num(list(scores.values()), nan=-1)
+    # Equal accuracies can differ in the last bit when they are sums of different recalls.
+    return [layer for layer, value in zip(scores, values, strict=True) if value > values.max() - 1e-12]
+
+
+def _folds(states: States, folds: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The rows to fit and those held out, for each fold. A single group gives no folds."""
+    n_groups = len(np.unique(states.groups))
+    return list(GroupKFold(min(folds, n_groups)).split(states.labels, groups=states.groups)) if n_groups > 1 else []
+
+
+def _score(probe: Probe, states: States, predictions: np.ndarray) -> float:
+    score = r_squared if probe == "ridge" else balanced_accuracy
+    # As one group, the rows get no bootstrap, which would not be used.
+    return score(states.labels, predictions, np.zeros(len(predictions))).value
+
+
+def _in_threads(whiten: Callable[[T], _Whitened], cases: Iterable[T]) -> list[_Whitened]:
+    """The eigenvectors are nearly all of a probe's cost, and numpy lets go of the interpreter while it finds them."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(whiten, cases))
 
 
 def _check_probes(probes: Sequence[Probe]) -> None:
@@ -200,22 +273,6 @@ def _principal_axes(centred: Float[np.ndarray, "n d"], components: int) -> tuple
     squares, vectors = np.linalg.eigh(centred @ centred.T if wide else centred.T @ centred)
     squares, vectors = squares[::-1][:components], vectors[:, ::-1][:, :components]
     return squares, np.linalg.qr(centred.T @ vectors).Q if wide else vectors
-
-
-def _read_out(probe: Probe, known: np.ndarray, labels: np.ndarray, unknown: np.ndarray) -> np.ndarray:
-    classes, index = np.unique(labels, return_inverse=True)
-    if len(classes) == 1 or known.shape[1] == 0:
-        return np.full(len(unknown), labels.mean() if probe == "ridge" else classes[0])
-    if probe == "ridge":
-        return Ridge(alpha=1).fit(known, labels).predict(unknown)
-    if probe == "ncc":
-        centroids = [known[labels == label].mean(axis=0) for label in classes]
-        return classes[cdist(unknown, centroids).argmin(axis=1)]
-    with warnings.catch_warnings():
-        # With few states in each class, scikit-learn suspects that regression was meant.
-        warnings.filterwarnings("ignore", "The number of unique classes")
-        model = LogisticRegression(C=1, class_weight="balanced", max_iter=5000).fit(known, index)
-    return classes[model.predict(unknown)]
 
 
 def _position_determines_label(index: np.ndarray, labels: np.ndarray) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby, takewhile
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
@@ -104,7 +104,8 @@ def retrieval_ranking(scores: pd.DataFrame, score: str) -> list[Head]:
     retrieves = means["excess"] > LEAST_EXCESS.get(score, np.inf)
     if score == "B_h":
         retrieves &= means["value"] > 2 * means["control"]
-    return sorted(rank_heads(scores, score), key=lambda head: not retrieves[head])
+    retrieving = set(means.index[retrieves])
+    return sorted(_best_first(means["value"]), key=lambda head: head not in retrieving)
 
 
 def taking_part(scores: pd.DataFrame, score: str) -> list[Head]:
@@ -114,14 +115,15 @@ def taking_part(scores: pd.DataFrame, score: str) -> list[Head]:
 
 
 def rows_of(scores: pd.DataFrame, score: str) -> pd.DataFrame:
-    if score not in (known := scores["score"].unique()):
-        raise unknown_name("score for these examples", score, known)
-    return scores[scores["score"] == score]
+    rows = scores[scores["score"].isin([score])]
+    if rows.empty:
+        raise unknown_name("score for these examples", score, scores["score"].unique())
+    return rows
 
 
 def with_excess(rows: pd.DataFrame) -> pd.DataFrame:
     """A lone needle leaves a head nothing to choose, so T_h has no excess there."""
-    no_choice = (rows["score"] == "T_h") & (rows["needles"] < 2)
+    no_choice = rows["score"].isin(["T_h"]) & (rows["needles"] < 2)
     return rows.assign(excess=(rows["value"] - rows["control"]).mask(no_choice))
 
 
@@ -152,9 +154,11 @@ def _best_first(means: pd.Series) -> list[Head]:
 
 def _with_control_spans(example: Example) -> Example:
     """Adds the runs of background, and each distinct place that an item could be read from."""
-    runs = [[p for _, p in run] for _, run in groupby(enumerate(background(example)), lambda pair: pair[1] - pair[0])]
+    ordinary = np.array(background(example), dtype=int)
+    firsts = ordinary[np.diff(ordinary, prepend=-np.inf) > 1]
+    lasts = ordinary[np.diff(ordinary, append=np.inf) > 1]
     candidates = dict.fromkeys([*example.spans.get(Span.NEEDLE, ()), *example.spans.get(Span.ITEM_SOURCE, ())])
-    added = {ORDINARY: [range(run[0], run[-1] + 1) for run in runs], CANDIDATE: list(candidates)}
+    added = {ORDINARY: list(map(range, firsts, lasts + 1)), CANDIDATE: list(candidates)}
     return replace(example, spans={**example.spans, **added})
 
 

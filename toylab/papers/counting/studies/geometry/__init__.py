@@ -88,21 +88,20 @@ def position_only(probe: Probe, fit: pd.DataFrame, held_out: pd.DataFrame) -> np
 
 
 def _readouts(
-    fit: Sample, held_out: Sample, layer: int, by_position: dict, untrained: tuple[Sample, Sample] | None
-) -> dict[str, dict[str, np.ndarray]]:
-    """For each probe, its predictions and those of its baselines. With no baseline `by_position`, NCC alone."""
-    states, features = fit.layers[layer], held_out.layers[layer].features
-    if not by_position:
-        return {"ncc": {"prediction": probes.predict(["ncc"], states, features)["ncc"]}}
-    predictions = {
-        "prediction": probes.predict(PROBES, states, features),
-        "shuffled": probes.predict(PROBES, probes.shuffled(states, seed=layer), features),
-        "position_only": by_position,
-    }
+    fit: Sample, held_out: Sample, by_position: dict, untrained: tuple[Sample, Sample] | None
+) -> dict[int, dict[str, dict[str, np.ndarray]]]:
+    """For each layer and probe, its predictions and those of its baselines. With no `by_position`, NCC alone."""
+    used = PROBES if by_position else PROBES[:1]
+    features = {layer: states.features for layer, states in held_out.layers.items()}
+    found = {"prediction": probes.predict_by_layer(used, fit.layers, features)}
+    if by_position:
+        shuffled = {layer: probes.shuffled(states, seed=layer) for layer, states in fit.layers.items()}
+        found["shuffled"] = probes.predict_by_layer(used, shuffled, features)
+        found["position_only"] = dict.fromkeys(fit.layers, by_position)
     if untrained:
-        known, unknown = (sample.layers[layer] for sample in untrained)
-        predictions["untrained"] = probes.predict(PROBES, known, unknown.features)
-    return {probe: {name: of[probe] for name, of in predictions.items()} for probe in PROBES}
+        features = {layer: states.features for layer, states in untrained[1].layers.items()}
+        found["untrained"] = probes.predict_by_layer(used, untrained[0].layers, features)
+    return {n: {probe: {name: of[n][probe] for name, of in found.items()} for probe in used} for n in fit.layers}
 
 
 def _layout(fit: Sample, held_out: Sample, layer: int) -> Tables:
@@ -165,14 +164,16 @@ class Geometry(Study):
 
         parts: dict[str, list[pd.DataFrame]] = defaultdict(list)
         for target, (fit, held_out) in both_splits(context.subject).items():
-            scores = {layer: probes.cross_validate(["ncc"], states)["ncc"] for layer, states in fit.layers.items()}
+            scores = {layer: own["ncc"] for layer, own in probes.cross_validate_by_layer(["ncc"], fit.layers).items()}
             chosen = probes.choose_layer(fit.layers, scores)
             by_position = {p: position_only(p, fit.tokens, held_out.tokens) for p in PROBES if not context.brief}
+            readouts = _readouts(fit, held_out, by_position, untrained.get(target))
             for layer, score in scores.items():
                 keys = {"target": target, "layer": layer}
                 parts["_selection"].append(pd.DataFrame([keys | {"cross_validated": score, "chosen": layer == chosen}]))
-                readouts = _readouts(fit, held_out, layer, by_position, untrained.get(target))
-                parts[""] += [held_out.tokens.assign(**keys, probe=probe, **of) for probe, of in readouts.items()]
+                parts[""] += [
+                    held_out.tokens.assign(**keys, probe=probe, **of) for probe, of in readouts[layer].items()
+                ]
                 if not context.brief:
                     for name, rows in _layout(fit, held_out, layer).items():
                         parts[name].append(rows.assign(**keys))
