@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -230,14 +231,19 @@ class Run(TextModel):
         """Drawn again from the seed, because step 0 is not untrained after `init_from`."""
         return self.config.untrained(self._vocabulary).to(self._device).requires_grad_(False)
 
-    def _load(self, step: int) -> Decoder:
-        model = self._untrained()
+    def _load(self, step: int, one_of_many: bool = False) -> Decoder:
+        # A copy is much quicker than drawing weights. A user's own parts may hold things that do not copy.
+        model = deepcopy(self._blank) if one_of_many and self.config.model.is_standard else self._untrained()
         load_weights(model, self._vocabulary.tokens, self.folder.checkpoint(step))
         return model
 
+    @cached_property
+    def _blank(self) -> Decoder:
+        return self._untrained()
+
     def _subject_at(self, step: int) -> Subject:
         try:
-            return Subject(ToyBackend(self._load(step)))
+            return Subject(ToyBackend(self._load(step, one_of_many=True)))
         except UserError as error:
             raise NotMeasurable(str(error)) from None
 

@@ -155,7 +155,7 @@ def test_choose_layer_takes_the_best_and_then_the_earliest():
 def test_choose_layer_uses_logistic_only_among_ties(monkeypatch):
     # Layer 1 has no logistic score to ask for; 0.1 + 0.2 exceeds 0.3 in the last bit.
     scores = {1: {"ncc": 0.2}, 2: {"ncc": 0.1 + 0.2, "logistic": 0.4}, 3: {"ncc": 0.3, "logistic": 0.5}}
-    monkeypatch.setattr("toylab.methods.probes.cross_validate", lambda probes, states: states)
+    monkeypatch.setattr("toylab.methods.probes.cross_validate_by_layer", lambda probes, layers, folds=5: layers)
     assert choose_layer(scores) == 3
 
 
