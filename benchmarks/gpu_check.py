@@ -69,7 +69,7 @@ def gradients(check: Check, precision: str, settings: Sequence[str]) -> None:
     """The loss and the gradient of one batch."""
     config = preset(*QUIET, *settings)
     assert config.corpus is not None
-    data = config.kind.training_data(config.task, "thinking", torch.device("cpu"), load_corpus(config.corpus))
+    data = config.kind.training_data(config.task, "thinking", load_corpus(config.corpus))
     batch = data.batch(0, 1, 8)
 
     def work(device: str) -> list[Tensor]:

@@ -73,7 +73,7 @@ def plain_loop(
 
 def compare(name: str, trials: int, *overrides: str) -> None:
     config = preset("task=boxes", "mode=nonthinking", "task.worlds=10", *overrides)
-    task = BoxesTask.from_record(BoxesData(config.task, config.modes[0], DEVICE).record(), config.task, config.modes[0])
+    task = BoxesTask.from_record(BoxesData(config.task, config.modes[0]).record(), config.task, config.modes[0])
     model, drawn = config.untrained(task.vocabulary).to(DEVICE), task.trials("renamed_put", "selection", trials)
     examples, counterfactuals = (asked(drawn.examples[role]) for role in ("original", "counterfactual"))
     targets, last = object_tokens(task, [(name,) for name in drawn.objects["put"]]), config.model.layers

@@ -75,14 +75,14 @@ def compare(shape: str) -> None:
     comparable = ["corpus=letters", "model.qk_norm=false", "optim.muon_lr=null", "train.lm_steps=1"]
     config = preset(f"experiment={shape}", *comparable, *small_batch)
     hardware = choose_hardware(config.train, fixed_shapes=config.task.curriculum == 0)
-    data = CountingData(load_corpus(CorpusSettings("letters")), config.task, "thinking", DEVICE)
+    data = CountingData(load_corpus(CorpusSettings("letters")), config.task, "thinking")
     model = Decoder(config.model, len(data.vocabulary), data.vocabulary.counts)
     steps: dict[str, Callable[[int, Batch], object]] = {
         "eager": peer_step(model, config, hardware, compiled=False),
         "compiled": peer_step(model, config, hardware, compiled=True),
         "toylab": Stepper(model.to(DEVICE), data.components, config.train, replace(config.optim, lr=1e-6), hardware),
     }
-    batch = data.batch(0, 1, config.train.batch_size)
+    batch = data.batch(0, 1, config.train.batch_size).to(DEVICE)
     side = 1024 if DEVICE.type == "cpu" else 8192
     square = torch.randn(side, side, device=DEVICE, dtype=torch.bfloat16 if hardware.bf16 else torch.float32)
     # The same product, by the library that is faster on some CPUs.

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from planted import Circuit, untrained_subject
 from support import random_model
 
@@ -48,7 +47,7 @@ class Letters(toylab.CustomTask):
 def letter_reader(mode):
     """L2H1 fetches each item, and L2H2 the answer. Where they find nothing, the model writes 0."""
     settings = Letters(name="letters", examples=60)
-    task = TokenTask(CustomData(settings, mode, torch.device("cpu")).record(), settings, mode)
+    task = TokenTask(CustomData(settings, mode).record(), settings, mode)
     circuit, sink = Circuit(vocabulary=task.vocabulary), ({"one": 1}, {"<BOS>": 15})
     first, second = dict.fromkeys("ab", 30), dict.fromkeys("cd", 30)
     circuit.previous_token(1, 1, [({"a": 1, "b": 1}, {"after": 1})])
@@ -109,7 +108,7 @@ def test_dynamics_on_a_task_of_ones_own():
 @functools.cache
 def on_boxes(mode):
     settings = BoxesSettings(boxes=3, objects=10, max_objects=2, operations=2, worlds=12, examples=8, trials=2)
-    task = BoxesTask.from_record(BoxesData(settings, mode, torch.device("cpu")).record(), settings, mode)
+    task = BoxesTask.from_record(BoxesData(settings, mode).record(), settings, mode)
     subject = Subject(ToyBackend(random_model(task.vocabulary, layers=2, heads=2)))
     return Context(
         subject, task, StudySettings(controls=1, heads=1), checkpoints=dict.fromkeys([0, 1], lambda: subject)

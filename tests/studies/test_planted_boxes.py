@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
-import torch
 from planted import Circuit, found
 from support import TRACKING, random_model
 
@@ -30,9 +29,7 @@ TASK = BoxesSettings(
 @functools.cache
 def stored_task(**changes):
     settings = replace(TASK, **changes)
-    return BoxesTask.from_record(
-        BoxesData(settings, "nonthinking", torch.device("cpu")).record(), settings, "nonthinking"
-    )
+    return BoxesTask.from_record(BoxesData(settings, "nonthinking").record(), settings, "nonthinking")
 
 
 def moves(source, target, gain=1):

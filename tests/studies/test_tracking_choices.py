@@ -16,7 +16,7 @@ from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
 
 SETTINGS = BoxesSettings(boxes=3, objects=10, operations=2, worlds=100, examples=40)
-RECORD = BoxesData(SETTINGS, "nonthinking", torch.device("cpu")).record()
+RECORD = BoxesData(SETTINGS, "nonthinking").record()
 
 
 def test_a_probes_layer_is_chosen_on_validation_data():

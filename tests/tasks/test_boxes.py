@@ -5,7 +5,6 @@ import re
 from random import Random
 
 import pytest
-import torch
 from families import tiny_tokenizer
 from hypothesis import given
 from hypothesis import strategies as st
@@ -42,7 +41,7 @@ def worlds(seed, **changes):
 
 
 def data(mode="thinking", **changes):
-    return BoxesData(BoxesSettings(**SMALL | changes), mode, torch.device("cpu"))
+    return BoxesData(BoxesSettings(**SMALL | changes), mode)
 
 
 def toy_task(mode, text=f"{STORY} Box 1 contains"):

@@ -88,7 +88,7 @@ def test_each_window_of_a_cell_is_equally_likely(stretch, monkeypatch):
     monkeypatch.setattr("toylab.papers.counting.task.sampler.STRETCH", stretch)
     text, pool = np.random.default_rng(0).integers(0, 6, 120), np.array([[0, 1], [2, 3]])
     task = CountingSettings(window=6, max_count=3, set_size=2, pool_size=2)
-    sampler = WindowSampler("train", text, pool, task, torch.device("cpu"))
+    sampler = WindowSampler("train", text, pool, task)
     draw = sampler.draw(torch.full((20_000,), 1), torch.Generator().manual_seed(0))
     for index, members in enumerate(pool):
         starts = collections.Counter(draw.start[draw.target_set == index].tolist())
@@ -101,7 +101,7 @@ def test_a_corpus_is_indexed_in_parts_that_miss_no_window_and_say_how_far_they_a
     monkeypatch.setattr("toylab.reporting.SECONDS_BETWEEN_LINES", -1)
     text, pool = np.random.default_rng(0).integers(8, size=4096 + 12), np.array([[0, 1], [2, 5]])
     task = CountingSettings(window=12, min_count=2, max_count=5, held_out_counts=(3,), set_size=2, pool_size=2)
-    sampler = WindowSampler("train", text, pool, task, torch.device("cpu"))
+    sampler = WindowSampler("train", text, pool, task)
     assert "train region: 50%" in capsys.readouterr().err
     windows = np.lib.stride_tricks.sliding_window_view(text, 12)
     counts = np.stack([np.isin(windows, members).sum(axis=1) for members in pool])

@@ -7,7 +7,6 @@ from itertools import product
 
 import pandas as pd
 import pytest
-import torch
 from support import ROOT
 
 import toylab
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("forget_registered")
 def built(name, mode="nonthinking", **changes):
     spec = TASKS[name]
     settings = spec.Settings(**{"examples": 50} | changes)
-    data = spec.training_data(settings, mode, torch.device("cpu"))
+    data = spec.training_data(settings, mode)
     return data, spec.from_record(data.record(), settings, mode)
 
 

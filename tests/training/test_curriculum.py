@@ -54,7 +54,7 @@ def test_one_wrong_token_spoils_its_output_and_no_other():
 
 @pytest.mark.parametrize("mode", ["thinking", "nonthinking"])
 def test_each_query_of_a_story_is_an_output_whose_objects_may_come_in_any_order(mode):
-    data = BoxesData(BOXES, mode, CPU.device)
+    data = BoxesData(BOXES, mode)
     batch = data.batch(0, 1, 8)
     assert count_outputs(batch, gold(batch)).tolist() == [[24], [24]]
     words = [data.vocabulary.spell(row) for row in batch.tokens.tolist()]
@@ -71,7 +71,7 @@ def test_each_query_of_a_story_is_an_output_whose_objects_may_come_in_any_order(
 
 
 def test_the_levels_of_boxes_shuffle_the_description_and_then_add_operations():
-    data = BoxesData(BOXES, "nonthinking", CPU.device)
+    data = BoxesData(BOXES, "nonthinking")
     for level, orders, operations in ((1, 1, 0), (2, 6, 0), (3, 6, 2)):
         rows = [data.vocabulary.spell(row) for row in data.batch_at(level, 0, 1, 60).tokens.tolist()]
         assert len({tuple(filter(str.isdigit, row[: row.index(".")])) for row in rows}) == orders

@@ -32,7 +32,7 @@ class Batch:
     """Which of the run's modes each row is in, if it has several."""
 
     @classmethod
-    def of_rows(cls, rows: Sequence[Sequence[tuple[Sequence[int], int]]], device: torch.device) -> "Batch":
+    def of_rows(cls, rows: Sequence[Sequence[tuple[Sequence[int], int]]]) -> "Batch":
         """Each row is runs of tokens, with the role of each run."""
         table = np.empty((2, len(rows), max(sum(len(run) for run, _ in row) for row in rows)), dtype=np.int64)
         table[0], table[1] = PAD, UNSUPERVISED
@@ -40,8 +40,8 @@ class Batch:
             tokens = [token for run, _ in row for token in run]
             table[:, index, : len(tokens)] = tokens, [role for run, role in row for _ in run]
         output_from = int((table[1] >= FIRST_COMPONENT).any(axis=0).argmax())
-        on_device = torch.from_numpy(table).to(device, non_blocking=True)
-        return cls(on_device[0], on_device[1], output_from)
+        tokens, roles = torch.from_numpy(table)
+        return cls(tokens, roles, output_from)
 
     @classmethod
     def of_modes(cls, batches: Sequence["Batch"]) -> "Batch":

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from toylab.errors import NotMeasurable, UserError, did_you_mean
 from toylab.settings import parse_settings, plain
@@ -14,9 +14,6 @@ from toylab.tasks.pairs import Contrast
 from toylab.tasks.spans import Span
 from toylab.tasks.text import ChatTokenizer, Encoded, Tokenizer
 from toylab.tasks.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    import torch
 
 Mode = Literal["thinking", "nonthinking"]
 PretrainedMode = Literal["nonthinking", "thinking", "bullet"]
@@ -193,7 +190,7 @@ class Task:
         """Refuse any setting that cannot apply to a run in this mode."""
 
     @classmethod
-    def training_data(cls, settings: Any, mode: Mode, device: "torch.device", corpus: str = "") -> TrainingData:
+    def training_data(cls, settings: Any, mode: Mode, corpus: str = "") -> TrainingData:
         """Training batches, and the held-out inputs that a run stores. `corpus` is the text that `corpus=` names."""
         raise NotImplementedError
 
@@ -218,10 +215,8 @@ class Task:
     def test_data(
         cls, settings: Any, changes: Mapping[str, Any], mode: Mode, record: Record, corpus: str = ""
     ) -> TrainingData:
-        """The data of a run with some settings changed, on the CPU and in the run's own tokens."""
-        import torch
-
-        data = cls.training_data(cls.changed(settings, changes), mode, torch.device("cpu"), corpus)
+        """The data of a run with some settings changed, in the run's own tokens."""
+        data = cls.training_data(cls.changed(settings, changes), mode, corpus)
         if unknown := [token for token in data.vocabulary.tokens if token not in record["vocabulary"]]:
             raise UserError(
                 f"With those settings the task has the token {unknown[0]!r}, which the model lacks. "

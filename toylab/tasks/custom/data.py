@@ -20,8 +20,8 @@ MONITORED = 100
 
 
 class CustomData(TrainingData):
-    def __init__(self, task: CustomTask, mode: Mode, device: torch.device) -> None:
-        self.task, self.mode, self.device, self._problems = task, mode, device, Problems(task)
+    def __init__(self, task: CustomTask, mode: Mode) -> None:
+        self.task, self.mode, self._problems = task, mode, Problems(task)
         if taken := set(self._problems.tokens) & set(TAGS):
             raise UserError(f"The token {min(taken)} is toylab's own. Give {task.name} another.")
         self.vocabulary = Vocabulary([*TAGS, *self._problems.tokens])
@@ -35,7 +35,7 @@ class CustomData(TrainingData):
         key = f"training {seed} {step}"
         if self._whole is None:
             return self._batch(self._problems.drawn(key, size, "training"))
-        rows = torch.tensor(choose(len(self._whole.tokens), size, Random(key)), device=self.device)
+        rows = torch.tensor(choose(len(self._whole.tokens), size, Random(key)))
         return replace(self._whole, tokens=self._whole.tokens[rows], roles=self._whole.roles[rows])
 
     def monitored(self) -> dict[str, Batch]:
@@ -62,4 +62,4 @@ class CustomData(TrainingData):
     def _batch(self, problems: list[Problem]) -> Batch:
         roles = (PROMPT, FIRST_COMPONENT, FIRST_COMPONENT + 1)
         rows = [list(zip(map(self.vocabulary.encode, parts_of(p, self.mode)), roles, strict=True)) for p in problems]
-        return Batch.of_rows(rows, self.device)
+        return Batch.of_rows(rows)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from toylab.errors import UserError
 from toylab.settings import settings
@@ -19,9 +19,6 @@ from toylab.tasks.spans import Span
 from toylab.tasks.task import Audience, Decoding, Mode, Posed, Score
 from toylab.tasks.vocabulary import BOS, EOS, LETTERS, Vocabulary, VocabularyTokenizer, tagged_spans
 
-if TYPE_CHECKING:
-    import torch
-
 SPARE_TOKENS = 14
 """An output may be so much longer than the longest gold one before it is cut off."""
 PASSED_ON = ("usual", "followed", "studies", "paper")
@@ -33,10 +30,10 @@ class TokenTask(ProblemTask):
     opening: int
 
     @classmethod
-    def training_data(cls, settings: CustomTask, mode: Mode, device: "torch.device", corpus: str = "") -> TrainingData:
+    def training_data(cls, settings: CustomTask, mode: Mode, corpus: str = "") -> TrainingData:
         from toylab.tasks.custom.data import CustomData  # It imports torch.
 
-        return CustomData(settings, mode, device)
+        return CustomData(settings, mode)
 
     @classmethod
     def test_data(

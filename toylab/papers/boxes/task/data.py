@@ -34,11 +34,11 @@ class BoxesData(TrainingData):
 
     vocabulary: Words
 
-    def __init__(self, task: BoxesSettings, mode: Mode, device: torch.device) -> None:
+    def __init__(self, task: BoxesSettings, mode: Mode) -> None:
         for key, idle in (("path", None), ("prompt", "completion")):
             if getattr(task, key) != idle:
                 raise UserError(f"task.{key} is for pretrained models, and cannot apply to training. Leave it out.")
-        self.task, self.mode, self.device, self.vocabulary = task, mode, device, Words.build(task)
+        self.task, self.mode, self.vocabulary = task, mode, Words.build(task)
         statements = task.boxes + (task.boxes + 2 * task.operations + 4) * (mode == "thinking")
         phrases = task.boxes + max(task.operations, 2)
         self.longest_sequence = 1 + (phrases + statements) * (task.max_objects + 4)
@@ -78,7 +78,7 @@ class BoxesData(TrainingData):
             phrases = self._phrases(worlds, use) if level == WHOLE_TASK else self._description(worlds, use, level)
             queried = worlds.rng.sample(range(self.task.boxes), self.task.boxes)
             rows.append(self._row(Story(phrases, 0), queried, orders))
-        batch = Batch.of_rows(rows, self.device)
+        batch = Batch.of_rows(rows)
         return replace(batch, lookahead=self._objects_to_come(batch))
 
     def _description(self, worlds: Worlds, use: Use, level: int) -> tuple[Phrase, ...]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 from random import Random
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from toylab.papers.boxes.task.contrasts import KINDS
 from toylab.papers.boxes.task.designs import draw_trial
@@ -46,9 +46,6 @@ from toylab.tasks import (
     UserError,
     continuation,
 )
-
-if TYPE_CHECKING:
-    import torch
 
 BLOCKS = 100
 """A split's worlds are dealt into this many blocks."""
@@ -96,12 +93,10 @@ class BoxesTask(Task):
     shorter = "Use shorter stories or a shorter task.prompt"
 
     @classmethod
-    def training_data(
-        cls, settings: BoxesSettings, mode: Mode, device: "torch.device", corpus: str = ""
-    ) -> TrainingData:
+    def training_data(cls, settings: BoxesSettings, mode: Mode, corpus: str = "") -> TrainingData:
         from toylab.papers.boxes.task.data import BoxesData  # It imports torch.
 
-        return BoxesData(settings, mode, device)
+        return BoxesData(settings, mode)
 
     @classmethod
     def from_record(cls, record: Record, settings: BoxesSettings, mode: Mode) -> "BoxesTask":

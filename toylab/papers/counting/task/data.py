@@ -18,7 +18,6 @@ from toylab.papers.counting.task.settings import CountingSettings
 from toylab.papers.counting.task.vocabulary import FILLER, CountingVocabulary
 from toylab.tasks import Batch, Levels, Mode, TrainingData, UserError
 
-CPU = torch.device("cpu")
 MONITORED_BLOCKS = 10
 # Independent random streams, so that no training batch repeats a held-out draw's randomness.
 TRAINING, MONITORING, HELD_OUT = range(3)
@@ -33,11 +32,10 @@ class CountingData(TrainingData):
         text: str,
         task: CountingSettings,
         mode: Mode,
-        device: torch.device = CPU,
         trained: Mapping[str, Any] | None = None,
     ) -> None:
         """With the record of a `trained` run, the data is only for testing it: it keeps that run's tokens and sets."""
-        self.task, self.device = task, device
+        self.task = task
         self.regions = split_regions(len(text), task.window)
         self.vocabulary = _trained_vocabulary(trained, task) if trained else CountingVocabulary.build(text, task)
         self.layout = Layout(task, mode, self.vocabulary)
@@ -50,10 +48,8 @@ class CountingData(TrainingData):
             self.pool = choose_pool(ids[self.regions["train"]], task)
         if self.pool.shape != (task.pool_size, task.set_size):
             raise UserError("A test keeps the run's own target sets, so set_size and pool_size cannot change.")
-        # Held-out inputs are drawn on the CPU, so that they are the same on every machine.
         self.samplers = {
-            name: WindowSampler(name, ids[region], self.pool, task, device if name == "train" else CPU)
-            for name, region in self.regions.items()
+            name: WindowSampler(name, ids[region], self.pool, task) for name, region in self.regions.items()
         }
         share_of_each_set = self.samplers["train"].joint.sum(axis=1)
         if not trained and np.abs(share_of_each_set * task.pool_size - 1).max() > 0.01:
@@ -74,8 +70,8 @@ class CountingData(TrainingData):
 
     def _batch(self, window: int, counts: Sequence[int], seed: int, step: int, size: int) -> Batch:
         """`counts` are the task's first few, or all of them."""
-        generator = _generator(self.device, TRAINING, seed, step)
-        count_index = torch.randint(len(counts), (size,), generator=generator, device=self.device)
+        generator = _generator(TRAINING, seed, step)
+        count_index = torch.randint(len(counts), (size,), generator=generator)
         _, inputs = self._draw("train", count_index, generator)
         # A layout for the largest count that can occur spares the padding.
         fitted = replace(self.task, min_count=1, max_count=counts[-1], held_out_counts=())
@@ -85,9 +81,8 @@ class CountingData(TrainingData):
     def monitored(self) -> dict[str, Batch]:
         batches = {}
         for region in ("train", "validation"):
-            device = self.samplers[region].text.device
-            counts = torch.arange(len(self.task.drawn_counts), device=device).repeat(MONITORED_BLOCKS)
-            _, inputs = self._draw(region, counts, _generator(device, MONITORING, self.task.seed))
+            counts = torch.arange(len(self.task.drawn_counts)).repeat(MONITORED_BLOCKS)
+            _, inputs = self._draw(region, counts, _generator(MONITORING, self.task.seed))
             batches[region] = render(self.layout, inputs)
         return batches
 
@@ -101,7 +96,7 @@ class CountingData(TrainingData):
 
     def _held_out(self) -> list[dict[str, Any]]:
         """Blocks of one input for each count from the test region. No two share a source or an input."""
-        generator = _generator(CPU, HELD_OUT, self.task.seed)
+        generator = _generator(HELD_OUT, self.task.seed)
         counts = self.task.drawn_counts
         rows: list[dict[str, Any]] = []
         seen: set[tuple[str, int | str]] = set()
@@ -143,7 +138,7 @@ class CountingData(TrainingData):
         gap_choices = (_random(generator, rows, 1) * (LONGEST_GAP + 1)).floor() + 1
         gaps = (_random(generator, rows, self.task.max_count + 1) * gap_choices).long()
         if not self.task.permute:
-            offsets = torch.arange(self.task.window, device=counts.device)
+            offsets = torch.arange(self.task.window)
         return draw, Inputs(query, sampler.text[draw.start[:, None] + offsets].long(), gaps)
 
     def _text(self, ids: Tensor | np.ndarray) -> str:
@@ -195,9 +190,9 @@ def _shorten(inputs: Inputs, length: int, generator: torch.Generator) -> Inputs:
     return replace(inputs, window=inputs.window.gather(1, priority.topk(length).indices.sort().values))
 
 
-def _generator(device: torch.device, *key: int) -> torch.Generator:
-    return torch.Generator(device).manual_seed(int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0]))
+def _generator(*key: int) -> torch.Generator:
+    return torch.Generator().manual_seed(int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0]))
 
 
 def _random(generator: torch.Generator, *shape: int) -> Tensor:
-    return torch.rand(shape, generator=generator, device=generator.device)
+    return torch.rand(shape, generator=generator)

@@ -1,4 +1,4 @@
-"""Lays a whole batch of inputs out on the device, as `Layout.gold_output` does one."""
+"""Lays a whole batch of inputs out, as `Layout.gold_output` does one."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -53,7 +53,7 @@ def render(layout: Layout, inputs: Inputs) -> Batch:
 
 def _items(layout: Layout, inputs: Inputs, count: Int[Tensor, "batch 1"]) -> Slots:
     trace, filler = layout.task.trace, layout.vocabulary.filler
-    index = torch.arange(layout.task.max_count, device=count.device)
+    index = torch.arange(layout.task.max_count)
     listed = (index < count)[:, :, None]
     hits_first = (~inputs.hits()).argsort(dim=1, stable=True)
     needles = inputs.window.gather(1, hits_first[:, : len(index)])[:, :, None]
@@ -62,7 +62,7 @@ def _items(layout: Layout, inputs: Inputs, count: Int[Tensor, "batch 1"]) -> Slo
         item.insert(0, _slots(listed, layout.vocabulary.counts.start + index[:, None], STRUCTURE))
     if trace != "jittered":
         return torch.cat(item, dim=3).flatten(2)
-    gaps = torch.arange(LONGEST_GAP, device=count.device) < inputs.gaps[:, :, None]
+    gaps = torch.arange(LONGEST_GAP) < inputs.gaps[:, :, None]
     item.append(_slots(gaps[:, 1:] & listed, filler, UNSUPERVISED))
     return torch.cat([_slots(gaps[:, 0], filler, UNSUPERVISED), torch.cat(item, dim=3).flatten(2)], dim=2)
 

@@ -49,7 +49,6 @@ class WindowSampler:
         text: Int[np.ndarray, " character"],
         pool: Int[np.ndarray, "set member"],
         task: CountingSettings,
-        device: torch.device,
     ) -> None:
         sets = reported(pool, f"Indexing the corpus's {name} region")
         tally = np.stack([_tally(text, members, task) for members in sets])
@@ -62,16 +61,16 @@ class WindowSampler:
                     "of few characters, such as DNA, lower task.set_size, task.pool_size and task.window."
                 )
         self.task, self.joint = task, maximum_entropy(windows > 0)
-        self.text = torch.from_numpy(text).to(device)
-        self.pool = torch.from_numpy(pool).to(device)
-        self._set_cdf = torch.from_numpy((self.joint / self.joint.sum(axis=0)).cumsum(axis=0).T.copy()).to(device)
-        self._drawn_counts = torch.tensor(task.drawn_counts, device=device)
-        self._cell_size = torch.from_numpy(windows).to(device)
-        self._windows_before = torch.from_numpy(tally.cumsum().reshape(tally.shape) - tally).to(device)
+        self.text = torch.from_numpy(text)
+        self.pool = torch.from_numpy(pool)
+        self._set_cdf = torch.from_numpy((self.joint / self.joint.sum(axis=0)).cumsum(axis=0).T.copy())
+        self._drawn_counts = torch.tensor(task.drawn_counts)
+        self._cell_size = torch.from_numpy(windows)
+        self._windows_before = torch.from_numpy(tally.cumsum().reshape(tally.shape) - tally)
 
     def draw(self, count_index: Int[Tensor, " batch"], generator: torch.Generator) -> Draw:
         """A set and a window for each count, given by its index among the task's drawn counts."""
-        u, v = torch.rand(2, len(count_index), generator=generator, device=generator.device, dtype=torch.float64)
+        u, v = torch.rand(2, len(count_index), generator=generator, dtype=torch.float64)
         cdf = self._set_cdf[count_index]
         target_set = (cdf <= u[:, None] * cdf[:, -1:]).sum(dim=1)
         cell = (target_set, count_index)
@@ -85,7 +84,7 @@ class WindowSampler:
     def _counts(self, first: Int[Tensor, " batch"], target_set: Int[Tensor, " batch"]) -> Int[Tensor, "batch window"]:
         """The count of each window of a stretch. Those past the text's end are wrong, but no rank reaches them."""
         window = self.task.window
-        positions = first[:, None] + torch.arange(-1, STRETCH + window - 1, device=first.device)
+        positions = first[:, None] + torch.arange(-1, STRETCH + window - 1)
         characters = self.text[positions.clamp(0, len(self.text) - 1)]
         seen = (characters[:, None] == self.pool[target_set, :, None]).any(dim=1).cumsum(dim=1)
         return seen[:, window:] - seen[:, :-window]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -33,9 +33,6 @@ from toylab.tasks import (
     background,
 )
 
-if TYPE_CHECKING:
-    import torch
-
 
 class CountingTask(HaystackTask):
     """Prompts end with the output's first token, which the paper supplies."""
@@ -61,12 +58,10 @@ class CountingTask(HaystackTask):
             raise UserError(f"task.trace={settings.trace} cannot apply without a trace. Use mode=thinking.")
 
     @classmethod
-    def training_data(
-        cls, settings: CountingSettings, mode: Mode, device: "torch.device", corpus: str = ""
-    ) -> TrainingData:
+    def training_data(cls, settings: CountingSettings, mode: Mode, corpus: str = "") -> TrainingData:
         from toylab.papers.counting.task.data import CountingData  # It imports torch.
 
-        return CountingData(corpus, settings, mode, device)
+        return CountingData(corpus, settings, mode)
 
     @classmethod
     def test_data(
