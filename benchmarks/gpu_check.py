@@ -1,5 +1,7 @@
 """Tests and times the CUDA path of training, analysis and the bridge against the CPU's, and writes a table.
 
+python -m benchmarks.gpu_check [training] [graphs] [analysis] [bridge]
+
 It downloads nothing. The tests run the same checks, at a small size, on a simulated GPU.
 """
 
@@ -17,6 +19,7 @@ import pandas as pd
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.utils import parameters_to_vector
 
 import toylab
 from benchmarks.harness import preset
@@ -31,6 +34,7 @@ from toylab.tasks.corpus import load_corpus
 from toylab.tasks.task import Decoding, Sampling
 from toylab.training.curriculum import STEPS_BETWEEN_CHECKS
 from toylab.training.hardware import choose_hardware
+from toylab.training.randomness import seeded
 from toylab.training.step import Stepper
 
 TABLE = Path("runs/gpu-check.csv")
@@ -56,13 +60,19 @@ class Check:
 
     def compare(self, work: Callable[[str], Sequence[Tensor]], allowed: float) -> None:
         """Do the work on both devices. Each result must agree."""
-        results = []
-        for device in ("cuda", "cpu"):
-            with self.timed(device):
-                results.append([result.detach().cpu().double().nan_to_num(0, 0, 0) for result in work(device)])
-        differences = [float((ours - due).norm() / due.norm()) for ours, due in zip(*results, strict=True)]
+        with self.timed("cuda"):
+            results = work("cuda")
+        with self.timed("cpu"):
+            expected = work("cpu")
+        self.agree(results, expected, allowed)
+
+    def agree(self, results: Sequence[Tensor], expected: Sequence[Tensor], allowed: float) -> None:
+        differences = []
+        for pair in zip(results, expected, strict=True):
+            ours, due = (tensor.detach().cpu().double().nan_to_num(0, 0, 0) for tensor in pair)
+            differences.append(float((ours - due).norm() / due.norm()))
         self.row |= {"difference": max(differences), "allowed": allowed}
-        assert all(each <= allowed for each in differences), f"The results differ from the CPU's by {differences}."
+        assert all(each <= allowed for each in differences), f"The results differ by {differences}."
 
 
 def gradients(check: Check, precision: str, settings: Sequence[str]) -> None:
@@ -85,6 +95,73 @@ def gradients(check: Check, precision: str, settings: Sequence[str]) -> None:
     check.compare(work, ROUNDING[precision])
 
 
+class Dropping(toylab.Block):
+    """It draws random numbers, and keeps a tensor of autograd's from one step to the next."""
+
+    def forward(self, x: Tensor, positions: Tensor, hook: toylab.Hook) -> Tensor:
+        self.last = super().forward(x, positions, hook)
+        return torch.nn.functional.dropout(self.last, 0.1, self.training)
+
+
+class Peeking(Dropping):
+    """It reads a value on the host, which no CUDA graph can do."""
+
+    def forward(self, x: Tensor, positions: Tensor, hook: toylab.Hook) -> Tensor:
+        return super().forward(x / x.abs().max().item(), positions, hook)
+
+
+def graphed_steps(check: Check, settings: Sequence[str], steps: int, allowed: float, records: bool = True) -> None:
+    """Steps that are replayed give the losses and the change in the weights of plain ones, on unpadded batches."""
+    toylab.register(Dropping), toylab.register(Peeking)
+    config = preset(*settings, "train.device=cuda")
+    data = config.kind.training_data(config.task, "thinking", load_corpus(config.corpus) if config.corpus else "")
+
+    def work(cuda_graphs: bool) -> list[Tensor]:
+        hardware = choose_hardware(replace(config.train, cuda_graphs=cuda_graphs), data.fixed_shapes)
+        model = config.untrained(data.vocabulary).to(hardware.device)
+        stepper = Stepper(model, data.components, config.train, config.optim, hardware)
+        initial, losses = parameters_to_vector(model.parameters()).detach(), []
+        for step in range(1, steps + 1):
+            batch = data.batch(0, step, config.train.batch_size, progress=step / steps).to(hardware.device)
+            with seeded(hardware.device, step):
+                outcome, _ = stepper(step, batch, share=step / config.optim.warmup_steps)
+            losses.append(outcome.losses)
+        assert stepper.graphed is None or bool(stepper.graphed.recordings) == records, "The graphs are not as due."
+        return [torch.stack(losses), parameters_to_vector(model.parameters()) - initial]
+
+    check.agree(work(cuda_graphs=True), work(cuda_graphs=False), allowed)
+
+
+class Interrupted(Job):
+    """A job that is asked to stop halfway."""
+
+    halfway = False
+
+    def advance(self, step: int, row: dict[str, float] | None) -> None:
+        super().advance(step, row)
+        self.halfway = step >= self.config.train.steps // 2
+
+    def should_stop(self) -> bool:
+        return self.halfway
+
+
+def job(kind: type[Job], *settings: str, out: Path) -> Job:
+    arguments = Arguments.of_call("train", [*settings, "train.device=cuda"], {"out": out})
+    request = read_request(arguments, arguments.compose(), sweep=None)
+    return kind(request, sweep=None, turn=None, stop=StopRequest(None))
+
+
+def resuming(check: Check, settings: Sequence[str]) -> None:
+    """A run that is stopped and resumed ends with the very weights of an unbroken one."""
+    broken, whole = check.folder / "broken", check.folder / "whole"
+    assert job(Interrupted, *settings, out=broken).run() is None, "The run did not stop."
+    weights = []
+    for out in (broken, whole):
+        job(Job, *settings, out=out).run()
+        weights.append(parameters_to_vector(toylab.load_run(out, device="cpu").model.parameters()))
+    check.agree(weights[:1], weights[1:], allowed=0)
+
+
 class Impatient(Job):
     """A job in which torch raises if a step waits for the GPU, unless that step logs or looks at the mastery."""
 
@@ -100,11 +177,9 @@ def training(check: Check, settings: Sequence[str], steps: int) -> None:
     whole = preset(*settings, "train.device=cuda")
     compiles = choose_hardware(whole.train, fixed_shapes=whole.task.curriculum == 0).compile
     short = [f"train.steps={steps}", f"train.compile={compiles}", f"train.log_every={STEPS_BETWEEN_CHECKS}"]
-    arguments = Arguments.of_call("train", [*settings, *short, "train.device=cuda"], {"out": check.folder})
-    request = read_request(arguments, arguments.compose(), sweep=None)
     try:
         with check.timed("cuda"):
-            Impatient(request, sweep=None, turn=None, stop=StopRequest(None)).run()
+            job(Impatient, *settings, *short, out=check.folder).run()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     first, *_, last = toylab.load_run(check.folder, device="cpu").folder.metrics()
@@ -185,6 +260,8 @@ def grouped_and_windowed(check: Check, width: int, length: int) -> None:
 
 
 PAPER, STANDARD = ("experiment=paper", "task.evaluation_blocks=5"), ("experiment=standard", "task.evaluation_blocks=5")
+GROWING = (*STANDARD, "task.curriculum=1.0", "train.precision=fp32")
+FIXED = (*STANDARD, "task.curriculum=0", "train.compile=false")
 CHECKS: dict[str, Callable[[Check], None]] = {
     "training: gradients of standard, float32": partial(gradients, precision="fp32", settings=STANDARD),
     "training: gradients of paper, bfloat16, compiled if possible": partial(
@@ -195,6 +272,20 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "training: 300 steps of paper, compiled if possible": partial(
         training, settings=[*QUIET, *PAPER, "train.lm_steps=150"], steps=300
     ),
+    "graphs: standard, padded, float32": partial(graphed_steps, settings=GROWING, steps=40, allowed=0.02),
+    "graphs: boxes, padded, accumulated": partial(
+        graphed_steps, settings=["task=boxes", "train.accumulation=2", "train.precision=fp32"], steps=40, allowed=0.02
+    ),
+    "graphs: paper, both phases": partial(
+        graphed_steps, settings=[*QUIET, *PAPER, "train.lm_steps=10"], steps=20, allowed=0.1
+    ),
+    "graphs: a block with dropout": partial(
+        graphed_steps, settings=[*FIXED, "model.block=dropping"], steps=10, allowed=1e-3
+    ),
+    "graphs: a block that cannot be recorded": partial(
+        graphed_steps, settings=[*FIXED, "model.block=peeking"], steps=10, allowed=1e-3, records=False
+    ),
+    "graphs: resuming standard": partial(resuming, settings=[*QUIET, *STANDARD, "train.steps=300"]),
     "analysis: reads, edits and generation": partial(toy_experiments, count=20),
     "analysis: the studies of counting": partial(studies, run="reference/counting", settings=["study.blocks=5"]),
     "analysis: the studies of boxes": partial(studies, run="reference/boxes", settings=["study.blocks=5"]),
@@ -227,4 +318,5 @@ def run_checks(checks: dict[str, Callable[[Check], None]], table: Path) -> bool:
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("There is no CUDA device here, or this torch was built without CUDA. Nothing was checked.")
-    sys.exit(not run_checks(CHECKS, TABLE))
+    beginnings = tuple(sys.argv[1:]) or ""
+    sys.exit(not run_checks({name: CHECKS[name] for name in CHECKS if name.startswith(beginnings)}, TABLE))

@@ -1,6 +1,7 @@
 """A full training step beside transformers' GPT-NeoX of the same shape, with the same loss and optimizer.
 
-GPT-NeoX has no QK-norm and no Muon, so the small shapes are timed without them.
+GPT-NeoX has no QK-norm and no Muon, so the small shapes are timed without them. Where toylab compiles, it does
+so here for both phases, though `train.compile=auto` spares a first phase as short as the paper's.
 """
 
 import sys
@@ -77,10 +78,11 @@ def compare(shape: str) -> None:
     hardware = choose_hardware(config.train, fixed_shapes=config.task.curriculum == 0)
     data = CountingData(load_corpus(CorpusSettings("letters")), config.task, "thinking")
     model = Decoder(config.model, len(data.vocabulary), data.vocabulary.counts)
+    train = replace(config.train, compile=hardware.compile)
     steps: dict[str, Callable[[int, Batch], object]] = {
         "eager": peer_step(model, config, hardware, compiled=False),
         "compiled": peer_step(model, config, hardware, compiled=True),
-        "toylab": Stepper(model.to(DEVICE), data.components, config.train, replace(config.optim, lr=1e-6), hardware),
+        "toylab": Stepper(model.to(DEVICE), data.components, train, replace(config.optim, lr=1e-6), hardware),
     }
     batch = data.batch(0, 1, config.train.batch_size).to(DEVICE)
     side = 1024 if DEVICE.type == "cpu" else 8192
@@ -94,7 +96,7 @@ def compare(shape: str) -> None:
         seconds = median_seconds(contestants, rounds=5 if small_batch else 40, warmup=1 if DEVICE.type == "cpu" else 3)
         ours, peak = seconds["toylab"], 2 * side**3 / min(seconds["matmul"], seconds["convolution"])
         print(
-            f"{shape} shape, batch {config.train.batch_size}, {phase} phase: {ours * 1e3:.0f} ms; "
+            f"{shape} shape, batch {config.train.batch_size}, {phase} phase: {ours * 1e3:.1f} ms; "
             f"{seconds['eager'] / ours:.2f} times the eager peer, {seconds['compiled'] / ours:.2f} times the compiled; "
             f"{matmul_flops(config, batch, phase) / ours / peak:.0%} of the {peak / 1e9:.0f} GFLOP/s of a large matmul",
             flush=True,

@@ -150,10 +150,10 @@ class Autocast(torch.autocast):
 
 
 class Stream:
-    def wait_stream(self, other):
+    def __init__(self, device=None):
         pass
 
-    def synchronize(self):
+    def wait_stream(self, other):
         pass
 
 
@@ -177,7 +177,7 @@ class Graph(TorchDispatchMode):
         return result
 
     @contextlib.contextmanager
-    def recording(self, pool, stream):
+    def recording(self, *_, **__):
         try:
             with self, torch.random.fork_rng(devices=[]):
                 yield

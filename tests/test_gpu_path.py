@@ -15,15 +15,22 @@ from benchmarks import gpu_check
 from pretrained_bridge import load_pretrained
 from pretrained_bridge.backend import TransformersBackend
 from toylab.model.attention_rule import View
+from toylab.training.cuda_graphs import Recording
 from toylab.training.curriculum import Gate
 from toylab.training.hardware import choose_hardware
 from toylab.training.settings import TrainSettings
 
 SMALL = [*BRIEF, "task.evaluation_blocks=1", "task.selection_blocks=1", "train.checkpoints=1", "train.batch_size=4"]
 GATED = [*SMALL, "task.curriculum=mastery", "optim.muon_lr=0.01", "train.lm_steps=0"]
+GROWING = [*SMALL, "task.curriculum=1.0", "train.precision=fp32", "train.lm_steps=3", "model.max_positions=45"]
+GRAPHED = partial(gpu_check.graphed_steps, steps=4, allowed=1e-4)
 CHECKS = {
     "gradients": partial(gpu_check.gradients, precision="bf16", settings=[*SMALL, "model.positions=alibi"]),
     "training": partial(gpu_check.training, settings=GATED, steps=10),
+    "graphs": partial(GRAPHED, settings=GROWING, steps=10, allowed=0.02),
+    "dropout": partial(GRAPHED, settings=[*SMALL, "model.block=dropping", "train.precision=fp32"]),
+    "unrecordable": partial(GRAPHED, settings=[*SMALL, "model.block=peeking"], records=False),
+    "resuming": partial(gpu_check.resuming, settings=[*SMALL, "train.steps=6", "mode=nonthinking"]),
     "experiments": partial(gpu_check.toy_experiments, count=2),
     "studies": partial(gpu_check.studies, run=gpu_check.REFERENCE, settings=["study=heads", "study.blocks=1"]),
     "export": partial(gpu_check.exported, dtype="bfloat16", count=2),
@@ -44,15 +51,17 @@ def test_the_cuda_path_agrees_with_the_cpus(gpu, name, tmp_path, undrawn):
 
 
 def test_planted_faults_fail_and_the_table_says_why(gpu, tmp_path, monkeypatch):
-    observe, forward = Gate.observe, TransformersBackend.forward
+    observe, forward, replay = Gate.observe, TransformersBackend.forward, Recording.replay
     faults = {
+        "graphs": (Recording, "replay", lambda recording, _: replay(recording, recording.inputs)),
         "training": (Gate, "observe", lambda gate, *rest: gate.mastery() >= 0 and observe(gate, *rest)),
         "experiments": (View, "to", lambda view, device: view),
         "gemma": (TransformersBackend, "forward", lambda self, tokens, *rest: forward(self, tokens.cpu(), *rest)),
     }
     checks = {name: mock.patch.object(*fault)(CHECKS[name]) for name, fault in faults.items()}
     assert not gpu_check.run_checks(checks, tmp_path / "table.csv")
-    waits, *mixed = pd.read_csv(tmp_path / "table.csv")["result"]
+    stale, waits, *mixed = pd.read_csv(tmp_path / "table.csv")["result"]
+    assert stale.startswith("FAILED: The results differ")
     assert waits == "FAILED: item makes the host wait for the GPU."
     assert len(mixed) == 2 and all("both the CPU and the GPU" in result for result in mixed)
 
@@ -82,6 +91,18 @@ def test_the_cpu_as_device_touches_no_gpu(gpu, tmp_path):
         lm = load_pretrained(saved(tmp_path / "tiny"), device="cpu")
         lm.generate("Once", max_tokens=2), lm.untrained(), lm.facts()
     assert gpu.operations == 0
+
+
+def test_a_users_parts_are_recorded_only_on_request(gpu):
+    asked = [("auto", False), ("auto", True), (True, True), (False, False)]
+    chosen = [choose_hardware(TrainSettings(cuda_graphs=setting), True, own).cuda_graphs for setting, own in asked]
+    assert chosen == [True, False, True, False]
+
+
+def test_jobs_side_by_side_take_the_gpus_in_turn_unless_one_is_named(gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    for name, due in {"auto": [0, 1, 0], "cuda": [0, 1, 0], "cuda:1": [1, 1, 1]}.items():
+        assert [choose_hardware(TrainSettings(device=name), True, turn=turn).device.index for turn in range(3)] == due
 
 
 @pytest.mark.parametrize("lacking", [None, "triton", "a C compiler", "a recent GPU", "fixed shapes", "a GPU", "steps"])

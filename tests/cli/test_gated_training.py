@@ -47,6 +47,17 @@ def test_a_gated_run_ends_a_decay_after_it_masters_the_full_window(gated):
     assert "because it had learnt the task" in refusal(f"resume={gated}", "train.steps=3000")
 
 
+def test_the_time_left_follows_the_levels_and_not_the_cap(tmp_path, monkeypatch):
+    told = []
+    monkeypatch.setattr("toylab.jobs.progress.Bar.expect", lambda bar, *forecast: told.append(forecast))
+    train(*GATED, "train.checkpoints=1", f"out={tmp_path}")
+    summary, by_step = read_json(tmp_path / "summary.json"), told[1:]
+    first_level, mastered, last = summary["mastered"][0]["step"], summary["mastered_at"], summary["steps"]
+    assert set(by_step[:first_level]) == {(2000, None)}
+    assert all(last / 2 < end < 2 * last and words == "about " for end, words in by_step[first_level:mastered])
+    assert set(by_step[mastered:]) == {(last, "")}
+
+
 def test_a_gated_run_resumes_bit_for_bit_within_a_level_and_within_its_decay(gated, tmp_path, monkeypatch):
     for rows in (8, len(metric_rows(gated)) - 1):
         interrupted(monkeypatch, rows, *GATED, f"out={tmp_path}")

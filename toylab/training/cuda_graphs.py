@@ -67,7 +67,8 @@ class Graphed:
     def _record(self, tensors: Sequence[Tensor], constants: dict[str, Hashable]) -> Recording:
         """Nothing is run while it is recorded."""
         graph, inputs = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in tensors]
-        with torch.cuda.graph(graph, self._pool, self._stream), waiting_forbidden():
+        # Only this thread is held to the rules of recording: another may be writing a checkpoint.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"), waiting_forbidden():
             outputs = self._function(*inputs, **constants)
         return Recording(graph, inputs, outputs)
 
