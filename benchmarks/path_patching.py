@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import DEVICE, machine, median_seconds, preset
-from toylab.methods.path_patching import Places, Receivers, patch_paths
+from toylab.methods.path_patching import PositionLists, Receivers, patch_paths
 from toylab.model.decoder import Decoder, Hook
 from toylab.papers.boxes.studies.circuit import places
 from toylab.papers.boxes.studies.common import asked, object_tokens
@@ -34,7 +34,7 @@ def plain_loop(
     model: Decoder,
     examples: Sequence[Example],
     counterfactuals: Sequence[Example],
-    where: Places,
+    where: PositionLists,
     receivers: Receivers | None,
     targets: Tensor,
 ) -> Tensor:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 import transformers
+from tokenizers.models import WordLevel
 
 from pretrained_bridge.settings import HfSettings
 from toylab.errors import UserError
@@ -22,7 +23,9 @@ def encode(tokenizer: transformers.PreTrainedTokenizerFast, text: str) -> Encode
             raise
         raise UserError(f"This model has no token for some of {text[:60]!r}. Use only its own tokens.") from None
     offsets = encoding["offset_mapping"]
-    return Encoded(tuple(encoding["input_ids"]), [start for start, _ in offsets], [stop for _, stop in offsets])
+    starts, stops = [start for start, _ in offsets], [stop for _, stop in offsets]
+    subwords = not isinstance(tokenizer.backend_tokenizer.model, WordLevel)  # An exported run has whole tokens.
+    return Encoded(tuple(encoding["input_ids"]), starts, stops, subwords)
 
 
 def if_writable(tokenizer: transformers.PreTrainedTokenizerFast, text: str) -> str:

@@ -19,12 +19,13 @@ from toylab.runs import RunFolder, locate
 from toylab.settings import parse_settings
 from toylab.study.study import Context, StudySettings
 from toylab.subject import Condition, Subject
+from toylab.subject.arguments import token_ids
 from toylab.subject.text_model import TextModel
 from toylab.subject.toy import ToyBackend
 from toylab.tasks.corpus import load_corpus, text_hash
 from toylab.tasks.example import Example
 from toylab.tasks.task import Decoding, Mode, Task, opened
-from toylab.tasks.text import Places, Tokenizer
+from toylab.tasks.text import Markers, Tokenizer
 from toylab.tasks.vocabulary import BOS
 from toylab.training.checkpoints import load_weights
 
@@ -95,7 +96,7 @@ class Run(TextModel):
         size = f"{model.layers} layers of {model.heads} heads, width {model.width}"
         return f"<Run {self.folder.path}: {self.config.task.name}, {self.mode}, step {self.step}, {size}>"
 
-    def example(self, text: str, spans: Places | None = None, output: str = "", *, solved: bool = False) -> Example:
+    def example(self, text: str, spans: Markers | None = None, output: str = "", *, solved: bool = False) -> Example:
         """Make an example from text.
 
         Args:
@@ -146,8 +147,12 @@ class Run(TextModel):
         >>> run.generate(run.task.examples("evaluation")[0])
         '<Sep>...</Think><Ans><...>'
         """
-        example = self.example(prompt) if isinstance(prompt, str) else prompt
+        example = prompt if isinstance(prompt, Example) else self.example(prompt)
         return super().generate(opened(self.task, example), max_tokens, edits)
+
+    def spell(self, tokens: Sequence[int]) -> list[str]:
+        """The text of each of these tokens."""
+        return self._stored_task.spell(token_ids(tokens, "tokens", len(self._vocabulary)))
 
     def _span_finder(self) -> Task:
         return self.task

@@ -66,7 +66,7 @@ def test_spans_are_every_occurrence_and_decode_to_their_text(kind):
     ("call", "message"),
     [
         (lambda lm, _: lm.example(TEXT, spans={"who": "butcher"}), "'butcher' is not in the text"),
-        (lambda lm, _: lm.example("<|turn|>", spans={"who": "u"}), "only a part of one token"),
+        (lambda lm, _: lm.example("<|turn|>", spans={"who": "u"}), "only a part of one word"),
         (lambda lm, _: lm.example(TEXT, spans={"who": range(40, 99)}), "not in the text"),
         (lambda lm, _: lm.example(""), "at least one token"),
         (lambda lm, _: lm.token(" the old baker"), r"is \d+ tokens"),

@@ -17,11 +17,11 @@ from toylab.circuits.graph import HEAD, Edge, nodes_of
 from toylab.circuits.pairs import (
     LAST,
     Pairs,
-    Places,
+    SpanPositions,
     TokenIds,
     Unpatchable,
+    of_pairs,
     partition,
-    places_of,
     require_a_difference,
     span_order,
     spelled,
@@ -100,7 +100,7 @@ def find_circuit(
     seen, unseen = _split(pairs, held_out, rng)
     require_memory(subject, parts, pairs, len(places))
 
-    searched = Recording.of(subject, parts, pairs.only(seen), places_of(places, seen))
+    searched = Recording.of(subject, parts, pairs.only(seen), of_pairs(places, seen))
     with_everything_kept(searched.only(slice(1)))
     if reason := _nothing_to_explain(searched.ends[0] - searched.ends[1], least_gap):
         return Circuit(reason=reason)
@@ -110,7 +110,7 @@ def find_circuit(
         return Circuit(reason=f"The strongest nodes, up to {most_nodes}, do no better than none.")
     del searched
 
-    pairs, places = pairs.only(unseen), places_of(places, unseen)
+    pairs, places = pairs.only(unseen), of_pairs(places, unseen)
     tested = Recording.of(subject, parts, pairs, places)
     require_a_difference(tested.ends[0] - tested.ends[1])
     patcher = EdgePatcher(tested)
@@ -165,7 +165,7 @@ def _nothing_to_explain(gaps: Float[Tensor, " pair"], least_gap: float) -> str:
 
 
 def _node_table(
-    recording: Recording, pairs: Pairs, places: Places, edges: Sequence[Edge], trials: pd.DataFrame
+    recording: Recording, pairs: Pairs, places: SpanPositions, edges: Sequence[Edge], trials: pd.DataFrame
 ) -> pd.DataFrame:
     nodes, effects = nodes_of(edges), node_effects(trials)
     roles = describe_heads(recording, pairs, places, nodes)
@@ -198,7 +198,7 @@ def _edge_table(pruned: Pruned, ranked: Mapping[Edge, float]) -> pd.DataFrame:
     return table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
 
 
-def _example_table(pairs: Pairs, places: Places) -> pd.DataFrame:
+def _example_table(pairs: Pairs, places: SpanPositions) -> pd.DataFrame:
     """The first pair that has the most spans, and then a row for its answers."""
     row = max(range(len(pairs)), key=lambda row: sum(bool(positions[row]) for positions in places.values()))
     clean, corrupted = pairs.clean[row], pairs.corrupted[row]

@@ -22,7 +22,7 @@ ROUNDING = 1e-3
 
 TokenIds = Iterable[int | Iterable[int]] | int
 """For each example one token id or several, or one id for all examples."""
-Places = dict[str, list[list[int]]]
+SpanPositions = dict[str, list[list[int]]]
 """For each span, its positions in each example."""
 
 
@@ -146,10 +146,10 @@ def span_order(examples: Sequence[Example], spans: Sequence[str] | None) -> list
     return names
 
 
-def partition(examples: Sequence[Example], spans: Sequence[str] | None = None) -> Places:
+def partition(examples: Sequence[Example], spans: Sequence[str] | None = None) -> SpanPositions:
     """Each token in one span: `last`, else the first of `spans` that holds it, else `rest`. Earlier spans go first."""
     spans = span_order(examples, spans)
-    places: Places = {str(name): [[] for _ in examples] for name in (*spans, REST, LAST)}
+    places: SpanPositions = {str(name): [[] for _ in examples] for name in (*spans, REST, LAST)}
     for row, example in enumerate(examples):
         owner = {position: name for name in reversed(spans) for position in example.positions(name) if name != LAST}
         owner[len(example.tokens) - 1] = LAST
@@ -159,7 +159,7 @@ def partition(examples: Sequence[Example], spans: Sequence[str] | None = None) -
     return {name: places[name] for name in sorted(used, key=lambda name: (name == LAST, _centre(places[name])))}
 
 
-def places_of(places: Places, rows: Sequence[int]) -> Places:
+def of_pairs(places: SpanPositions, rows: Sequence[int]) -> SpanPositions:
     return {span: [positions[row] for row in rows] for span, positions in places.items()}
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from toylab.circuits.graph import Graph
-from toylab.circuits.pairs import LAST, Metric, Pairs, Places, Unpatchable
+from toylab.circuits.pairs import LAST, Metric, Pairs, SpanPositions, Unpatchable
 from toylab.errors import NotMeasurable
 from toylab.subject import Read, Subject
 from toylab.subject.parts import Parts, Queries
@@ -21,7 +21,7 @@ Activations = Mapping[tuple[str, int], Float[Tensor, "token *activation"]]
 PerPosition = Float[Tensor, "pair position head dim"]
 
 
-class Tokens:
+class SpanTokens:
     """The tokens of one span, as a run of a recording's tokens. Each has its pair and its position."""
 
     def __init__(self, run: slice, pairs: Int[Tensor, " token"], positions: Int[Tensor, " token"], count: int) -> None:
@@ -58,7 +58,7 @@ class Recording:
     values: Mapping[int, PerPosition]
 
     @classmethod
-    def of(cls, subject: Subject, parts: Parts, pairs: Pairs, places: Places) -> "Recording":
+    def of(cls, subject: Subject, parts: Parts, pairs: Pairs, places: SpanPositions) -> "Recording":
         changed = pairs.changed()
         live = [range(first, len(example.tokens)) for (first, *_), example in zip(changed, pairs.clean, strict=True)]
         table = torch.tensor(
@@ -112,19 +112,19 @@ class Recording:
         return self.table[:, 2]
 
     @cached_property
-    def spans(self) -> dict[str, Tokens]:
+    def spans(self) -> dict[str, SpanTokens]:
         """Those that have any tokens here."""
         counts = torch.bincount(self.table[:, 0], minlength=len(self.span_names)).tolist()
         spans, start = {}, 0
         for name, count in zip(self.span_names, counts, strict=True):
             run, start = slice(start, start + count), start + count
             if count:
-                spans[name] = Tokens(run, self.pairs[run].contiguous(), self.positions[run].contiguous(), len(self))
+                spans[name] = SpanTokens(run, self.pairs[run].contiguous(), self.positions[run].contiguous(), len(self))
         return spans
 
     @cached_property
     def graph(self) -> Graph:
-        def ends(tokens: Tokens, which: str, absent: int) -> Tensor:
+        def ends(tokens: SpanTokens, which: str, absent: int) -> Tensor:
             none = tokens.positions.new_full((len(self),), absent)
             return none.scatter_reduce(0, tokens.pairs, tokens.positions, which)
 

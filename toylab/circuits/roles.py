@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from toylab.circuits.graph import HEAD, Node
-from toylab.circuits.pairs import LAST, Pairs, Places, places_of, spelled
+from toylab.circuits.pairs import LAST, Pairs, SpanPositions, of_pairs, spelled
 from toylab.circuits.recording import Recording
 from toylab.methods.attention import Broad, HeadScore, Paired, score_heads
 from toylab.subject import Head, Read
@@ -43,10 +43,10 @@ MOST_PAIRS, MOST_QUERIES = 40, 8
 Row = dict[str, Any]
 
 
-def describe_heads(recording: Recording, pairs: Pairs, places: Places, nodes: Sequence[Node]) -> dict[Node, Row]:
+def describe_heads(recording: Recording, pairs: Pairs, places: SpanPositions, nodes: Sequence[Node]) -> dict[Node, Row]:
     """Measured on the first clean inputs."""
     first = range(min(len(pairs), MOST_PAIRS))
-    recording, pairs, places = recording.only(slice(MOST_PAIRS)), pairs.only(first), places_of(places, first)
+    recording, pairs, places = recording.only(slice(MOST_PAIRS)), pairs.only(first), of_pairs(places, first)
     heads = [node for node in nodes if node.kind == HEAD and node.span in recording.spans]
     retrieval, described = _retrieval(recording, pairs.clean), {}
     for span in dict.fromkeys(node.span for node in heads):
@@ -94,7 +94,7 @@ def _queries(recording: Recording, span: str) -> list[list[int]]:
 
 
 def _masks(
-    examples: Sequence[Example], queries: Sequence[Sequence[int]], places: Places
+    examples: Sequence[Example], queries: Sequence[Sequence[int]], places: SpanPositions
 ) -> dict[str, Bool[Tensor, "pair query key"]]:
     """The keys that each pattern and each span stands for, and all that are `seen`."""
     tokens, at = padded([example.tokens for example in examples], -1), padded(queries, -1)

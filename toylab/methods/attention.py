@@ -136,7 +136,7 @@ def _masses(
     readings = subject.run(examples, reads, edits) if reads else {}
     found: dict[tuple[str, str], list[Masses | None]] = {pair: [None] * len(examples) for pair in pairs}
     for query, target in present:
-        padded = torch.cat([readings[f"{query} {target} {layer}"] for layer in subject.layers], dim=2).numpy()
+        padded = torch.cat([readings[f"{query} {target} {layer}"] for layer in subject.layers], dim=2).detach().numpy()
         for index, (example, ends) in enumerate(zip(examples, queries[query], strict=True)):
             if ends and (targets := example.spans.get(target)):
                 found[query, target][index] = padded[index, : len(ends), :, : len(targets)]

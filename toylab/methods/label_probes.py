@@ -36,7 +36,7 @@ class Unprobeable(UserError, NotMeasurable):
 
 
 @dataclass(frozen=True)
-class Tokens:
+class SpanEnds:
     """The last token of each run of one span in some examples: one row for each."""
 
     examples: Sequence[Example]
@@ -49,6 +49,19 @@ class Tokens:
     @property
     def positions(self) -> list[list[int]]:
         return [example.ends(self.span) for example in self.examples]
+
+    def shared_with(self, other: "SpanEnds") -> int:
+        """How many of these examples are among the other's, with the same output, with another, or with none."""
+        theirs = {text for example in other.examples for text in other._identities(example)}
+        return sum(not theirs.isdisjoint(self._identities(example)) for example in self.examples)
+
+    def _identities(self, example: Example) -> list[tuple[int, ...]]:
+        """All that the probed states depend on; and for one of a task's inputs, the prompt alone."""
+        if not (ends := example.ends(self.span)):
+            return []
+        prompt = example.tokens[: example.prompt_length]
+        probed = example.tokens[: max(example.prompt_length, max(ends) + 1)]
+        return [probed, prompt] if "input" in example.labels else [probed]
 
     def table(self, label: Label) -> pd.DataFrame:
         """Each row's block, input and position, and as `truth`, its label."""
@@ -87,8 +100,8 @@ class Probing:
     def __init__(
         self,
         subject: Subject,
-        fit: Tokens,
-        held_out: Tokens,
+        fit: SpanEnds,
+        held_out: SpanEnds,
         site: str,
         layers: Sequence[int],
         untrained: Subject | None = None,

@@ -19,7 +19,7 @@ from toylab.subject.interventions import by_layer
 from toylab.tasks.example import Example
 
 ROUNDING = 1e-4
-Places = Sequence[Sequence[int]]
+PositionLists = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def patch_paths(
     subject: Subject,
     examples: Sequence[Example],
     counterfactuals: Sequence[Example],
-    where: Places,
+    where: PositionLists,
     receivers: Receivers | None,
     targets: Int[Tensor, "example target"],
 ) -> Float[Tensor, "head example target"]:
@@ -80,7 +80,7 @@ def patch_paths(
 
 
 def _outputs(
-    subject: Subject, examples: Sequence[Example], where: Places, layers: Sequence[int]
+    subject: Subject, examples: Sequence[Example], where: PositionLists, layers: Sequence[int]
 ) -> dict[int, Sequence[Float[Tensor, "example 1 head dim"]]]:
     cut = [example.through(max(row)) for example, row in zip(examples, where, strict=True)]
     return {layer: z.split(1, dim=1) for layer, z in read_layers(subject, cut, "z", where, layers).items()}
@@ -117,7 +117,7 @@ class Isolation:
             for layer, z in read_layers(subject, some, "z", [everywhere] * len(some)).items():
                 self._means[layer] = z.sum(dim=0) / len(reference) + self._means.get(layer, 0)
 
-    def of(self, circuit: Sequence[tuple[Sequence[Head], Places]]) -> list[Edit]:
+    def of(self, circuit: Sequence[tuple[Sequence[Head], PositionLists]]) -> list[Edit]:
         """A circuit is groups of heads, each with the positions at which it acts."""
         kept = {layer: torch.zeros(self._shape, dtype=torch.bool) for layer in self._means}
         for heads, where in circuit:

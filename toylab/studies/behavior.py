@@ -24,6 +24,8 @@ from toylab.study import (
 )
 from toylab.study.outcomes import through_answer_query
 from toylab.subject import Condition, Generator, Subject
+from toylab.subject.arguments import example_list
+from toylab.subject.checks import edits_for_prompts
 from toylab.tasks.example import Example
 from toylab.tasks.spans import Span
 from toylab.tasks.task import Task, opened
@@ -71,7 +73,8 @@ def evaluate(subject: Subject, task: Task, examples: Sequence[Example], edits: C
     1      2  <2><EOS>
     2      3  <3><EOS>
     """
-    examples = [opened(task, example) for example in examples]
+    examples = [opened(task, example) for example in example_list(examples)]
+    edits = edits_for_prompts(edits, examples, subject.backend)
     outputs = subject.generate([example.prompt() for example in examples], task.decoding, edits, task=task)
     judged = [index for index, example in enumerate(examples) if "input" in example.labels]
     rows = scored_with_text(task, [examples[index] for index in judged], [outputs[index] for index in judged])
@@ -95,7 +98,7 @@ def scored_with_text(task: Task, examples: Sequence[Example], outputs: Sequence[
 
 
 def _texts(task: Task, outputs: Sequence[Sequence[int]]) -> list[str]:
-    return ["".join(task.spell(output)) for output in outputs]
+    return [task.text(output) for output in outputs]
 
 
 def grid_outputs(context: Context) -> pd.DataFrame:

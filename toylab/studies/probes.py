@@ -11,9 +11,10 @@ from matplotlib.figure import Figure
 
 from toylab.errors import UserError, unknown_name
 from toylab.methods import intervals
-from toylab.methods.label_probes import BASELINES, INDEX, Kind, Label, Probing, Tokens
+from toylab.methods.label_probes import BASELINES, INDEX, Kind, Label, Probing, SpanEnds
 from toylab.study import Block, Chart, Context, NotMeasurable, Results, Row, Study, Table, Tables, charts, stack
 from toylab.subject import Subject
+from toylab.subject.arguments import example_list, whole_numbers
 from toylab.tasks.example import Example
 from toylab.tasks.spans import Span
 
@@ -65,9 +66,12 @@ def probe(
     """
     if kind not in get_args(Kind):
         raise unknown_name("kind of probe", kind, get_args(Kind))
-    if shared := {example.tokens for example in fit} & {example.tokens for example in held_out}:
-        raise UserError(f"{len(shared)} of the examples to score on are also fitted on. Keep the two apart.")
-    probing = Probing(subject, Tokens(fit, span), Tokens(held_out, span), site, layers or subject.layers, untrained)
+    known = SpanEnds(example_list(fit, "fit"), span)
+    unknown = SpanEnds(example_list(held_out, "held_out"), span)
+    if shared := unknown.shared_with(known):
+        raise UserError(f"{shared} of the examples to score on are also fitted on. Keep the two apart.")
+    chosen = [] if layers is None else list(dict.fromkeys(whole_numbers(layers, "layers")))
+    probing = Probing(subject, known, unknown, site, chosen or subject.layers, untrained)
     return pd.DataFrame(_estimates(probing.predictions(label, kind), kind))
 
 
@@ -134,7 +138,9 @@ class Probes(Study):
         frames = []
         for span in context.settings.spans or [Span.ANSWER_QUERY.value]:
             with context.attempt(f"The span {span}"):
-                probing = Probing(subject, Tokens(fit, span), Tokens(held_out, span), "resid_post", layers, untrained)
+                probing = Probing(
+                    subject, SpanEnds(fit, span), SpanEnds(held_out, span), "resid_post", layers, untrained
+                )
                 for label in labels:
                     with context.attempt(f"The label {label} at {span}"):
                         classes = len({example.labels.get(label) for example in fit})

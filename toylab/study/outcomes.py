@@ -27,7 +27,7 @@ RATES = {
 }
 """The measures that `rates` gives."""
 T = TypeVar("T")
-Tokens = tuple[int, ...]
+Output = tuple[int, ...]
 
 
 def through_answer_query(examples: Sequence[Example]) -> list[Example]:
@@ -76,7 +76,7 @@ def next_needles(
 
 
 def read_each(
-    read: Callable[[Example, Tokens], T], asked: Sequence[Example], generated: list[list[Tokens]]
+    read: Callable[[Example, Output], T], asked: Sequence[Example], generated: list[list[Output]]
 ) -> list[list[T]]:
     """Most conditions leave most outputs as they were, so each is read once."""
     once = cache(lambda index, tokens: read(asked[index], tokens))

@@ -12,6 +12,8 @@ from toylab.errors import UserError
 from toylab.report import Attention, AttentionExample, charts
 from toylab.report.panels import Panels
 from toylab.subject import Condition, Head, Read, Subject
+from toylab.subject.arguments import example_list
+from toylab.subject.interventions import head_list
 from toylab.tasks.example import Example
 from toylab.tasks.spans import Span
 
@@ -52,12 +54,12 @@ def view_attention(
     >>> view_attention(run.subject, run.task, example, [toylab.Head(2, 1)], queries="item_query").heads
     ['L2H1']
     """
-    examples = [examples] if isinstance(examples, Example) else list(examples)
-    heads = [Head(*head) for head in heads or subject.heads]
+    examples = example_list(examples)
+    heads = subject.heads if heads is None else head_list(heads) or subject.heads
     if unknown := [head for head in heads if head not in subject.heads]:
         raise UserError(f"The model has no head {unknown[0]}. Its last is {subject.heads[-1]}, counting from 1.")
     asked = [example.positions(queries) if queries else list(range(len(example.tokens))) for example in examples]
-    if not examples or not all(asked):
+    if not all(asked):
         raise UserError(f"An example has no span '{queries}' to attend from. Name another as queries.")
     size = len(heads) * sum(len(rows) * len(example.tokens) for rows, example in zip(asked, examples, strict=True))
     if size > MOST_WEIGHTS:

@@ -1,6 +1,5 @@
 """One input with its right output, kept beside the tables so that the report can show what the task is."""
 
-from collections.abc import Sequence
 from itertools import groupby
 
 from toylab.study.study import Context
@@ -21,20 +20,17 @@ def worked_example(context: Context, generate: bool) -> Row:
     examples = next(task.cells())
     block = [example for example in examples if example.group == examples[0].group]
     example = sorted(block, key=lambda example: len(example.ends(Span.NEEDLE)))[len(block) // 2]
-    row = {"labels": dict(example.labels), "prompt": _stretches(task, example), "gold": _text(task, example.output)}
+    row = {"labels": dict(example.labels), "prompt": _stretches(task, example), "gold": task.text(example.output)}
     if not generate:
         return row
     (output,) = context.generator.generate([example.prompt()], task.decoding)
-    return row | {"output": _text(task, output), "correct": bool(task.score(example, output).correct)}
-
-
-def _text(task: Task, tokens: Sequence[int]) -> str:
-    return "".join(task.spell(tokens))
+    return row | {"output": task.text(output), "correct": bool(task.score(example, output).correct)}
 
 
 def _stretches(task: Task, example: Example) -> list[tuple[str, bool]]:
     """The prompt's text in pieces, each with whether it is a needle."""
-    pieces, needles = task.spell(example.tokens[: example.prompt_length]), set(example.positions(Span.NEEDLE))
+    pieces = [task.separator + piece for piece in task.spell(example.tokens[: example.prompt_length])]
+    needles = set(example.positions(Span.NEEDLE))
     stretches = []
     for is_needle, positions in groupby(range(len(pieces)), needles.__contains__):
         text, end = "".join(pieces[position] for position in positions), LONGEST_STRETCH // 3

@@ -3,6 +3,7 @@
 import copy
 import reprlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -68,6 +69,23 @@ def checked_conditions(
         return own
 
     return [edits if isinstance(edits, Fitted) else Fitted(map(fitted, edits)) for edits in lists]
+
+
+def edits_for_prompts(edits: Any, examples: Sequence[Example], backend: Backend) -> Condition:
+    """For generating from the prompts of these examples. A value may have been read from either."""
+    edits, prompts = edit_list(edits), [example.prompt() for example in examples]
+    if not all(example.output for example in examples):
+        return checked_conditions([edits], prompts, backend, growing=True, awaiting=True)[0]
+
+    def fitted(edit: Edit) -> Edit:
+        try:
+            return checked_conditions([[edit]], examples, backend)[0][0]
+        except BadRequest as misfit:
+            with suppress(BadRequest):
+                return checked_conditions([[edit]], prompts, backend)[0][0]
+            raise misfit
+
+    return Fitted(map(fitted, edits))
 
 
 def edit_list(edits: Any) -> list[Edit]:

@@ -101,7 +101,7 @@ class Values:
         if of_place and getattr(edit.where, "after", None) is None:
             return value
         if of_every_position:
-            return _taken_at(value, table)
+            return taken_at(value, table)
         if self._may_grow(edit, table) and (filled >= counts).all() and not covers_examples:
             return value
         first = int(((filled != counts) & edited).byte().argmax())
@@ -135,7 +135,7 @@ def _matches(filled: Counts, counts: Counts) -> bool:
     return bool(needed.any() and ((filled == counts)[needed].all() or (filled == counts.max()).all()))
 
 
-def _taken_at(value: PerToken, table: Int[Tensor, "example position"]) -> PerToken:
+def taken_at(value: PerToken, table: Int[Tensor, "example position"]) -> PerToken:
     """The values at a place's positions, padded as a read would be."""
     # One more column keeps a place of one token from passing for "every position", once tokens are generated.
     table = torch.nn.functional.pad(table, (0, 1), value=ABSENT).to(value.device)

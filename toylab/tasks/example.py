@@ -1,5 +1,6 @@
 """One input, with names for the places in it that an experiment may look at."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
@@ -41,6 +42,10 @@ class Example:
     labels: Mapping[str, int]
     group: int
     spell: Callable[[Sequence[int]], list[str]] | None = field(default=None, kw_only=True, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tokens, tuple):  # A list, an array or a tensor.
+            object.__setattr__(self, "tokens", tuple(map(operator.index, self.tokens)))
 
     def __str__(self) -> str:
         pieces = self.spell(self.tokens) if self.spell else [f" {token}" for token in self.tokens]

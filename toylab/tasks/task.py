@@ -256,6 +256,8 @@ class Task:
     decoding: Decoding
     """How long an output may be, and which tokens end it."""
     tokenizer: Tokenizer
+    separator: str = ""
+    """What stands between two tokens in a text, if `spell` leaves it out."""
     vocabulary: Vocabulary
     """Only for a model that was trained here."""
 
@@ -274,6 +276,10 @@ class Task:
     def spell(self, tokens: Sequence[int]) -> list[str]:
         """The text of each token."""
         return self.tokenizer.pieces(tokens)
+
+    def text(self, tokens: Sequence[int]) -> str:
+        """The tokens as one text."""
+        return self.separator.join(self.spell(tokens))
 
     def gold(self, example: Example) -> Example:
         """For one of the task's examples with any output, or a part of one, the same with the right output."""
@@ -348,7 +354,7 @@ class Task:
         contents = example.spans.get(Span.ITEM_CONTENT, ())
         if index >= len(contents):
             return None
-        return "".join(self.spell([example.tokens[position] for position in contents[index]]))
+        return self.text([example.tokens[position] for position in contents[index]])
 
     # Further inputs on which behaviour is measured.
 

@@ -10,7 +10,8 @@ import pandas as pd
 from toylab.errors import unknown_name
 from toylab.methods.attention import Broad, HeadScore, Paired, Scores, Total, favours, score_heads
 from toylab.study import identify, stack
-from toylab.subject import Condition, Head, Subject
+from toylab.subject import Condition, Head, Subject, Unreachable
+from toylab.subject.arguments import example_list
 from toylab.tasks.example import Example
 from toylab.tasks.spans import Span, background
 
@@ -54,7 +55,10 @@ def head_scores(subject: Subject, examples: Sequence[Example], edits: Condition 
     >>> list(scores["score"].unique())
     ['B_h', 'T_h', 'U_h']
     """
+    examples = example_list(examples)
     names = [name for name, score in SCORES.items() if any(e.spans.get(score.query) for e in examples)]
+    if not names:
+        raise Unreachable("No example has a span to attend from: answer_query, or a trace's item_query or item.")
     wanted = {key: score for name in names for key, score in {name: SCORES[name], **CONTROLS[name]}.items()}
     marked = list(map(_with_control_spans, examples))
     found = score_heads(subject, marked, wanted, edits)
@@ -91,7 +95,13 @@ def rank_heads(scores: pd.DataFrame, score: str) -> list[Head]:
     >>> sorted(toylab.rank_heads(scores, "T_h")) == run.subject.heads
     True
     """
-    return _best_first(rows_of(scores, score).groupby(["layer", "head"])["value"].mean())
+    means = rows_of(scores, score).groupby(["layer", "head"])["value"].mean()
+    if means.isna().any():
+        raise Unreachable(
+            f"{means.isna().sum()} of the {len(means)} heads have no {score}, so they cannot be ranked. "
+            "Either no example has the span that it attends to, or the model's attention is not finite."
+        )
+    return _best_first(means)
 
 
 def rank_by_excess(scores: pd.DataFrame, score: str) -> list[Head]:

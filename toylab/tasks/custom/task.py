@@ -53,6 +53,7 @@ class TokenTask(ProblemTask):
     def __init__(self, record: Record, settings: CustomTask, mode: Mode) -> None:
         self.vocabulary = Vocabulary(record["vocabulary"])
         self.tokenizer = VocabularyTokenizer(self.vocabulary)
+        self.separator = " "
         self.opening = self.vocabulary.ids["<Think>" if mode == "thinking" else "<Ans>"]
         selection = [Problem(**row) for row in record["selection"]]
         evaluation = [Problem(**row) for row in record["evaluation"]]
@@ -62,6 +63,9 @@ class TokenTask(ProblemTask):
         self._content = "n" if all(isinstance(step, str) for p in problems for step in p.trace) else "n+"
         super().__init__(settings, mode, selection, evaluation)
         self.decoding = Decoding(self._longest_output + SPARE_TOKENS, frozenset({EOS}))
+
+    def spell(self, tokens: Sequence[int]) -> list[str]:
+        return self.vocabulary.spell(tokens)
 
     def with_output(self, example: AnyExample, output: Sequence[int]) -> AnyExample:
         tokens, start = example.tokens[: example.prompt_length] + tuple(output), example.prompt_length - 1

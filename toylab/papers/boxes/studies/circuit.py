@@ -10,7 +10,7 @@ import pandas as pd
 from torch import Tensor
 
 from toylab.methods.intervals import bootstrap_mean, paired_change, proportion
-from toylab.methods.path_patching import Isolation, Places, Receivers, overlap, patch_paths, up_to_the_knee
+from toylab.methods.path_patching import Isolation, PositionLists, Receivers, overlap, patch_paths, up_to_the_knee
 from toylab.methods.readout import last_tokens, read_out
 from toylab.papers.boxes.studies.common import (
     DesignedStudy,
@@ -51,7 +51,7 @@ CARRIES = 0.5
 Circuit = Mapping[str, Sequence[Head]]
 
 
-def places(examples: Sequence[BoxExample]) -> dict[str, Places]:
+def places(examples: Sequence[BoxExample]) -> dict[str, PositionLists]:
     """Where each group acts."""
     last = last_tokens(examples)
     query = [example.ends(BoxSpan.QUERY_BOX) for example in examples]
