@@ -42,12 +42,14 @@ trace: own
 hf:
   name: null
   revision: null
+  tokenizer: null
+  adapter: null
   dtype: auto
   device_map: null
   quantize: null
   yarn: null
   max_positions: null
-  memory_mb: 4096
+  memory_mb: null
   chat: true
   reference_tokenizer: null
   thinking: {name: null, system: null, off_system: null, prompted: false, temperature: 0, top_k: null, top_p: 1}

@@ -1,164 +1,125 @@
-"""A checkpoint on the Hub or in a folder. All that can be known without its weights comes first."""
+"""A checkpoint on the Hub or in a folder. All that can be known without its weights comes first.
 
+Code in a checkpoint's folder is never run, no kernel is fetched, and weights are read from safetensors alone.
+"""
+
+import copy
 import importlib.util
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import psutil
-import safetensors
 import torch
 import transformers
 
+from pretrained_bridge import adapter, memory
+from pretrained_bridge.adapter import Adapter
+from pretrained_bridge.memory import Quantization
+from pretrained_bridge.precision import automatic_dtype, keep_int8_rows_apart
 from pretrained_bridge.settings import HfSettings
+from pretrained_bridge.source import WEIGHTS, Source, explained
+from pretrained_bridge.tokenizer import load_tokenizer
+from toylab.devices import choose_device
 from toylab.errors import UserError
 
 UNLIMITED = 2**30
-BITS = {"int8": 8, "nf4": 4}
-NO_SAFETENSORS = re.compile(r"file named model\.safetensors|safetensors conversion")
-HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?", re.ASCII)
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    """A refused download surfaces as a connection error, with the real status among its causes."""
-    try:
-        yield
-    except safetensors.SafetensorError as error:
-        raise UserError(f"Cannot load {name}: its weights are damaged ({error}). Copy or fetch them again.") from None
-    except (OSError, ValueError) as error:
-        statuses, cause = set(), error
-        while cause is not None:
-            statuses.add(getattr(getattr(cause, "response", None), "status_code", None))
-            cause = cause.__cause__ or cause.__context__  # type: ignore[assignment]
-        if NO_SAFETENSORS.search(str(error)):
-            reason = (
-                "it has no weights in the safetensors format, and other formats can run code. Choose another "
-                "hf.revision, or convert weights that you trust with save_pretrained and give that folder"
-            )
-        elif statuses & {401, 403}:
-            reason = "it is gated, private or misspelt. Check the name, accept its licence, and run `hf auth login`"
-        elif 404 in statuses:
-            reason = "the Hub has no such model or revision. Check hf.name and hf.revision"
-        else:
-            first = re.split(r"(?<=\.)\s", str(error).strip())[0].rstrip(".")
-            reason = f"{first}. Give a Hub id, or a folder that save_pretrained wrote"
-        raise UserError(f"Cannot load {name}: {reason}.") from None
-
-
-def _check_place(name: str, revision: str | None) -> None:
-    is_folder = Path(name).is_dir()
-    if not is_folder and not HUB_NAME.fullmatch(name):
-        raise UserError(f"Cannot load {name}: there is no such folder. Give one that save_pretrained wrote.")
-    if is_folder and revision not in (None, "main"):
-        raise UserError(f"{name} is a folder, which has no revisions. Leave out hf.revision.")
-
-
-def load_tokenizer(name: str, revision: str | None = None) -> transformers.PreTrainedTokenizerFast:
-    _check_place(name, revision)
-    # Mistral's own tokenizer, which is preferred wherever mistral-common is installed, reports no characters.
-    options = {"trust_remote_code": False, "mistral_format": False}
-    with _explained(f"the tokenizer of {name}"):
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, revision=revision, **options)
-    # A folder without a tokenizer's files gives one that has only special tokens.
-    if not tokenizer.is_fast or tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():
-        raise UserError(f"{name} has no tokenizer that reports characters. Use a copy with a tokenizer.json.")
-    return tokenizer
+HOST = torch.device("cpu")
 
 
 class Checkpoint:
-    """Code in a checkpoint's folder is never run, and weights are read from safetensors alone."""
+    """One mode's model.
+
+    Attributes:
+        name: Its name on the Hub, or its folder.
+        config: Its configuration, with any YaRN that was asked for.
+        max_positions: The length of its context.
+        device: Where it runs; or, if it is spread over several, where it starts.
+        dtype: The precision in which it runs.
+        parameters: How many weights it has.
+    """
 
     def __init__(self, hf: HfSettings, mode: str, device: torch.device) -> None:
-        self._hf, self.device = hf, device
-        self.name, self._revision = hf.checkpoint(mode)
-        _check_place(self.name, self._revision)
-        with _explained(self.name):
-            self.config = transformers.AutoConfig.from_pretrained(
-                self.name, revision=self._revision, trust_remote_code=False
-            )
-        text = self.config.get_text_config()
-        self.max_positions = hf.max_positions or getattr(text, "max_position_embeddings", None) or UNLIMITED
-        self.stretches = "rope_theta" in (getattr(text, "rope_parameters", None) or {})
+        self._hf = hf
+        self._source = Source(*hf.checkpoint(mode))
+        self.name = self._source.name
+        self._weights, self._adapter = _weights_and_adapter(self._source, hf)
+        self.config = _read_config(self._weights)
+        self._family = _family(self.name, self.config)
+        self.max_positions = self._set_context()
+        self.device = _device(hf, device)
+        self._quantization = self._find_quantization()
+        with torch.device("meta"):
+            self._without_weights = self._family.from_config(copy.deepcopy(self.config))
+        self.parameters: int = self._without_weights.num_parameters()
+        if self._adapter:
+            self._adapter.check(self._without_weights)
+        if hf.dtype == "auto":
+            self.dtype = automatic_dtype(self.device, self.parameters, self._quantization is not None)
+        else:
+            self.dtype = getattr(torch, hf.dtype)
+
+    @property
+    def vocabulary_size(self) -> int:
+        """How many tokens have an embedding."""
+        return self.config.get_text_config().vocab_size
+
+    @property
+    def can_stretch(self) -> bool:
         """Whether YaRN can lengthen its context."""
-        if self.max_positions > getattr(text, "n_positions", UNLIMITED):
-            raise UserError(f"{self.name} has a table of {text.n_positions} positions. Leave out hf.max_positions.")
-        if hf.yarn:
-            if not self.stretches:
-                raise UserError(f"{self.name} has no single set of rotary angles to stretch. Leave out hf.yarn.")
-            yarn = {"rope_type": "yarn", "factor": hf.yarn, "original_max_position_embeddings": self.max_positions}
-            text.rope_parameters = text.rope_parameters | yarn
-            text.max_position_embeddings = self.max_positions = int(hf.yarn * self.max_positions)
-        # bfloat16 can be 40 times slower than float32 on a CPU.
-        automatic = "bfloat16" if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "float32"
-        self.dtype: torch.dtype = getattr(torch, automatic if hf.dtype == "auto" else hf.dtype)
-        if hf.device_map not in (None, "cpu") and device.type == "cpu" and torch.cuda.device_count():
-            raise UserError(f"hf.device_map={hf.device_map} would use a GPU, and device=cpu forbids it. Drop one.")
-        if hf.quantize and not importlib.util.find_spec("bitsandbytes"):
-            raise UserError("hf.quantize needs bitsandbytes, which is not installed. Run: pip install bitsandbytes")
+        return "rope_theta" in (getattr(self.config.get_text_config(), "rope_parameters", None) or {})
 
     @cached_property
     def tokenizer(self) -> transformers.PreTrainedTokenizerFast:
-        return load_tokenizer(self.name, self._revision)
+        return load_tokenizer(Source(self._hf.tokenizer) if self._hf.tokenizer else self._source)
 
     def stop_tokens(self) -> list[int]:
-        source: Any = self.config.get_text_config()
+        """The ids at which the model's own configuration ends generation."""
+        config: Any = self.config.get_text_config()
         with suppress(OSError):
-            source = transformers.GenerationConfig.from_pretrained(self.name, revision=self._revision or "main")
-        tokens = getattr(source, "eos_token_id", None)
+            revision = self._weights.revision or "main"
+            config = transformers.GenerationConfig.from_pretrained(self._weights.name, revision=revision)
+        tokens = getattr(config, "eos_token_id", None)
         return [tokens] if isinstance(tokens, int) else list(tokens or ())
 
     def version(self) -> str:
-        """The Hub's commit, or the sizes and times of a folder's files."""
-        folder = Path(self.name)
-        if not folder.is_dir():
-            return Path(
-                str(transformers.utils.cached_file(self.name, "config.json", revision=self._revision))
-            ).parent.name
-        files = [path for path in sorted(folder.iterdir()) if path.is_file()]
-        return str([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files])
+        """Changes whenever the weights do."""
+        weights = self._weights.version("config.json")
+        return f"{weights} with the adapter {self._source.version(adapter.CONFIG)}" if self._adapter else weights
 
-    @property
-    def _family(self) -> Any:
-        if type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            return transformers.AutoModelForCausalLM
-        if type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            return transformers.AutoModelForImageTextToText
-        raise UserError(f"{self.name} is a {self.config.model_type} model, and not a decoder. Choose a language model.")
+    def describe(self) -> str:
+        """Which model this is."""
+        model = f"{self.name} ({self.config.model_type})"
+        if self._adapter:
+            base = "the weights beside it" if self._weights == self._source else self._weights.name
+            return f"{model}, a LoRA adapter merged into {base}"
+        return f"{model}, whose weights include the adapter beside them" if self._hf.adapter == "merged" else model
 
-    def memory_shortfall(self, tokens: int) -> str | None:
-        """Says so if the weights and one input's keys and values cannot fit. A pass needs a little more."""
-        weights = self.parameters * BITS.get(self._hf.quantize or "", 8 * self.dtype.itemsize) / 8
-        text = self.config.get_text_config().to_dict()
-        heads = text.get("num_attention_heads") or 1
-        kv_width = (text.get("num_key_value_heads") or heads) * (
-            text.get("head_dim") or text.get("hidden_size", 0) // heads
+    def check_memory(self, tokens: int, shorter: str) -> None:
+        """Refuse weights and an input of so many tokens that cannot fit. `shorter` is a remedy for the input."""
+        weights = memory.weight_bytes(self._without_weights, self.dtype, self._quantization)
+        one_input = memory.input_bytes(self.config, self.dtype, tokens)
+        spreads = self._hf.spreads and self.device.type == "cuda"
+        free = memory.free_bytes_of_every_gpu() if spreads else memory.free_bytes(self.device)
+        if spreads and not self._quantization:  # Such weights, and nothing else, can wait on the host.
+            free += min(memory.free_bytes(HOST), int(weights))
+        if weights + one_input <= free:
+            return
+        remedies = {
+            "hf.dtype=bfloat16": self.dtype == torch.float32,
+            "hf.quantize": not self._quantization and not self._adapter,
+            "hf.device_map=auto": self.device.type == "cuda" and not spreads,
+            "hf.url, to ask a server": True,
+        }
+        settings = " or ".join(remedy for remedy, helps in remedies.items() if helps)
+        raise UserError(
+            f"{self.name} needs at least {(weights + one_input) / 1e9:.1f} GB for this, of which its weights take "
+            f"{weights / 1e9:.1f}, and {free / 1e9:.1f} GB are free. "
+            + (f"{shorter}, or set {settings}." if weights < free else f"Set {settings}.")
         )
-        needed = weights + 2 * tokens * text.get("num_hidden_layers", 0) * kv_width * self.dtype.itemsize
-        free = self._free_bytes()
-        if needed <= free:
-            return None
-        return f"{self.name} needs at least {needed / 1e9:.1f} GB for this, and {free / 1e9:.1f} GB are free."
-
-    def _free_bytes(self) -> int:
-        """Asking a GPU opens a context on it, so only those that will hold weights are asked."""
-        host = psutil.virtual_memory().available
-        if self.device.type == "cpu":
-            return host
-        if not self._hf.device_map:
-            return torch.cuda.mem_get_info(self.device)[0]
-        return host + sum(torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count()))
-
-    @cached_property
-    def parameters(self) -> int:
-        with torch.device("meta"):
-            return self._family.from_config(self.config).num_parameters()
 
     def load(self) -> transformers.PreTrainedModel:
-        options = {}
+        options: dict[str, Any] = {}
         if self._hf.quantize:
             options["quantization_config"] = transformers.BitsAndBytesConfig(
                 load_in_8bit=self._hf.quantize == "int8",
@@ -166,31 +127,129 @@ class Checkpoint:
                 bnb_4bit_quant_type="nf4",
                 bnb_4bit_compute_dtype=self.dtype,
             )
-        with _explained(self.name):
+        if self._hf.adapter:
+            # Where peft is installed, transformers applies any adapter that it finds. So it is sent to look elsewhere.
+            options["adapter_kwargs"] = {"subfolder": "no-adapter"}
+        with explained(self._weights.name):
             model, loading = self._family.from_pretrained(
-                self.name,
-                revision=self._revision,
+                self._weights.name,
+                revision=self._weights.revision,
                 config=self.config,
                 dtype=self.dtype,
                 device_map=self._hf.device_map or self.device,
                 trust_remote_code=False,
                 use_safetensors=True,
                 use_kernels=False,  # On a GPU it would fetch code from the Hub, and fail on a node without a network.
+                ignore_mismatched_sizes=True,  # They are refused below, by name.
                 output_loading_info=True,
                 **options,
             )
-        if loading["missing_keys"]:
-            raise UserError(
-                f"{self.name} has no weights for {min(loading['missing_keys'])}, which would be random. "
-                "Use a whole checkpoint of a language model."
-            )
+        self._check_loading(loading)
+        if self._adapter:
+            self._adapter.merge_into(model)
+        keep_int8_rows_apart(model)
         return model.requires_grad_(False)
 
+    def has_room_for_untrained(self) -> bool:
+        """It is made on one device, and is never quantized."""
+        return memory.weight_bytes(self._without_weights, self.dtype, None) <= memory.free_bytes(self.device)
+
     def untrained(self) -> transformers.PreTrainedModel:
+        """The same architecture with random weights, which are the same each time."""
         gpus = [self.device] if self.device.type == "cuda" else []  # By default it would open every GPU.
         with torch.random.fork_rng(gpus), self.device:
             torch.default_generator.manual_seed(0)
             if gpus:
                 with torch.cuda.device(self.device):
                     torch.cuda.manual_seed(0)
-            return self._family.from_config(self.config, dtype=self.dtype).eval().requires_grad_(False)
+            model = self._family.from_config(copy.deepcopy(self.config), dtype=self.dtype)
+        return model.eval().requires_grad_(False)
+
+    def _set_context(self) -> int:
+        """Writes any YaRN into the configuration, and returns the context's length."""
+        hf, text = self._hf, self.config.get_text_config()
+        positions = hf.max_positions or getattr(text, "max_position_embeddings", None) or UNLIMITED
+        if positions > getattr(text, "n_positions", UNLIMITED):
+            raise UserError(f"{self.name} has a table of {text.n_positions} positions. Leave out hf.max_positions.")
+        if not hf.yarn:
+            return positions
+        if not self.can_stretch:
+            raise UserError(f"{self.name} has no single set of rotary angles to stretch. Leave out hf.yarn.")
+        yarn = {"rope_type": "yarn", "factor": hf.yarn, "original_max_position_embeddings": positions}
+        text.rope_parameters = text.rope_parameters | yarn
+        text.max_position_embeddings = int(hf.yarn * positions)
+        return text.max_position_embeddings
+
+    def _find_quantization(self) -> Quantization | None:
+        asked = self._hf.quantize
+        configs = (self.config, self.config.get_text_config())
+        saved = next(filter(None, (getattr(config, "quantization_config", None) for config in configs)), None)
+        if asked and saved:
+            raise UserError(f"{self._weights.name} is quantized already. Leave out hf.quantize.")
+        if (asked or saved) and self._adapter:
+            raise UserError(
+                f"The adapter in {self.name} cannot be merged into quantized weights. Use its base in full precision, "
+                "or merge it with peft's merge_and_unload and give that model."
+            )
+        if asked and not importlib.util.find_spec("bitsandbytes"):
+            raise UserError("hf.quantize needs bitsandbytes, which is not installed. Run: pip install bitsandbytes")
+        if asked:
+            return Quantization.asked_for(asked)
+        return Quantization.saved_with(saved) if saved else None
+
+    def _check_loading(self, loading: dict[str, Any]) -> None:
+        """transformers fills whatever it cannot load with random numbers."""
+        if loading["missing_keys"]:
+            raise UserError(
+                f"{self._weights.name} has no weights for {min(loading['missing_keys'])}, which would be random. "
+                "Use a whole checkpoint of a language model."
+            )
+        if loading["mismatched_keys"]:
+            weight, saved, expected = min(loading["mismatched_keys"])
+            raise UserError(
+                f"In {self._weights.name}, {weight} has the shape {list(saved)}, and config.json says "
+                f"{list(expected)}. Save the model again with save_pretrained."
+            )
+
+
+def _weights_and_adapter(source: Source, hf: HfSettings) -> tuple[Source, Adapter | None]:
+    """Where the whole weights are, and the adapter that is still to be merged into them."""
+    found = Adapter.found_in(source)
+    if found and source.has_any(*WEIGHTS):
+        if hf.adapter is None:
+            raise UserError(
+                f"{source.name} holds both whole weights and an adapter, and nothing says whether they include it. "
+                "Set hf.adapter=merged if they do, or hf.adapter=unmerged if they are its base."
+            )
+        return source, found if hf.adapter == "unmerged" else None
+    if hf.adapter and not (hf.checkpoints or hf.thinking.name):  # With those, it may be meant for another folder.
+        raise UserError(f"{source.name} has no adapter beside whole weights, so hf.adapter cannot apply. Leave it out.")
+    return (found.base(), found) if found else (source, None)
+
+
+def _read_config(source: Source) -> transformers.PreTrainedConfig:
+    if source.is_folder and not source.has_any("config.json"):
+        inside = sorted(path.parent for path in Path(source.name).glob("*/*config.json"))
+        if inside:
+            raise UserError(f"{source.name} holds no model. Give a folder in it that does, such as {inside[-1]}.")
+    with explained(source.name):
+        return transformers.AutoConfig.from_pretrained(source.name, revision=source.revision, trust_remote_code=False)
+
+
+def _family(name: str, config: transformers.PreTrainedConfig) -> Any:
+    """The class that loads it. transformers would also load BERT, or half of BART, as if it were a decoder."""
+    kind = type(config)
+    is_encoder = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if not is_encoder and not config.is_encoder_decoder:
+        if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return transformers.AutoModelForCausalLM
+        if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+    raise UserError(f"{name} is a {config.model_type} model, and not a decoder. Choose one that continues text.")
+
+
+def _device(hf: HfSettings, device: torch.device) -> torch.device:
+    """A device map that names one device decides where the model runs."""
+    if hf.device_map not in (None, "cpu") and device.type == "cpu" and torch.cuda.device_count():
+        raise UserError(f"hf.device_map={hf.device_map} would use a GPU, and device=cpu forbids it. Drop one.")
+    return choose_device(hf.device_map) if hf.device_map and hf.device_map.startswith(("cpu", "cuda")) else device

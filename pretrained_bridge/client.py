@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -18,18 +18,28 @@ PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 REFUSING_STATUSES = {400, 422}
 FINISHED = {"stop", "length", "eos", "eos_token", "stop_sequence"}
 """Any other `finish_reason`, such as vLLM's `abort`, comes with status 200 and a reply that only looks whole."""
+OF_THE_WEIGHTS = ("root", "parent", "n_params", "size")
+"""What vLLM and llama.cpp list of a model that does not change when they are started again with other limits."""
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 BACKOFF = tenacity.wait_random_exponential(0.5, max=30)
 
 
 @dataclass(frozen=True)
 class Reply:
-    """`model` and `tokens` are as the server states them, if it does. `left_out` are the fields that it refused."""
+    """What a server does not state is None, or empty."""
 
     text: str
     cut_off: bool
     model: str | None
+    prompt_tokens: int | None
     tokens: int | None
+    logprobs: list[tuple[str, float]]
     left_out: tuple[str, ...]
+    """The fields of the request that the server refused."""
+
+
+class Rejected(UserError):
+    """The server found fault with a request, and will not answer it however often it is sent."""
 
 
 class Unfinished(Exception):
@@ -39,8 +49,9 @@ class Unfinished(Exception):
 class Client:
     """Threads may share it. It remembers the fields that the server has refused."""
 
-    def __init__(self, hf: HfSettings) -> None:
-        self._hf, self._key = hf, os.environ.get(KEY_VARIABLE, "").strip()
+    def __init__(self, hf: HfSettings, model: str) -> None:
+        self._hf, self._model = hf, model
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
         self._refused: set[str] = set()
 
     @contextmanager
@@ -52,7 +63,7 @@ class Client:
             yield
 
     def complete(self, needed: Mapping[str, Any], preferred: Mapping[str, Any]) -> Reply:
-        """The `preferred` fields are sent only as far as the server takes them."""
+        """The `preferred` fields are sent only as far as the server takes them. Another model's reply is refused."""
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(self._may_pass),
             stop=tenacity.stop_after_attempt(1 + self._hf.retries),
@@ -60,7 +71,22 @@ class Client:
             reraise=True,
         )
         with self._explained():
-            return retrying(self._negotiated, needed, preferred)
+            reply = retrying(self._negotiated, {"model": self._model, **needed}, preferred)
+        if reply.model not in (None, self._model):
+            raise UserError(
+                f"{self._hf.url} answers as {reply.model}, and not as {self._model}. Serve that model; or if this is "
+                f"the one that you mean, give hf.served_name={reply.model}, and the report will name it."
+            )
+        return reply
+
+    def listed(self) -> dict[str, Any]:
+        """What the server's list of models says of this one's weights. Many servers say nothing."""
+        with suppress(httpx.HTTPError, *MALFORMED):
+            for entry in self._http.get("models").json()["data"]:
+                if entry["id"] == self._model:
+                    fields = entry | (entry.get("meta") or {})
+                    return {field: fields[field] for field in OF_THE_WEIGHTS if field in fields}
+        return {}
 
     def _negotiated(self, needed: Mapping[str, Any], preferred: Mapping[str, Any]) -> Reply:
         """A refusal drops the fields that it names, or if it names none, all that are only preferred."""
@@ -71,7 +97,7 @@ class Client:
                 break
             # vLLM's refusal of chat_template_kwargs speaks of chat_template.
             named = {field for field in sent if field.removesuffix("_kwargs") in response.text}
-            sent = {field: value for field, value in sent.items() if named and field not in named}
+            sent = {field: value for field, value in sent.items() if field not in named} if named else {}
         response.raise_for_status()
         left_out = tuple(field for field in preferred if field not in sent)
         self._refused.update(left_out)
@@ -88,15 +114,18 @@ class Client:
         try:
             yield
         except httpx.HTTPStatusError as error:
-            status, said = error.response.status_code, " ".join(error.response.text.split())
-            said = (said.replace(self._key, "[key]") if self._key else said)[:200]
+            status = error.response.status_code
+            body = " ".join(error.response.text.split())
+            if self._key:
+                body = body.replace(self._key, "[key]")
             if status in (401, 403):
                 remedy = f"Set {KEY_VARIABLE}"
             elif wait := _asked_wait(error):
                 remedy = f"It asks for a wait of {wait:,.0f} s. Run this again then, or raise hf.timeout or hf.retries"
             else:
                 remedy = "Check hf.url, hf.name, hf.served_name and task.lengths"
-            raise UserError(f"{url} answered {status}: {said}. {remedy}; {kept}.") from None
+            kind = Rejected if status in REFUSING_STATUSES else UserError
+            raise kind(f"{url} answered {status}: {body[:200]}. {remedy}; {kept}.") from None
         except httpx.HTTPError as error:
             raise UserError(
                 f"No answer from {url} ({type(error).__name__}). Check that the server runs, or raise hf.timeout; "
@@ -107,7 +136,7 @@ class Client:
                 f"{url} did not finish a reply (finish_reason: {reason}), so it is not scored. See the server's log, "
                 f"and run this again; {kept}."
             ) from None
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except MALFORMED:
             raise UserError(f"{url} did not send a chat completion. Give its base, which ends in /v1.") from None
 
 
@@ -118,8 +147,17 @@ def _reply(completion: Mapping[str, Any], left_out: tuple[str, ...]) -> Reply:
         raise Unfinished(reason)
     reasoning = message.get("reasoning_content") or message.get("reasoning")
     text = (f"<think>{reasoning}</think>" if reasoning else "") + (message.get("content") or "")
-    tokens = (completion.get("usage") or {}).get("completion_tokens")
-    return Reply(text, reason == "length", completion.get("model") or None, tokens, left_out)
+    usage = completion.get("usage") or {}
+    logprobs = (choice.get("logprobs") or {}).get("content") or ()
+    return Reply(
+        text,
+        cut_off=reason == "length",
+        model=completion.get("model") or None,
+        prompt_tokens=usage.get("prompt_tokens") or None,
+        tokens=usage.get("completion_tokens"),
+        logprobs=[(entry["token"], float(entry["logprob"])) for entry in logprobs],
+        left_out=left_out,
+    )
 
 
 def _wait(state: tenacity.RetryCallState) -> float:

@@ -1,13 +1,16 @@
 """A pretrained model as a job needs it, whether its weights are here or behind a server."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Protocol
 
-from pretrained_bridge.checkpoint import load_tokenizer
+from pretrained_bridge.client import Client
 from pretrained_bridge.server import CharacterTokenizer, Server
 from pretrained_bridge.settings import HfSettings
-from pretrained_bridge.tokenizer import encode
+from pretrained_bridge.signature import Signature
+from pretrained_bridge.source import Source
+from pretrained_bridge.tokenizer import encode, load_tokenizer
 from toylab.errors import NotMeasurable, UserError
 from toylab.subject import Generator, Subject
 from toylab.subject.journal import Journal
@@ -36,11 +39,12 @@ class Model(Protocol):
 
 
 def audience_of(hf: HfSettings, mode: str, tokenizer: ChatTokenizer) -> Audience:
-    name = hf.reference_tokenizer or hf.name
+    """What a task needs to know of a model in one mode."""
+    name, revision = hf.passage_tokenizer
 
     def reference() -> Callable[[str], Encoded]:
         try:
-            return partial(encode, load_tokenizer(name, None if hf.reference_tokenizer else hf.revision))
+            return partial(encode, load_tokenizer(Source(name, revision)))
         except UserError as error:
             raise UserError(f"Passages are measured here, by hf.reference_tokenizer. {error}") from None
 
@@ -50,15 +54,23 @@ def audience_of(hf: HfSettings, mode: str, tokenizer: ChatTokenizer) -> Audience
 
 
 class RemoteModel:
-    def __init__(self, hf: HfSettings, mode: str) -> None:
-        self._hf, self._mode = hf, mode
-        self.name = hf.served_name or hf.checkpoint(mode)[0]
+    """A `Model` behind a server. `journal` is the file that remembers which models have answered at its URL."""
+
+    def __init__(self, hf: HfSettings, mode: str, journal: Path) -> None:
+        self._hf, self._mode, self._journal = hf, mode, journal
+        self.name = hf.name_on_server(mode)
 
     def audience(self) -> Audience:
         return audience_of(self._hf, self._mode, CharacterTokenizer())
 
     def identity(self) -> str:
-        return f"{self._hf.url} {self.name}"
+        """The first call asks the server a few questions."""
+        return f"{self._hf.url} {self.name} {self._version}"
+
+    @cached_property
+    def _version(self) -> str:
+        signature = Signature.asked_of(Client(self._hf, self.name))
+        return signature.version(Journal(self._journal, f"{self._hf.url} {self.name}"))
 
     def facts(self) -> dict[str, str]:
         return {"model": self.name, "run on": str(self._hf.url)}

@@ -9,22 +9,22 @@ from typing import Any, get_args
 import torch
 import transformers
 
-from pretrained_bridge.backend import Unsupported
 from pretrained_bridge.checkpoint import Checkpoint
+from pretrained_bridge.layout import Unsupported, unembed
 from pretrained_bridge.models import audience_of
-from pretrained_bridge.self_check import checked_backend
+from pretrained_bridge.self_check import check_continues_text, checked_backend
 from pretrained_bridge.settings import OF_THE_COMMAND, HfSettings
 from pretrained_bridge.stock_generator import StockGenerator
-from pretrained_bridge.tokenizer import PretrainedChatTokenizer, if_writable
+from pretrained_bridge.tokenizer import DATE, PretrainedChatTokenizer, asks_for_the_date, if_writable
 from toylab.devices import choose_device
-from toylab.errors import NotMeasurable, UserError, unknown_name
+from toylab.errors import NoRoom, NotMeasurable, UserError, unknown_name
 from toylab.settings import parse_settings
 from toylab.subject import Generator, Subject
 from toylab.subject.journal import Journal
 from toylab.subject.text_model import TextModel
 from toylab.tasks.registry import task_named
 from toylab.tasks.task import Audience, Decoding, PretrainedMode, Task
-from toylab.tasks.text import ChatTokenizer, continuation
+from toylab.tasks.text import continuation
 
 USUAL_REPLY = 64
 """In tokens."""
@@ -85,8 +85,9 @@ class Pretrained(TextModel):
 
     def __init__(self, hf: HfSettings, mode: str = "nonthinking", device: str = "auto") -> None:
         """Reads the configuration alone, so that a job can be refused before any weights are fetched."""
-        self._hf, self._mode, self._device = hf, mode, choose_device(device)
-        self.checkpoint = Checkpoint(hf, mode, self._device)
+        self._hf, self._mode = hf, mode
+        self.checkpoint = Checkpoint(hf, mode, choose_device(device))
+        self._device = self.checkpoint.device
         self.name = self.checkpoint.name
 
     @property
@@ -94,8 +95,9 @@ class Pretrained(TextModel):
         return self.checkpoint.tokenizer
 
     @cached_property
-    def text_tokenizer(self) -> ChatTokenizer:
-        return PretrainedChatTokenizer(self.tokenizer, self._hf, self._mode, self.checkpoint.stop_tokens())
+    def text_tokenizer(self) -> PretrainedChatTokenizer:
+        stop, embedded = self.checkpoint.stop_tokens(), self.checkpoint.vocabulary_size
+        return PretrainedChatTokenizer(self.tokenizer, self._hf, self._mode, stop, embedded)
 
     @cached_property
     def generator(self) -> Generator:
@@ -117,7 +119,8 @@ class Pretrained(TextModel):
         before, after = self.text_tokenizer.frame(text)
         if self._hf.chat:
             return before, after
-        return "" if text.startswith(before) else before, ""
+        opening = "" if text.startswith(before) else before  # A user may have typed `<s>` already.
+        return opening, ""
 
     def token(self, text: str) -> int:
         """The id of the one token that writes this text in the middle of a line. A word needs its leading space."""
@@ -136,13 +139,12 @@ class Pretrained(TextModel):
         Returns:
             The task, in the mode that the model was loaded with.
         """
-        form = task_named(name)
-        if self._mode not in form.modes:
-            raise unknown_name(f"mode for {name}", self._mode, form.modes)
-        model = Pretrained(replace(self._hf, chat=False), device=str(self._device)) if form.plain_text else self
-        posed = form.for_pretrained(
-            parse_settings(form.Settings, {"name": name} | settings, "task"), self._mode, model.audience()
-        )
+        task = task_named(name)
+        if self._mode not in task.modes:
+            raise unknown_name(f"mode for {name}", self._mode, task.modes)
+        model = Pretrained(replace(self._hf, chat=False), device=str(self._device)) if task.plain_text else self
+        parsed = parse_settings(task.Settings, {"name": name} | settings, "task")
+        posed = task.for_pretrained(parsed, self._mode, model.audience())
         for warning in posed.warnings:
             warnings.warn(warning, stacklevel=2)
         return posed.task
@@ -152,7 +154,7 @@ class Pretrained(TextModel):
         return audience_of(self._hf, self._mode, self.text_tokenizer)
 
     def identity(self) -> str:
-        """All that the model's outputs depend on."""
+        """All that the model's outputs depend on. How much memory it gets, and on which GPUs, is no part of that."""
         hf, checkpoint = self._hf, self.checkpoint
         numbers = (checkpoint.dtype, self._device.type, hf.quantize, hf.yarn, checkpoint.max_positions)
         return f"{self.name} {checkpoint.version()} {numbers} {torch.__version__} {transformers.__version__}"
@@ -163,18 +165,22 @@ class Pretrained(TextModel):
         processor = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "CPU"
         stretch = f"YaRN {hf.yarn:g} to {checkpoint.max_positions:,}" if hf.yarn else None
         how = (processor, str(checkpoint.dtype).removeprefix("torch."), hf.quantize, stretch)
-        return {"model": f"{self.name} ({checkpoint.config.model_type})", "run on": ", ".join(filter(None, how))}
+        facts = {"model": checkpoint.describe(), "run on": ", ".join(filter(None, how))}
+        if hf.tokenizer:
+            facts["tokenizer"] = hf.tokenizer
+        if hf.chat and asks_for_the_date(self.tokenizer.chat_template):
+            facts["date in the prompt"] = f"{DATE:%Y-%m-%d}"
+        return facts
 
     def check_room(self, tokens: int, shorter: str) -> None:
         """Refuse an input and its output that would not fit in the context, or in memory. `shorter` is a remedy."""
         if tokens > self.checkpoint.max_positions:
-            longer = "set hf.yarn" if self.checkpoint.stretches else "use a model with a longer one"
+            longer = "set hf.yarn" if self.checkpoint.can_stretch else "use a model with a longer one"
             raise UserError(
                 f"An input and its answer take at least {tokens:,} tokens, and the context of {self.name} is "
                 f"{self.checkpoint.max_positions:,}. {shorter}, or {longer}."
             )
-        if shortfall := self.checkpoint.memory_shortfall(tokens):
-            raise UserError(f"{shortfall} Set hf.dtype=bfloat16, hf.quantize or hf.device_map=auto, or use hf.url.")
+        self.checkpoint.check_memory(tokens, shorter)
 
     def open(self, journal: Journal | None) -> Generator:
         """Load the weights anew. A model that fails the self-check only generates."""
@@ -183,13 +189,21 @@ class Pretrained(TextModel):
             return self.subject_of(model, journal)
         except Unsupported as reason:
             limit = f"{type(model).__name__} only generates here: {reason}."
-            return StockGenerator(model, self.checkpoint.max_positions, journal, limit)
+        check_continues_text(model, self.name, self.tokenizer)
+        if model.dtype != torch.float32:  # Rounded logits would tie, and the first token would win.
+            model.get_output_embeddings().register_forward_hook(lambda module, inputs, _: unembed(module, *inputs))
+        return StockGenerator(model, self.checkpoint.max_positions, journal, limit)
 
     def untrained(self) -> Subject:
         """The same architecture with random weights, as a baseline."""
-        if self._hf.device_map or self._hf.quantize or self.checkpoint.memory_shortfall(0):
-            raise NotMeasurable("A second copy of the model would not fit on one device.")
-        return self.subject_of(self.checkpoint.untrained())
+        if not self.checkpoint.has_room_for_untrained():
+            raise NoRoom("A second copy of the model, with random weights, would not fit on one device.")
+        model = self.checkpoint.untrained()
+        try:
+            backend = checked_backend(model, self.checkpoint.max_positions, self.tokenizer, trained=False)
+        except Unsupported as reason:
+            raise NotMeasurable(f"A copy of the model with random weights cannot be read: {reason}.") from None
+        return Subject(backend, self._hf.memory_mb)
 
     def subject_of(self, model: transformers.PreTrainedModel, journal: Journal | None = None) -> Subject:
         """Other weights of this architecture, checked and ready for study."""

@@ -11,6 +11,7 @@ import torch
 
 from pretrained_bridge.client import Client, Reply
 from pretrained_bridge.settings import HfSettings
+from pretrained_bridge.whole_prompts import WholePrompts
 from toylab.errors import UserError
 from toylab.subject.journal import Journal, Tensors
 from toylab.tasks.example import Example
@@ -49,8 +50,8 @@ class Server:
 
     def __init__(self, hf: HfSettings, mode: str, journal: Journal) -> None:
         self._hf, self._mode, self._journal = hf, mode, journal
-        self._name = hf.served_name or hf.checkpoint(mode)[0]
-        self._client = Client(hf)
+        self._client = Client(hf, hf.name_on_server(mode))
+        self._whole_prompts = WholePrompts(self._client, str(hf.url))
         self._reasoned = False
         self.notes: list[str] = []
 
@@ -72,7 +73,6 @@ class Server:
         """The fields without which it would be another experiment, and those that only guard against defaults."""
         sampling, thinking = decoding.sampling, self._hf.thinking
         needed: dict[str, Any] = {
-            "model": self._name,
             "messages": self._hf.messages(self._mode, _text(example.tokens)),
             "max_tokens": decoding.max_tokens,
             "temperature": sampling.temperature,
@@ -82,35 +82,38 @@ class Server:
         if sampling.temperature:
             needed["top_p"] = sampling.top_p
             preferred |= {"seed": example.group, "min_p": 0}
-            (needed if sampling.top_k else preferred)["top_k"] = sampling.top_k or -1
-        if not (thinking.name or thinking.system):
-            switched_on = self._mode == "thinking" and thinking.needs_flag
-            (needed if switched_on else preferred)["chat_template_kwargs"] = {
-                "enable_thinking": self._mode == "thinking"
-            }
+            if sampling.top_k:
+                needed["top_k"] = sampling.top_k
+            else:
+                preferred["top_k"] = -1
+        switch = {"chat_template_kwargs": {"enable_thinking": self._mode == "thinking"}}
+        if self._mode == "thinking" and thinking.needs_flag:
+            needed |= switch
+        elif not (thinking.name or thinking.system):
+            preferred |= switch
         return needed, preferred
 
     def _ask(self, needed: dict[str, Any], preferred: dict[str, Any]) -> Tensors:
         """A reply is checked here, so that the journal keeps none that is refused."""
         reply = self._client.complete(needed, preferred)
-        if reply.model not in (None, self._name):
-            raise UserError(
-                f"{self._hf.url} answers as {reply.model}, and not as {self._name}. Serve that model; or if this is "
-                f"the one that you mean, give hf.served_name={reply.model}, and the report will name it."
-            )
+        if reply.prompt_tokens:
+            self._whole_prompts.check(needed, preferred, reply.prompt_tokens)
         if self._mode != "thinking" and _has_reasoning(reply.text):
             raise UserError(
                 f"The model at {self._hf.url} reasons although mode={self._mode} asks it not to. Switch reasoning "
                 "off in the server, or give hf.thinking.off_system."
             )
-        tokens = [*map(ord, reply.text), *([] if reply.cut_off else [END])]
+        tokens = [ord(character) for character in reply.text]
+        if not reply.cut_off:
+            tokens.append(END)
         notes = list(map(ord, json.dumps(_notes(reply, needed["max_tokens"]))))
         return {"tokens": torch.tensor(tokens, dtype=torch.int32), "notes": torch.tensor(notes, dtype=torch.uint8)}
 
     def _check_thinking(self, outputs: Sequence[Sequence[int]]) -> None:
         """A server whose template lacks the flag ignores it silently. A reply that is cut off may yet be reasoning."""
         marked = any(style.closing in _text(output) for output in outputs for style in REASONING_STYLES)
-        self._reasoned |= marked or not any(END in output for output in outputs)
+        all_cut_off = not any(END in output for output in outputs)
+        self._reasoned |= marked or all_cut_off
         if self._mode == "thinking" and self._hf.thinking.needs_flag and not self._reasoned:
             raise UserError(
                 f"No reply from {self._hf.url} has any reasoning, so enable_thinking did nothing. Use mode=bullet, or "
@@ -136,6 +139,8 @@ def _notes(reply: Reply, max_tokens: int) -> list[str]:
     notes = []
     if reply.model is None:
         notes.append("The server does not say which model answers, so the name in this report was not checked.")
+    if reply.prompt_tokens is None:
+        notes.append("The server does not say how many tokens it read, so it may have cut long prompts unnoticed.")
     if reply.left_out:
         notes.append(f"The server does not take {', '.join(reply.left_out)}, so its own defaults held for those.")
     if reply.cut_off and reply.tokens is not None and reply.tokens < max_tokens:

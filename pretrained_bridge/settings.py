@@ -53,11 +53,15 @@ class HfSettings:
     """A pretrained model."""
 
     name: str
-    """A name on the Hub, or a folder that `save_pretrained` wrote."""
+    """A name on the Hub, or a folder that `save_pretrained` wrote. A LoRA adapter is merged into the base it names."""
     revision: str | None = None
     """A branch, tag or commit on the Hub."""
+    tokenizer: str | None = None
+    """A name on the Hub or a folder with the model's tokenizer, if the model was saved without it."""
+    adapter: Literal["merged", "unmerged"] | None = None
+    """For a folder with both whole weights and a LoRA adapter: whether those weights include the adapter already."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The weights' precision. `auto` is bfloat16 on a GPU that has it, and otherwise float32."""
+    """The weights' precision. `auto` is float32, or on a GPU bfloat16 for a model of over 1.6 billion parameters."""
     device_map: str | None = None
     """As transformers takes it: `auto` spreads the model over all GPUs."""
     quantize: Literal["int8", "nf4"] | None = None
@@ -66,8 +70,8 @@ class HfSettings:
     """Lengthen the context by this factor, with YaRN."""
     max_positions: Annotated[int, Field(gt=0, le=2**24)] | None = None
     """The context before YaRN, if it is not the one in the model's configuration."""
-    memory_mb: Annotated[float, Field(gt=0, le=2**24)] = 4096
-    """Working memory for one pass, beside the weights."""
+    memory_mb: Annotated[float, Field(gt=0, le=2**24)] | None = None
+    """Working memory for one pass, beside the weights. By default, it follows what the device has free."""
     chat: bool = True
     """Put the prompt in the model's chat template. Base models have none."""
     reference_tokenizer: str | None = None
@@ -88,7 +92,7 @@ class HfSettings:
     """Revisions or folders for `study=dynamics`. Each name says its step, as `step1000` or `checkpoint-500` do."""
 
     def __post_init__(self) -> None:
-        _expand_home(self, "name", "reference_tokenizer")
+        _expand_home(self, "name", "tokenizer", "reference_tokenizer")
         if self.url is not None:
             parts = urlsplit(self.url)
             if "@" in parts.netloc or parts.query:
@@ -98,12 +102,27 @@ class HfSettings:
             if parts.scheme not in ("http", "https") or not parts.hostname:
                 raise UserError(f"hf.url={self.url} is not a web address. Give the server's base, which ends in /v1.")
 
+    @property
+    def spreads(self) -> bool:
+        """Whether the weights may lie on several devices."""
+        return self.device_map in ("auto", "balanced", "balanced_low_0", "sequential")
+
+    @property
+    def passage_tokenizer(self) -> tuple[str, str | None]:
+        """The name and revision of the tokenizer that measures passages."""
+        other = self.reference_tokenizer or self.tokenizer
+        return (other, None) if other else (self.name, self.revision)
+
     def checkpoint(self, mode: str) -> tuple[str, str | None]:
         """The name and revision of a mode's model. The revision belongs to `name`."""
         paired = self.thinking.name if mode == "thinking" else None
         return (paired, None) if paired else (self.name, self.revision)
 
+    def name_on_server(self, mode: str) -> str:
+        return self.served_name or self.checkpoint(mode)[0]
+
     def messages(self, mode: str, message: str) -> list[dict[str, str]]:
+        """A conversation of one message, after the mode's system message if it has one."""
         system = self.thinking.system if mode == "thinking" else self.thinking.off_system
         opening = [{"role": "system", "content": system}] if system else []
         return [*opening, {"role": "user", "content": message}]

@@ -76,6 +76,8 @@ class SimulatedGpu(TorchFunctionMode):
             raise DeviceFault("A tensor on the GPU cannot become a numpy array.")
         if on_gpu and name in WAITING:
             self._wait(name)
+        if on_gpu and (dtype := options.pop("out_dtype", None)):  # The CPU has no such kernel.
+            arguments = [x.to(dtype) for x in arguments]
         result = function(*arguments, **options)
         if function is torch.autograd.grad:
             return tuple(self._label(x, self.holds(of)) for x, of in zip(result, tensors_in(arguments[1]), strict=True))

@@ -9,10 +9,11 @@ import transformers
 from families import COMMON, FAMILIES, GROUPED, SLIDING, randomised, tiny_model, tiny_tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pretrained_bridge.backend import TransformersBackend, Unsupported
+from pretrained_bridge.backend import TransformersBackend
+from pretrained_bridge.layout import BlockLayout, Unsupported
 from pretrained_bridge.self_check import TEXT, checked_backend
 from pretrained_bridge.stock_generator import StockGenerator
-from toylab.subject import Add, Read, Replace, Subject, Unreachable
+from toylab.subject import EVERYWHERE, Add, Read, Replace, Subject, Unreachable
 from toylab.subject.journal import Journal
 from toylab.tasks.example import Example
 from toylab.tasks.task import Decoding, Sampling
@@ -120,8 +121,7 @@ HYBRID = {"layer_types": ["conv", "full_attention", "conv"], "num_key_value_head
     ("family", "changes", "reason"),
     [
         ("lfm2", HYBRID, "only 1 of its 3 layers"),
-        ("granite", {"logits_scaling": 3.0}, "logits differ"),
-        ("granite", {"residual_multiplier": 0.3}, "residual sums differ"),
+        ("llama", {"logits_scaling": 3.0}, "logits differ"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rotary angles"),
         ("bloom", {}, ""),
     ],
@@ -129,6 +129,47 @@ HYBRID = {"layer_types": ["conv", "full_attention", "conv"], "num_key_value_head
 def test_what_the_adapter_would_get_wrong_is_refused(family, changes, reason):
     with pytest.raises(Unsupported, match=reason or None):
         checked_backend(tiny_model(family, **changes), 2048)
+
+
+EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+
+
+def test_an_edit_of_the_mlps_input_reaches_the_experts_beside_it_and_neurons_are_refused():
+    model, one, push = tiny_model("gemma4_text", **EXPERTS), example(12), torch.linspace(-3, 3, 32)
+    subject = subject_of(model)
+    ours = subject.run([one], LOGITS, [Add("mlp_input", EVERYWHERE, 2, push)])["logits"][0]
+    with pytest.raises(Unreachable, match="its experts"):
+        subject.run([one], {"x": Read("neurons", "query", 2)})
+    block = model.model.layers[1]
+    for reader in (block.pre_feedforward_layernorm, block.router, block.pre_feedforward_layernorm_2):
+        reader.register_forward_pre_hook(lambda _, inputs: inputs[0] + push)
+    close(ours, eager(model, one.tokens).logits[0, -3:])
+
+
+def test_an_mlp_input_that_misses_the_experts_is_refused(monkeypatch):
+    of = BlockLayout.of
+    monkeypatch.setattr(BlockLayout, "of", lambda block: replace(of(block), expert_inputs=()))
+    assert "mlp_input" in checked_backend(tiny_model("gemma4_text", **EXPERTS), 2048).refused
+
+
+SCALED = {
+    "granite": {"logits_scaling": 3.0, "residual_multiplier": 0.3, "embedding_multiplier": 2.0},
+    "cohere": {"logit_scale": 0.3},
+}
+
+
+@pytest.mark.parametrize("family", SCALED)
+def test_scales_on_the_logits_and_on_the_stream_are_kept(family):
+    model, one = tiny_model(family, **SCALED[family]), example(12)
+    subject, own = subject_of(model), eager(model, one.tokens)
+    ours = subject.run([one], LOGITS | {site: Read(site, "query", 2) for site in ("attn_out", "mlp_out")})
+    close(ours["logits"][0], own.logits[0, -3:])
+    close((ours["attn_out"] + ours["mlp_out"])[0], (own.hidden_states[2] - own.hidden_states[1])[0, -3:])
+    in_the_stream, in_the_mlp = (
+        subject.run([one], LOGITS, [Add(site, "needle", 1, torch.arange(32.0))])["logits"]
+        for site in ("resid_post", "mlp_out")
+    )
+    close(in_the_mlp, in_the_stream)
 
 
 def test_an_mlp_beside_attention_costs_one_site_and_not_the_model():

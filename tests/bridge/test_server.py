@@ -14,8 +14,10 @@ import pytest
 from families import tiny_tokenizer
 from support import analyze, refusal_of
 
+from pretrained_bridge.models import RemoteModel
 from pretrained_bridge.server import CharacterTokenizer, Server
 from pretrained_bridge.settings import HfSettings, ThinkingSettings
+from pretrained_bridge.signature import QUESTIONS
 from toylab.errors import UserError
 from toylab.subject.journal import Journal
 from toylab.tasks.example import Example
@@ -26,8 +28,18 @@ KEY = "secret-key-1234"
 
 
 class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send(200, {"data": [{"id": "served", "created": time.time(), "root": self.server.root}]})
+
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        prompt = body["messages"][-1]["content"]
+        usage = {"prompt_tokens": server.reads(len(prompt) // 4 + 9)}
+        if prompt in QUESTIONS:
+            return self.send(*server.signs(prompt))
+        if body["max_tokens"] == 1:
+            server.longer_prompts += 1
+            return self.send(*completion(usage=usage, model=None)) if usage["prompt_tokens"] else self.send(400, "long")
         with server.lock:
             server.requests.append(body)
             server.keys.add(self.headers["Authorization"])
@@ -39,6 +51,11 @@ class Handler(BaseHTTPRequestHandler):
         )
         with server.lock:
             server.open -= 1
+        if status == 200:
+            reply = reply | {"usage": usage | reply.get("usage", {})}
+        return self.send(status, reply, *headers)
+
+    def send(self, status, reply, *headers):
         self.send_response(status)
         for header in headers:
             self.send_header(*header)
@@ -82,6 +99,7 @@ def server(tmp_path, monkeypatch, undrawn):
         vars(server).update(
             lock=threading.Lock(), requests=[], keys=set(), open=0, most_open=0, delay=0, answer=counting, waits=waits
         )
+        vars(server).update(root="weights", reads=int, longer_prompts=0, signs=lambda _: completion(model=None))
         server.handle_error = lambda *_: None
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         server.ask = partial(ask, server.url, Journal(tmp_path / "journal", ""))
@@ -194,3 +212,56 @@ def test_only_the_field_that_is_refused_is_dropped(server):
     server.requests.clear()
     server.ask("paired", thinking=ThinkingSettings(name="reasoner"))
     assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("cut_to", [2050, 4096])
+@pytest.mark.parametrize("tokens", [4200, 10_000])
+def test_a_server_that_cuts_prompts_is_refused(server, tmp_path, cut_to, tokens):
+    """Its context has 4,096 tokens. It keeps all that fit, or half."""
+    server.reads = lambda count: count if count <= 4096 else cut_to
+    generator = Server(HfSettings("served", url=server.url), "nonthinking", Journal(tmp_path / "journal", ""))
+
+    def generate(*lengths):
+        return generator.generate([Example((97,) * 4 * n, 4 * n, {}, {}, 0) for n in lengths], Decoding(64))
+
+    generate(3000)
+    generate(*range(2990, 3010), 500)
+    assert server.longer_prompts == 1 and not generator.notes
+    for _ in range(2):
+        with pytest.raises(UserError, match=f"read {cut_to:,} tokens .* cuts prompts short"):
+            generate(tokens)
+
+
+def test_a_server_that_rejects_a_longer_prompt_cut_nothing_and_one_that_does_not_count_is_noted(server):
+    server.reads = lambda count: count if count < 20 else None
+    assert server.ask("short") == ("Total: 0", "")
+    assert "does not say how many tokens it read" in server.ask("long enough to have no count " * 2)[1]
+
+
+def test_results_are_not_reused_from_another_model_of_the_same_name(server, tmp_path):
+    def correct():
+        analyze(*server.arguments, "task.counts=[1]")
+        return pd.read_csv(tmp_path / "out/behavior.csv")["correct"].mean()
+
+    assert correct() == correct() == 1 and len(server.requests) == 4
+    server.answer = server.signs = lambda *_: completion({"content": "Total: 7"})
+    assert correct() == 0
+
+
+def test_a_servers_identity_outlasts_rounding_and_no_change_of_weights(server, tmp_path):
+    def identity(shift=0.0, words="abcdefgh", parts_in=QUESTIONS):
+        def signs(question):
+            own = words if question in parts_in else "abcdefgh"
+            status, reply = completion({"content": own})
+            reply["choices"][0]["logprobs"] = {"content": [{"token": word, "logprob": shift - 1} for word in own]}
+            return status, reply
+
+        server.signs = signs
+        return RemoteModel(HfSettings("served", url=server.url), "bullet", tmp_path / "journal").identity()
+
+    first = identity()
+    assert identity(0.02) == identity(words="abcXYZ", parts_in=QUESTIONS[:1]) == first
+    assert len({first, identity(0.2), identity(words="aXYZ")}) == 3
+    assert identity() == first
+    server.root = "other weights"
+    assert identity() != first

@@ -74,6 +74,7 @@ def test_the_ranking_does_not_depend_on_the_memory_budget():
 
 PARALLEL = {"use_parallel_residual": True}
 FAMILIES = [(name, {}) for name in ("llama", "qwen2", "qwen3", "gemma2", "gemma3_text", "gpt2", "persimmon", "glm4")]
+FAMILIES += [("granite", {"logits_scaling": 3.0, "residual_multiplier": 0.5}), ("cohere", {"logit_scale": 0.3})]
 
 
 @pytest.mark.parametrize(
@@ -102,6 +103,8 @@ def test_all_edges_together_are_the_stock_model(family, changes):
 def test_a_model_that_is_more_than_its_parts_is_refused():
     with pytest.raises(UserError, match=r"cannot be taken apart .* share keys and values"):
         recorded(Subject(TransformersBackend(tiny_model("gemma4_text"), 100)))
-    *_, recording = recorded(Subject(TransformersBackend(tiny_model("granite", residual_multiplier=0.5), 100)))
+    scaled = tiny_model("llama")
+    scaled.model.layers[0].self_attn.o_proj.register_forward_hook(lambda _, __, output: output / 2)
+    *_, recording = recorded(Subject(TransformersBackend(scaled, 100)))
     with pytest.raises(UserError, match="do not give its output"):
         with_everything_kept(recording)

@@ -137,6 +137,7 @@ def test_what_the_machine_or_the_checkpoint_lacks_is_named(model, tmp_path, monk
     def gated(*_, **__):
         raise OSError("We couldn't connect.") from httpx.HTTPStatusError("", request=None, response=httpx.Response(403))
 
+    monkeypatch.setattr(transformers.utils, "find_adapter_config_file", lambda *_, **__: None)
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", gated)
     assert "gated" in refusal_of(analyze, "hf=gemma2-2b", *arguments)
 

@@ -19,6 +19,7 @@ OF_RUNS = ("run", "step", "group_by", "test_on", "plot", "wandb", "export")
 OF_PRETRAINED = ("hf", "task", "mode", "trace")
 OF_WEIGHTS = (
     "hf.revision",
+    "hf.adapter",
     "hf.dtype",
     "hf.device_map",
     "hf.quantize",

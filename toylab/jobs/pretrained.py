@@ -127,7 +127,7 @@ def in_own_folders(requests: Sequence[ModelRequest], out: Path, by_mode: bool = 
 def common_tokenizer(requests: Sequence[ModelRequest]) -> str:
     """The one that measures the passages of all: the first that is named, or else the first model's."""
     named = [request.config.hf.reference_tokenizer for request in requests]
-    return next(filter(None, named), requests[0].config.hf.name)
+    return next(filter(None, named), requests[0].config.hf.passage_tokenizer[0])
 
 
 @dataclass
@@ -224,7 +224,7 @@ class Job:
         _check_form(form, name, config)
         model: Model
         if config.hf.url:
-            model = RemoteModel(config.hf, mode)
+            model = RemoteModel(config.hf, mode, self._store.journal)
         elif form.plain_text:
             model = Pretrained(replace(config.hf, chat=False), "nonthinking", config.device)
         else:

@@ -1,0 +1,82 @@
+"""How much memory a model needs for one input, worked out without its weights, and how much is free for it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+import transformers
+from torch import nn
+
+PIECE_TOKENS = 512
+"""A long prompt is read in pieces, which need not be larger than this."""
+VECTORS_A_TOKEN = 16
+"""About how many vectors of the model's width a block holds for each token of a piece."""
+
+
+@dataclass(frozen=True)
+class Quantization:
+    bits: float
+    """For each weight, with its share of the scales."""
+    by_bitsandbytes: bool
+    """That library leaves stacked experts as they are, and cannot keep weights off the GPU."""
+
+    @classmethod
+    def asked_for(cls, quantize: str) -> "Quantization":
+        return cls(8 if quantize == "int8" else 4.5, by_bitsandbytes=True)
+
+    @classmethod
+    def saved_with(cls, options: Mapping[str, Any]) -> "Quantization":
+        """From a checkpoint's `quantization_config`. A method that states no width is taken to have four bits."""
+        method = str(options.get("quant_method", ""))
+        if options.get("load_in_8bit") or options.get("load_in_4bit"):
+            four_bits = 4.125 if options.get("bnb_4bit_use_double_quant") else 4.5
+            return cls(8 if options.get("load_in_8bit") else four_bits, by_bitsandbytes=True)
+        groups = (options.get("config_groups") or {}).values()
+        widths = [group["weights"]["num_bits"] for group in groups if group.get("weights")]
+        stated = options.get("bits") or min(widths, default=None)
+        return cls(stated or (8 if "fp8" in method else 4), by_bitsandbytes=False)
+
+
+def weight_bytes(model: transformers.PreTrainedModel, dtype: torch.dtype, quantization: Quantization | None) -> float:
+    """Embeddings, the unembedding and the norms are never quantized. The model may be on the meta device."""
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    kept_whole = {getattr(module, "weight", None) for module in (*embeddings, model.get_output_embeddings())}
+    total = 0.0
+    for weight in model.parameters():
+        bits: float = 8 * dtype.itemsize
+        is_matrix = weight.ndim == 2 and weight not in kept_whole
+        if quantization and (is_matrix or (weight.ndim == 3 and not quantization.by_bitsandbytes)):
+            bits = quantization.bits
+        total += weight.numel() * bits / 8
+    return total
+
+
+def input_bytes(config: transformers.PreTrainedConfig, dtype: torch.dtype, tokens: int) -> float:
+    """One input's keys and values in every layer that attends, and the workings of one block on one piece of it."""
+    text = config.get_text_config()
+    layer_types = getattr(text, "layer_types", None)
+    cached = for_every_head = 0
+    for index, layer in enumerate(text.per_layer_config):
+        layer_type = layer_types[index] if layer_types else "full_attention"
+        heads = getattr(layer, "num_attention_heads", None)
+        if not heads or layer_type == "linear_attention" or not layer_type.endswith("attention"):
+            continue
+        head_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+        cached += 2 * head_size * (getattr(layer, "num_key_value_heads", None) or heads)
+        for_every_head = max(for_every_head, 2 * head_size * heads)  # Heads that share keys may each need a copy.
+    workings = min(tokens, PIECE_TOKENS) * VECTORS_A_TOKEN * getattr(text, "hidden_size", 0)
+    return (tokens * (cached + for_every_head) + workings) * dtype.itemsize
+
+
+def free_bytes(device: torch.device) -> int:
+    """What torch holds on a GPU and does not use is free too. Asking a GPU opens a context on it."""
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
+
+
+def free_bytes_of_every_gpu() -> int:
+    return sum(free_bytes(torch.device("cuda", index)) for index in range(torch.cuda.device_count()))
