@@ -16,7 +16,7 @@ from toylab.jobs.of_runs import AnalyzeConfig
 from toylab.jobs.overrides import compose
 from toylab.jobs.pretrained import PretrainedConfig
 from toylab.settings import flatten, plain
-from toylab.tasks.custom import CustomTask
+from toylab.tasks.custom import CustomTask, Growth
 from toylab.tasks.registry import task_named
 
 PAGE = Path(__file__).with_name("settings.md")
@@ -130,7 +130,10 @@ def sections() -> Sections:
             _of_task(task_named("boxes").Settings),
             {"Training": compose("train", ["task=boxes"]), "Pretrained": compose("analyze", ["task=boxes"])},
         ),
-        "Your own task": (_of_task(CustomTask), {"Default": {"task": plain(CustomTask())}}),
+        "Your own task": (
+            [*_of_task(CustomTask), *_of_task(Growth)],
+            {"Default": {"task": plain(CustomTask()) | plain(Growth())}},
+        ),
         "Analysis": (of_runs, analysis),
         "Pretrained models": ([each for each in settings_of(PretrainedConfig) if each.key not in shared], analysis),
         "Needles": (_of_task(task_named("needles").Settings), analysis),

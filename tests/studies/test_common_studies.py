@@ -25,6 +25,7 @@ from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
 from toylab.suite import suite_of
 from toylab.tasks.custom.data import CustomData
+from toylab.tasks.custom.problems import Problems
 from toylab.tasks.custom.task import TokenTask
 
 MODES = ("thinking", "nonthinking")
@@ -47,7 +48,7 @@ class Letters(toylab.CustomTask):
 def letter_reader(mode):
     """L2H1 fetches each item, and L2H2 the answer. Where they find nothing, the model writes 0."""
     settings = Letters(name="letters", examples=60)
-    task = TokenTask(CustomData(settings, mode).record(), settings, mode)
+    task = TokenTask(CustomData(Problems(settings), mode).record(), settings, mode)
     circuit, sink = Circuit(vocabulary=task.vocabulary), ({"one": 1}, {"<BOS>": 15})
     first, second = dict.fromkeys("ab", 30), dict.fromkeys("cd", 30)
     circuit.previous_token(1, 1, [({"a": 1, "b": 1}, {"after": 1})])

@@ -229,3 +229,27 @@ def test_a_task_can_corrupt_its_own_problems():
     assert len(contrast.pairs) == 5
     for pair in contrast.pairs:
         assert pair.clean.tokens[2:] == pair.corrupted.tokens[2:] and pair.wrong == pair.corrupted.tokens[1:2]
+
+
+def test_a_rule_that_ignores_the_prompt_holds_nothing_out_and_is_refused(monkeypatch):
+    @toylab.register
+    class Coin(toylab.CustomTask):
+        letters: int = 2
+
+        def tokens(self):
+            return "abcdef"
+
+        def sample(self, rng):
+            return toylab.Problem(rng.choices("abcdef", k=self.letters), "a", labels={"draw": rng.randrange(10)})
+
+        def split_of(self, problem):
+            return {0: "evaluation", 1: "selection"}.get(problem.labels["draw"], "training")
+
+    with pytest.raises(toylab.UserError, match=r"split_of of coin has '. .' for training and for"):
+        built("coin")
+    # An overlap that is too rare to be seen at the start is kept out of training all the same.
+    monkeypatch.setattr("toylab.tasks.custom.problems.COMPARED", 1)
+    data, task = built("coin", letters=3, examples=10)
+    held_out = {example.prompt().tokens for split in ("selection", "evaluation") for example in task.examples(split)}
+    trained = set(prompts(data, [1], 3000))
+    assert len(held_out) + len(trained) == len(held_out | trained) == 6**3

@@ -56,7 +56,7 @@ def _offer(store: ConfigStore, command: str) -> None:
         offer("task", task.name, plain(parse_settings(task.Settings, {}, "task")), package=None)
         for experiment in _experiments(task):
             offer("experiment", experiment, {"experiment": experiment})
-            offer("preset", f"{task.name}_{experiment}", {"defaults": [f"custom_{experiment}"]})
+            offer("preset", f"{task.name}_{experiment}", _preset(task, experiment))
     for name in ("all", *built_in_names(), *OWN_STUDIES):
         offer("study", name, {"name": name}, package=None)
     lines = _training_help() if command == "train" else _analysis_help()
@@ -65,12 +65,19 @@ def _offer(store: ConfigStore, command: str) -> None:
 
 
 def _experiments(task: type[Task]) -> list[str]:
-    """A task with no presets of its own has those of `custom`."""
+    """Those of the task's own `presets`, of files with its name, and of the presets that it shares."""
+    if not task.trainable:
+        return []
+    return sorted({*task.presets, *_presets_of(task.name), *_presets_of(task.shared_presets)})
 
-    def presets_of(owner: str) -> list[str]:
-        return [name.removeprefix(f"{owner}_") for name in _files("preset") if name.startswith(f"{owner}_")]
 
-    return (presets_of(task.name) or presets_of("custom")) if task.trainable else []
+def _preset(task: type[Task], experiment: str) -> dict[str, Any]:
+    base = experiment if experiment in _presets_of(task.shared_presets) else "standard"
+    return {"defaults": [f"{task.shared_presets}_{base}", "_self_"], **task.presets.get(experiment, {})}
+
+
+def _presets_of(owner: str) -> list[str]:
+    return [name.removeprefix(f"{owner}_") for name in _files("preset") if name.startswith(f"{owner}_")]
 
 
 def _files(group: str) -> list[str]:

@@ -71,6 +71,15 @@ class TrainingData:
         """All that analysis needs, as plain data: the fixtures, and the inputs of each split."""
         raise NotImplementedError
 
+    def use_tokens_of(self, record: Record) -> None:
+        """Write batches in the vocabulary of a run, so that they can test it."""
+        if unknown := [token for token in self.vocabulary.tokens if token not in record["vocabulary"]]:
+            raise UserError(
+                f"With those settings the task has the token {unknown[0]!r}, which the model lacks. "
+                "Test on others, or train with a vocabulary that has room for it."
+            )
+        self.vocabulary = type(self.vocabulary)(record["vocabulary"])
+
 
 def use_of(contents: str) -> Use:
     """A hash of an input's own contents decides what it is for, 8 to 1 to 1, so no two splits can share one."""

@@ -182,6 +182,11 @@ class Task:
 
     trainable: ClassVar[bool] = False
     """Whether it has `training_data` and `from_record`."""
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """For each `experiment=`, the settings that it changes: `{"long": {"train": {"steps": 9000}}}`. They are laid over
+    the shared preset of that name, or else over the shared `standard`."""
+    shared_presets: ClassVar[str] = "custom"
+    """Its shared presets are the files `conf/preset/NAME_*.yaml`."""
     level_name: ClassVar[str] = "level"
     """What the levels of its gated curriculum are called, in the metrics and the report."""
 
@@ -217,12 +222,7 @@ class Task:
     ) -> TrainingData:
         """The data of a run with some settings changed, in the run's own tokens."""
         data = cls.training_data(cls.changed(settings, changes), mode, corpus)
-        if unknown := [token for token in data.vocabulary.tokens if token not in record["vocabulary"]]:
-            raise UserError(
-                f"With those settings the task has the token {unknown[0]!r}, which the model lacks. "
-                "Test on others, or train with a vocabulary that has room for it."
-            )
-        data.vocabulary = type(data.vocabulary)(record["vocabulary"])
+        data.use_tokens_of(record)
         return data
 
     @classmethod

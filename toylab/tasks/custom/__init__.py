@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
 from toylab.errors import UserError
 from toylab.settings import Seed, settings
-from toylab.tasks.data import Use, use_of
+from toylab.tasks.data import Curriculum, Use, use_of
 
 MOST_EXAMPLES = 100_000
 MOST_TRAINING_EXAMPLES = 1_000_000
@@ -62,11 +62,13 @@ def _listed(tokens: Tokens) -> list[str]:
 class CustomTask:
     """Subclass it, write `tokens` and `sample`, and decorate it with `toylab.register`. The other methods are optional.
 
-    Each annotated attribute with a default becomes a setting, `task.NAME`.
+    Each annotated attribute with a default becomes a setting, `task.NAME`. `grows` names the one that a curriculum
+    raises. The attributes `usual`, `followed`, `studies`, `paper` and `presets` of `Task` can be set here too.
 
     >>> @toylab.register
     ... class Parity(toylab.CustomTask):
     ...     bits: int = 12
+    ...     grows = "bits"
     ...
     ...     def tokens(self):
     ...         return ["0", "1", "even", "odd"]
@@ -87,6 +89,11 @@ class CustomTask:
     training_examples: Annotated[int, Field(ge=1, le=MOST_TRAINING_EXAMPLES)] | None = field(default=None, kw_only=True)
     """Train again and again on just so many different problems. By default, every batch is drawn afresh."""
 
+    grows: ClassVar[str | None] = None
+    """The name of a whole-number setting that makes problems harder. Each of its values, up to the given one, is a
+    level. Training climbs the levels as it masters them, and the held-out problems are spread evenly over all.
+    The methods just read the setting, and each problem gets its level as a label. See also `Growth`."""
+
     def tokens(self) -> Iterable[str]:
         """Every token that a problem may have."""
         raise NotImplementedError
@@ -98,7 +105,7 @@ class CustomTask:
     def split_of(self, problem: Problem) -> Use:
         """What a drawn problem is for: "training", "selection" or "evaluation".
 
-        By default a hash of the prompt decides, 8 to 1 to 1, so that no prompt is in two splits.
+        By default a hash of the prompt decides, 8 to 1 to 1. A rule of your own must give a prompt one use only.
         """
         return use_of(repr(list(problem.prompt)))
 
@@ -124,3 +131,14 @@ class CustomTask:
     def judge_text(self, problem: Problem, answer: str) -> bool:
         """Whether a pretrained model's answer is right. By default it must be that of `as_text`, but for spaces."""
         return answer.strip() == "".join(self.as_text(problem).answer_tokens).strip()
+
+
+@settings
+class Growth:
+    """The settings that a task gets by having `grows`. It may give them other defaults."""
+
+    grows_from: int = 1
+    """The first level."""
+    curriculum: Curriculum = "mastery"
+    """`mastery` raises the level whenever the model has learnt all so far. A number does so over that share of the
+    run, and 0 trains on all levels from the start."""

@@ -7,8 +7,9 @@ from itertools import accumulate, pairwise
 
 from toylab.errors import UserError
 from toylab.tasks.custom import CustomTask, Problem
+from toylab.tasks.custom.checks import checked_text
 from toylab.tasks.custom.problem_task import BLOCK, CustomExample, ProblemTask
-from toylab.tasks.custom.problems import Problems, check_names
+from toylab.tasks.custom.problems import Problems
 from toylab.tasks.example import AnyExample, Example
 from toylab.tasks.spans import Span
 from toylab.tasks.task import Audience, Decoding, Mode, Score
@@ -39,7 +40,7 @@ class TextTask(ProblemTask):
         self.tokenizer, self._chat = audience.tokenizer, audience.chat
         problems = Problems(settings)
         super().__init__(settings, mode, problems.held_out("selection"), problems.held_out("evaluation"))
-        if mode == "thinking" and not any(settings.as_text(example.problem).trace for example in self._all):
+        if mode == "thinking" and not any(self._as_text(example.problem).trace for example in self._all):
             raise UserError(f"as_text of {settings.name} gives no trace. Give it one, or use mode=nonthinking.")
         self.decoding = Decoding(self._longest_output + SPARE_TOKENS[mode], self.tokenizer.stop)
 
@@ -70,7 +71,9 @@ class TextTask(ProblemTask):
         ended = bool(output) and output[-1] in self.tokenizer.stop
         truncated = not ended and not (place and "\n" in text[place.stop :])
         answer = text[place.start : place.stop] if place and not truncated else None
-        correct = answer is not None and bool(self.settings.judge_text(example.problem, answer))
+        correct = answer is not None and bool(
+            self._problems.maker_of(example.problem).judge_text(example.problem, answer)
+        )
         errors = {
             "wrong": answer is not None and not correct,
             "unparsable": answer is None and not truncated,
@@ -101,8 +104,11 @@ class TextTask(ProblemTask):
         opening, closing = self.tokenizer.reasoning
         return opening + "".join(map("".join, problem.steps)).strip() + closing
 
+    def _as_text(self, problem: Problem) -> Problem:
+        return checked_text(self._problems.maker_of(problem).as_text(problem), self.name)
+
     def _example(self, drawn: Problem, index: int) -> TextExample:
-        problem, tokenizer = _checked(self.settings.as_text(drawn), self.settings.name), self.tokenizer
+        problem, tokenizer = self._as_text(drawn), self.tokenizer
         question, reply = "".join(problem.prompt), "".join(problem.answer_tokens)
         if self.mode == "thinking":
             question, reply = question + INSTRUCTION, f"{self._trace(problem)}{ANSWER_LABEL} {reply.strip()}"
@@ -125,22 +131,6 @@ class TextTask(ProblemTask):
         own = {**drawn.labels, **problem.labels}
         labels = {"count": len(problem.needles), **own, "solution": gold.tokens[answer[0]], "input": index}
         return replace(gold, labels=labels)
-
-
-def _checked(given: object, name: str) -> Problem:
-    if not isinstance(given, Problem):
-        raise UserError(f"as_text of {name} gave a {type(given).__name__}. Return a toylab.Problem.")
-    pieces = [*given.prompt, *given.answer_tokens, *(piece for step in given.steps for piece in step)]
-    if not given.prompt or not all(isinstance(piece, str) and piece for piece in pieces):
-        raise UserError(f"as_text of {name} gave a piece that is empty, or is no text. Make each a string.")
-    if len("".join(given.answer_tokens).strip().splitlines()) != 1:
-        raise UserError(f"as_text of {name} gave an answer that is not one line of text. Make it one.")
-    if not all(0 <= place < len(given.prompt) for each in (given.needles, *given.spans.values()) for place in each):
-        raise UserError(f"as_text of {name} gave a needle or a span outside its prompt. Count its pieces from 0.")
-    if given.needles and given.trace and len(given.needles) != len(given.trace):
-        raise UserError(f"as_text of {name} needs one needle for each step of its trace, or none. Correct it.")
-    check_names(given, name)
-    return given
 
 
 def _steps_in(text: str, problem: Problem) -> Iterator[tuple[int, range, range]]:

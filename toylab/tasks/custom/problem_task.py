@@ -9,7 +9,8 @@ from random import Random
 
 from toylab.errors import UserError
 from toylab.tasks.custom import CustomTask, Problem
-from toylab.tasks.custom.problems import MARKED, Problems
+from toylab.tasks.custom.checks import MARKED
+from toylab.tasks.custom.problems import Problems
 from toylab.tasks.example import Example
 from toylab.tasks.pairs import Contrast, Pair
 from toylab.tasks.spans import Span
@@ -85,11 +86,12 @@ class ProblemTask(Task):
         for example in examples:
             aligned[_shape(example)].append(example)
         for clean in examples:
-            given = self.settings.corrupted(clean.problem, Random(f"{self.settings.seed} {clean.labels['input']}"))
+            maker = self._problems.maker_of(clean.problem)
+            given = maker.corrupted(clean.problem, Random(f"{self.settings.seed} {clean.labels['input']}"))
             if given is not None:
                 if len(given.prompt) != len(clean.problem.prompt):
                     raise UserError(f"corrupted of {self.name} changes a prompt's length. Keep it as long.")
-                yield clean, self.example(given)
+                yield clean, self.example(self._problems.labelled(given, maker))
                 continue
             others = (each for each in aligned[_shape(clean)] if each.problem.answer != clean.problem.answer)
             if candidates := list(islice(others, CANDIDATES)):

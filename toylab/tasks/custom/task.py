@@ -7,21 +7,23 @@ from dataclasses import fields, replace
 from itertools import takewhile
 from typing import Any
 
-from toylab.errors import UserError
-from toylab.settings import settings
-from toylab.tasks.custom import CustomTask, Problem
+from toylab.errors import UserError, did_you_mean
+from toylab.settings import plain, settings
+from toylab.tasks.custom import CustomTask, Growth, Problem
 from toylab.tasks.custom.as_text import TextTask
+from toylab.tasks.custom.checks import is_reserved_label
 from toylab.tasks.custom.problem_task import BLOCK, CustomExample, ProblemTask
-from toylab.tasks.custom.problems import TAGS, Problems, parts_of
+from toylab.tasks.custom.problems import Problems
 from toylab.tasks.data import Record, TrainingData
 from toylab.tasks.example import AnyExample, Example
 from toylab.tasks.spans import Span
 from toylab.tasks.task import Audience, Decoding, Mode, Posed, Score
-from toylab.tasks.vocabulary import BOS, EOS, LETTERS, Vocabulary, VocabularyTokenizer, tagged_spans
+from toylab.tasks.vocabulary import BOS, COMMON_TAGS, EOS, LETTERS, Vocabulary, VocabularyTokenizer, tagged_spans
 
+TAGS = (*COMMON_TAGS, "<Sep>", "<Think>", "</Think>", "<Ans>")
 SPARE_TOKENS = 14
 """An output may be so much longer than the longest gold one before it is cut off."""
-PASSED_ON = ("usual", "followed", "studies", "paper")
+PASSED_ON = ("usual", "followed", "studies", "paper", "presets")
 """The attributes of `Task` that a `CustomTask` may set too."""
 
 
@@ -33,14 +35,18 @@ class TokenTask(ProblemTask):
     def training_data(cls, settings: CustomTask, mode: Mode, corpus: str = "") -> TrainingData:
         from toylab.tasks.custom.data import CustomData  # It imports torch.
 
-        return CustomData(settings, mode)
+        return CustomData(Problems(settings), mode)
 
     @classmethod
     def test_data(
         cls, settings: CustomTask, changes: Mapping[str, Any], mode: Mode, record: Record, corpus: str = ""
     ) -> TrainingData:
-        Problems(cls.changed(settings, changes)).check_unseen_by(Problems(settings))
-        return super().test_data(settings, changes, mode, record)
+        from toylab.tasks.custom.data import CustomData
+
+        problems = Problems(cls.changed(settings, changes), trained=Problems(settings))
+        data = CustomData(problems, mode)
+        data.use_tokens_of(record)
+        return data
 
     @classmethod
     def from_record(cls, record: Record, settings: CustomTask, mode: Mode) -> "TokenTask":
@@ -77,7 +83,7 @@ class TokenTask(ProblemTask):
         assert isinstance(example, CustomExample)
         whole = self.with_output(example, output)
         answer = next(iter(self._words(whole, Span.ANSWER)), [])
-        correct = bool(answer) and bool(self.settings.judge(example.problem, answer))
+        correct = bool(answer) and bool(self._problems.maker_of(example.problem).judge(example.problem, answer))
         exact = self._words(whole, Span.ITEM_CONTENT) == example.problem.steps if self.mode == "thinking" else None
         letters = self._letters(whole.tokens[example.prompt_length - 1 :])
         malformed = not re.fullmatch(rf"(\[(s{self._content})*])?a{self._answer}e", letters)
@@ -120,11 +126,42 @@ def task_class_of(custom: Any) -> type[TokenTask]:
             raise UserError(f"The task {name} has no method {' or '.join(methods)}. Write one.")
     about = inspect.cleandoc(vars(custom).get("__doc__") or "")  # Before a dataclass makes one up.
     custom.name, custom.__annotations__["name"] = name, str
+    if custom.grows:
+        _add_growth_settings(custom)
     as_settings = settings(custom)
 
     attributes = {"__module__": custom.__module__, "name": name, "about": about, "Settings": as_settings}
+    if custom.grows:
+        _check_grows(as_settings)
+        attributes["shared_presets"] = "growing"
     own_settings = {field.name for field in fields(as_settings)}
     for key in PASSED_ON:
         if hasattr(custom, key) and key not in own_settings and not callable(getattr(custom, key)):
             attributes[key] = getattr(custom, key)
     return type(custom.__name__, (TokenTask,), attributes)
+
+
+def _add_growth_settings(custom: Any) -> None:
+    for name, kind in inspect.get_annotations(Growth).items():
+        custom.__annotations__.setdefault(name, kind)
+        setattr(custom, name, getattr(custom, name, getattr(Growth, name)))
+
+
+def _check_grows(custom: Any) -> None:
+    own = {key: value for key, value in plain(custom()).items() if not hasattr(CustomTask, key)}
+    if type(own.get(custom.grows)) is not int:
+        raise UserError(
+            f"grows={custom.grows!r} of {custom.name} must name one of its settings that is a whole number, "
+            f"as in `length: int = 24`.{did_you_mean(str(custom.grows), own)}"
+        )
+    if is_reserved_label(custom.grows):
+        raise UserError(f"The tables keep the column '{custom.grows}' for their own use. Rename that setting.")
+
+
+def parts_of(problem: Problem, mode: Mode) -> tuple[list[str], list[str], list[str]]:
+    """The prompt with the output's first tag, the rest of the trace, and the rest of the answer."""
+    answer = [*problem.answer_tokens, "<EOS>"]
+    if mode == "nonthinking":
+        return ["<BOS>", *problem.prompt, "<Ans>"], [], answer
+    trace = [token for step in problem.steps for token in ("<Sep>", *step)]
+    return ["<BOS>", *problem.prompt, "<Think>"], [*trace, "</Think>", "<Ans>"], answer

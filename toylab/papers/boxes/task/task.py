@@ -89,6 +89,7 @@ class BoxesTask(Task):
     studies = "toylab.papers.boxes.studies"
     paper = "“Do Language Models Track Entities Across State Changes?”"
     trainable = True
+    shared_presets = "boxes"
     plain_text = True
     shorter = "Use shorter stories or a shorter task.prompt"
 

@@ -48,6 +48,7 @@ class CountingTask(HaystackTask):
     followed = ("behavior", "heads", "geometry")
     studies = "toylab.papers.counting.studies"
     trainable = True
+    shared_presets = "counting"
     level_name = "window"
     resizable = True
     vocabulary: CountingVocabulary

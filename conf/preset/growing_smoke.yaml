@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - custom_smoke
+  - _self_
+
+train:
+  mixed_every: null
