@@ -71,7 +71,7 @@ class Problems:
         if self._listed:
             problems = self._listed["training"][:size]
         else:
-            problems = list(islice(_different(self._for_training(f"{self.task.seed} fixed"), patience=10), size))
+            problems = list(islice(_different(self._for_training(f"{self.task.seed} fixed"), ATTEMPTS), size))
         if len(problems) < size:
             raise UserError(
                 f"{self.task.name} has only {len(problems)} problems to train on. Lower task.training_examples."
@@ -239,8 +239,8 @@ def _prompt(problem: Problem) -> tuple[str, ...]:
     return tuple(problem.prompt)
 
 
-def _different(problems: Iterable[Problem], patience: int = 1) -> Iterator[Problem]:
-    """Those with a new prompt, until new ones stop coming. `patience` is the wait for each that has been found."""
+def _different(problems: Iterable[Problem], patience: int = 30) -> Iterator[Problem]:
+    """Those with a new prompt, until none has come for `patience` draws, and ten more for each that was found."""
     seen: set[tuple[str, ...]] = set()
     repeats = 0
     for problem in problems:
@@ -248,7 +248,9 @@ def _different(problems: Iterable[Problem], patience: int = 1) -> Iterator[Probl
             seen.add(_prompt(problem))
             repeats = 0
             yield problem
-        elif (repeats := repeats + 1) > ATTEMPTS + patience * len(seen):
+        else:
+            repeats += 1
+        if repeats > patience + 10 * len(seen):
             return
 
 
