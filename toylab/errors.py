@@ -16,6 +16,10 @@ class UserError(Exception):
     """
 
 
+class NothingMeasured(UserError):
+    """Every study of an analysis was skipped. Its report is written, and says why."""
+
+
 class NotMeasurable(Exception):
     """This model or this task offers no data for a measurement. Its message says why."""
 

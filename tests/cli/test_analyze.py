@@ -302,7 +302,8 @@ def test_fresh_inputs_and_an_earlier_step_get_folders_of_their_own(run):
     shorter = Store(run / "analysis/test_on-window_8")
     assert set(shorter.read("behavior_summary.csv")["group"]) == {"thinking, test_on.window=8"}
     assert shorter.read("behavior_outputs.jsonl")["prompt"].str.fullmatch(r"(?s).*<Sep>.{8}<Think>").all()
-    assert Store(run / "analysis/step_60").read("learning.csv")["step"].max() == 60
+    assert Store(run / "analysis/step_60").read("runs.csv")["seed"].item() == 1
+    assert "60 of 120" in text_of(run / "analysis/step_60")
     analyze(f"run={run}", "study=learning", "step=120")
     assert (run / "analysis/learning.csv").exists()
 

@@ -202,6 +202,29 @@ def test_a_list_of_models_gives_one_report_from_any_paths(model, tmp_path, monke
     assert not (tmp_path / "~").exists()
 
 
+def test_finished_studies_are_kept_when_only_the_memory_or_the_placement_changes(model, tmp_path):
+    arguments = [f"hf.name={model}", *SMALL, "task.seeds=1", "study=behavior", "device=cpu", f"out={tmp_path}"]
+    written = []
+    for changes in ([], ["hf.memory_mb=64", "hf.device_map=cpu"], ["task.max_tokens=3"]):
+        analyze(*arguments, *changes)
+        written.append((tmp_path / "behavior.csv").stat().st_mtime_ns)
+    assert written[0] == written[1] != written[2]
+
+
+def test_a_sweep_over_models_modes_and_studies_gives_the_tables_of_one_job(model, tmp_path):
+    other = shutil.copytree(model, tmp_path / "other")
+    common = [*SMALL, "task.seeds=2", "task.selection_seeds=1"]
+    swept = [f"hf.name={model},{other}", "mode=nonthinking,bullet", "study=behavior,restoration"]
+    analyze("-m", *swept, *common, f"out={tmp_path / 'split'}")
+    listed = [f"{key}=[{values}]" for key, _, values in (line.partition("=") for line in swept)]
+    analyze(*listed, *common, f"out={tmp_path / 'whole'}")
+    for name in ("behavior_summary.csv", "claims.csv"):
+        split, whole = ((tmp_path / out / "analysis" / name).read_text() for out in ("split", "whole"))
+        assert split == whole and "model=other" in split
+    assert (tmp_path / "split/other-bullet/.restoration.json").exists() and not list(tmp_path.glob("split/.sweep-*"))
+    assert "Give the sweep an out" in refusal_of(analyze, "-m", f"hf.name={model}", "mode=nonthinking,bullet")
+
+
 def test_the_cpu_device_asks_nothing_of_a_gpu(model, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)

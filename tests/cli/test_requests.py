@@ -1,5 +1,6 @@
 """An analysis does all that it is asked, on the model and the code as they are now."""
 
+import contextlib
 import os
 import shutil
 import time
@@ -7,7 +8,8 @@ import time
 import pandas as pd
 import pytest
 import torch
-from support import BRIEF, analyze, refusal_of
+from conftest import _forgetting as forgetting
+from support import BRIEF, analyze, finish, refusal_of, start
 
 import toylab
 from toylab import workers
@@ -17,6 +19,7 @@ from toylab.jobs import progress
 from toylab.jobs.grouping import Found, comparable, compared_keys
 from toylab.runs import RunFolder
 from toylab.studies.behavior import Behavior
+from toylab.tasks.registry import known_tasks
 
 pytestmark = pytest.mark.usefixtures("undrawn", "forget_registered")
 TINY = [*BRIEF, "train.steps=2", "train.checkpoints=2", "task.selection_blocks=1", "task.evaluation_blocks=2"]
@@ -212,6 +215,56 @@ def test_a_long_study_is_never_silent_and_no_time_left_is_made_up(folder, monkey
     of_slow = [line for line in lines if line.endswith("slow of run")]
     assert of_slow and all("1/3" in line and "left" not in line for line in of_slow)
     assert any("dynamics of run: checkpoint 2 of 3" in line and "left" in line for line in lines)
+
+
+OWN_CODE = """
+from toylab.study import estimates, identify, intervals
+
+@toylab.register
+class Last(toylab.CustomTask):
+    '''Repeat the last letter.'''
+    def tokens(self):
+        return "abcdefgh"
+    def sample(self, rng):
+        letters = rng.choices("abcdefgh", k=5)
+        return toylab.Problem(letters, letters[-1])
+
+@toylab.register
+class Lengths(toylab.Study):
+    name, measures = "lengths", {"tokens": "tokens in a prompt"}
+    def measure(self, context):
+        return {"lengths.csv": identify(context.examples("evaluation")).assign(tokens=7)}
+    def estimate(self, tables):
+        return estimates(tables["lengths.csv"], "tokens", intervals.bootstrap_mean)
+
+toylab.register(toylab.Claim("It is mostly right", measure="behavior/accuracy", above=0.9))
+N = 3
+"""
+
+
+def test_a_report_is_drawn_again_without_the_code_of_its_task_studies_and_claims(tmp_path):
+    (code := tmp_path / "mine.py").write_text(CONSTANT.format(OWN_CODE))
+    with contextlib.contextmanager(forgetting)():
+        settings = ["task=last", "mode=nonthinking", "experiment=smoke", "task.examples=40", "train.steps=1"]
+        run = toylab.train([f"code={code}", *settings, "wandb.mode=disabled"], out=tmp_path / "run")
+        made = toylab.analyze(run, study=["behavior", "constant", "lengths"], code=code).parent
+    assert "last" not in known_tasks()
+    shared = shutil.copytree(made, tmp_path / "shared", ignore=shutil.ignore_patterns(".*"))
+    toylab.analyze(shared)
+    shown = (shared / "report.html").read_text()
+    assert all(text in shown for text in ("It is mostly right", "tokens in a prompt", "Repeat the last letter"))
+    assert shown == (made / "report.html").read_text()
+    assert (shared / "claims.csv").read_text() == (made / "claims.csv").read_text()
+    assert not list(shared.glob("*.edited-*"))
+
+
+def test_submitit_jobs_share_the_studies_of_one_report_through_a_folder_in_out(folder, tmp_path):
+    out, code = tmp_path / "out", tmp_path / "mine.py"
+    code.write_text(CONSTANT.format("import sys\nN = 'out/.sweep-' in sys.argv[-1]"))
+    swept = ["-m", "study=constant,learning", "hydra/launcher=submitit_local"]
+    finish(start(*swept, f"run={folder}", f"code={code}", f"out={out}", program=["analyze.py"]))
+    assert all(f'id="{name}"' in (out / "report.html").read_text() for name in ("constant", "learning"))
+    assert mean_of("constant", out / "report.html") == 1 and not list(out.glob(".sweep-*"))
 
 
 def test_seeds_that_start_from_like_checkpoints_are_one_group(trained, tmp_path):

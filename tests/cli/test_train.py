@@ -302,4 +302,4 @@ def test_help_does_not_load_torch():
         [sys.executable, "-X", "importtime", "train.py", "--help"], cwd=CONF.parent, capture_output=True, text=True
     )
     assert "task: boxes, counting" in shown.stdout
-    assert " torch\n" not in shown.stderr
+    assert not [name for name in ("torch", "joblib", "pandas", "matplotlib") if f" {name}\n" in shown.stderr]

@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 
 from toylab.cli.messages import explain, one_line_errors
 from toylab.cli.shell import CommandLine
-from toylab.errors import UserError
+from toylab.errors import NothingMeasured, UserError
 from toylab.jobs.analysis import SHARE_A_REPORT, Share, carry_out, check_before_composing
 from toylab.jobs.overrides import Arguments, resolved
 from toylab.jobs.sweep import Sweep, launch_name, sweep_size
@@ -63,9 +63,9 @@ def _sweep(line: CommandLine) -> None:
 
 
 def _job_of_sweep(sweep: Sweep, share: Share | None, composed: DictConfig) -> None:
-    from toylab.devices import cpu_threads  # Only now, as it imports torch.
+    from toylab.devices import choose_device, cpu_threads  # Only now, as it imports torch.
 
-    hydra = HydraConfig.get()
+    hydra, values = HydraConfig.get(), resolved(composed)
     arguments = Arguments.parse("analyze", hydra.overrides.task)
     arguments.run_code()  # A launcher may have started this job in a new process.
     with ExitStack() as stack:
@@ -73,8 +73,13 @@ def _job_of_sweep(sweep: Sweep, share: Share | None, composed: DictConfig) -> No
             workers = hydra.launcher.get("n_jobs", -1)
             turn = stack.enter_context(sweep.share_of_cores(workers if workers > 0 else os.cpu_count() or 1))
             stack.enter_context(cpu_threads(turn.threads))
+            if values["hf"]["device_map"] is None:
+                values["device"] = str(choose_device(values["device"], turn.number))
         try:
-            path = carry_out(arguments, resolved(composed), share)
+            path = carry_out(arguments, values, share)
+        except NothingMeasured as error:  # A study may not fit one mode. That is no reason to withhold the others.
+            print(f"Warning, in job {hydra.job.num}: {error}", file=sys.stderr)
+            return
         except Exception as error:
             if (message := explain(error)) is None:
                 raise

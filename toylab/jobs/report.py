@@ -12,9 +12,10 @@ import torch
 
 from toylab import reporting, user_code
 from toylab.devices import cpu_threads
-from toylab.errors import UserError
+from toylab.errors import NothingMeasured, UserError
 from toylab.jobs.progress import Bar, working
 from toylab.jobs.provenance import fingerprint
+from toylab.jobs.stand_ins import own_claims, own_studies
 from toylab.model.registry import PARTS
 from toylab.study.analysis import Analysis, Reasons
 from toylab.study.description import Description
@@ -22,6 +23,7 @@ from toylab.study.own_files import DESCRIPTION
 from toylab.study.page import write_page
 from toylab.study.store import Store
 from toylab.study.study import Study
+from toylab.study.verdicts import Verdicts
 from toylab.suite import OWN_STUDIES, Suite
 from toylab.tasks.registry import TASKS, known_tasks
 
@@ -72,12 +74,19 @@ def measure_and_report(
         _say_skipped(unforeseen, analysis)
         with working("drawing the report"), store.lock:
             description = analysis.describe(title, suite.spec.name, every, warnings)
-            path = draw(store, replace(description, about=suite.spec.about, plot=[*plot]), every)
+            stored = [study for study in every if study.name in description.records]
+            description = replace(
+                description,
+                about=suite.spec.about,
+                plot=[*plot],
+                own_studies=own_studies(stored),
+                own_claims=own_claims(stored),
+            )
+            path = draw(store, description, every)
     if all(sum(map(len, reasons.values())) == len(analysis.cases) for reasons in skipped.values()):
         name = studies[0].name
-        raise UserError(
-            f"Nothing could be measured. {name}: {next(iter(skipped[name]))} Choose another study or model."
-        )
+        reason = next(iter(skipped[name]))
+        raise NothingMeasured(f"Nothing could be measured. {name}: {reason} Choose another study or model.")
     return path
 
 
@@ -113,10 +122,10 @@ def _adopt(tasks: Mapping[str, Any], parts: Mapping[str, dict[str, Any]]) -> Non
     PARTS.update(parts)
 
 
-def draw(store: Store, description: Description, studies: Sequence[Study]) -> Path:
-    """Make the report from the stored tables, and return its path."""
+def draw(store: Store, description: Description, studies: Sequence[Study], kept: Verdicts | None = None) -> Path:
+    """Make the report from the stored tables, with any verdicts that are `kept` from before, and return its path."""
     with cpu_threads(torch.get_num_threads()):
-        path, warnings = write_page(store, description, studies, workers=torch.get_num_threads())
+        path, warnings = write_page(store, description, studies, torch.get_num_threads(), kept)
     written = {name: checksum for name, checksum in store.files.ledger().items() if name != DESCRIPTION}
     store.files.write({DESCRIPTION: replace(description, files=written).encoded()})
     for warning in (*warnings, *store.files.set_aside):

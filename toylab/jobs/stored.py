@@ -11,6 +11,7 @@ import pandas as pd
 from toylab.errors import UserError
 from toylab.jobs.progress import working
 from toylab.jobs.report import check_folder, draw, warn
+from toylab.jobs.stand_ins import stored_verdicts, studies_of, unjudged_claims
 from toylab.runs import analysis_folder
 from toylab.study import worked_example
 from toylab.study.description import Description
@@ -18,7 +19,6 @@ from toylab.study.own_files import DESCRIPTION
 from toylab.study.results import RunFacts, RunLabel
 from toylab.study.store import Store
 from toylab.study.tables import stack
-from toylab.suite import suite_of
 
 JOINED = "joined"
 """The fingerprint of tables that were copied, which no analysis will take for its own."""
@@ -58,7 +58,7 @@ def report_stored(
     sources = _sources(root, folders or stored_below(root))
     if len(tasks := sorted({source.description.task for source in sources})) > 1:
         raise UserError(f"{root} holds analyses of {' and '.join(tasks)}. Give a folder with those of one task.")
-    studies = list(suite_of(tasks[0]).studies.values())
+    studies = studies_of([source.description for source in sources])
     first, are_several = sources[0], len(sources) > 1
     store = Store(out or (analysis_folder(root) if are_several else first.store.folder))
     is_in_place = any(store.folder.resolve() == source.store.folder.resolve() for source in sources)
@@ -71,6 +71,11 @@ def report_stored(
             f"The stored study {', '.join(sorted(unknown))} cannot be drawn without its file. Pass it as code=FILE.py."
         )
 
+    unjudged = [claim for source in sources for claim in unjudged_claims(source.description, studies)]
+    if unjudged and are_several:
+        warn(f"The claim '{unjudged[0]}' cannot be judged on the joined tables without its file. Pass code=FILE.py.")
+    kept = stored_verdicts(first.store, unjudged) if unjudged and not are_several else None
+
     with working("drawing the report"), store.reserved(JOINED, [*stored]):
         if are_several:
             description = replace(_join(sources, store, f"toylab: {root.resolve().name}"), command=command)
@@ -78,7 +83,7 @@ def report_stored(
             description = first.description if is_in_place else _copy(first, store)
         for warning in description.warnings:
             warn(warning)
-        return draw(store, description if plot is None else replace(description, plot=[*plot]), studies)
+        return draw(store, description if plot is None else replace(description, plot=[*plot]), studies, kept)
 
 
 def _sources(root: Path, folders: Sequence[Path]) -> list[Source]:
@@ -144,6 +149,7 @@ def _join(sources: Sequence[Source], store: Store, title: str) -> Description:
         model="",
         runs=joined,
         records=records,
+        own_studies={name: own for source in sources for name, own in source.description.own_studies.items()},
         warnings=[*warnings, *_unlike_inputs(sources)],
         sources=[source.name for source in sources],
     )

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
-import joblib
 import psutil
 from hydra.core.override_parser.types import Glob, Override
 
@@ -90,6 +89,8 @@ class Sweep:
 
         submitit's local executor starts every job at once, so the turns are locks in the sweep's folder.
         """
+        import joblib  # Only now, as it imports numpy, for which --help would wait.
+
         cores = joblib.cpu_count()
         turns = min(at_once, self.jobs, cores)
         with ExitStack() as stack:

@@ -13,6 +13,17 @@ from toylab.study.results import RunFacts, RunLabel
 
 
 @dataclass(frozen=True)
+class OwnStudy:
+    """Enough of a user's study to draw its tables without its code."""
+
+    title: str
+    measures: dict[str, tuple[str, list[str]]]
+    """Each with its words and its keys."""
+    reading: str | None
+    """The docstring of a study that is a function. None for a class."""
+
+
+@dataclass(frozen=True)
 class Description:
     title: str
     task: str
@@ -32,6 +43,9 @@ class Description:
     """The analysis folders that this one joins, if it measured nothing itself."""
     command: str = ""
     """The command line that made the report."""
+    own_studies: dict[str, OwnStudy] = field(default_factory=dict)
+    own_claims: list[str] = field(default_factory=list)
+    """The texts of the user's claims."""
     files: dict[str, int | None] = field(default_factory=dict)
     """The checksum of each file that toylab wrote in the folder."""
 

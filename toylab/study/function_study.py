@@ -30,7 +30,7 @@ class FunctionStudy(Study):
     declares_all_measures = False
 
     def __init__(self, function: Function) -> None:
-        self._function, self._reading = function, " ".join((inspect.getdoc(function) or "").split())
+        self._function, self.reading = function, " ".join((inspect.getdoc(function) or "").split())
         self.name = getattr(function, "__name__", repr(function))
         self.title = self.name.replace("_", " ").capitalize()
 
@@ -88,20 +88,20 @@ class FunctionStudy(Study):
         pooled, file = results.pooled, f"{self.name}_summary.csv"
         by_position = pooled["position"].notna() if "position" in pooled else pd.Series(False, pooled.index)
         if len(single := pooled[pooled["layer"].isna()]):
-            yield Table(self.title, charts.readable(single, ["group", "measure"]), file, self._reading)
+            yield Table(self.title, charts.readable(single, ["group", "measure"]), file, self.reading)
         if curves := list(pooled[pooled["layer"].notna() & ~by_position].groupby("measure", sort=False)):
             figure, (panels,) = charts.grid(1, len(curves))
             for (name, rows), axes in zip(curves, panels, strict=True):
                 charts.lines(axes, rows, "layer", share=False)
                 charts.label(axes, name, "layer")
-            yield Chart(self.name, self.title, self._reading, file, figure)
+            yield Chart(self.name, self.title, self.reading, file, figure)
         if by_position.any():
-            yield self._maps(pooled[by_position], "position", "group", self._reading, file)
+            yield self._maps(pooled[by_position], "position", "group", self.reading, file)
         if "head" in results.by_run:
             first = results.by_run["run"].isin([run.name for run in results.first_runs()])
             rows = results.by_run[first].dropna(subset="head")
             rows = rows.assign(head=rows["head"].str.partition("H")[2].astype(int))
-            reading = f"{self._reading} Heads differ between seeds, so each group's first run is shown."
+            reading = f"{self.reading} Heads differ between seeds, so each group's first run is shown."
             yield self._maps(rows, "head", "run", reading.strip(), f"{self.name}_by_run.csv")
 
     def _maps(self, rows: pd.DataFrame, across: str, of: str, reading: str, file: str) -> Chart:

@@ -16,8 +16,8 @@ from toylab.study.page import claims, models, opening, sweep
 from toylab.study.results import Results, RunLabel
 from toylab.study.store import Store, summary_file
 from toylab.study.study import Study
-from toylab.study.tables import Tables
-from toylab.study.verdicts import judge_studies
+from toylab.study.tables import Tables, stack
+from toylab.study.verdicts import Verdicts, judge_studies
 
 INTERVALS = (
     "A single run's interval is 95%: Wilson's, or a bootstrap over its blocks. For a group of seeds, a number is their "
@@ -29,17 +29,19 @@ SOMETIMES_WRITTEN = {"claims.csv", "claims_by_seed.csv", models.FILE}
 
 
 def write_page(
-    store: Store, description: Description, studies: Sequence[Study], workers: int = 1
+    store: Store, description: Description, studies: Sequence[Study], workers: int = 1, kept: Verdicts | None = None
 ) -> tuple[Path, Sequence[str]]:
     """Pool the stored studies, write their summaries and the verdicts, and draw the report.
 
-    Returns its path, and the warnings that arose on the way.
+    `kept` are earlier verdicts on claims whose code is not here. Returns the report's path, and any warnings.
     """
     labels, records = description.labels, description.records
     stored = [study for study in studies if study.name in records]
     found = {study.name: store.results(records[study.name], study.name, labels) for study in stored}
     found = {name: replace(results, facts=description.runs) for name, results in found.items()}
     verdicts = judge_studies(studies, found, labels)
+    if kept:
+        verdicts = Verdicts(stack([verdicts.summary, kept.summary]), stack([verdicts.by_seed, kept.by_seed]))
     swept = sweep.Sweep.of(description, stored, found)
     medians = models.medians(description, found)
 
