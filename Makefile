@@ -32,11 +32,13 @@ bench: .venv/.installed
 	$(BIN)/python -m benchmarks.training_step
 	$(BIN)/python -m benchmarks.head_sweep
 	$(BIN)/python -m benchmarks.shared_prefix
+	$(BIN)/python -m benchmarks.writing
 	$(BIN)/python -m benchmarks.long_context
 	$(BIN)/python -m benchmarks.path_patching
 
 gpu-check: .venv/.installed
 	$(BIN)/python -m benchmarks.gpu_check
+	TOYLAB_GPU=1 $(BIN)/python -m pytest tests/subject/test_writing.py
 
 # Stop it at any time, and run it again to go on.
 reproduce: .venv/.installed

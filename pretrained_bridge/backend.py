@@ -17,11 +17,12 @@ import transformers
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from pretrained_bridge.fused_norms import fused_norms
 from pretrained_bridge.layout import BlockLayout, Readout, Unsupported, needed_part
 from pretrained_bridge.parts import parts_of
 from toylab.errors import NotMeasurable
 from toylab.model import AttentionRule, Hook
-from toylab.subject.backend import skipping
+from toylab.subject.backend import skipping, with_forwards
 from toylab.subject.parts import Parts
 from toylab.subject.sites import SITES, Site
 
@@ -90,6 +91,7 @@ class TransformersBackend:
         self._layouts = {layer: BlockLayout.of(block) for layer, block in enumerate(self.blocks, start=1)}
         self._modules = {layer: layout.site_modules() for layer, layout in self._layouts.items()}
         self._readout = Readout.of(model)
+        self._fused_norms = fused_norms(self.decoder)
 
     @torch.no_grad()
     def _find_rules(self) -> dict[int, AttentionRule]:
@@ -118,6 +120,7 @@ class TransformersBackend:
     def forward(self, tokens: Tensor, positions: Tensor, hook: Hook, sites: Sites, skip: int = 0) -> None:
         with ExitStack() as attached:
             attached.enter_context(skipping(self.blocks[:skip]))
+            attached.enter_context(with_forwards(self._fused_norms))
             if ("embed", 0) in sites:
                 attached.enter_context(_before(self.blocks[0], partial(hook.visit, "embed", 0)))
             for layer in self._layouts:

@@ -7,7 +7,8 @@ import pytest
 # Before torch and wandb are imported, here and in the commands that tests start.
 os.environ.update(OMP_NUM_THREADS="1", WANDB_ERROR_REPORTING="false", WANDB_X_DISABLE_STATS="true")
 # The tests hold the CPU to its promises, such as equal bits, on every machine. `make gpu-check` tests a real GPU.
-os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+if not os.environ.get("TOYLAB_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")

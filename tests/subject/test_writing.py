@@ -12,7 +12,20 @@ from families import tiny_model
 from support import random_model, small_data
 
 from pretrained_bridge.backend import TransformersBackend
-from toylab.subject import EVERYWHERE, Add, Head, Onward, Read, Replace, Subject, knock_out, prefix, replay, schedule
+from toylab.subject import (
+    EVERYWHERE,
+    Add,
+    Head,
+    Onward,
+    Read,
+    Replace,
+    Subject,
+    generation,
+    knock_out,
+    prefix,
+    replay,
+    schedule,
+)
 from toylab.subject.journal import Journal
 from toylab.subject.toy import ToyBackend
 from toylab.tasks.example import Example
@@ -27,7 +40,7 @@ EXAMPLES = [
     for tokens, n in zip(PROMPTS, LENGTHS, strict=True)
 ]
 DECODING = Decoding(MOST, frozenset({STOP}), lambda e, output: STOP if len(output) + 1 == e.labels["n"] else None)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="It needs a GPU.")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="`make gpu-check` runs it on a GPU.")
 
 
 @functools.cache
@@ -98,6 +111,7 @@ def replays(monkeypatch):
         return lambda: count.append(again())
 
     monkeypatch.setattr(replay, "_graph_of", counted)
+    monkeypatch.setattr(generation, "IDLE_BYTES_ON_A_GPU", 0)
     monkeypatch.setattr(replay, "FEWEST_STEPS", 1)
     monkeypatch.setattr(replay, "SPARE_SLOTS", 4)
     monkeypatch.setattr(replay, "SPARE_STEPS", 4)
@@ -144,6 +158,27 @@ def test_a_model_that_waits_for_the_gpu_is_not_replayed(replays):
     backend.model.blocks[1].register_forward_hook(lambda _, __, out: out * float(out.sum().isfinite()))
     assert Subject(backend).generate(EXAMPLES, DECODING) == alone("toy", "clean")
     assert not replays
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2"])
+def test_long_prompts_in_pieces_give_stock_logits_on_a_gpu(family, dtype, replays, small_pools, monkeypatch):
+    """Against stock in float32. Half precision may be twice as far from that as stock's own is."""
+    monkeypatch.setattr(prefix, "SHORTEST_PIECE", 300)
+    exact = copy.deepcopy(model_of(family)).cuda()
+    exact.set_attn_implementation("eager")
+    model = copy.deepcopy(exact).to(dtype)
+    backend, seen = TransformersBackend(model, 2048), []
+    unembed = backend.unembed
+    backend.unembed = lambda states: seen.append(unembed(states)) or seen[-1]
+    tokens = torch.randint(3, 500, (1, 920), generator=torch.Generator().manual_seed(0)).cuda()
+    prompt, given = tuple(tokens[0, :900].tolist()), tokens[0, 900:].tolist()
+    Subject(backend).generate([Example(prompt, 900, {}, {}, 0)], Decoding(20, force=lambda _, out: given[len(out)]))
+
+    truth, stock = (each(tokens).logits[0, 899:-1].float() for each in (exact, model))
+    assert replays and len(backend._fused_norms) == {"llama": 7, "qwen3": 13, "gemma2": 0}[family]
+    assert (torch.cat(seen)[:, 0] - truth).norm() <= max(1e-4 * truth.norm(), 2 * (stock - truth).norm())
 
 
 def test_a_finished_row_gives_its_place_to_the_next_prompt(small_pools, monkeypatch):

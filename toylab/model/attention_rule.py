@@ -18,6 +18,8 @@ Distance = Int[Tensor, "#batch query key"]
 
 QUERIES_AT_ONCE = 256
 """Where a mask is needed, it is made for so many queries at a time."""
+FEW_QUERIES = 16
+"""A GPU's masked kernel leaves most of it idle with no more queries than this, and two plain products do not."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class View:
     query_positions: Int[Tensor, "#batch query"]
     key_positions: Int[Tensor, "#batch key"]
     visible: Bool[Tensor, "#batch query key"]
-    _offsets: dict[tuple[torch.dtype, int], Tensor] = field(default_factory=dict, repr=False, compare=False)
+    _offsets: dict[object, Tensor] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def causal(cls, queries: int, keys: int, window: int | None, device: torch.device) -> "View":
@@ -43,13 +45,16 @@ class View:
         """How many tokens each key lies before each query; 0 for a key that is hidden."""
         return (self.query_positions[:, :, None] - self.key_positions[:, None]) * self.visible
 
-    def offsets(self, dtype: torch.dtype, group: int) -> Float[Tensor, "#batch 1 #group_query key"]:
-        """What a kernel adds to the logits, with the queries repeated for a group of heads. Layers share it."""
-        if (dtype, group) not in self._offsets:
-            offsets = torch.zeros_like(self.visible, dtype=dtype).masked_fill_(~self.visible, -math.inf)
+    def offsets(
+        self, dtype: torch.dtype, group: int, hidden: float = -math.inf
+    ) -> Float[Tensor, "#batch 1 #group_query key"]:
+        """What is added to the logits, with the queries repeated for a group of heads. Layers share it."""
+        key = dtype, group, hidden
+        if key not in self._offsets:
+            offsets = torch.zeros_like(self.visible, dtype=dtype).masked_fill_(~self.visible, hidden)
             copies = group if self.visible.shape[1] > 1 else 1
-            self._offsets[dtype, group] = repeat(offsets, "batch query key -> batch 1 (group query) key", group=copies)
-        return self._offsets[dtype, group]
+            self._offsets[key] = repeat(offsets, "batch query key -> batch 1 (group query) key", group=copies)
+        return self._offsets[key]
 
     def to(self, device: torch.device) -> "View":
         return View(self.query_positions.to(device), self.key_positions.to(device), self.visible.to(device))
@@ -89,6 +94,8 @@ class AttentionRule:
 
     def attend(self, q: Heads, k: Heads, v: Heads, view: View) -> Heads:
         """`mix(softmax(logits), v)`, by a fused kernel if there is one for this rule."""
+        if q.is_cuda and q.shape[1] <= FEW_QUERIES and self.bias is None and not torch.is_grad_enabled():
+            return self._attend_by_products(q, k, v, view)
         if self.softcap is not None:
             return mix(softmax(self.logits(q, k, view)), v)
         group = q.shape[2] // k.shape[2]
@@ -125,7 +132,19 @@ class AttentionRule:
     def _attend_in_groups(self, q: Heads, k: Heads, v: Heads, offsets: Tensor | None) -> Heads:
         group = q.shape[2] // k.shape[2]
         z = self._fused(_fold(q, group), k.transpose(1, 2), v.transpose(1, 2), offsets)
-        return rearrange(z, "batch kv (group query) dim -> batch query (kv group) dim", group=group)
+        return _unfold(z, group)
+
+    def _attend_by_products(self, q: Heads, k: Heads, v: Heads, view: View) -> Heads:
+        """The logits are in float32, and yet the keys are never copied to that precision."""
+        group = q.shape[2] // k.shape[2]
+        queries, keys = _fold(q, group).flatten(0, 1), k.permute(0, 2, 3, 1).flatten(0, 1)
+        products = queries @ keys if q.dtype == torch.float32 else torch.bmm(queries, keys, out_dtype=torch.float32)
+        products, scale = products.unflatten(0, (len(q), -1)), self.scale
+        if self.softcap is not None:
+            products, scale = (products * (scale / self.softcap)).tanh(), self.softcap
+        # A finite offset, since padding may see no key at all, and its NaN would get into the cache.
+        logits = view.offsets(torch.float32, group, hidden=-1e30).add(products, alpha=scale)
+        return _unfold(logits.softmax(dim=-1).to(v.dtype) @ v.transpose(1, 2), group)
 
     def _fused(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
         with without_replanning() if q.is_cuda and not torch.compiler.is_compiling() else nullcontext():
@@ -135,6 +154,10 @@ class AttentionRule:
 def _fold(per_head: Float[Tensor, "batch query head last"], group: int) -> Float[Tensor, "batch kv group_query last"]:
     """A group's heads become more queries of one head, so that its keys and values are not copied."""
     return rearrange(per_head, "batch query (kv group) last -> batch kv (group query) last", group=group)
+
+
+def _unfold(z: Float[Tensor, "batch kv group_query dim"], group: int) -> Heads:
+    return rearrange(z, "batch kv (group query) dim -> batch query (kv group) dim", group=group)
 
 
 def softmax(logits: Pattern) -> Pattern:

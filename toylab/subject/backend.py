@@ -1,7 +1,7 @@
 """The little that a model must offer. Caching, masking, reading and editing are written once, above it."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
 import torch
@@ -71,16 +71,21 @@ class Backend(Protocol):
         """The pieces that read and write the stream. Raises `NotMeasurable` if they cannot be found."""
 
 
-@contextmanager
-def skipping(blocks: Iterable[nn.Module]) -> Iterator[None]:
+def skipping(blocks: Iterable[nn.Module]) -> AbstractContextManager[None]:
     """Within this, the blocks return the stream that they are given."""
-    own = {block: vars(block).get("forward") for block in blocks}  # accelerate gives a module a forward of its own.
+    return with_forwards(dict.fromkeys(blocks, lambda stream, *_, **__: stream))
+
+
+@contextmanager
+def with_forwards(forwards: Mapping[nn.Module, Callable[..., Tensor]]) -> Iterator[None]:
+    """Within this, each module calls the given function in place of its `forward`."""
+    own = {module: vars(module).get("forward") for module in forwards}  # accelerate gives a module one of its own.
     try:
-        for block in own:
-            vars(block)["forward"] = lambda stream, *_, **__: stream
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
         yield
     finally:
-        for block, forward in own.items():
-            vars(block).pop("forward", None)
-            if forward is not None:
-                vars(block)["forward"] = forward
+        for module, before in own.items():
+            vars(module).pop("forward", None)
+            if before is not None:
+                vars(module)["forward"] = before

@@ -19,8 +19,10 @@ from toylab.subject.sampling import Logits, choose_tokens, noise_names
 from toylab.tasks.example import Example
 from toylab.tasks.task import Decoding
 
-IDLE_SHARE = 0.25
+IDLE_SHARE = {"cpu": 0.25, "cuda": 0.4}
 """Dropping rows copies the cache, so it waits until this share of them has finished."""
+IDLE_BYTES_ON_A_GPU = 2**30
+"""There it also costs a new graph, and saves only the reading of those rows' cache."""
 
 Output = tuple[int, ...]
 ReadPrompts = Callable[[list[int]], tuple[Branches, LastStates]]
@@ -85,7 +87,7 @@ class Writer:
                 del arriving  # The pool has its own copy of the keys and values.
                 yield finished
             elif pool is not None:
-                if len(self.rows) - len(busy) >= IDLE_SHARE * len(self.rows):
+                if _worth_dropping(pool, 1 - len(busy) / len(self.rows)):
                     pool.keep_rows(torch.tensor(busy))
                     self.rows = [self.rows[place] for place in busy]
                 tokens = torch.tensor([[output[-1] for output in row.outputs] for row in self.rows])
@@ -139,6 +141,14 @@ class Writer:
             if not row.writing:
                 finished.append(row)
         return finished
+
+
+def _worth_dropping(pool: Branches, idle_share: float) -> bool:
+    device = pool.plan.backend.device.type
+    if idle_share < IDLE_SHARE[device]:
+        return False
+    held = sum(buffer.nbytes for buffer in pool.cache.buffers.values())
+    return device == "cpu" or idle_share * held >= IDLE_BYTES_ON_A_GPU
 
 
 def _check_numbers(logits: Logits, rows: Sequence[Row]) -> None:
