@@ -77,7 +77,8 @@ CPU_CASES = {
 
 
 def random_model() -> Any:
-    config = transformers.Qwen3Config(**QWEN3_8B) if ON_GPU else transformers.LlamaConfig(**SMOLLM2_135M)
+    family, shape = ("qwen3", QWEN3_8B) if ON_GPU else ("llama", SMOLLM2_135M)
+    config = transformers.AutoConfig.for_model(family, **shape)
     torch.manual_seed(0)
     with DEVICE:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if ON_GPU else torch.float32)
@@ -163,7 +164,7 @@ def compare(model: Any, name: str, case: Case, compiled: bool) -> None:
     print(f"{name}: {case}\n  toylab: {ours:.2f} s, {written / ours:.0f} tokens a second", flush=True)
     peers = {f"eager, batches of {size}": partial(Trial.stock, batch_size=size) for size in case.batch_sizes}
     if compiled and not case.conditions:  # Each set of hooks would be compiled anew.
-        everywhere = transformers.CompileConfig()
+        everywhere: Any = transformers.CompileConfig()
         everywhere._compile_all_devices = True
         size = case.batch_sizes[-1]
         peers[f"compiled, batches of {size}"] = partial(

@@ -104,7 +104,7 @@ def replays(monkeypatch):
     count, graph_of = [], replay._graph_of
     if not torch.cuda.is_available():
         monkeypatch.setattr(replay, "on_one_gpu", lambda pool: True)
-        monkeypatch.setattr(replay, "_never_waiting", contextlib.nullcontext)
+        monkeypatch.setattr(replay, "waiting_forbidden", contextlib.nullcontext)
 
     def counted(run, device):
         again = graph_of(run, device) if torch.cuda.is_available() else run

@@ -8,17 +8,17 @@ takes to run them. A graph launches them all at once, but it always does the sam
 3. The first step runs without a graph, and shows whether the model ever waits for the GPU. If so, none is made.
 """
 
-import warnings
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from toylab.devices import waiting_forbidden
 from toylab.model.attention_rule import AttentionRule, Heads, View
 from toylab.model.hook import Hook
 from toylab.subject.branches import Branches, LastStates
@@ -171,8 +171,11 @@ class FixedStep(Hook):
     def record(self, pool: Branches) -> LastStates:
         """Run the queued step, and make a graph of it."""
         self._load(pool)
-        with _never_waiting():
-            self._run()
+        try:
+            with waiting_forbidden():
+                self._run()
+        except RuntimeError as error:  # Any other fault comes again when the step is run without a graph.
+            raise ModelWaits from error
         states = self._states
         self._replay = _graph_of(self._run, self._backend.device)
         pool.cache.set_length(len(pool.slots))
@@ -241,16 +244,3 @@ def _graph_of(run: Callable[[], None], device: torch.device) -> Callable[[], obj
 def _stream(device: torch.device) -> torch.cuda.Stream:
     """torch's own stream for recording belongs to whichever GPU was used first."""
     return torch.cuda.Stream(device)
-
-
-@contextmanager
-def _never_waiting() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode")
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    except RuntimeError as error:  # Any other fault comes again when the step is run without a graph.
-        raise ModelWaits from error
-    finally:
-        torch.cuda.set_sync_debug_mode("default")

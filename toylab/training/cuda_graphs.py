@@ -5,14 +5,13 @@ A graph holds shapes, addresses and Python's values fixed, so whatever changes b
 """
 
 import sys
-import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from toylab.devices import waiting_forbidden
 from toylab.errors import UserError
 
 
@@ -84,15 +83,3 @@ def _has_room() -> bool:
     """A graph keeps its memory, and evaluation and plain calls still need their own."""
     free, _ = torch.cuda.mem_get_info()
     return free > torch.cuda.max_memory_allocated()
-
-
-@contextmanager
-def waiting_forbidden() -> Iterator[None]:
-    """Have torch raise where the host would wait for the GPU, before CUDA does."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
