@@ -24,9 +24,11 @@ if TYPE_CHECKING:
     from toylab.extension import register
     from toylab.jobs.analysis import analyze
     from toylab.jobs.train import train
+    from toylab.methods.head_scores import head_scores, rank_heads
     from toylab.model import MLP, Attention, AttentionRule, Block, Decoder, Hook, ModelSettings
+    from toylab.plotting import plot_measure
     from toylab.studies.behavior import evaluate
-    from toylab.studies.heads import head_scores, plot_heads, rank_heads
+    from toylab.studies.heads import plot_heads
     from toylab.studies.probes import plot_probe, probe
     from toylab.study import Claim, Quantity, Rule, Study
     from toylab.study.views import head_map, view_attention
@@ -60,9 +62,11 @@ _HOMES = {
     "extension": ("register",),
     "jobs.analysis": ("analyze",),
     "jobs.train": ("train",),
+    "methods.head_scores": ("head_scores", "rank_heads"),
     "model": ("MLP", "Attention", "AttentionRule", "Block", "Decoder", "Hook", "ModelSettings"),
+    "plotting": ("plot_measure",),
     "studies.behavior": ("evaluate",),
-    "studies.heads": ("head_scores", "plot_heads", "rank_heads"),
+    "studies.heads": ("plot_heads",),
     "studies.probes": ("plot_probe", "probe"),
     "study": ("Claim", "Quantity", "Rule", "Study"),
     "study.views": ("head_map", "view_attention"),

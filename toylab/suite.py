@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from toylab.study import Claim, Study
 
 COMMON = "toylab.studies"
+RESERVED = ("all", "claims", "runs", "across_models", "mastery", "attention_by_mode")
+"""Names that `study=` or the report's own files have."""
 OWN_STUDIES: dict[str, "Study"] = {}
 """The studies that users have registered, by name."""
 OWN_CLAIMS: dict[str, "Claim"] = {}
@@ -37,7 +39,7 @@ class Suite:
     @property
     def studies(self) -> dict[str, "Study"]:
         """All that can be named, in the order of the report, each with the claims that users have made on it."""
-        studies = self._studies()
+        studies = self.as_declared()
         own_claims = [claim for claim in OWN_CLAIMS.values() if self._is_for(claim)]
         for claim in own_claims:
             home = claim.quantity.study or ""
@@ -52,7 +54,7 @@ class Suite:
 
     @property
     def dynamics(self) -> "Dynamics":
-        return self._studies()["dynamics"]  # type: ignore[return-value]
+        return self.as_declared()["dynamics"]  # type: ignore[return-value]
 
     def named(self, name: str, of_a_run: bool) -> list["Study"]:
         """The studies that `study=NAME` stands for. Only a run has a training to be studied."""
@@ -64,8 +66,8 @@ class Suite:
             raise unknown_name("study for this task", name, ["all", *studies])
         return [studies[name]]
 
-    def _studies(self) -> dict[str, "Study"]:
-        """A paper's form of a study takes the place of the common one."""
+    def as_declared(self) -> dict[str, "Study"]:
+        """The studies without users' claims. A paper's form of a study takes the place of the common one."""
         found = self._found_in(COMMON) | self._found_in(self.spec.studies)
         found |= {name: study for name, study in OWN_STUDIES.items() if self._is_for(study)}
         order = ["learning", *self.spec.usual, *own_names(self.spec), *found]
@@ -120,7 +122,7 @@ def register_study(definition: Any) -> None:
 
     study = _instance_of(definition) if isinstance(definition, type) else FunctionStudy(definition)
     # A study's files all begin with its name and an underscore.
-    taken = any(f"{study.name}_".startswith(f"{name}_") for name in ("all", "claims", "runs", *built_in_names()))
+    taken = any(f"{study.name}_".startswith(f"{name}_") for name in (*RESERVED, *built_in_names()))
     if taken or not study.name.isidentifier():
         raise UserError(f"A study cannot be called '{study.name}', as a built-in one begins so. Rename it.")
     OWN_STUDIES[study.name] = study
@@ -134,7 +136,7 @@ def register_claim(claim: "Claim") -> None:
             f"The claim '{claim.text}' must say whose measure it is about, as in measure='behavior/accuracy'."
         )
     suites = [Suite(spec) for spec in known_tasks().values()]
-    forms = [studies[home] for suite in suites if suite._is_for(claim) and home in (studies := suite._studies())]
+    forms = [studies[home] for suite in suites if suite._is_for(claim) and home in (studies := suite.as_declared())]
     if forms and all(form.declares_all_measures for form in forms):
         claim.check(home, {home: {name: measure for form in forms for name, measure in form.measures.items()}})
     OWN_CLAIMS[claim.key] = claim

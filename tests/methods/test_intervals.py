@@ -18,7 +18,6 @@ from toylab.methods.intervals import (
     r_squared,
     r_squared_gain,
     resampling_counts,
-    student_t,
     wilson,
 )
 
@@ -56,11 +55,6 @@ def test_wilson_matches_scipy(successes, n):
     estimate = wilson(trials(successes, n))
     assert astuple(estimate) == pytest.approx((successes / n, *expected, n))
     assert 0 <= estimate.low <= estimate.value <= estimate.high <= 1
-
-
-def test_student_t_matches_scipy():
-    expected = stats.ttest_1samp([0.2, 0.5, 0.9], 0).confidence_interval()
-    assert astuple(student_t([0.2, np.nan, 0.5, 0.9])) == pytest.approx((1.6 / 3, *expected, 3))
 
 
 @pytest.mark.parametrize(
@@ -186,7 +180,6 @@ def test_r_squared_needs_labels_that_vary():
 def test_no_data(missing):
     labels = groups = np.arange(len(missing))
     assert wilson(missing) is NO_DATA
-    assert student_t(missing) is NO_DATA
     assert difference(wilson([True]), wilson(missing)) is NO_DATA
     for mean in (bootstrap_mean, proportion):
         assert mean(missing, groups) is mean(missing, groups, within_groups=True) is NO_DATA
@@ -201,8 +194,7 @@ def test_one_group_or_seed_gives_a_value_without_an_interval():
         bootstrap_mean([0, 1], [7, 7]),
         proportion([0, 1], [7, 7]),
         balanced_accuracy([0, 1], [0, 0], [7, 7]),
-        student_t([0.5]),
-        difference(wilson([True]), student_t([0.5])),
+        difference(wilson([True]), proportion([0, 1], [7, 7])),
     ):
         assert estimate.value == 0.5
         assert has_no_interval(estimate)

@@ -101,7 +101,7 @@ def test_sources_on_a_task_of_ones_own():
 def test_dynamics_on_a_task_of_ones_own():
     context = letter_reader("thinking")
     checkpoints = {0: lambda: untrained_subject(context.task.vocabulary), 10: lambda: context.subject}
-    _, estimates = Dynamics({"heads": Heads()}, ["heads"]).run(replace(context, checkpoints=checkpoints))
+    _, estimates = Dynamics().following({"heads": Heads()}, ["heads"]).run(replace(context, checkpoints=checkpoints))
     before, after = matching(estimates, {"measure": "top_score", "score": "T_h"})["value"]
     assert before < 0.2 and after > 0.99
 

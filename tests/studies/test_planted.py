@@ -9,7 +9,7 @@ from planted import TASK, Circuit, broad_counter, found, targeted_counter
 from support import STUDIES
 
 from toylab.papers.counting.studies.transplant import counter
-from toylab.studies.ablation import assays
+from toylab.studies import ablation
 from toylab.studies.heads import head_scores, rank_heads, retrieval_ranking
 from toylab.study.study import StudySettings
 from toylab.study.tables import matching
@@ -117,10 +117,10 @@ def test_the_format_head_is_told_apart_and_kept_out_of_the_controls():
 
 
 def test_a_large_model_tests_again_only_its_top_head_and_those_that_break_the_format(monkeypatch):
-    monkeypatch.setattr(assays, "FEW_HEADS", 0)
+    monkeypatch.setattr(ablation, "FEW_HEADS", 0)
     context = broad_counter()
     every_head = replace(context.settings, heads=len(context.subject.heads), controls=1)
-    _, alone = assays.HeadAblations(replace(context, settings=every_head)).banks()
+    _, alone = ablation.HeadAblations(replace(context, settings=every_head)).banks()
     assert dict(zip(alone["head"], alone["kind"], strict=True)) == {"L2H2": "ordinary", "L2H4": "format only"}
 
 

@@ -125,7 +125,8 @@ def _adopt(tasks: Mapping[str, Any], parts: Mapping[str, dict[str, Any]]) -> Non
 def draw(store: Store, description: Description, studies: Sequence[Study], kept: Verdicts | None = None) -> Path:
     """Make the report from the stored tables, with any verdicts that are `kept` from before, and return its path."""
     with cpu_threads(torch.get_num_threads()):
-        path, warnings = write_page(store, description, studies, torch.get_num_threads(), kept)
+        code = None if user_code.has_live_studies() else fingerprint(user_code.identity_of_studies())
+        path, warnings = write_page(store, description, studies, torch.get_num_threads(), kept, code)
     written = {name: checksum for name, checksum in store.files.ledger().items() if name != DESCRIPTION}
     store.files.write({DESCRIPTION: replace(description, files=written).encoded()})
     for warning in (*warnings, *store.files.set_aside):

@@ -13,11 +13,11 @@ from functools import lru_cache
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy import special  # scipy.stats takes a second to import.
 
 DRAWS = 10_000
 TAIL = 0.025
-Z = float(stats.norm.isf(TAIL))
+Z = float(-special.ndtri(TAIL))
 FEWEST_GROUPS = 5
 """Fewer give no interval: their resamples do little but repeat the groups' own values."""
 
@@ -55,22 +55,13 @@ def wilson(successes: ArrayLike) -> Estimate:
     return Estimate(share, *_wilson_bounds(share, len(successes)), len(successes))
 
 
-def student_t(values: ArrayLike) -> Estimate:
-    """The mean of a few independent and roughly normal values, with Student's interval."""
-    (values,) = _complete_rows(values)
-    n = len(values)
-    if not n:
-        return NO_DATA
-    mean = float(values.mean())
-    margin = float(stats.t.isf(TAIL, n - 1) * values.std(ddof=1) / math.sqrt(n)) if n > 1 else math.nan
-    return Estimate(mean, mean - margin, mean + margin, n)
-
-
 def binomial(successes: int, trials: int) -> Estimate:
     """The share of a few independent trials, such as seeds, with Clopper and Pearson's exact interval."""
     if not trials:
         return NO_DATA
-    low, high = stats.binomtest(successes, trials).proportion_ci(1 - 2 * TAIL)
+    failures = trials - successes
+    low = special.betaincinv(successes, failures + 1, TAIL) if successes else 0
+    high = special.betaincinv(successes + 1, failures, 1 - TAIL) if failures else 1
     return Estimate(successes / trials, float(low), float(high), trials)
 
 
@@ -137,7 +128,8 @@ def proportion(successes: ArrayLike, groups: ArrayLike, *, within_groups: bool =
 
 def pooled_share(successes: ArrayLike, trials: ArrayLike, groups: ArrayLike) -> Estimate:
     """`proportion`, for rows that each count several trials."""
-    return _at_least_wilson(estimate := pooled_ratio(successes, trials, groups), np.ones(estimate.n))
+    estimate = pooled_ratio(successes, trials, groups)
+    return _at_least_wilson(estimate, np.ones(estimate.n))
 
 
 def pooled_ratio(amounts: ArrayLike, trials: ArrayLike, groups: ArrayLike) -> Estimate:

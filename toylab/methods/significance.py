@@ -3,8 +3,8 @@
 import math
 
 import numpy as np
+import scipy  # It loads `stats`, which takes a second, on first use.
 from numpy.typing import ArrayLike
-from scipy import stats
 
 
 def mean_is_zero(values: ArrayLike) -> float:
@@ -14,7 +14,7 @@ def mean_is_zero(values: ArrayLike) -> float:
         return math.nan
     if np.ptp(values) < 1e-12:
         return 1.0 if abs(values[0]) < 1e-12 else 2.0 ** (1 - len(values))
-    return float(stats.ttest_1samp(values, 0).pvalue)
+    return float(scipy.stats.ttest_1samp(values, 0).pvalue)
 
 
 def holm(p_values: ArrayLike) -> np.ndarray:
@@ -27,4 +27,4 @@ def holm(p_values: ArrayLike) -> np.ndarray:
 
 def same_distribution(first: ArrayLike, second: ArrayLike) -> float:
     """The two-sided p-value of Mann and Whitney's test."""
-    return float(stats.mannwhitneyu(first, second).pvalue) if np.size(first) and np.size(second) else math.nan
+    return float(scipy.stats.mannwhitneyu(first, second).pvalue) if np.size(first) and np.size(second) else math.nan

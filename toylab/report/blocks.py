@@ -1,10 +1,14 @@
-"""What a report is made of. Every string is plain text, and the page shows it literally."""
+"""What a report is made of. Every string is plain text, and the page shows it literally.
+
+A block's `plain` form is all that its template needs, as JSON can hold it.
+"""
 
 import base64
 import html
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +22,7 @@ _LARGEST_WEIGHT = 1.01
 # The largest 16-bit code stands for NaN, and the one below it for a weight of 1.
 _MISSING_CODE = 2**16 - 1
 _SHORT_PROMPT = 400
+Plain = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,9 @@ class Note:
 
     text: str
     warning: bool = False
+
+    def plain(self) -> Plain:
+        return {"kind": "note", **vars(self)}
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,10 @@ class Chart:
     def __post_init__(self) -> None:
         _check_file_name(self.name)
         _check_file_name(self.table)
+
+    def plain(self) -> Plain:
+        """It lacks the `image`, until the figure is drawn."""
+        return {"kind": "chart", "name": self.name, "title": self.title, "reading": self.reading, "table": self.table}
 
 
 @dataclass(frozen=True)
@@ -66,6 +78,19 @@ class Table:
         if self.file is not None:
             _check_file_name(self.file)
 
+    def plain(self) -> Plain:
+        rows = self.rows.reset_index(allow_duplicates=True) if any(self.rows.index.names) else self.rows
+        return {
+            "kind": "table",
+            "title": self.title,
+            "header": [str(column) for column in rows.columns],
+            "body": [[None if pd.isna(cell) else str(cell) for cell in row] for row in rows.itertuples(index=False)],
+            "file": self.file,
+            "caption": self.caption,
+            "folded": bool(self.folded),
+            "remarks": list(self.remarks),
+        }
+
 
 @dataclass(frozen=True)
 class AttentionExample:
@@ -84,7 +109,9 @@ class AttentionExample:
     first_query: int | None = None
 
     def __post_init__(self) -> None:
-        queries, tokens, shape = len(self.queries), len(self.tokens), self.weights.shape
+        queries = len(self.queries)
+        tokens = len(self.tokens)
+        shape = self.weights.shape
         if queries == 0:
             raise ValueError(f"Example {self.label!r} needs at least one query.")
         if len(shape) != 3 or (shape[0], shape[2]) != (queries, tokens):
@@ -129,12 +156,22 @@ class Attention:
 
     def save(self, path: str | Path) -> None:
         """Write the viewer as a page that needs no other file."""
-        Path(path).expanduser().write_text(render("alone.html", block=self), encoding="utf-8")
+        Path(path).expanduser().write_text(render("alone.html", block=self.plain()), encoding="utf-8")
 
     def _repr_html_(self) -> str:
         # A frame keeps the notebook's styles and the other viewers out. The page inside sets its height.
-        page = html.escape(render("alone.html", block=self))
+        page = html.escape(render("alone.html", block=self.plain()))
         return f'<iframe srcdoc="{page}" title="Attention" style="width: 100%; height: 24rem; border: 0"></iframe>'
+
+    def plain(self) -> Plain:
+        return {
+            "kind": "attention",
+            "title": self.title,
+            "heads": list(self.heads),
+            "first_head": self.first_head,
+            "labels": [example.label for example in self.examples],
+            "data": self.data(),
+        }
 
     def data(self) -> dict[str, object]:
         """What `attention.js` reads."""
@@ -161,7 +198,10 @@ class Transcript:
     output: str | None = None
     correct: bool = False
 
-    def shown_prompt(self) -> Iterator[tuple[str, bool]]:
+    def plain(self) -> Plain:
+        return {"kind": "transcript", **vars(self), "prompt": list(self._shown_prompt())}
+
+    def _shown_prompt(self) -> Iterator[tuple[str, bool]]:
         """A short prompt stays on one line, and a mark on white space can be seen."""
         is_short = sum(len(text) for text, _ in self.prompt) <= _SHORT_PROMPT
         for text, marked in self.prompt:
@@ -179,6 +219,9 @@ class Findings:
     caption: str = ""
     folded: bool = False
 
+    def plain(self) -> Plain:
+        return {"kind": "findings", **vars(self)}
+
 
 Block = Note | Chart | Table | Attention | Transcript | Findings
 
@@ -189,7 +232,8 @@ class Section:
 
     name: str
     title: str
-    blocks: Sequence[Block]
+    blocks: Sequence[Block | Plain]
+    """A plain one is already drawn."""
 
 
 def _check_file_name(name: str) -> None:

@@ -25,6 +25,8 @@ SHARE = (-0.03, 1.03)
 MOST_MARKERS = 25
 MOST_DODGED = 8
 DODGE_INCHES = 0.03
+BARS_WIDTH = 0.8
+"""How much of a category's room its bars take together."""
 MOST_NUMBERS = 64
 PREFIXES = {"layer": "L", "head": "H"}
 _MEANINGS: ContextVar[Mapping[str, object]] = ContextVar("meanings")
@@ -152,10 +154,11 @@ def bars(
     """Bars with whiskers, side by side for each value of `series`, and a dotted line at `chance`."""
     if _is_empty(axes, rows):
         return
-    categories, every = list(rows[x].unique()), _series(axes, rows, series)
-    width = 0.8 / len(every)
+    categories = list(rows[x].unique())
+    every = _series(axes, rows, series)
+    width = BARS_WIDTH / len(every)
     for index, (name, look, bar) in enumerate(every):
-        at = np.array([categories.index(category) for category in bar[x]]) + (index + 0.5) * width - 0.4
+        at = _bar_places(bar[x], categories, index, len(every))
         value, low, high = bar[["value", "low", "high"]].to_numpy(float).T
         axes.bar(at, value, width, color=look.colour, hatch=look.hatch, edgecolor="white", lw=0, label=name)
         axes.vlines(at, low, high, color="black", lw=1)
@@ -167,6 +170,15 @@ def points(axes: Axes, rows: pd.DataFrame, x: str, series: str = "group") -> Non
     """Each row as a small dot in its series' colour: the single runs, over the line that pools them."""
     for _, look, dots in _series(axes, rows, series):
         axes.plot(*dots[[x, "value"]].to_numpy(float).T, ".", ms=4, alpha=0.6, color=look.colour)
+
+
+def points_on_bars(axes: Axes, rows: pd.DataFrame, pooled: pd.DataFrame, x: str, series: str = "group") -> None:
+    """Each row as a small dot on the bar that pools it. `pooled` are the rows of the bars."""
+    categories = list(pooled[x].unique())
+    every = _series(axes, pooled, series)
+    for index, (_, _, bar) in enumerate(every):
+        dots = rows[rows[series] == bar[series].iloc[0]]
+        axes.plot(_bar_places(dots[x], categories, index, len(every)), dots["value"], ".", ms=3, color="black")
 
 
 def points_and_curves(axes: Axes, rows: pd.DataFrame, x: str, series: str) -> None:
@@ -262,7 +274,7 @@ def interval_text(value: float, low: float, high: float) -> str | None:
 def sizes(rows: pd.DataFrame) -> str:
     """How many observations lie behind each of these estimates, as `n = 30 to 100`."""
     fewest, most = rows["n"].min(), rows["n"].max()
-    return f"n = {fewest:,.0f}" + f" to {most:,.0f}" * bool(most > fewest)
+    return f"n = {fewest:,.0f} to {most:,.0f}" if most > fewest else f"n = {fewest:,.0f}"
 
 
 def readable(rows: pd.DataFrame, columns: Sequence[str], quantity: str | Mapping[str, object] = "") -> pd.DataFrame:
@@ -285,6 +297,12 @@ def readable(rows: pd.DataFrame, columns: Sequence[str], quantity: str | Mapping
     if "n" in rows:
         shown["n"] = ["" if pd.isna(count) else f"{count:,.0f}" for count in rows["n"]]
     return shown
+
+
+def _bar_places(values: pd.Series, categories: list[Any], series: int, of: int) -> np.ndarray:
+    """Where the bars of one series stand, among those `of` all."""
+    offset = BARS_WIDTH * ((series + 0.5) / of - 0.5)
+    return np.array([categories.index(value) for value in values]) + offset
 
 
 def _pushed_apart(points: np.ndarray, gap: float) -> np.ndarray:
@@ -382,7 +400,8 @@ def _reach(values: np.ndarray, top: float | None, chance: float, signed: bool) -
 
 def _widened_scale(axes: Axes, quantity: str, chance: float, signed: bool, reach: float) -> Scale:
     reach = max(reach, 1e-3)
-    low, high = chance - reach * signed, chance + reach
+    low = chance - reach if signed else chance
+    high = chance + reach
     text = literal(textwrap.fill(f"{quantity} (white is chance)" if quantity and chance else quantity, 30))
     new = Scale(text, "RdBu" if signed else "Blues", Normalize(low, high))
     scale = _figure(axes).scales.setdefault((quantity or axes, chance), new)

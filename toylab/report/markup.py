@@ -3,7 +3,6 @@
 from functools import cache
 
 import jinja2
-import pandas as pd
 
 # A cell that reads exactly like a key becomes a badge of that style.
 BADGES = {
@@ -29,13 +28,4 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.globals.update(badges=BADGES)
-    templates.filters.update(kind=lambda block: type(block).__name__.lower(), cells=_cells)
     return templates
-
-
-def _cells(rows: pd.DataFrame) -> tuple[list[str], list[list[str | None]]]:
-    """The header and the body of a table, with None for each missing cell."""
-    if any(rows.index.names):
-        rows = rows.reset_index(allow_duplicates=True)
-    body = [[None if pd.isna(cell) else str(cell) for cell in row] for row in rows.itertuples(index=False)]
-    return [str(column) for column in rows.columns], body

@@ -3,6 +3,7 @@
 import io
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from toylab.files import write_atomically
-from toylab.report.blocks import Chart, Section
+from toylab.report.blocks import Block, Chart, Plain, Section
 from toylab.report.markup import render
 from toylab.report.panels import SAVING, svg_uri
 from toylab.workers import run_all
@@ -28,20 +29,37 @@ def write_report(
     If `write` is given, it is the one to put the files there: it gets their contents by name. Up to
     `workers` processes share the drawing.
     """
-    charts = [block for section in sections for block in section.blocks if isinstance(block, Chart)]
     _check_distinct("section", (section.name for section in sections))
-    _check_distinct("chart", (chart.name for chart in charts))
-
-    files, images = {}, {}
-    for chart, (pdf, image) in zip(charts, _draw_all([chart.figure for chart in charts], workers), strict=True):
-        files[f"figures/{chart.name}.pdf"], images[chart.name] = pdf, image
-    files["report.html"] = render("page.html", title=title, sections=sections, images=images).encode()
+    drawn, files = draw_blocks([section.blocks for section in sections], workers)
+    sections = [replace(section, blocks=blocks) for section, blocks in zip(sections, drawn, strict=True)]
+    files["report.html"] = render("page.html", title=title, sections=sections).encode()
     if write:
         write(files)
     else:
         for name, contents in files.items():
             write_atomically(folder / name, contents)
     return folder / "report.html"
+
+
+def draw_blocks(
+    parts: Sequence[Sequence[Block | Plain]], workers: int = 1
+) -> tuple[list[list[Plain]], dict[str, bytes]]:
+    """Each part's blocks in their plain form, and by file name the PDF of each chart that had still to be drawn."""
+    plain = [[block if isinstance(block, dict) else block.plain() for block in part] for part in parts]
+    plain_charts = [block for part in plain for block in part if block["kind"] == "chart"]
+    _check_distinct("chart", (chart["name"] for chart in plain_charts))
+
+    by_name = {chart["name"]: chart for chart in plain_charts}
+    charts = [block for part in parts for block in part if isinstance(block, Chart)]
+    files = {}
+    for chart, (pdf, image) in zip(charts, _draw_all([chart.figure for chart in charts], workers), strict=True):
+        files[pdf_file(chart.name)] = pdf
+        by_name[chart.name]["image"] = image
+    return plain, files
+
+
+def pdf_file(chart: str) -> str:
+    return f"figures/{chart}.pdf"
 
 
 def _check_distinct(kind: str, names: Iterable[str]) -> None:
@@ -57,7 +75,8 @@ def _draw_all(figures: Sequence[Figure], workers: int) -> list[tuple[bytes, str]
 
 def _drawn(figure: Figure) -> tuple[bytes, str]:
     """The figure as a PDF, and as the data URI of an SVG image."""
-    pdf, layout = io.BytesIO(), figure.get_layout_engine()
+    pdf = io.BytesIO()
+    layout = figure.get_layout_engine()
     with matplotlib.rc_context(SAVING):
         # Laid out once, here. Left to `savefig`, each format would cost a layout and one more drawing.
         if layout:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -13,6 +14,7 @@ from matplotlib.colors import to_hex
 GREY = "#777777"
 # The modes keep the paper's colours, and nothing else gets them. Their variants get shades of the same hue.
 MODES = {"thinking": ("#d55e00", "Oranges"), "nonthinking": ("#009e73", "Greens"), "bullet": ("#6a51a3", "Purples")}
+MODE_NAMES = {"thinking": "Thinking", "nonthinking": "Non-thinking", "bullet": "With a list"}
 # From Okabe and Ito's palette and from Paul Tol's, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#cc79a7", "#56b4e9", "#882255", "#999933", "#332288", "#8c510a", "#e69f00")
 DASHES = ("-", "--", "-.", ":")
@@ -85,6 +87,13 @@ class Palette:
             if name not in shown:
                 shown[name] = _unlike(self._looks[name], list(shown.values()))
         return [shown[name] for name in names]
+
+    def state(self) -> dict[str, tuple[str, int]]:
+        """Each name's look so far, as JSON can hold it."""
+        return {name: (look.colour, look.pattern) for name, look in self._looks.items()}
+
+    def restore(self, state: Mapping[str, Sequence[Any]]) -> None:
+        self._looks = {name: Look(colour, pattern) for name, (colour, pattern) in state.items()}
 
     def _rarest_colour(self, neighbours: Sequence[str]) -> str:
         near = Counter(self._looks[name].colour for name in set(neighbours) if name in self._looks)

@@ -54,7 +54,8 @@ class Panels(Figure):
     def __init__(self, width: float, height: float) -> None:
         super().__init__(figsize=(width, height), layout=_WithColourBars())
         self.scales: dict[object, Scale] = {}
-        self._palette, self._panels_height = current_palette(), height
+        self._palette = current_palette()
+        self._panels_height = height
         self._looks: dict[str, Look] = {}
         self._entries: dict[str, Artist] = {}
 
@@ -95,6 +96,10 @@ class Panels(Figure):
                 for text, value in scale.numbers.items():
                     red, green, blue, _ = colours.to_rgba(np.array([value]))[0]
                     text.set_color("white" if 0.3 * red + 0.6 * green + 0.1 * blue < 0.5 else "black")
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with matplotlib.rc_context({"pdf.fonttype": SAVING["pdf.fonttype"]}):
+            super().savefig(*arguments, **options)
 
     def _repr_html_(self) -> str:
         return f'<img src="{svg_uri(self)}" alt="A figure" style="max-width: 100%">'

@@ -10,6 +10,7 @@ from toylab.study import (
     Block,
     Chart,
     Context,
+    Measure,
     NotMeasurable,
     Results,
     Row,
@@ -17,12 +18,13 @@ from toylab.study import (
     Table,
     Tables,
     charts,
+    estimates,
     identify,
     measured,
+    outcomes,
     stack,
     wording,
 )
-from toylab.study.outcomes import through_answer_query
 from toylab.subject import Condition, Generator, Subject
 from toylab.subject.arguments import example_list
 from toylab.subject.checks import edits_for_prompts
@@ -30,7 +32,14 @@ from toylab.tasks.example import Example
 from toylab.tasks.spans import Span
 from toylab.tasks.task import Task, opened
 
+__all__ = ["Behavior", "evaluate", "grid_outputs", "score_outputs", "scored_with_text"]
+
+ROWS = "behavior.csv"
+OUTPUTS = "behavior_outputs.jsonl"
+WINDOWS = "behavior_windows.csv"
+SUMMARY = "behavior_summary.csv"
 LENGTH_FACTORS = (0.25, 0.5, 0.75, 1, 1.5, 2)
+"""The lengths of passage that are tested by default, as multiples of the trained one."""
 ERROR = "error_"
 TRACE_ERRORS = [f"{ERROR}{kind}" for kind in ("missed", "repeated", "reordered", "invented")]
 TEXT = ["prompt", "gold", "output"]
@@ -41,6 +50,7 @@ MOST_LEVELS = 100
 
 
 def score_outputs(task: Task, examples: Sequence[Example], outputs: Sequence[Sequence[int]]) -> pd.DataFrame:
+    """A row for each example: its labels, and how the task scores the output."""
     scores = [task.score(example, output) for example, output in zip(examples, outputs, strict=True)]
     rows = identify(examples).assign(
         answer=pd.Series([score.answer for score in scores], dtype=object).convert_dtypes(),
@@ -90,11 +100,18 @@ def _generate(generator: Generator, task: Task, examples: Sequence[Example]) -> 
 
 
 def scored_with_text(task: Task, examples: Sequence[Example], outputs: Sequence[Sequence[int]]) -> pd.DataFrame:
-    """A task's label that has the name of a column of text keeps that column, and the text gets `NAME_text`."""
+    """`score_outputs`, with the prompt, the right output and the model's as text.
+
+    A task's label that has the name of a column of text keeps that column, and the text gets `NAME_text`.
+    """
     rows = score_outputs(task, examples, outputs)
-    tokens = ([example.prompt().tokens for example in examples], [example.output for example in examples], outputs)
-    names = (f"{name}_text" if name in rows else name for name in TEXT)
-    return rows.assign(**{name: _texts(task, each) for name, each in zip(names, tokens, strict=True)})
+    tokens = {
+        "prompt": [example.prompt().tokens for example in examples],
+        "gold": [example.output for example in examples],
+        "output": outputs,
+    }
+    texts = {f"{name}_text" if name in rows else name: _texts(task, own) for name, own in tokens.items()}
+    return rows.assign(**texts)
 
 
 def _texts(task: Task, outputs: Sequence[Sequence[int]]) -> list[str]:
@@ -103,42 +120,44 @@ def _texts(task: Task, outputs: Sequence[Sequence[int]]) -> list[str]:
 
 def grid_outputs(context: Context) -> pd.DataFrame:
     """Every cell's outputs, scored. After a gold trace, only the answer is generated."""
-    task, frames = context.task, []
+    task = context.task
+    after_gold = context.trace == "gold"
+    frames = []
     for examples in task.cells():
-        gold = context.trace == "gold"
-        asked = through_answer_query(examples) if gold else [example.prompt() for example in examples]
-        generated = context.generator.generate(asked, task.grid_decoding or task.decoding)
-        rows = scored_with_text(
-            context.task, examples, [e.output + out for e, out in zip(asked, generated, strict=True)]
-        )
-        frames.append(rows.assign(exact_trace=pd.NA).drop(columns=TRACE_ERRORS, errors="ignore") if gold else rows)
-        context.publish(frames[-1])
+        prefixes = outcomes.through_answer_query(examples) if after_gold else [example.prompt() for example in examples]
+        generated = context.generator.generate(prefixes, task.grid_decoding or task.decoding)
+        outputs = [prefix.output + rest for prefix, rest in zip(prefixes, generated, strict=True)]
+        rows = scored_with_text(task, examples, outputs)
+        if after_gold:  # The trace is not the model's, so it is not scored.
+            rows = rows.assign(exact_trace=pd.NA).drop(columns=TRACE_ERRORS, errors="ignore")
+        context.publish(rows)
+        frames.append(rows)
     return stack(frames)
 
 
 class Behavior(Study):
     name = "behavior"
     title = "Behaviour"
-    measures: ClassVar[Mapping[str, str]] = {
+    measures: ClassVar[Mapping[str, Measure | str]] = {
         "accuracy": "free-running accuracy",
         "exact_trace": "share of traces that are exactly right",
-        "accuracy_by_count": "accuracy at one number of needles",
-        "accuracy_by_label": "accuracy at one value of a label",
-        "accuracy_by_window": "accuracy at one length",
-        "accuracy_by_cell": "accuracy at one length and number of needles",
-        "error": "share of outputs with one kind of error",
+        "accuracy_by_count": Measure("accuracy at one number of needles", by=["count"]),
+        "accuracy_by_label": Measure("accuracy at one value of a label", by=["label", "level"]),
+        "accuracy_by_window": Measure("accuracy at one length", by=["window"]),
+        "accuracy_by_cell": Measure("accuracy at one length and number of needles", by=["count", "window"]),
+        "error": Measure("share of outputs with one kind of error", by=["kind"]),
     }
     run_columns = ("accuracy", "exact_trace")
     swept_columns = ("accuracy",)
-    outputs_file = "behavior_outputs.jsonl"
+    outputs_file = OUTPUTS
     metric_prefix = ""
 
     def measure(self, context: Context) -> Tables:
         rows = self.outputs(context)
         texts = [f"{name}_text" if f"{name}_text" in rows else name for name in TEXT]
-        tables = {"behavior.csv": rows.drop(columns=texts), "behavior_outputs.jsonl": rows}
+        tables = {ROWS: rows.drop(columns=texts), OUTPUTS: rows}
         if context.task.resizable and not context.brief:
-            tables["behavior_windows.csv"] = stack(list(self._other_lengths(context)))
+            tables[WINDOWS] = stack(list(self._other_lengths(context)))
         return tables
 
     def outputs(self, context: Context) -> pd.DataFrame:
@@ -155,12 +174,16 @@ class Behavior(Study):
         return proportion(values, rows["block"]) if _is_grid(rows) else wilson(values)
 
     def _other_lengths(self, context: Context) -> Iterator[pd.DataFrame]:
-        task, examples = context.task, context.examples("evaluation")
+        """The same needles in shorter and longer passages."""
+        task = context.task
+        examples = context.examples("evaluation")
         trained = len(examples[0].positions(Span.PASSAGE))
         shortest = max(len(example.positions(Span.NEEDLE)) for example in examples)
-        longest = context.generator.max_positions - max(len(example.tokens) for example in examples) + trained
-        usual = {round(trained * factor) for factor in LENGTH_FACTORS}
-        for length in sorted(set(context.settings.windows or (n for n in usual if shortest <= n <= longest))):
+        spare_positions = context.generator.max_positions - max(len(example.tokens) for example in examples)
+        longest = trained + spare_positions
+        usual = [round(trained * factor) for factor in LENGTH_FACTORS]
+        lengths = context.settings.windows or [length for length in usual if shortest <= length <= longest]
+        for length in sorted(set(lengths)):
             with context.attempt(f"A window of {length}"):
                 if not shortest <= length <= longest:
                     raise NotMeasurable(f"The needles and the model's positions allow {shortest} to {longest}.")
@@ -168,7 +191,7 @@ class Behavior(Study):
                 yield score_outputs(task, resized, _generate(context.generator, task, resized)).assign(window=length)
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
-        rows = tables["behavior.csv"]
+        rows = tables[ROWS]
         yield measured("accuracy", self.share(rows, "correct"))
         if rows["exact_trace"].notna().any():
             yield measured("exact_trace", self.share(rows, "exact_trace"))
@@ -181,59 +204,51 @@ class Behavior(Study):
         if _is_grid(rows):
             for length, part in rows.groupby("length"):
                 yield measured("accuracy_by_window", self.share(part, "correct"), window=length)
-            for (length, count), part in rows.groupby(["length", "count"]):
-                yield measured("accuracy_by_cell", wilson(part["correct"]), window=length, count=count)
+            cell = {"window": "length", "count": "count"}
+            yield from estimates(rows, {"accuracy_by_cell": "correct"}, wilson, by=cell, blocks=None, sort=True)
         for column in rows.filter(regex=f"^{ERROR}"):
             yield measured("error", self.share(rows, column), kind=column.removeprefix(ERROR))
-        if "behavior_windows.csv" in tables:
-            for window, part in tables["behavior_windows.csv"].groupby("window"):
-                yield measured("accuracy_by_window", wilson(part["correct"]), window=window)
+        if WINDOWS in tables:
+            yield from estimates(tables[WINDOWS], {"accuracy_by_window": "correct"}, wilson, by="window", blocks=None)
 
     def findings(self, results: Results, group: str) -> Iterator[str]:
-        accuracy, exact = (results.select(measure, group=group) for measure in ("accuracy", "exact_trace"))
+        accuracy = results.select("accuracy", group=group)
+        exact = results.select("exact_trace", group=group)
         if wording.has_value(accuracy):
             traces = f", and the whole trace in {wording.percent(exact)}" if wording.has_value(exact) else ""
             yield f"The answer is right in {wording.percent(accuracy)} of held-out inputs{traces}."
 
     def show(self, results: Results) -> Iterator[Block]:
         overall = pd.concat([results.select("accuracy"), results.select("exact_trace")])
-        yield Table("Accuracy", charts.readable(overall, ["group", "measure", "runs", "n"]), "behavior.csv")
+        yield Table("Accuracy", charts.readable(overall, ["group", "measure", "runs", "n"]), ROWS)
         yield self.breakdown(results)
         if groups := results.groups_with("accuracy_by_cell"):
             yield _grid_chart(results, groups, self.cited("behavior_grid", "Accuracy over count and length"))
 
     def breakdown(self, results: Results, name: str = "behavior") -> Chart:
         """Accuracy against each thing that varies, and the kinds of error."""
-        by_label = results.select("accuracy_by_label")
-        curves = [
-            ("count", "count", results.select("accuracy_by_count")),
-            ("length", "window", results.select("accuracy_by_window")),
-            *(
-                (label, "level", rows)
-                for label, rows in (by_label.groupby("label", sort=False) if len(by_label) else ())
-            ),
-        ]
-        # A count that is the same for all the inputs of a run says nothing.
-        curves = [
-            (what, x, rows)
-            for what, x, rows in curves
-            if len(rows) and (x != "count" or rows["group"].duplicated().any())
-        ]
+        curves = []  # What varies, the key that holds it, and the rows.
+        by_count = results.select("accuracy_by_count")
+        if by_count["group"].duplicated().any():  # A count that is the same for all the inputs of a run says nothing.
+            curves.append(("count", "count", by_count))
+        if len(by_window := results.select("accuracy_by_window")):
+            curves.append(("length", "window", by_window))
+        if len(by_label := results.select("accuracy_by_label")):
+            curves += [(label, "level", rows) for label, rows in by_label.groupby("label", sort=False)]
         errors = results.select("error")
         figure, panels = charts.wrapped_grid(len(curves) + 1)
         for (what, x, rows), axes in zip(curves, panels, strict=False):
             charts.lines(axes, rows, x)
-            charts.label(
-                axes, f"By {charts.words(what)} ({charts.sizes(rows)} a point)", charts.words(what), "accuracy"
-            )
+            words = charts.words(what)
+            charts.label(axes, f"By {words} ({charts.sizes(rows)} a point)", words, "accuracy")
         charts.bars(panels[-1], errors, "kind", share=False)
         panels[-1].set_ylim(bottom=0)
         charts.label(panels[-1], "Kinds of error", y="share of outputs")
-        gold = ", but for groups with trace=gold" * any("trace=gold" in group for group in results.groups)
+        gold = ", but for groups with trace=gold" if any("trace=gold" in group for group in results.groups) else ""
         reading = f"Outputs run freely{gold}. A missing answer is incorrect, and one output can have several errors."
-        if len(results.table("behavior_windows.csv")):
+        if len(results.table(WINDOWS)):
             reading += " At other lengths, the same needles lie in more or less background."
-        return Chart(name, self.cited(name, "Accuracy and errors"), reading, "behavior_summary.csv", figure)
+        return Chart(name, self.cited(name, "Accuracy and errors"), reading, SUMMARY, figure)
 
 
 def _is_grid(rows: pd.DataFrame) -> bool:
@@ -264,6 +279,6 @@ def _grid_chart(results: Results, groups: Sequence[str], title: str) -> Chart:
         "behavior_grid",
         title,
         "Each line is one length, and its band is Wilson's interval over the inputs of each cell.",
-        "behavior_summary.csv",
+        SUMMARY,
         figure,
     )

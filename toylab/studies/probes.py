@@ -1,7 +1,7 @@
 """Can a label be read from the states at a span, beyond what position and the tokens themselves give away?"""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import ClassVar, get_args
 
@@ -12,7 +12,20 @@ from matplotlib.figure import Figure
 from toylab.errors import UserError, unknown_name
 from toylab.methods import intervals
 from toylab.methods.label_probes import BASELINES, INDEX, Kind, Label, Probing, SpanEnds
-from toylab.study import Block, Chart, Context, NotMeasurable, Results, Row, Study, Table, Tables, charts, stack
+from toylab.study import (
+    Block,
+    Chart,
+    Context,
+    Measure,
+    NotMeasurable,
+    Results,
+    Row,
+    Study,
+    Table,
+    Tables,
+    charts,
+    stack,
+)
 from toylab.subject import Subject
 from toylab.subject.arguments import example_list, whole_numbers
 from toylab.tasks.example import Example
@@ -100,11 +113,9 @@ def _draw(axes: Axes, scores: pd.DataFrame, title: str) -> None:
 
 
 def _estimates(predictions: pd.DataFrame, kind: str) -> Iterator[Row]:
-    score, gain = (
-        (intervals.r_squared, intervals.r_squared_gain)
-        if kind == "ridge"
-        else (intervals.balanced_accuracy, intervals.balanced_accuracy_gain)
-    )
+    """In each layer: the probe's score, each baseline's, and the probe's lead over the strongest of those."""
+    score = intervals.r_squared if kind == "ridge" else intervals.balanced_accuracy
+    gain = intervals.r_squared_gain if kind == "ridge" else intervals.balanced_accuracy_gain
     for layer, rows in predictions.groupby("layer"):
         truth, blocks = rows["truth"], rows["block"]
         own = {"layer": layer, "measure": SCORES[kind]}
@@ -122,15 +133,18 @@ class Probes(Study):
     name = "probes"
     title = "Probes"
     teacher_forced = True
-    measures: ClassVar[Mapping[str, str]] = {
-        "balanced_accuracy": "balanced accuracy of a linear readout",
-        "r_squared": "share of the label's variance that a linear readout explains",
-        "gain": "the probe's lead over its strongest baseline",
-    }
+    measures: ClassVar = Measure.each(
+        ["label", "span", "layer", "readout"],
+        balanced_accuracy="balanced accuracy of a linear readout",
+        r_squared="share of the label's variance that a linear readout explains",
+        gain="the probe's lead over its strongest baseline",
+    )
 
     def measure(self, context: Context) -> Tables:
-        subject, layers = context.subject, context.swept_layers()
-        fit, held_out = context.examples("selection"), context.examples("evaluation")
+        subject = context.subject
+        layers = context.swept_layers()
+        fit = context.examples("selection")
+        held_out = context.examples("evaluation")
         labels = context.settings.labels or _varied_labels(fit)
         if not labels:
             raise NotMeasurable("No label of the task varies. Give its problems one, or use study.labels=[index].")
@@ -166,11 +180,9 @@ class Probes(Study):
             "and not that the model uses it.",
         )
         curves = list(results.pooled.groupby(["label", "span", "group"], sort=False))[:MOST_PANELS]
-        figure, panels = charts.grid(math.ceil(len(curves) / 3), min(len(curves), 3), height=2.4)
-        for ((label, span, group), rows), axes in zip(curves, panels.flat, strict=False):
+        figure, panels = charts.wrapped_grid(len(curves), height=2.4)
+        for ((label, span, group), rows), axes in zip(curves, panels, strict=True):
             _draw(axes, rows, f"{label} at {span}\n{group}")
-        for axes in panels.flat[len(curves) :]:
-            axes.remove()
         reading = (
             "The baselines are the probe on shuffled labels, the token's position alone, how often each token has "
             f"occurred so far, and the untrained model. Up to {MOST_PANELS} probes are drawn; the table has them all."

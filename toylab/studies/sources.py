@@ -1,22 +1,51 @@
-"""What do the next needle and the answer read: the prompt, the latest item, or the whole trace?"""
+"""What do the next needle and the answer read: the prompt, the latest item, or the whole trace?
+
+1. Stop halfway through the trace, to ask for the next needle; and at the answer query, to ask for the answer.
+2. Block one source: zero its tokens' states in every layer. As a control, block as many tokens of background.
+3. A source is read if blocking it costs more accuracy than its control does.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 import pandas as pd
 
-from toylab.methods.controls import control_positions
-from toylab.methods.patching import block_tokens
-from toylab.study import Block, Chart, Context, Results, Row, Study, Tables, charts, outcomes, stack, wording
-from toylab.subject import Condition
-from toylab.tasks.example import Example
-from toylab.tasks.spans import Span, background
+from toylab.methods import block_tokens, control_positions
+from toylab.study import (
+    Block,
+    Chart,
+    Conditions,
+    Context,
+    Measure,
+    Results,
+    Row,
+    Study,
+    Tables,
+    charts,
+    facets,
+    outcomes,
+    stack,
+    sweep,
+    wording,
+)
+from toylab.tasks import Example, Span, background
 
-NEEDLES, LATEST, TRACE, TAGGED = "prompt needles", "latest item", "whole trace", "trace and tags"
+__all__ = ["LATEST", "NEEDLES", "TAGGED", "TRACE", "Sources"]
+
+ROWS = "sources.csv"
+NEEDLES = "prompt needles"
+LATEST = "latest item"
+TRACE = "whole trace"
+TAGGED = "trace and tags"
+
+
+def _needles(example: Example) -> list[int]:
+    return example.positions(Span.NEEDLE)
 
 
 def _latest_item(example: Example) -> list[int]:
-    return [position for item in example.spans[Span.ITEM][-1:] for position in item]
+    items = example.spans[Span.ITEM]
+    return list(items[-1]) if items else []
 
 
 def _trace(example: Example) -> list[int]:
@@ -31,7 +60,7 @@ def _trace_and_tags(example: Example) -> list[int]:
 
 
 SOURCES: dict[str, Callable[[Example], list[int]]] = {
-    NEEDLES: lambda example: example.positions(Span.NEEDLE),
+    NEEDLES: _needles,
     LATEST: _latest_item,
     TRACE: _trace,
     TAGGED: _trace_and_tags,
@@ -43,110 +72,118 @@ class Sources(Study):
     title = "Sources of the next needle and of the answer"
     spans = (Span.NEEDLE, Span.ANSWER_QUERY)
     measures: ClassVar = {
-        **outcomes.RATES,
-        "effect": "accuracy with background blocked minus with the source blocked",
-        "wrong_effect": "well-formed wrong outputs with the source blocked minus with background blocked",
-        "loss": "accuracy with nothing blocked minus with the source blocked",
+        **Measure.each(["assay", "source", "role"], **outcomes.RATES),
+        **Measure.each(
+            ["assay", "source"],
+            effect="accuracy with background blocked minus with the source blocked",
+            wrong_effect="well-formed wrong outputs with the source blocked minus with background blocked",
+            loss="accuracy with nothing blocked minus with the source blocked",
+        ),
     }
 
     def measure(self, context: Context) -> Tables:
-        examples, frames = context.examples("evaluation"), []
+        examples = context.examples("evaluation")
+        frames = []
         if context.has(Span.ITEM_CONTENT):
-            halfway = [e.through(e.ends(Span.ITEM_QUERY)[_middle_item(e)]) for e in examples if e.spans[Span.ITEM]]
-            rows = _blocked(context, halfway, outcomes.next_needles, [NEEDLES, LATEST, TRACE])
-            frames.append(rows.assign(assay="next needle"))
+            halfway = [_through_middle_item(example) for example in examples if example.spans[Span.ITEM]]
+            conditions = _blockings(context, halfway, [NEEDLES, LATEST, TRACE])
+            frames.append(sweep(context, halfway, conditions, outcomes.next_needles).assign(assay="next needle"))
         with context.attempt("What the answer reads"):
-            asked = outcomes.through_answer_query(context.own_examples("evaluation"))
-            rows = _blocked(context, asked, outcomes.answers, list(SOURCES) if context.has(Span.ITEM) else [NEEDLES])
-            frames.append(rows.assign(assay="answer"))
-            if lost := len(examples) - len(asked):
+            prefixes = outcomes.through_answer_query(context.own_examples("evaluation"))
+            conditions = _blockings(context, prefixes, list(SOURCES) if context.has(Span.ITEM) else [NEEDLES])
+            frames.append(sweep(context, prefixes, conditions, outcomes.answers).assign(assay="answer"))
+            if lost := len(examples) - len(prefixes):
                 context.notes.append(f"{lost} of {len(examples)} outputs never reach the answer, and are left out.")
-        return {"sources.csv": stack(frames)}
+        return {ROWS: stack(frames)}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
-        if "sources.csv" not in tables:
+        if ROWS not in tables:
             return
-        for assay, rows in tables["sources.csv"].groupby("assay", sort=False):
+        for assay, rows in tables[ROWS].groupby("assay", sort=False):
             clean = rows[rows["role"] == "clean"]
             informative = outcomes.beats_chance(clean)
             for source, part in rows[rows["role"] != "clean"].groupby("source", sort=False):
-                blocked, control = (part[part["role"] == role] for role in ("blocked", "control"))
-                for role, trials in (("blocked", blocked), ("control", control), ("clean", clean)):
+                blocked = part[part["role"] == "blocked"]
+                control = part[part["role"] == "control"]
+                for role, trials in {"blocked": blocked, "control": control, "clean": clean}.items():
                     yield from outcomes.rates(trials, assay=assay, source=source, role=role)
                 yield from outcomes.damage(blocked, control, informative, assay=assay, source=source)
                 yield outcomes.effect("loss", clean, blocked, informative, assay=assay, source=source)
 
     def findings(self, results: Results, group: str) -> Iterator[str]:
-        def share(source: str, role: str = "blocked", measure: str = "accuracy") -> pd.DataFrame:
+        def select(measure: str, source: str, role: str = "blocked") -> pd.DataFrame:
             return results.select(measure, group=group, assay="answer", source=source, role=role)
+
+        def accuracy(source: str, role: str = "blocked") -> str:
+            return wording.percent(select("accuracy", source, role))
 
         if not wording.has_value(results.select("effect", group=group, assay="answer")):
             return
-        clean, needles = wording.percent(share(NEEDLES, "clean")), wording.percent(share(NEEDLES))
-        if wording.has_value(share(TAGGED)):
+        if wording.has_value(select("accuracy", TAGGED)):
             sentence = (
-                f"After the trace, the answer is right in {clean} of cases: in {needles} with the prompt's needles "
-                f"blocked, in {wording.percent(share(TRACE))} with the trace blocked, and in "
-                f"{wording.percent(share(TAGGED))} with its tags blocked too."
+                f"After the trace, the answer is right in {accuracy(NEEDLES, 'clean')} of cases: in "
+                f"{accuracy(NEEDLES)} with the prompt's needles blocked, in {accuracy(TRACE)} with the trace blocked, "
+                f"and in {accuracy(TAGGED)} with its tags blocked too."
             )
-            invalid = share(TAGGED, measure="invalid")
+            invalid = select("invalid", TAGGED)
         else:
-            control = wording.percent(share(NEEDLES, "control"))
             sentence = (
-                f"With the needles blocked, the answer is right in {needles} of cases, against {control} with as many "
-                f"other tokens blocked, and {clean} with none."
+                f"With the needles blocked, the answer is right in {accuracy(NEEDLES)} of cases, against "
+                f"{accuracy(NEEDLES, 'control')} with as many other tokens blocked, and {accuracy(NEEDLES, 'clean')} "
+                "with none."
             )
-            invalid = share(NEEDLES, measure="invalid")
+            invalid = select("invalid", NEEDLES)
         if invalid["value"].item() >= outcomes.MOST_INVALID:
             sentence += f" The format then breaks: {wording.percent(invalid)} of outputs are invalid."
         yield sentence
 
     def show(self, results: Results) -> Iterator[Block]:
-        invalid = results.select("invalid", role="blocked").assign(role="invalid when blocked")
+        invalid = results.select("invalid", role="blocked").assign(measure="accuracy", role="invalid when blocked")
         rows = pd.concat([results.select("accuracy"), invalid])
-        parts = list(rows.groupby(["group", "assay"], sort=False))
-        figure, panels = charts.wrapped_grid(len(parts), height=2.7)
-        for ((group, assay), own), axes in zip(parts, panels, strict=True):
-            charts.bars(axes, own, "source", "role")
-            charts.label(axes, f"{group}: {assay} (n = {own['n'].max():.0f})", "source", "accuracy, or share invalid")
         yield Chart(
             "sources",
             self.cited("sources", "Blocking a source"),
             "A source's states are zeroed in every layer, and its control is as many background tokens. A "
             "blocked bar below its control means that the source is read, unless the outputs have only turned "
             "invalid. The next needle is asked halfway through the trace, and the answer after it. The tags are the "
-            "tokens that open and close the trace.",
+            f"tokens that open and close the trace. For each bar, {charts.sizes(rows)}.",
             "sources_summary.csv",
-            figure,
+            facets(
+                rows,
+                "accuracy",
+                "source",
+                "role",
+                col=["group", "assay"],
+                kind="bars",
+                share=True,
+                ylabel="accuracy, or share invalid",
+            ),
         )
 
 
-def _middle_item(example: Example) -> int:
-    return max(1, min(len(example.spans[Span.NEEDLE]), len(example.spans[Span.ITEM])) // 2) - 1
+def _through_middle_item(example: Example) -> Example:
+    """Up to the query of the item that is halfway through the trace."""
+    items = min(len(example.spans[Span.NEEDLE]), len(example.spans[Span.ITEM]))
+    middle = max(1, items // 2) - 1
+    return example.through(example.ends(Span.ITEM_QUERY)[middle])
 
 
-def _blocked(
-    context: Context,
-    asked: Sequence[Example],
-    ask: Callable[[Context, Sequence[Example], Sequence[Condition]], list[pd.DataFrame]],
-    sources: Sequence[str],
-) -> pd.DataFrame:
-    """Each source blocked, and beside it as many background positions of the passage."""
-    spare = list(map(background, asked))
-    plans: list[tuple[str, str, list[list[int]]]] = [("nothing", "clean", [[] for _ in asked])]
+def _blockings(context: Context, prefixes: Sequence[Example], sources: Sequence[str]) -> Conditions:
+    """Nothing blocked; then each source, and beside it as many background positions of the passage."""
+
+    def blocking(source: str, role: str, positions: list[list[int]]) -> tuple[Row, list]:
+        labels = {"source": source, "role": role, "tokens_blocked": [len(own) for own in positions]}
+        return labels, block_tokens(context.subject, positions) if any(positions) else []
+
+    backgrounds = [background(prefix) for prefix in prefixes]
+    conditions: Conditions = [blocking("nothing", "clean", [[] for _ in prefixes])]
     for index, source in enumerate(sources):
-        blocked = list(map(SOURCES[source], asked))
+        blocked = [SOURCES[source](prefix) for prefix in prefixes]
         control = [
-            control_positions(candidates, len(positions), [index, example.labels["input"]])
-            for example, candidates, positions in zip(asked, spare, blocked, strict=True)
+            control_positions(candidates, len(positions), seed=[index, prefix.labels["input"]])
+            for prefix, candidates, positions in zip(prefixes, backgrounds, blocked, strict=True)
         ]
         if 2 * sum(map(len, control)) < sum(map(len, blocked)):
             context.notes.append(f"The prompts have so little background that the control for '{source}' is smaller.")
-        plans += [(source, "blocked", blocked), (source, "control", control)]
-    conditions = [block_tokens(context.subject, positions) if any(positions) else [] for _, _, positions in plans]
-    return stack(
-        [
-            frame.assign(source=source, role=role, tokens_blocked=list(map(len, positions)))
-            for frame, (source, role, positions) in zip(ask(context, asked, conditions), plans, strict=True)
-        ]
-    )
+        conditions += [blocking(source, "blocked", blocked), blocking(source, "control", control)]
+    return conditions

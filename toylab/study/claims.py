@@ -8,10 +8,13 @@ from enum import StrEnum
 from numbers import Real
 from typing import Any
 
+import pandas as pd
+
 from toylab.errors import UserError, did_you_mean, unknown_name
 from toylab.methods.intervals import Estimate
-from toylab.study.measures import Measure, Measures, keys_of
+from toylab.study.measures import Measure, Measures, flat_names, keys_of
 from toylab.study.results import Results
+from toylab.study.tables import matching
 
 MODES = ("thinking", "nonthinking", "bullet")
 
@@ -57,6 +60,16 @@ class Quantity:
         keys = ", ".join([*self.values, *named])
         words = str(measures.get(self.measure, self.measure))
         return f"{words} ({keys})" if keys else words
+
+    def among(self, estimates: pd.DataFrame, measures: Measures) -> pd.DataFrame:
+        """The rows of a study's estimates that fit."""
+        # A flat name has underscores for spaces.
+        is_named = estimates["measure"].astype(str).str.replace(" ", "_") == self.measure.replace(" ", "_")
+        rows = matching(estimates[is_named], self.keys)
+        if not self.values:
+            return rows
+        start = "/".join([self.measure, *self.values, ""]).replace(" ", "_")
+        return rows.loc[[f"{name}/".startswith(start) for name in flat_names(rows, measures)]]
 
     def check(self, claim: str, study: str, measures: Measures) -> None:
         """Refuse a measure or a key that the study does not declare."""

@@ -1,4 +1,8 @@
-"""What the causal studies share: the two things that they ask a model for, and how an effect is estimated."""
+"""What the causal studies share: the two things that they ask a model for, and how an effect is estimated.
+
+`answers` and `next_needles` are outcomes for `sweep`. Each gives a row for each example: its labels, what was `due`,
+the model's `prediction`, and whether that is `valid` and `correct`. The rest estimates from such rows.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -12,9 +16,7 @@ from toylab.methods.intervals import NO_DATA, paired_change, proportion, wilson
 from toylab.study.study import Context
 from toylab.study.tables import Row, identify, measured
 from toylab.subject import Condition
-from toylab.tasks.example import Example
-from toylab.tasks.spans import Span
-from toylab.tasks.task import Score
+from toylab.tasks import Example, Score, Span
 
 AT_CHANCE = "the clean run is no better than chance"
 MOST_INVALID = 0.1
@@ -27,65 +29,73 @@ RATES = {
 }
 """The measures that `rates` gives."""
 T = TypeVar("T")
-Output = tuple[int, ...]
 
 
 def through_answer_query(examples: Sequence[Example]) -> list[Example]:
-    asked = [example.through(ends[0]) for example in examples if (ends := example.ends(Span.ANSWER_QUERY))]
-    if not asked:
+    """Each example that has an answer query, cut off after it."""
+    prefixes = [example.through(ends[0]) for example in examples if (ends := example.ends(Span.ANSWER_QUERY))]
+    if not prefixes:
         raise NotMeasurable("The model never reaches the place of the answer.")
-    return asked
+    return prefixes
 
 
-def answers(context: Context, asked: Sequence[Example], conditions: Sequence[Condition]) -> list[pd.DataFrame]:
+def answers(context: Context, prefixes: Sequence[Example], conditions: Sequence[Condition]) -> list[pd.DataFrame]:
     """For each condition, the answer to examples that end at the answer query."""
-    task, who = context.task, identify(asked)
-    decoding = replace(task.decoding, max_tokens=task.answer_budget(asked))
-    generated = context.subject.generate_each(asked, decoding, conditions)
-    due = [task.answer_due(prefix) for prefix in asked]
+    task = context.task
+    decoding = replace(task.decoding, max_tokens=task.answer_budget(prefixes))
+    generated = context.subject.generate_each(prefixes, decoding, conditions)
+    labels = identify(prefixes)
+    due = [task.answer_due(prefix) for prefix in prefixes]
     are_numbers = all(isinstance(answer, int) for answer in due)
 
-    def frame(scores: Sequence[Score]) -> pd.DataFrame:
+    def table(scores: Sequence[Score]) -> pd.DataFrame:
         given = [score.answer for score in scores]
-        columns = (pd.array(given, dtype="Int64"), due) if are_numbers else (_quoted(given), _quoted(due))
-        return _frame(who, *columns).assign(correct=[score.correct for score in scores])
+        if are_numbers:
+            rows = _judged(labels, pd.array(given, dtype="Int64"), due)
+        else:
+            rows = _judged(labels, _quoted(given), _quoted(due))
+        return rows.assign(correct=[score.correct for score in scores])
 
-    return [frame(scores) for scores in read_each(task.answer_after, asked, generated)]
+    return [table(scores) for scores in read_each(task.answer_after, prefixes, generated)]
 
 
 def next_needles(
-    context: Context, asked: Sequence[Example], conditions: Sequence[Condition], to_the_end: bool = False
+    context: Context, prefixes: Sequence[Example], conditions: Sequence[Condition], to_the_end: bool = False
 ) -> list[pd.DataFrame]:
     """For each condition, the item written after examples that end at an item's query.
 
     `to_the_end` adds `final_correct` and `final_valid`, if the task has a budget for that.
     """
-    task, who = context.task, identify(asked)
-    ending = task.ending_budget if to_the_end else None
-    decoding = replace(task.decoding, max_tokens=ending or task.item_budget(asked), force=None)
-    generated = context.subject.generate_each(asked, decoding, conditions)
-    due = _quoted([task.item_due(prefix) for prefix in asked])
-    frames = [_frame(who, _quoted(items), due) for items in read_each(task.item_after, asked, generated)]
-    if not ending:
-        return frames
-    finals = read_each(lambda prefix, tokens: task.score(prefix, prefix.output + tokens), asked, generated)
-    return [
-        frame.assign(final_correct=[s.correct for s in scores], final_valid=[s.answer is not None for s in scores])
-        for frame, scores in zip(frames, finals, strict=True)
-    ]
+    task = context.task
+    ending_budget = task.ending_budget if to_the_end else None
+    decoding = replace(task.decoding, max_tokens=ending_budget or task.item_budget(prefixes), force=None)
+    generated = context.subject.generate_each(prefixes, decoding, conditions)
+    labels = identify(prefixes)
+    due = _quoted([task.item_due(prefix) for prefix in prefixes])
+    tables = [_judged(labels, _quoted(items), due) for items in read_each(task.item_after, prefixes, generated)]
+    if not ending_budget:
+        return tables
+
+    finals = read_each(lambda prefix, tokens: task.score(prefix, prefix.output + tokens), prefixes, generated)
+    for rows, scores in zip(tables, finals, strict=True):
+        rows["final_correct"] = [score.correct for score in scores]
+        rows["final_valid"] = [score.answer is not None for score in scores]
+    return tables
 
 
 def read_each(
-    read: Callable[[Example, Output], T], asked: Sequence[Example], generated: list[list[Output]]
+    read: Callable[[Example, tuple[int, ...]], T],
+    prefixes: Sequence[Example],
+    generated: Sequence[Sequence[tuple[int, ...]]],
 ) -> list[list[T]]:
-    """Most conditions leave most outputs as they were, so each is read once."""
-    once = cache(lambda index, tokens: read(asked[index], tokens))
-    return [[once(index, tokens) for index, tokens in enumerate(outputs)] for outputs in generated]
+    """`read` of each condition's output for each prefix. Most conditions change few outputs, so each is read once."""
+    read_once = cache(lambda index, tokens: read(prefixes[index], tokens))
+    return [[read_once(index, tokens) for index, tokens in enumerate(outputs)] for outputs in generated]
 
 
-def _frame(who: pd.DataFrame, prediction: Any, due: Any) -> pd.DataFrame:
+def _judged(labels: pd.DataFrame, prediction: Any, due: Any) -> pd.DataFrame:
     correct = pd.array(prediction == due).to_numpy(bool, na_value=False)
-    return who.assign(due=due, prediction=prediction, valid=~prediction.isna(), correct=correct)
+    return labels.assign(due=due, prediction=prediction, valid=~prediction.isna(), correct=correct)
 
 
 def _quoted(values: Sequence[object]) -> Any:
@@ -95,7 +105,7 @@ def _quoted(values: Sequence[object]) -> Any:
 
 def rates(rows: pd.DataFrame, **keys: Any) -> Iterator[Row]:
     """The shares of correct, wrong and invalid outputs. An input's several controls count as one trial."""
-    outcomes = {"accuracy": rows["correct"], "wrong": rows["valid"] & ~rows["correct"], "invalid": ~rows["valid"]}
+    outcomes = {"accuracy": rows["correct"], "wrong": _is_wrong(rows), "invalid": ~rows["valid"]}
     if "final_correct" in rows:
         outcomes["final_accuracy"] = rows["final_correct"]
     shares = pd.DataFrame(outcomes).groupby([rows["block"], rows["input"]]).mean().reset_index()
@@ -105,7 +115,8 @@ def rates(rows: pd.DataFrame, **keys: Any) -> Iterator[Row]:
 
 def beats_chance(clean: pd.DataFrame) -> bool:
     """Whether a clean run does better than any constant output. If not, no damage could show."""
-    return wilson(clean["correct"].astype(float)).low > clean["due"].value_counts(normalize=True).max()
+    best_constant = clean["due"].value_counts(normalize=True).max()
+    return wilson(clean["correct"].astype(float)).low > best_constant
 
 
 def effect(
@@ -117,11 +128,19 @@ def effect(
     trial: Sequence[str] = ("block", "input"),
     **keys: Any,
 ) -> Row:
-    """The mean outcome in `rows` less that in `minus`, paired by the columns that name a trial."""
-    if not informative or rows.empty or minus.empty:
-        return measured(measure, NO_DATA, detail="there is no control" if informative else AT_CHANCE, **keys)
-    first, second = (side[outcome].astype(float).groupby([side[key] for key in trial]).mean() for side in (rows, minus))
-    change = first - second
+    """The mean outcome in `rows` less that in `minus`, paired by the columns that name a trial.
+
+    `informative` is whether the clean run `beats_chance`. If not, there is no estimate.
+    """
+    if not informative:
+        return measured(measure, NO_DATA, detail=AT_CHANCE, **keys)
+    if rows.empty or minus.empty:
+        return measured(measure, NO_DATA, detail="there is no control", **keys)
+
+    def by_trial(side: pd.DataFrame) -> pd.Series:
+        return side[outcome].astype(float).groupby([side[column] for column in trial]).mean()
+
+    change = by_trial(rows) - by_trial(minus)
     return measured(measure, paired_change(change, change.index.get_level_values("block")), **keys)
 
 
@@ -130,5 +149,10 @@ def damage(
 ) -> Iterator[Row]:
     """The accuracy that an intervention costs beyond its control, and the part of that in well-formed outputs."""
     yield effect(f"{prefix}effect", control, rows, informative, **keys)
-    rows, control = (side.assign(wrong=side["valid"] & ~side["correct"]) for side in (rows, control))
+    rows = rows.assign(wrong=_is_wrong)
+    control = control.assign(wrong=_is_wrong)
     yield effect(f"{prefix}wrong_effect", rows, control, informative, "wrong", **keys)
+
+
+def _is_wrong(rows: pd.DataFrame) -> pd.Series:
+    return rows["valid"] & ~rows["correct"]

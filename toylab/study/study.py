@@ -118,7 +118,10 @@ class Context:
         return list(map(self.task.with_output, examples, outputs))
 
     def swept_layers(self, among: Sequence[int] | None = None) -> list[int]:
+        """The model's layers, or some of them, as far as `study.layers` names them."""
         layers = self.subject.layers if among is None else among
+        if absent := [str(layer) for layer in self.settings.layers or () if layer not in self.subject.layers]:
+            self.notes.append(f"The model has no layer {' or '.join(absent)}, which study.layers names.")
         if not (swept := [layer for layer in layers if layer in (self.settings.layers or layers)]):
             raise NotMeasurable("No layer can be tried: the model has too few, or study.layers names none of them.")
         return swept
@@ -196,6 +199,8 @@ class Study(ABC):
     """Those of them that a sweep draws against its settings, unless `plot` names others."""
     sometimes_derived: ClassVar[Sequence[str]] = ()
     """Files that `derive` gives only for some sets of runs. One that is left over from other runs is removed."""
+    selection_tables: ClassVar[Sequence[str]] = ()
+    """Tables from which it only chooses, as it may a head. `plot_measure` never splits them by a label."""
     outputs_file: ClassVar[str | None] = None
     """A table with the model's `output` for each input and whether it is `correct`, for the report's example."""
 

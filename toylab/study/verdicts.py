@@ -14,6 +14,7 @@ import pandas as pd
 
 from toylab.errors import UserError, unknown_name
 from toylab.methods.intervals import FEWEST_GROUPS, NO_DATA, Estimate, across_runs, binomial, difference
+from toylab.study import wording
 from toylab.study.claims import Claim, Quantity, Rule, Verdict
 from toylab.study.measures import flat_names
 from toylab.study.results import Results, RunLabel, as_estimate
@@ -159,17 +160,12 @@ class _Judge:
 
     def _rows(self, quantity: Quantity, study: str, run: RunLabel) -> pd.DataFrame:
         """The run's estimates that fit the quantity."""
-        estimates, measures = self.found[study].estimates, self.studies[study].measures
-        # A flat name has underscores for spaces.
-        names = estimates["measure"].astype(str).str.replace(" ", "_")
-        is_named = names == quantity.measure.replace(" ", "_")
-        if len(estimates) and not is_named.any() and quantity.measure not in measures:
-            raise unknown_name(f"measure of {study}, in a claim:", quantity.measure, set(names))
-        rows = matching(estimates[is_named], {"run": run.name, **quantity.keys})
-        if not quantity.values:
-            return rows
-        wanted = "/".join([quantity.measure, *quantity.values]).replace(" ", "_")
-        return rows.loc[[f"{name}/".startswith(f"{wanted}/") for name in flat_names(rows, measures)]]
+        estimates = self.found[study].estimates
+        measures = self.studies[study].measures
+        known = {name.replace(" ", "_") for name in (*measures, *estimates["measure"].astype(str))}
+        if len(estimates) and quantity.measure.replace(" ", "_") not in known:
+            raise unknown_name(f"measure of {study}, in a claim:", quantity.measure, known)
+        return quantity.among(matching(estimates, {"run": run.name}), measures)
 
 
 def _run_in(seed: Seed, modes: Sequence[str]) -> RunLabel | None:
@@ -242,7 +238,7 @@ def _counted(findings: Sequence[Finding], seeds: Sequence[int]) -> Row:
     """A seed that could not be measured still counts among the n: a claim is about the recipe, failures included."""
     estimate = across_runs([finding.estimate for finding in findings if not math.isnan(finding.estimate.value)])
     verdicts = Counter(finding.verdict for finding in findings)
-    ((commonest, times),) = verdicts.most_common(1)
+    commonest, times = verdicts.most_common(1)[0]
     agreed = times == len(findings) or binomial(times, len(findings)).low > 0.5
     share = binomial(verdicts[Verdict.HOLDS], len(seeds))
     remarks = [finding.remark for finding in findings]
@@ -254,7 +250,7 @@ def _counted(findings: Sequence[Finding], seeds: Sequence[int]) -> Row:
         "high": estimate.high,
         "verdict": (commonest if agreed else Verdict.UNDECIDED).value,
         "remark": ". ".join(dict.fromkeys(remarks)),
-        "holds_in": f"{verdicts[Verdict.HOLDS]} of {len(seeds)} seed{'s' * (len(seeds) != 1)}",
+        "holds_in": f"{verdicts[Verdict.HOLDS]} of {wording.counted(len(seeds), 'seed')}",
         "seeds_holding": verdicts[Verdict.HOLDS],
         "seeds": len(seeds),
         "share_low": share.low,

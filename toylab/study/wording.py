@@ -33,6 +33,11 @@ def number(rows: pd.DataFrame, digits: int = 2) -> str:
     return f"{value:z.{digits}f}{interval}"
 
 
+def counted(count: int, noun: str) -> str:
+    """`1 seed`, or `3 seeds`."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def detail(results: Results, measure: str, **keys: object) -> str:
     """The head or layer that a figure's `detail` names: `L4H2`, or `L4H2 (seed 1), L3H1 (seed 2)` if runs differ."""
     rows = results.per_run(measure, **keys)

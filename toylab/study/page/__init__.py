@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 from toylab.report import Block, Note, Section, Table, charts, write_report
+from toylab.report.blocks import Plain
 from toylab.report.palette import shared_palette
 from toylab.study import worked_example
 from toylab.study.analysis import NOT_MEASURED
 from toylab.study.description import Description
 from toylab.study.own_files import DESCRIPTION
 from toylab.study.page import claims, models, opening, sweep
+from toylab.study.page.drawings import Drawings
 from toylab.study.results import Results, RunLabel
 from toylab.study.store import Store, summary_file
 from toylab.study.study import Study
@@ -29,13 +32,21 @@ SOMETIMES_WRITTEN = {"claims.csv", "claims_by_seed.csv", models.FILE}
 
 
 def write_page(
-    store: Store, description: Description, studies: Sequence[Study], workers: int = 1, kept: Verdicts | None = None
+    store: Store,
+    description: Description,
+    studies: Sequence[Study],
+    workers: int = 1,
+    kept: Verdicts | None = None,
+    code: str | None = None,
 ) -> tuple[Path, Sequence[str]]:
     """Pool the stored studies, write their summaries and the verdicts, and draw the report.
 
-    `kept` are earlier verdicts on claims whose code is not here. Returns the report's path, and any warnings.
+    `kept` are earlier verdicts on claims whose code is not here.
+    With a `code`, which stands for all the code that draws, the studies' parts are kept for the next time.
+    Returns the report's path, and the warnings that arose on the way.
     """
-    labels, records = description.labels, description.records
+    labels = description.labels
+    records = description.records
     stored = [study for study in studies if study.name in records]
     found = {study.name: store.results(records[study.name], study.name, labels) for study in stored}
     found = {name: replace(results, facts=description.runs) for name, results in found.items()}
@@ -54,22 +65,41 @@ def write_page(
     store.files.write({DESCRIPTION: description.encoded()})
 
     examples = store.read(worked_example.FILE) if worked_example.NAME in records else pd.DataFrame()
-    warnings = [Note(text, warning=True) for text in (*description.warnings, *swept.warnings)]
+    measured = [study for study in stored if len(found[study.name].estimates)]
+    drawings = Drawings(store.files, code)
     with shared_palette({label.group: label.mode for label in labels}):
-        in_brief = [*warnings, *opening.in_brief(description, examples, stored, found)]
-        sections = [
-            Section("in-brief", "In brief", in_brief),
-            Section("claims", "Claims", list(claims.show(verdicts, description.paper))),
-            Section("across-models", "Across models", list(models.show(medians))),
-            Section("runs", "Runs", [_runs(description), Note(INTERVALS), *swept.show(), *_commands(description)]),
-        ]
-        sections = [section for section in sections if section.blocks]
-        unmeasured = [study for study in stored if found[study.name].estimates.empty]
-        for study in (study for study in stored if study not in unmeasured):
-            blocks = _study(study, found[study.name], records[study.name]["notes"])
-            sections.append(Section(study.name, study.title, list(blocks)))
-        if unmeasured:
-            sections.append(Section("not-measured", "Not measured", [_reasons(unmeasured, description)]))
+        for study in measured:
+            results = found[study.name]
+            record = records[study.name]
+            inputs = [
+                type(study).__name__,
+                study.title,
+                study.measures,
+                description.runs,
+                record["tables"],
+                record["notes"],
+            ]
+            drawings.add(study.name, inputs, partial(_study, study, results, record["notes"]))
+            drawings.add(f"{study.name}, in brief", inputs, partial(study.highlights, results))
+        runs: list[Block] = [_runs(description), Note(INTERVALS), *swept.show(), *_commands(description)]
+        across_models = list(models.show(medians))
+    drawn = drawings.drawn(workers)
+
+    in_brief: list[Block | Plain] = [
+        *(Note(text, warning=True) for text in (*description.warnings, *swept.warnings)),
+        *opening.in_brief(description, examples, stored, found),
+        *(block for study in measured for block in drawn[f"{study.name}, in brief"]),
+    ]
+    sections = [
+        Section("in-brief", "In brief", in_brief),
+        Section("claims", "Claims", list(claims.show(verdicts, description.paper))),
+        Section("across-models", "Across models", across_models),
+        Section("runs", "Runs", runs),
+    ]
+    sections = [section for section in sections if section.blocks]
+    sections += [Section(study.name, study.title, drawn[study.name]) for study in measured]
+    if unmeasured := [study for study in stored if study not in measured]:
+        sections.append(Section("not-measured", "Not measured", [_reasons(unmeasured, description)]))
     return write_report(store.folder, description.title, sections, store.files.write, workers), swept.warnings
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import pandas as pd
 
 from toylab.report import Block, Findings, Note, Transcript
+from toylab.report.palette import MODE_NAMES
 from toylab.study.description import Description
 from toylab.study.results import Results, RunLabel
 from toylab.study.study import Study
 from toylab.study.tables import matching, stack
 
-MODE_NAMES = {"thinking": "Thinking", "nonthinking": "Non-thinking", "bullet": "With a list"}
 MOST_OPEN_GROUPS = 4
 
 
@@ -27,9 +27,6 @@ def in_brief(
         for example in matching(examples, {"run": first.name}).to_dict("records"):
             yield _transcript(first, example, outputs)
     yield from _findings(labels, studies, found)
-    for study in studies:
-        if len(found[study.name].estimates):
-            yield from study.highlights(found[study.name])
 
 
 def _transcript(run: RunLabel, example: Mapping[str, Any], outputs: pd.DataFrame) -> Transcript:

@@ -9,7 +9,6 @@ import pandas as pd
 
 from toylab.errors import unknown_name
 from toylab.methods.attention import Broad, HeadScore, Paired, Scores, Total, favours, score_heads
-from toylab.study import identify, stack
 from toylab.subject import Condition, Head, Subject, Unreachable
 from toylab.subject.arguments import example_list
 from toylab.tasks.example import Example
@@ -63,12 +62,14 @@ def head_scores(subject: Subject, examples: Sequence[Example], edits: Condition 
     marked = list(map(_with_control_spans, examples))
     found = score_heads(subject, marked, wanted, edits)
 
-    who = identify(examples).assign(needles=[len(example.spans[CANDIDATE]) for example in marked])
+    inputs = pd.DataFrame([{"block": example.group, **example.labels} for example in examples])
+    inputs["needles"] = [len(example.spans[CANDIDATE]) for example in marked]
     layers, heads = np.tile(np.array(subject.heads).T, len(examples))
-    rows = who.loc[who.index.repeat(len(subject.heads))].assign(layer=layers, head=heads)
+    rows = inputs.loc[inputs.index.repeat(len(subject.heads))].assign(layer=layers, head=heads)
     frames = []
     for name in names:
-        values, chance = found[name].values, found[name].chance[:, None]
+        values = found[name].values
+        chance = found[name].chance[:, None]
         columns = {"value": values, "chance": chance, "control": chance}
         if name == "B_h":
             columns |= _broad_controls(marked, found)
@@ -76,7 +77,7 @@ def head_scores(subject: Subject, examples: Sequence[Example], edits: Condition 
             columns |= _targeted_controls(marked, found[CANDIDATE])
         flat = {key: np.broadcast_to(column, values.shape).ravel() for key, column in columns.items()}
         frames.append(rows.assign(score=name, **flat))
-    return stack(frames)
+    return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
 
 
 def rank_heads(scores: pd.DataFrame, score: str) -> list[Head]:
@@ -105,6 +106,7 @@ def rank_heads(scores: pd.DataFrame, score: str) -> list[Head]:
 
 
 def rank_by_excess(scores: pd.DataFrame, score: str) -> list[Head]:
+    """All heads by how far their mean score exceeds its control."""
     return _best_first(_means(scores, score)["excess"])
 
 
@@ -174,7 +176,8 @@ def _with_control_spans(example: Example) -> Example:
 
 def _broad_controls(examples: Sequence[Example], found: dict[str, Scores]) -> dict[str, np.ndarray]:
     """The control is the mass that as many ordinary tokens get, which is B_h's most for needles that are like them."""
-    needles, ordinary = np.array([[len(e.positions(s)) for e in examples] for s in (Span.NEEDLE, ORDINARY)])
+    needles = np.array([len(example.positions(Span.NEEDLE)) for example in examples])
+    ordinary = np.array([len(example.positions(ORDINARY)) for example in examples])
     mass = found["mass"].values
     return {
         "control": found[ORDINARY].values * (needles / np.maximum(ordinary, 1))[:, None],
@@ -183,10 +186,13 @@ def _broad_controls(examples: Sequence[Example], found: dict[str, Scores]) -> di
 
 
 def _targeted_controls(examples: Sequence[Example], on_candidates: Scores) -> dict[str, np.ndarray]:
+    """The control is the mean mass on a candidate, which is T_h for a head that treats them all alike."""
     control, picks, queries = np.full((3, *on_candidates.values.shape), np.nan)
     for index, (example, masses) in enumerate(zip(examples, on_candidates.masses, strict=True)):
         if masses is not None and (sources := example.spans.get(Span.ITEM_SOURCE, ())[: len(masses)]):
             right = [example.spans[CANDIDATE].index(source) for source in sources]
-            asked = masses[: len(right)]
-            control[index], picks[index], queries[index] = asked.mean(axis=(0, 2)), favours(asked, right), len(right)
+            at_queries = masses[: len(right)]
+            control[index] = at_queries.mean(axis=(0, 2))
+            picks[index] = favours(at_queries, right)
+            queries[index] = len(right)
     return {"control": control, "picks": picks, "queries": queries}
