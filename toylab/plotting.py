@@ -208,9 +208,8 @@ class _Stored:
 
 
 def _are_same(first: pd.DataFrame, second: pd.DataFrame) -> bool:
-    if len(first) != len(second):
-        return False
-    return np.allclose(first[["value", "n"]].to_numpy(float), second[["value", "n"]].to_numpy(float), equal_nan=True)
+    ours, theirs = (rows.reindex(columns=["value", "n"]).dropna().to_numpy(float) for rows in (first, second))
+    return ours.shape == theirs.shape and np.allclose(ours, theirs)
 
 
 def _parts(run: RunLabel) -> list[str]:

@@ -12,9 +12,6 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
-from sklearn.linear_model import LogisticRegression, RidgeCV
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from toylab.errors import NotMeasurable, UserError, unknown_name
 from toylab.methods.probes import position_baseline
@@ -141,6 +138,11 @@ class Probing:
 
 def _fitted(kind: Kind, labels: np.ndarray, known: np.ndarray, unknown: np.ndarray) -> Float[np.ndarray, " row"]:
     """NaN if a state is not finite, as after a divergence."""
+    # Imported here, as it takes a second.
+    from sklearn.linear_model import LogisticRegression, RidgeCV
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
     if not (np.isfinite(known).all() and np.isfinite(unknown).all()):
         return np.full(len(unknown), np.nan)
     model = RidgeCV(PENALTIES) if kind == "ridge" else LogisticRegression(class_weight="balanced", max_iter=1000)

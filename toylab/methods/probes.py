@@ -21,8 +21,6 @@ import torch
 from jaxtyping import Float, Real, Shaped
 from numpy.typing import ArrayLike
 from scipy.spatial.distance import cdist
-from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.model_selection import GroupKFold
 
 from toylab.methods.intervals import balanced_accuracy, equal_share_weights, r_squared
 
@@ -106,6 +104,8 @@ class _Whitened:
         return cls(projection.whitened(fit.features), np.asarray(fit.labels, float), projection.whitened(features))
 
     def read_out(self, probe: Probe) -> Float[np.ndarray, " m"]:
+        from sklearn.linear_model import LogisticRegression, Ridge  # Not at the top, as it takes a second.
+
         classes, index = np.unique(self.labels, return_inverse=True)
         if not len(classes):
             return np.full(len(self.unknown), np.nan)
@@ -145,6 +145,8 @@ def ridge_direction(fit: States) -> Float[np.ndarray, " d"]:
 
     As in Appendix D.2, the features are not standardised first: the direction would go to those that vary least.
     """
+    from sklearn.linear_model import Ridge
+
     projection = Projection.fit(fit.features, COMPONENTS, standardise=False)
     if not len(projection.variances):
         return np.zeros(fit.features.shape[1])
@@ -246,6 +248,8 @@ def _best(scores: Mapping[int, float]) -> list[int]:
 
 def _folds(states: States, folds: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """The rows to fit and those held out, for each fold. A single group gives no folds."""
+    from sklearn.model_selection import GroupKFold
+
     n_groups = len(np.unique(states.groups))
     return list(GroupKFold(min(folds, n_groups)).split(states.labels, groups=states.groups)) if n_groups > 1 else []
 
