@@ -99,11 +99,16 @@ class TransformersBackend:
         rules = {}
 
         def note_rule(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> Tensor:
-            if options.get("s_aux") is not None or q.shape[2] != self.heads or k.shape != v.shape:
-                raise Unsupported("its attention has sinks, or heads that differ in number or size")
-            scale = options.get("scaling") or q.shape[-1] ** -0.5
-            rules[self._layer_of[module]] = AttentionRule(scale, options.get("sliding_window"), options.get("softcap"))
-            self.keys[self._layer_of[module]] = k[0, 0]
+            if q.shape[2] != self.heads or k.shape != v.shape:
+                raise Unsupported("its attention has heads that differ in number or size")
+            layer = self._layer_of[module]
+            rules[layer] = AttentionRule(
+                scale=options.get("scaling") or q.shape[-1] ** -0.5,
+                window=options.get("sliding_window"),
+                softcap=options.get("softcap"),
+                sinks=options.get("s_aux"),
+            )
+            self.keys[layer] = k[0, 0]
             return q
 
         positions = torch.arange(2, device=self.device)[None]

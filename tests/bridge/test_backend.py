@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from families import COMMON, FAMILIES, GROUPED, SLIDING, randomised, tiny_model, tiny_tokenizer
+from families import COMMON, FAMILIES, GROUPED, SLIDING, YARN, randomised, tiny_model, tiny_tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pretrained_bridge.backend import TransformersBackend
@@ -40,9 +40,17 @@ def close(a, b):
     torch.testing.assert_close(a, b, atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+GPT_OSS = GROUPED | SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": YARN}
+SCALED = {
+    "granite": {"logits_scaling": 3.0, "residual_multiplier": 0.3, "embedding_multiplier": 2.0},
+    "cohere": {"logit_scale": 0.3},
+}
+OTHERS = SCALED | {"gpt_oss": GPT_OSS, "smollm3": {"num_key_value_heads": 2, "no_rope_layer_interval": 2}}
+
+
+@pytest.mark.parametrize("family", FAMILIES | OTHERS)
 def test_long_ragged_rows_equal_the_models_own_eager_pass(family):
-    model, examples = tiny_model(family), [example(540), example(9, seed=1)]
+    model, examples = tiny_model(family, **OTHERS.get(family, {})), [example(540), example(9, seed=1)]
     subject = subject_of(model)
     reads = LOGITS | {str(layer): Read("attention", "query", layer) for layer in subject.layers}
     reads |= {"state": Read("resid_post", "query", 1), "mass": Read("attention", "query", 2, onto="needle")}
@@ -152,10 +160,19 @@ def test_an_mlp_input_that_misses_the_experts_is_refused(monkeypatch):
     assert "mlp_input" in checked_backend(tiny_model("gemma4_text", **EXPERTS), 2048).refused
 
 
-SCALED = {
-    "granite": {"logits_scaling": 3.0, "residual_multiplier": 0.3, "embedding_multiplier": 2.0},
-    "cohere": {"logit_scale": 0.3},
-}
+def test_sinks_hold_in_generation_and_in_edited_attention_and_a_back_end_without_them_fails(monkeypatch):
+    model, one = tiny_model("gpt_oss", **GPT_OSS), example(12)
+    subject, tokens = subject_of(model), list(one.tokens)
+    for _ in range(6):
+        tokens.append(int(eager(model, tokens).logits[0, -1].argmax()))
+    assert subject.generate([one], Decoding(6)) == [tuple(tokens[12:])]
+    # To raise every key's logit is to lower the sink's.
+    raised = subject.run([one], LOGITS, [Add("attention_logits", EVERYWHERE, 2, 2.0)])["logits"][0]
+    model.model.layers[1].self_attn.sinks -= 2
+    close(raised, eager(model, one.tokens).logits[0, -3:])
+    monkeypatch.setattr("toylab.model.AttentionRule.weights", lambda _, logits: logits.softmax(dim=-1))
+    with pytest.raises(Unsupported, match="differ from the model's own"):
+        subject_of(model)
 
 
 @pytest.mark.parametrize("family", SCALED)

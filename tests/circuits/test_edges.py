@@ -75,6 +75,7 @@ def test_the_ranking_does_not_depend_on_the_memory_budget():
 PARALLEL = {"use_parallel_residual": True}
 FAMILIES = [(name, {}) for name in ("llama", "qwen2", "qwen3", "gemma2", "gemma3_text", "gpt2", "persimmon", "glm4")]
 FAMILIES += [("granite", {"logits_scaling": 3.0, "residual_multiplier": 0.5}), ("cohere", {"logit_scale": 0.3})]
+FAMILIES += [("gpt_oss", {"num_key_value_heads": 2, "head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2})]
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,7 @@ class AttentionRule:
         softcap: If given, logits are squashed by a tanh to stay within it.
         bias: If given, takes the distances `[batch, query, key]` back from each query to each key, and returns what
             to add to the logits, as `[batch, query, head, key]`. It may have weights that are trained.
+        sinks: If given, one more logit for each head. It takes its share of the softmax, and has no value.
 
     >>> x = torch.zeros(1, 3, 1, 4)
     >>> AttentionRule(scale=0.5, window=2).logits(x, x, View.causal(3, 3, 2, x.device))[0, 2, 0].tolist()
@@ -80,6 +81,12 @@ class AttentionRule:
     window: int | None = None
     softcap: float | None = None
     bias: Callable[[Distance], Pattern] | None = None
+    sinks: Float[Tensor, " head"] | None = None
+
+    @property
+    def has_kernel(self) -> bool:
+        """Whether a fused kernel can apply this rule."""
+        return self.softcap is None and self.sinks is None
 
     def logits(self, q: Heads, k: Heads, view: View) -> Pattern:
         """The input of the softmax, in float32, with minus infinity for keys that are hidden."""
@@ -92,12 +99,20 @@ class AttentionRule:
             logits = logits + self.bias(view.distance)
         return logits.masked_fill(~view.visible[:, :, None], -math.inf)
 
+    def weights(self, logits: Pattern) -> Pattern:
+        """Attention from its logits. With sinks, a row sums to less than 1."""
+        if self.sinks is None:
+            return softmax(logits)
+        sinks = self.sinks.to(logits)[:, None].expand(*logits.shape[:-1], 1)
+        return torch.cat([logits, sinks], dim=-1).softmax(dim=-1)[..., :-1]
+
     def attend(self, q: Heads, k: Heads, v: Heads, view: View) -> Heads:
-        """`mix(softmax(logits), v)`, by a fused kernel if there is one for this rule."""
-        if q.is_cuda and q.shape[1] <= FEW_QUERIES and self.bias is None and not torch.is_grad_enabled():
+        """`mix(weights(logits), v)`, by a fused kernel if there is one for this rule."""
+        plain = self.bias is None and self.sinks is None
+        if q.is_cuda and q.shape[1] <= FEW_QUERIES and plain and not torch.is_grad_enabled():
             return self._attend_by_products(q, k, v, view)
-        if self.softcap is not None:
-            return mix(softmax(self.logits(q, k, view)), v)
+        if not self.has_kernel:
+            return mix(self.weights(self.logits(q, k, view)), v)
         group = q.shape[2] // k.shape[2]
         if self.bias is None:
             return self._attend_in_groups(q, k, v, view.offsets(q.dtype, group))
@@ -110,7 +125,7 @@ class AttentionRule:
         windowed = self.window is not None and self.window < keys
         # Only a GPU's kernels can align several queries with the last keys, which is worth it for many.
         aligned = queries in (1, keys) or (q.is_cuda and queries > QUERIES_AT_ONCE)
-        return self.softcap is not None or self.bias is not None or windowed or not aligned
+        return not self.has_kernel or self.bias is not None or windowed or not aligned
 
     def attend_causally(self, q: Heads, k: Heads, v: Heads) -> Heads:
         """Attention over one sequence, in which the queries belong to the last of the keys' tokens."""

@@ -154,6 +154,8 @@ class Queries:
             self._views[rule.window] = View(self._positions, self._keys, visible)
         if head and (bias := rule.bias) is not None:
             rule = replace(rule, bias=lambda distance: _of_head(bias(distance), head))
+        if head and rule.sinks is not None:
+            rule = replace(rule, sinks=rule.sinks[head - 1 : head])
         return rule.attend(q, k, v, self._views[rule.window])
 
 

@@ -9,7 +9,7 @@ from einops import einsum
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from toylab.model.attention_rule import QUERIES_AT_ONCE, AttentionRule, Heads, Pattern, View, mix, softmax
+from toylab.model.attention_rule import QUERIES_AT_ONCE, AttentionRule, Heads, Pattern, View, mix
 from toylab.subject.interventions import Edit, Read
 from toylab.subject.mask import Mask
 from toylab.subject.places import ABSENT
@@ -62,7 +62,7 @@ class Patterns:
         view = self.mask.view(columns, self.rule.window).to(self.q.device)
         values = self._edited("attention_logits", self.rule.logits(pick(self.q, columns), self.k, view), columns, view)
         if site == "attention":
-            values = self._edited("attention", softmax(values), columns, view)
+            values = self._edited("attention", self.rule.weights(values), columns, view)
         return values, view
 
     def _edited(self, site: str, values: Pattern, columns: Int[Tensor, "row query"], view: View) -> Pattern:
