@@ -136,6 +136,10 @@ def sections() -> Sections:
         ),
         "Analysis": (of_runs, analysis),
         "Pretrained models": ([each for each in settings_of(PretrainedConfig) if each.key not in shared], analysis),
+        "Prompts from a file": (
+            _of_task(task_named("prompts").Settings),
+            {"Default": compose("analyze", ["task=prompts"])},
+        ),
         "Needles": (_of_task(task_named("needles").Settings), analysis),
     }
 

@@ -1,6 +1,7 @@
 """Can the model do the task? Free-running accuracy, by every label; exact traces, kinds of error, and other lengths."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import ClassVar
 
 import pandas as pd
@@ -165,7 +166,7 @@ class Behavior(Study):
         task = context.task
         if task.grid_decoding:
             return grid_outputs(context)
-        examples = context.examples("evaluation") if context.brief else task.examples("evaluation")
+        examples = context.examples("evaluation") if context.brief else [*chain(*task.cells())]
         return scored_with_text(task, examples, _generate(context.generator, task, examples))
 
     def share(self, rows: pd.DataFrame, column: str) -> Estimate:

@@ -14,6 +14,7 @@ TASKS: dict[str, type[Task]] = {}
 @cache
 def load_built_in() -> None:
     """Each folder of `toylab/papers` registers its own tasks when it is imported, as a user's file does."""
+    importlib.import_module("toylab.tasks.prompts.task")
     papers = importlib.import_module("toylab.papers")
     for paper in pkgutil.iter_modules(papers.__path__, prefix="toylab.papers."):
         importlib.import_module(paper.name)

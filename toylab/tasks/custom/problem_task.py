@@ -65,7 +65,7 @@ class ProblemTask(Task):
         own_spans = [name for name in named if name not in MARKED][:MOST_OWN_SPANS]
 
         def contrast(name: str, differing: Span, outputs: str) -> Contrast:
-            cuts = (cut_at_difference(clean, corrupted, differing) for clean, corrupted in partners)
+            cuts = (_cut_at_difference(clean, corrupted, differing) for clean, corrupted in partners)
             pairs = [pair for pair in cuts if pair][:count]
             wanted = (*own_spans, Span.NEEDLE, Span.PASSAGE, Span.TRACE)
             spans = tuple(str(span) for span in wanted if any(pair.clean.spans.get(span) for pair in pairs))
@@ -95,18 +95,19 @@ class ProblemTask(Task):
                 continue
             others = (each for each in aligned[_shape(clean)] if each.problem.answer != clean.problem.answer)
             if candidates := list(islice(others, CANDIDATES)):
-                yield clean, min(candidates, key=partial(_differences, clean))
+                yield clean, min(candidates, key=partial(differences, clean))
 
 
 def _shape(example: Example) -> tuple[int, ...]:
     return example.prompt_length, *example.ends(Span.ANSWER_QUERY)
 
 
-def _differences(first: Example, second: Example) -> int:
+def differences(first: Example, second: Example) -> int:
+    """In how many tokens two equally long prompts differ."""
     return sum(a != b for a, b in zip(first.tokens[: first.prompt_length], second.tokens, strict=False))
 
 
-def cut_at_difference(clean: Example, corrupted: Example, span: str) -> Pair | None:
+def _cut_at_difference(clean: Example, corrupted: Example, span: str) -> Pair | None:
     """Both, up to the first token of the span in which they differ."""
     for position, other in zip(clean.positions(span), corrupted.positions(span), strict=False):
         if position != other:
