@@ -99,6 +99,8 @@ def plot_measure(
 
     panels = [results.groups] if hue == "group" else [[group] for group in rows["group"].unique()]
     for groups, axes in zip(panels, figure.axes, strict=True):
+        for line in axes.lines:  # The report sets lines a little apart, and a paper's should be where they belong.
+            line.set_transform(axes.transData)
         if seeds:
             _draw_seeds(axes, results, groups, x, hue, rows)
         if chance is not None:
@@ -196,9 +198,11 @@ class _Stored:
         return stack([rows.assign(**{label: value}) for value, rows in parts.items() if len(rows)])
 
     def _table(self, file: str, run: RunLabel) -> pd.DataFrame:
-        """One run's table, as the study made it."""
-        rows = matching(self.results.table(file), {"run": run.name})
-        return rows.drop(columns="run", errors="ignore").reset_index(drop=True).infer_objects()
+        """One run's table as the study made it, without the columns that only other runs fill."""
+        table = self.results.table(file)
+        rows = matching(table, {"run": run.name}).reset_index(drop=True)
+        of_others = [column for column in table if rows[column].isna().all() and table[column].notna().any()]
+        return rows.drop(columns=["run", *of_others], errors="ignore").infer_objects()
 
     def _of(self, quantity: Quantity, estimates: pd.DataFrame) -> pd.DataFrame:
         return quantity.among(estimates, self.study.measures if self.study else {})

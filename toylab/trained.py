@@ -14,6 +14,7 @@ from toylab import user_code
 from toylab.config import RunConfig
 from toylab.devices import choose_device
 from toylab.errors import NotMeasurable, UserError
+from toylab.methods.intervals import trials_for
 from toylab.model.decoder import Decoder
 from toylab.runs import RunFolder, locate
 from toylab.settings import parse_settings
@@ -64,6 +65,7 @@ class Run(TextModel):
             raise UserError(f"{folder.path} has not learnt mode={mode}. Use mode={' or '.join(self.modes)}.")
         self.test_on = dict(test_on) if test_on else None
         self.task = self.task_with(**test_on) if test_on else self._stored_task
+        self._larger_tasks: dict[int, Task] = {}
         self._vocabulary = self._stored_task.vocabulary
         self.warnings = self._code_warnings()
         self.skipped: list[str] = []
@@ -184,12 +186,22 @@ class Run(TextModel):
         }
         return Context(
             self.subject,
-            self.task,
+            self.task if settings.precision is None else self._task_with_inputs(trials_for(settings.precision)),
             settings,
             untrained=lambda: self.untrained,
             checkpoints=checkpoints,
             history=lambda: [row for row in self.folder.metrics() if row["step"] <= self.step],
         )
+
+    def _task_with_inputs(self, inputs: int) -> Task:
+        """The task, with more evaluation inputs if it has fewer than these."""
+        if len(self.task.examples("evaluation")) >= inputs:
+            return self.task
+        if inputs not in self._larger_tasks:
+            changes = self.test_on or {}
+            more = self.config.kind.changes_for_inputs(self.config.kind.changed(self.config.task, changes), inputs)
+            self._larger_tasks[inputs] = self.task_with(**changes | more)
+        return self._larger_tasks[inputs]
 
     @cached_property
     def _stored_task(self) -> Task:

@@ -18,6 +18,7 @@ from toylab.methods.intervals import (
     r_squared,
     r_squared_gain,
     resampling_counts,
+    trials_for,
     wilson,
 )
 
@@ -211,3 +212,10 @@ def test_the_least_and_the_greatest_are_bounded_by_every_interval():
     sure, unsure = Estimate(0.6, 0.55, 0.65, 10), Estimate(0.7, 0.4, 0.9, 5)
     assert least([sure, unsure]) == Estimate(0.6, 0.4, 0.65, 15)
     assert greatest([sure, unsure]) == Estimate(0.7, 0.55, 0.9, 15)
+
+
+@pytest.mark.parametrize("precision", [0.02, 0.05, 0.2])
+def test_so_many_trials_give_any_share_its_precision(precision):
+    trials = trials_for(precision)
+    widths = [(share := wilson(np.arange(trials) < right)).high - share.low for right in range(0, trials, 7)]
+    assert 0.9 * precision < max(widths) / 2 <= precision

@@ -14,6 +14,7 @@ from toylab.errors import UserError
 from toylab.report import page
 from toylab.study import Measure, estimates, facets, identify, intervals, outcomes, sweep
 from toylab.study.measures import flat_names
+from toylab.study.study import StudySettings
 
 FEW = {"study.blocks": 5}
 
@@ -251,3 +252,14 @@ def test_a_report_is_drawn_again_only_where_it_has_changed(folder, monkeypatch):
     monkeypatch.setattr("toylab.jobs.provenance.source_hash", lambda: "edited")
     toylab.analyze(folder)
     assert len(drawn) == 3
+
+
+def test_precision_adds_inputs_after_the_stored_ones(shakespeare, tmp_path):
+    small = ["experiment=smoke", f"corpus.path={shakespeare}", "task.evaluation_blocks=2", "train.steps=1"]
+    run = toylab.train(tmp_path / "run", *small)
+    stored = run.task.examples("evaluation")
+    larger = run.context(StudySettings(precision=0.1)).task
+    assert len(stored) < 97 <= len(larger.examples("evaluation")) < 97 + len(stored)
+    assert larger.examples("evaluation")[: len(stored)] == stored
+    assert larger.examples("selection") == run.task.examples("selection")
+    assert run.context(StudySettings(precision=0.5)).task is run.task

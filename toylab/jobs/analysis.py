@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from toylab.jobs.pretrained import ModelRequest
     from toylab.trained import Run
 
-OF_RUNS = ("run", "step", "group_by", "test_on", "plot", "wandb", "export")
+OF_RUNS = ("study.precision", "run", "step", "group_by", "test_on", "plot", "wandb", "export")
 OF_PRETRAINED = ("hf", "task", "mode", "trace")
 OF_WEIGHTS = (
     "hf.revision",

@@ -55,6 +55,14 @@ def wilson(successes: ArrayLike) -> Estimate:
     return Estimate(share, *_wilson_bounds(share, len(successes)), len(successes))
 
 
+def trials_for(precision: float) -> int:
+    """So many independent trials that Wilson's interval is at most twice `precision` wide, whatever their share.
+
+    It is known before any result is, so that no one need add trials until a verdict appears.
+    """
+    return math.ceil((Z / (2 * precision)) ** 2)
+
+
 def binomial(successes: int, trials: int) -> Estimate:
     """The share of a few independent trials, such as seeds, with Clopper and Pearson's exact interval."""
     if not trials:

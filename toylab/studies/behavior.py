@@ -194,7 +194,7 @@ class Behavior(Study):
     def estimate(self, tables: Tables) -> Iterator[Row]:
         rows = tables[ROWS]
         yield measured("accuracy", self.share(rows, "correct"))
-        if rows["exact_trace"].notna().any():
+        if "exact_trace" in rows and rows["exact_trace"].notna().any():
             yield measured("exact_trace", self.share(rows, "exact_trace"))
         if "count" in rows:
             for count, part in rows.groupby("count"):

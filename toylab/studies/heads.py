@@ -122,7 +122,8 @@ class Heads(Study):
         if context.brief:
             return tables
         if self.from_scratch and context.untrained:
-            tables[INITIAL] = head_scores(context.untrained(), examples)
+            with context.attempt("The initial weights' scores"):
+                tables[INITIAL] = head_scores(context.untrained(), examples)
         rankings = {score: retrieval_ranking(selection, score) for score in selection["score"].unique()}
         profiled = {score: rankings[score][:most] for score, most in PROFILED.items() if score in rankings}
         tables[PROFILES] = profiles(subject, examples, profiled)

@@ -148,7 +148,10 @@ class Probes(Study):
         labels = context.settings.labels or _varied_labels(fit)
         if not labels:
             raise NotMeasurable("No label of the task varies. Give its problems one, or use study.labels=[index].")
-        untrained = context.untrained() if context.untrained and not context.brief else None
+        untrained = None
+        if context.untrained and not context.brief:
+            with context.attempt("The baseline of the untrained model"):
+                untrained = context.untrained()
         frames = []
         for span in context.settings.spans or [Span.ANSWER_QUERY.value]:
             with context.attempt(f"The span {span}"):

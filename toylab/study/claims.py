@@ -12,7 +12,7 @@ import pandas as pd
 
 from toylab.errors import UserError, did_you_mean, unknown_name
 from toylab.methods.intervals import Estimate
-from toylab.study.measures import Measure, Measures, flat_names, keys_of
+from toylab.study.measures import Measure, Measures, flat, flat_names, keys_of
 from toylab.study.results import Results
 from toylab.study.tables import matching
 
@@ -63,12 +63,11 @@ class Quantity:
 
     def among(self, estimates: pd.DataFrame, measures: Measures) -> pd.DataFrame:
         """The rows of a study's estimates that fit."""
-        # A flat name has underscores for spaces.
-        is_named = estimates["measure"].astype(str).str.replace(" ", "_") == self.measure.replace(" ", "_")
-        rows = matching(estimates[is_named], self.keys)
+        names = [name for name in estimates["measure"].unique() if flat(name) == flat(self.measure)]
+        rows = matching(estimates[estimates["measure"].isin(names)], self.keys)
         if not self.values:
             return rows
-        start = "/".join([self.measure, *self.values, ""]).replace(" ", "_")
+        start = flat(self.measure, *self.values, "")
         return rows.loc[[f"{name}/".startswith(start) for name in flat_names(rows, measures)]]
 
     def check(self, claim: str, study: str, measures: Measures) -> None:

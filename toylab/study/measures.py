@@ -44,6 +44,11 @@ def keys_of(measure: Measure | str) -> Sequence[str]:
     return measure.by if isinstance(measure, Measure) else ()
 
 
+def flat(*parts: object) -> str:
+    """A name of several parts, with no space in it."""
+    return "/".join(map(str, parts)).replace(" ", "_")
+
+
 def flat_names(estimates: pd.DataFrame, measures: Measures) -> list[str]:
     """Each row's measure and then its keys' values, such as `top_score/T_h` or `accuracy_by_count/3`.
 
@@ -56,7 +61,7 @@ def flat_names(estimates: pd.DataFrame, measures: Measures) -> list[str]:
     for row in estimates[["measure", *columns]].convert_dtypes().to_dict("records"):
         keys = dict.fromkeys(["measure", *keys_of(measures.get(row["measure"], "")), *columns])
         values = [row[key] for key in keys if pd.notna(row.get(key))]
-        names.append("/".join(map(str, values)).replace(" ", "_"))
+        names.append(flat(*values))
     return names
 
 

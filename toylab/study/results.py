@@ -1,8 +1,9 @@
 """One study's estimates over many runs, pooled across seeds."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -49,6 +50,8 @@ def variant_part(key: str, value: object) -> str:
 
 @dataclass(frozen=True)
 class Results:
+    """What a study found in several runs. A group is the seeds of one recipe, in one mode."""
+
     runs: Sequence[RunLabel]
     estimates: pd.DataFrame
     """A row for each run and estimate, with its interval within that run."""
@@ -76,6 +79,7 @@ class Results:
 
     @cached_property
     def by_run(self) -> pd.DataFrame:
+        """The estimates, with each run's `group` and `seed`."""
         labels = pd.DataFrame([(run.name, run.group, run.seed) for run in self.runs], columns=["run", "group", "seed"])
         return labels.merge(self.estimates, on="run")
 
@@ -85,20 +89,25 @@ class Results:
         rows = self.by_run
         if "head" in rows:  # A head's number means nothing across seeds.
             rows = rows[rows["head"].isna()].drop(columns="head")
-        keys = [column for column in rows if column not in ("run", "seed", "detail", *ESTIMATE)]
-        together: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
-        for row in rows.astype(object).where(rows.notna(), None).to_dict("records"):
-            together.setdefault(tuple(row[key] for key in keys), []).append(row)
+        columns = list(rows)
+        keys = [column for column in columns if column not in ("run", "seed", "detail", *ESTIMATE)]
+        together = defaultdict(list)
+        for cells in rows.to_numpy(object, na_value=None):
+            row = dict(zip(columns, cells, strict=True))
+            together[tuple(row[key] for key in keys)].append(row)
         pooled = pd.DataFrame([dict(zip(keys, key, strict=True)) | _pool(runs) for key, runs in together.items()])
         return pooled.reindex(columns=[*keys, *ESTIMATE, "runs", "detail"])
 
     def select(self, measure: str, **keys: Any) -> pd.DataFrame:
+        """The pooled rows of a measure that have these keys. `group` is one."""
         return matching(self.pooled, {"measure": measure, **keys})
 
     def per_run(self, measure: str, **keys: Any) -> pd.DataFrame:
+        """The same, with a row for each run."""
         return matching(self.by_run, {"measure": measure, **keys})
 
     def groups_with(self, measure: str, **keys: Any) -> list[str]:
+        """The groups that have such rows."""
         return list(self.select(measure, **keys)["group"].unique())
 
     def first_runs(self) -> list[RunLabel]:
@@ -135,6 +144,6 @@ def _pool(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         for run in runs
         if run["value"] is not None
     ]
-    estimate = asdict(across_runs(found))
+    estimate = vars(across_runs(found))
     details = dict.fromkeys(str(run["detail"]) for run in runs if run.get("detail"))
     return estimate | {"runs": len(found), "detail": "; ".join(details) or None}

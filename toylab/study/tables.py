@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from toylab.errors import unknown_name
@@ -29,9 +30,12 @@ def stack(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
 
 def matching(rows: pd.DataFrame, keys: Mapping[str, Any]) -> pd.DataFrame:
     """The rows that have all these values: none, if the table lacks one of the columns."""
+    if any(key not in rows for key in keys):
+        return rows.iloc[:0]
+    fits = np.ones(len(rows), dtype=bool)
     for key, value in keys.items():
-        rows = rows[rows[key] == value] if key in rows else rows.iloc[:0]
-    return rows
+        fits &= (rows[key] == value).to_numpy(bool, na_value=False)
+    return rows[fits]
 
 
 def measured(measure: str, estimate: Estimate, **keys: Any) -> Row:

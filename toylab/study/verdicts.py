@@ -8,7 +8,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
@@ -16,7 +16,7 @@ from toylab.errors import UserError, unknown_name
 from toylab.methods.intervals import FEWEST_GROUPS, NO_DATA, Estimate, across_runs, binomial, difference
 from toylab.study import wording
 from toylab.study.claims import Claim, Quantity, Rule, Verdict
-from toylab.study.measures import flat_names
+from toylab.study.measures import flat, flat_names
 from toylab.study.results import Results, RunLabel, as_estimate
 from toylab.study.study import Study
 from toylab.study.tables import Row, matching
@@ -85,6 +85,7 @@ class _Judge:
 
     studies: Mapping[str, Study]
     found: Mapping[str, Results]
+    _by_seed: dict[tuple[str, frozenset[RunLabel]], Results] = field(default_factory=dict)
 
     def claim(self, claim: Claim, home: str, seed: Seed, needed_by: Sequence[str] = ()) -> Finding:
         """The finding on one seed, with the main rule's estimate."""
@@ -96,7 +97,7 @@ class _Judge:
             return Finding(Verdict.NOT_MEASURED, NO_DATA, f"needs a {claim.modes[0]} run")
         seed = [run, *(other for other in seed if other != run)]
         main = self.rule(claim, home, seed)
-        if claim.unless and (reason := claim.unless(self.found[home].only(seed), run.group)):
+        if claim.unless and (reason := claim.unless(self._of_seed(home, seed), run.group)):
             return Finding(Verdict.NOT_MEASURED, main.estimate, reason)
         needed = [self._need(need, home, seed, [*needed_by, claim.key]) for need in claim.needs]
         for need, finding in needed:
@@ -114,7 +115,7 @@ class _Judge:
         if claim.modes and run.mode != claim.modes[0]:
             remarks.append(f"judged on mode={run.mode}")
         if claim.caveat:
-            remarks.append(claim.caveat(self.found[home].only(seed), run.group))
+            remarks.append(claim.caveat(self._of_seed(home, seed), run.group))
         return replace(main, verdict=verdict, remark="; ".join(filter(None, remarks)))
 
     def rule(self, rule: Rule, home: str, seed: Seed) -> Finding:
@@ -151,6 +152,13 @@ class _Judge:
             return f"{words[0]}, {modes[0]} minus {modes[1]}"
         return " minus ".join(words)
 
+    def _of_seed(self, study: str, seed: Seed) -> Results:
+        """They are kept, as pooling them takes time."""
+        key = study, frozenset(seed)
+        if key not in self._by_seed:
+            self._by_seed[key] = self.found[study].only(seed)
+        return self._by_seed[key]
+
     def _need(self, need: Rule | str, home: str, seed: Seed, needed_by: Sequence[str]) -> tuple[Rule, Finding]:
         if not isinstance(need, Claim | str):
             return need, self.rule(need, home, seed)
@@ -162,10 +170,10 @@ class _Judge:
         """The run's estimates that fit the quantity."""
         estimates = self.found[study].estimates
         measures = self.studies[study].measures
-        known = {name.replace(" ", "_") for name in (*measures, *estimates["measure"].astype(str))}
-        if len(estimates) and quantity.measure.replace(" ", "_") not in known:
+        known = {flat(name) for name in (*measures, *estimates["measure"].unique())}
+        if len(estimates) and flat(quantity.measure) not in known:
             raise unknown_name(f"measure of {study}, in a claim:", quantity.measure, known)
-        return quantity.among(matching(estimates, {"run": run.name}), measures)
+        return matching(quantity.among(estimates, measures), {"run": run.name})
 
 
 def _run_in(seed: Seed, modes: Sequence[str]) -> RunLabel | None:

@@ -233,6 +233,14 @@ class Task:
         fresh = cls.test_data(settings, changes, mode, record, corpus).record()
         return cls.from_record(fresh, cls.changed(settings, changes), mode)
 
+    @classmethod
+    def changes_for_inputs(cls, settings: Any, inputs: int) -> dict[str, Any]:
+        """The changes to its settings that give the evaluation split at least so many inputs."""
+        raise UserError(
+            f"study.precision needs {inputs:,} evaluation inputs, and this run of task={cls.name} has fewer. "
+            "Ask for more with test_on, or for less precision."
+        )
+
     # Making the task for a pretrained model, which was never trained on the task's own tokens.
 
     modes: ClassVar[tuple[PretrainedMode, ...]] = ("nonthinking", "thinking")

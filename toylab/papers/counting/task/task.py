@@ -1,5 +1,6 @@
 """The counting task: how many characters of a window belong to a target set?"""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -63,6 +64,11 @@ class CountingTask(HaystackTask):
         from toylab.papers.counting.task.data import CountingData  # It imports torch.
 
         return CountingData(corpus, settings, mode)
+
+    @classmethod
+    def changes_for_inputs(cls, settings: CountingSettings, inputs: int) -> dict[str, Any]:
+        """Blocks are drawn one after the other, so the stored ones stay the first."""
+        return {"evaluation_blocks": math.ceil(inputs / len(settings.drawn_counts))}
 
     @classmethod
     def test_data(
