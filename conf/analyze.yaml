@@ -66,7 +66,8 @@ hydra:
       Run studies on your runs or on a pretrained model, and write tables and one report.
 
         toylab-analyze run=runs/sweep                     a run, or a folder of runs
-        toylab-analyze run=runs/sweep study=heads step=400
+        toylab-analyze run=runs/sweep 'study=[heads,probes]'
+        toylab-analyze run=runs/sweep study=heads step=400   into runs/sweep/analysis/step_400
         toylab-analyze run=runs/sweep 'group_by=[task.window]' out=by-window
         toylab-analyze run=runs/sweep 'test_on={window:128}' out=longer
         toylab-analyze run=runs/sweep 'plot=[heads/top_score/T_h]'   a measure against the swept settings
@@ -75,6 +76,8 @@ hydra:
         toylab-analyze run=runs/sweep/thinking-seed1 export=exported
         toylab-analyze hf=qwen3-8b task=needles 'mode=[nonthinking,thinking]' study=behavior
         toylab-analyze 'hf=[smollm2,smollm2-360m]' study=behavior
+        toylab-analyze -m hf=qwen3-4b,qwen3-8b mode=nonthinking,thinking study=behavior,heads out=runs/qwen \
+            hydra/launcher=submitit_slurm hydra.launcher.gpus_per_node=1   a job for each, and one report
         toylab-analyze hf=smollm2 task=boxes task.path=stories.jsonl
         toylab-analyze run=runs/sweep code=logit_lens.py   with a study of your own
 

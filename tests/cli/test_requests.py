@@ -16,7 +16,8 @@ from toylab import workers
 from toylab.devices import cpu_threads
 from toylab.errors import NoRoom
 from toylab.jobs import progress
-from toylab.jobs.grouping import Found, comparable, compared_keys
+from toylab.jobs.finding import Found
+from toylab.jobs.grouping import comparable, compared_keys
 from toylab.runs import RunFolder
 from toylab.studies.behavior import Behavior
 from toylab.tasks.registry import known_tasks
@@ -108,6 +109,16 @@ def test_a_model_that_was_changed_in_memory_is_studied_as_it_is(folder):
     hooked.task = hooked.task_with(window=20)
     with pytest.raises(toylab.UserError, match="test_on"):
         toylab.analyze(hooked)
+
+
+def test_a_model_that_has_only_been_used_is_not_taken_for_an_edited_one(tmp_path):
+    (code := tmp_path / "noting.py").write_text(
+        "import toylab\n@toylab.register\nclass Noting(toylab.Block):\n"
+        "    def forward(self, x, *rest):\n        self.seen = x\n        return super().forward(x, *rest)\n"
+    )
+    run = toylab.train([*TINY, f"code={code}", "model.block=noting"], out=tmp_path / "run")
+    run.generate(run.task.examples("evaluation")[0])
+    assert toylab.analyze(run, study="learning", code=code).parent == tmp_path / "run/analysis"
 
 
 def test_an_edit_to_a_code_file_or_to_its_module_is_measured_again(folder, tmp_path, monkeypatch):

@@ -1,1 +1,1 @@
-"""The edge: Hydra, wandb, signals and the terminal. It wires the rest together."""
+"""The two commands: they read the command line, start Hydra's jobs, and turn a failure into one line."""

@@ -79,4 +79,5 @@ class Countdown:
 
     def on_pass(self, done: int, due: int) -> None:
         left = self._part.left(done / due)
-        self._show(f"pass {done} of {due}{f', {left} left' if left else ''} in this part{self._in_grid}")
+        timing = f", {left} left" if left else ""
+        self._show(f"pass {done} of {due}{timing} in this part{self._in_grid}")

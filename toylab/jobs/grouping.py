@@ -3,32 +3,19 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from toylab.config import CIRCUMSTANCES
 from toylab.errors import UserError, unknown_name
+from toylab.jobs.finding import CODE, Found
 from toylab.runs import RunFolder
 from toylab.settings import flatten
-from toylab.tasks.task import Mode
 
-CODE = "code.sha256"
 START = "init_from"
 FINAL = "final"
-
-
-@dataclass(frozen=True)
-class Found:
-    """A run that can be read, in one mode, at the step that will be analysed."""
-
-    name: str
-    folder: RunFolder
-    mode: Mode
-    step: int
-    is_final: bool
-    """Whether training ended at that step."""
-    settings: dict[str, Any]
+"""The step of finished runs that ended at different steps."""
 
 
 def distinct(runs: Sequence[Found], warnings: list[str]) -> list[Found]:
@@ -55,7 +42,8 @@ def comparable(runs: Sequence[Found], group_by: Sequence[str]) -> list[Found]:
 
     def settings(run: Found) -> dict[str, Any]:
         kept = {key: value for key, value in run.settings.items() if key != CODE or compares_code}
-        kept[START] = starts.get(kept.get(START), kept.get(START))
+        if kept.get(START) in starts:
+            kept[START] = starts[kept[START]]
         return kept | {"step": FINAL if run.is_final and len(final_steps) > 1 else run.step}
 
     return [replace(run, settings=settings(run)) for run in runs]
@@ -79,7 +67,8 @@ def _kinds_of_start(runs: Sequence[Found]) -> dict[Any, str]:
     alike: dict[str | None, list[str]] = defaultdict(list)
     for path, kind in kinds.items():
         alike[kind].append(path)
-    return {path: same[0] if len(same) == 1 else f"{same[0]} and its like" for same in alike.values() for path in same}
+    names = {kind: same[0] if len(same) == 1 else f"{same[0]} and its like" for kind, same in alike.items()}
+    return {path: names[kind] for path, kind in kinds.items()}
 
 
 def _origin(checkpoint: Path) -> str | None:
@@ -105,10 +94,14 @@ def compared_keys(runs: Sequence[Found], group_by: Sequence[str] | None, warning
     """The settings that split runs into groups, beside the mode: by default, all that differ but the seed."""
     known = list(dict.fromkeys(key for run in runs for key in run.settings))
 
-    def groups(keys: Sequence[str]) -> int:
-        return len({tuple(str(run.settings.get(key)) for key in keys) for run in runs})
-
     keys: list[str] = []
+
+    def count_groups(by: Sequence[str]) -> int:
+        return len({tuple(str(run.settings.get(key)) for key in by) for run in runs})
+
+    def splits_further(key: str) -> bool:
+        return count_groups([*keys, key]) > count_groups(keys)
+
     for given in group_by or ():
         key = f"{given}.name" if given not in known and f"{given}.name" in known else given
         if key not in known:
@@ -120,13 +113,14 @@ def compared_keys(runs: Sequence[Found], group_by: Sequence[str] | None, warning
     varied = [key for key in known if key not in ("mode", "seed")]
     if group_by is None:
         for key in varied:
-            if groups([*keys, key]) > groups(keys):
+            if splits_further(key):
                 keys.append(key)
-    if mixed := [key for key in varied if groups([*keys, key]) > groups(keys)]:
+    if mixed := [key for key in varied if splits_further(key)]:
         warnings.append(f"Runs that differ in {', '.join(mixed)} may be pooled here, as group_by leaves that out.")
     return keys
 
 
 def _recipe_and_seed(run: Found, ignoring: str = "") -> str:
     """`experiment` only names the preset from which the other settings came."""
-    return str([run.mode, *(item for item in sorted(run.settings.items()) if item[0] not in ("experiment", ignoring))])
+    settings = {key: value for key, value in run.settings.items() if key not in ("experiment", ignoring)}
+    return str([run.mode, sorted(settings.items())])

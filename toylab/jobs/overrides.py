@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 import string
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -34,6 +35,8 @@ from toylab.user_code import run_file
 
 APPLICATION_STATE: tuple[type, ...] = (GlobalHydra, JobRuntime, VersionBase)
 """What Hydra keeps, for the whole process, of the application that it was started for."""
+_HYDRA = threading.RLock()
+"""So one thread at a time may compose."""
 PATH_KEYS = (
     *("out", "resume", "run", "export", "init_from", "code", "corpus.path"),
     *("hf.name", "hf.revision", "hf.reference_tokenizer", "hf.thinking.name", "hf.served_name", "hf.checkpoints"),
@@ -169,14 +172,15 @@ def written(value: object) -> str:
 @contextmanager
 def _own_hydra(command: str) -> Iterator[None]:
     state = Singleton._instances
-    outer = {kind: state.pop(kind) for kind in APPLICATION_STATE if kind in state}
-    try:
-        with choices(command), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            yield
-    finally:
-        for kind in APPLICATION_STATE:
-            state.pop(kind, None)
-        state.update(outer)
+    with _HYDRA:
+        outer = {kind: state.pop(kind) for kind in APPLICATION_STATE if kind in state}
+        try:
+            with choices(command), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+                yield
+        finally:
+            for kind in APPLICATION_STATE:
+                state.pop(kind, None)
+            state.update(outer)
 
 
 def _parsed(line: str) -> Override:

@@ -1,4 +1,7 @@
-"""From pretrained models and a task to an analysis. Only this module and export load the bridge."""
+"""Analyses pretrained models: a `ModelRequest` becomes a `Job`, which has a `Case` for each mode.
+
+All that can be checked without the weights is checked first. They are loaded only when a study needs them.
+"""
 
 import re
 import sys
@@ -142,11 +145,13 @@ class Loader:
         """Studies run the same prompts many times, so their keys and values are kept if all of them fit."""
         identity = model.identity()
         if self._held is None or self._held[0] != identity or isinstance(model, RemoteModel):
-            self._held = None
+            self._held = None  # The old weights go before the new ones come.
             self._held = identity, self._opened(model)
         held = self._held[1]
-        if isinstance(held, Subject) and 0 < 2 * len(held.layers) * held.width * studied_tokens <= held.budget.numbers:
-            self._held = identity, held.remembering()
+        if isinstance(held, Subject) and studied_tokens:
+            keys_and_values = 2 * len(held.layers) * held.width * studied_tokens
+            if keys_and_values <= held.budget.numbers:
+                self._held = identity, held.remembering()
         return self._held[1]
 
     def beside(self, checkpoint: Model) -> Subject:
@@ -164,7 +169,7 @@ class Loader:
 
 
 class Job:
-    """Making one checks all that can be checked without the weights, and writes nothing."""
+    """One model's analysis. Making one checks the request, and writes nothing."""
 
     def __init__(self, request: ModelRequest) -> None:
         config, task = request.config, request.task
@@ -183,8 +188,8 @@ class Job:
             if is_export(Path(config.hf.name)):
                 self._cases = [self._exported_case()]
             else:
-                form = task_named(task["name"])
-                self._cases = [self._posed_case(form, mode) for mode in dict.fromkeys(config.mode)]
+                task_class = task_named(task["name"])
+                self._cases = [self._posed_case(task_class, mode) for mode in dict.fromkeys(config.mode)]
 
     def run(self) -> Path:
         analysis = Analysis(
@@ -219,27 +224,30 @@ class Job:
         identities = [model.identity() for model in self._models]
         return fingerprint(inputs, dict(self._task), identities, [case.facts for case in self._cases])
 
-    def _posed_case(self, form: type[Task], mode: str) -> Case:
-        config, name = self._config, self._task["name"]
-        _check_form(form, name, config)
+    def _posed_case(self, task_class: type[Task], mode: str) -> Case:
+        """The model in one mode, with the task's inputs in its own tokens."""
+        config = self._config
+        _check_task(task_class, config)
         model: Model
         if config.hf.url:
             model = RemoteModel(config.hf, mode, self._store.journal)
-        elif form.plain_text:
+        elif task_class.plain_text:
             model = Pretrained(replace(config.hf, chat=False), "nonthinking", config.device)
         else:
             model = Pretrained(config.hf, mode, config.device)
         mechanisms = not set(self._request.studies) <= set(ONLY_GENERATE) and not config.hf.url
-        check_room = partial(model.check_room, shorter=form.shorter)
+        check_room = partial(model.check_room, shorter=task_class.shorter)
         audience = replace(
             model.audience(), mechanisms=mechanisms, check_room=check_room, on_progress=self._countdown.on_grid
         )
-        posed = form.for_pretrained(parse_settings(form.Settings, self._task, "task"), mode, audience)
+        posed = task_class.for_pretrained(parse_settings(task_class.Settings, self._task, "task"), mode, audience)
         check_room(posed.longest)
         self._posed.append((mode, model, posed))
 
-        has_trace = form.chooses_trace and mode != "nonthinking"
-        trace = config.trace if has_trace else "own" if form.chooses_trace else None
+        has_trace = task_class.chooses_trace and mode != "nonthinking"
+        trace: Literal["own", "gold"] | None = None  # Each study then takes the trace that it needs.
+        if task_class.chooses_trace:
+            trace = config.trace if has_trace else "own"
         opener = self._opener(model, posed.task, posed.mechanisms.read if mechanisms else 0)
         opened = partial(opener, untrained=model.untrained, trace=trace)
         label = RunLabel(mode, mode, 0, "trace=gold" if trace == "gold" else "")
@@ -270,11 +278,17 @@ class Job:
         return open_context
 
 
-def _check_form(form: type[Task], task: str, config: PretrainedConfig) -> None:
-    how = f"A pretrained model continues task={task} as plain text" if form.plain_text else f"task={task} has no lists"
-    if form.plain_text and config.hf.url:
-        raise UserError(f"{how}, which a chat server cannot. Leave out hf.url.")
-    if others := [mode for mode in config.mode if mode not in form.modes]:
-        raise UserError(f"{how}, so mode={others[0]} cannot apply. Use {' or '.join(form.modes)}.")
-    if config.trace == "gold" and not form.chooses_trace:
-        raise UserError(f"Each study of task={task} chooses its own trace, so trace=gold cannot apply. Leave it out.")
+def _check_task(task: type[Task], config: PretrainedConfig) -> None:
+    """Refuse a server, a mode or a trace that the task cannot be posed with."""
+    if task.plain_text:
+        reason = f"A pretrained model continues task={task.name} as plain text"
+    else:
+        reason = f"task={task.name} has no lists"
+    if task.plain_text and config.hf.url:
+        raise UserError(f"{reason}, which a chat server cannot. Leave out hf.url.")
+    if others := [mode for mode in config.mode if mode not in task.modes]:
+        raise UserError(f"{reason}, so mode={others[0]} cannot apply. Use {' or '.join(task.modes)}.")
+    if config.trace == "gold" and not task.chooses_trace:
+        raise UserError(
+            f"Each study of task={task.name} chooses its own trace, so trace=gold cannot apply. Leave it out."
+        )

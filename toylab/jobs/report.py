@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from toylab import reporting, user_code
-from toylab.devices import cpu_threads
+from toylab.devices import cpu_threads, keep_freed_memory
 from toylab.errors import NothingMeasured, UserError
 from toylab.jobs.progress import Bar, working
 from toylab.jobs.provenance import fingerprint
@@ -108,7 +108,7 @@ def _measure(analysis: Analysis, studies: Sequence[Study], workers: int) -> None
 
     threads = torch.get_num_threads() if workers == 1 else 1
     with cpu_threads(threads), bar.shown(), reporting.listening(on_status):
-        analysis.measure(studies, on_progress, workers, _users_code())
+        analysis.measure(studies, on_progress, workers, setup=[keep_freed_memory, *_users_code()])
 
 
 def _users_code() -> list[Callable[[], object]]:

@@ -36,13 +36,13 @@ class Request:
             return
         stored = stored_config(self.folder)
         ours, theirs = flatten(plain(self.config)), flatten(plain(stored))
-        keys = [key for key in {**ours, **theirs} if key not in CIRCUMSTANCES and ours.get(key) != theirs.get(key)]
-        if keys == ["train.steps"] and self.resumed:
+        differing = [key for key in ours | theirs if ours.get(key) != theirs.get(key) and key not in CIRCUMSTANCES]
+        if differing == ["train.steps"] and self.resumed:
             _check_new_length(stored, self.config.train.steps, self.folder)
-        elif keys:
-            conflicts = ", ".join(f"{key}={theirs.get(key)} and not {ours.get(key)}" for key in keys[:3])
+        elif differing:
+            conflicts = ", ".join(f"{key}={theirs.get(key)} and not {ours.get(key)}" for key in differing[:3])
             go_on = f"Continue it with just {as_argument('resume', self.folder.path)}"
-            remedy = "Lengthen it with resume" if keys == ["train.steps"] else go_on
+            remedy = "Lengthen it with resume" if differing == ["train.steps"] else go_on
             raise UserError(f"{self.folder.path} holds another run, with {conflicts}. {remedy}, or choose another out.")
 
     def may_lengthen(self, steps: int) -> bool:
@@ -70,15 +70,15 @@ def run_config(values: Mapping[str, Any]) -> RunConfig:
 def read_request(arguments: Arguments, values: Mapping[str, Any], sweep: Sweep | None) -> Request:
     """`values` are what the arguments compose to."""
     typed = arguments.values
-    out, resume = (None if values[key] is None else Path(str(values[key])) for key in ("out", "resume"))
+    out, resume = values["out"], values["resume"]
     if resume is not None:
-        if out is not None and out.resolve() != resume.resolve():
+        if out is not None and Path(str(out)).resolve() != Path(str(resume)).resolve():
             raise UserError("resume continues a run in its own folder. Leave out out.")
-        folder = RunFolder(locate(resume))
+        folder = RunFolder(locate(str(resume)))
         return Request(_resumed(folder, flatten(values), list(typed)), folder, resumed=True)
     if out is None:
         raise UserError("out=null names no folder. Give one, or leave out out.")
-    folder = RunFolder(sweep.job_folder(values["mode"], values["seed"], typed) if sweep else out)
+    folder = RunFolder(sweep.job_folder(values["mode"], values["seed"], typed) if sweep else Path(str(out)))
     # The default preset may have changed since the run began.
     begun_as = stored_config(folder).experiment if folder.exists() else values["experiment"]
     if "experiment" not in typed and begun_as != values["experiment"]:
@@ -89,6 +89,7 @@ def read_request(arguments: Arguments, values: Mapping[str, Any], sweep: Sweep |
 
 
 def _refuse_idle_keys(config: RunConfig, typed: Sequence[str]) -> None:
+    """A key that was typed, and that nothing would read."""
     needs: dict[str, str] = {}
     if not config.gated:
         needs |= dict.fromkeys(("train.mastery", "train.mixed_every", "train.batch_tokens"), "task.curriculum=mastery")
@@ -118,6 +119,7 @@ def _resumed(folder: RunFolder, composed: Mapping[str, Any], typed: Sequence[str
 
 
 def _set(values: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key. The dictionaries on its way are copied, as they may be shared."""
     *parents, leaf = key.split(".")
     for parent in parents:
         values[parent] = dict(values.get(parent) or {})
@@ -140,7 +142,8 @@ def _check_new_length(stored: RunConfig, steps: int, folder: RunFolder) -> None:
     if not done:
         return
     progress = Progress.saved_in(folder)
-    old, new = (Schedule(stored.optim, n, stored.gated, progress.mastered_at) for n in (stored.train.steps, steps))
+    old = Schedule(stored.optim, stored.train.steps, stored.gated, progress.mastered_at)
+    new = Schedule(stored.optim, steps, stored.gated, progress.mastered_at)
     if progress.stopped_at is not None or new.last_step <= done:
         raise refusal(f"it ended at step {done} because it had learnt the task")
     if not stored.gated and getattr(stored.task, "curriculum", None):

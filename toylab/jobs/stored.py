@@ -2,9 +2,10 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -28,6 +29,8 @@ OF_THE_INPUTS = ("question", "haystack", "prompt")
 
 @dataclass(frozen=True)
 class Source:
+    """An analysis folder that is drawn again or joined."""
+
     name: str
     store: Store
     description: Description
@@ -92,8 +95,9 @@ def _sources(root: Path, folders: Sequence[Path]) -> list[Source]:
     found = {folder: description for folder, description in found.items() if not description.sources} or found
     if not found:
         raise UserError(f"There is no analysis in {root}. Give a folder that analyze wrote, or one that holds several.")
-    outputs = [(d.model, label.group) for d in found.values() for label in d.labels]
-    by_model = all(description.model for description in found.values()) and len(set(outputs)) == len(outputs)
+    # A source is named by its model, unless that would give two groups one name.
+    groups = [(description.model, label.group) for description in found.values() for label in description.labels]
+    by_model = all(model for model, _ in groups) and len(set(groups)) == len(groups)
     sources: list[Source] = []
     for folder, description in found.items():
         store = Store(folder)
@@ -101,14 +105,11 @@ def _sources(root: Path, folders: Sequence[Path]) -> list[Source]:
             raise UserError(
                 f"The tables of {changed[0]} in {folder} have changed since its report was made. Analyse that again."
             )
-        if twin := next(
-            (source for source in sources if _tables_of(source.description) == _tables_of(description)), None
-        ):
-            warn(f"{folder} is a copy of {twin.store.folder}, and is counted once.")
-            continue
-        sources.append(
-            Source(description.model if by_model else folder.relative_to(root).as_posix(), store, description)
-        )
+        if twins := [source for source in sources if _tables_of(source.description) == _tables_of(description)]:
+            warn(f"{folder} is a copy of {twins[0].store.folder}, and is counted once.")
+        else:
+            name = description.model if by_model else folder.relative_to(root).as_posix()
+            sources.append(Source(name, store, description))
     return sources
 
 
@@ -116,31 +117,40 @@ def _tables_of(description: Description) -> dict[str, object]:
     return {name: (record["fingerprint"], record["tables"]) for name, record in description.records.items()}
 
 
+def _file_names(record: Mapping[str, Any]) -> list[str]:
+    """A description may come from anyone, so a name never leads out of its folder."""
+    return [Path(name).name for name in record["tables"]]
+
+
 def _copy(source: Source, store: Store) -> Description:
-    names = [name for record in source.description.records.values() for name in record["tables"]]
-    store.files.write({Path(name).name: (source.store.folder / Path(name).name).read_bytes() for name in names})
+    names = [name for record in source.description.records.values() for name in _file_names(record)]
+    store.files.write({name: (source.store.folder / name).read_bytes() for name in names})
     return replace(source.description, sources=[source.name])
+
+
+def _join_study(study: str, sources: Sequence[Source], store: Store) -> dict[str, Any]:
+    """Store one study's tables and notes of all sources as one, and return its record."""
+    tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
+    notes: dict[str, list[str]] = defaultdict(list)
+    commands: list[str] = []
+    for source in sources:
+        if (record := source.description.records.get(study)) is None:
+            notes["This study was not run."] += [source.run_name(label.name) for label in source.description.labels]
+            continue
+        for name in _file_names(record):
+            if len(rows := source.store.read(name)):
+                tables[name].append(rows.assign(run=rows["run"].map(source.run_name)))
+        for note, runs in record["notes"].items():
+            notes[note] += map(source.run_name, runs)
+        commands += record.get("commands", ())
+    store.save(study, JOINED, {name: stack(frames) for name, frames in tables.items()}, notes, *commands)
+    return store.record(study)
 
 
 def _join(sources: Sequence[Source], store: Store, title: str) -> Description:
     """Each source becomes a variant of its own, so that no two models are pooled as seeds."""
-    records = {}
-    for study in dict.fromkeys(name for source in sources for name in source.description.records):
-        tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
-        notes: dict[str, list[str]] = defaultdict(list)
-        commands: list[str] = []
-        for source in sources:
-            runs = [label.name for label in source.description.labels]
-            absent = {"tables": {}, "notes": {"This study was not run.": runs}}
-            record = source.description.records.get(study, absent)
-            for name in (Path(name).name for name in record["tables"]):
-                if len(rows := source.store.read(name)):
-                    tables[name].append(rows.assign(run=rows["run"].map(source.run_name)))
-            commands += record.get("commands", ())
-            for note, whose in record["notes"].items():
-                notes[note] += map(source.run_name, whose)
-        store.save(study, JOINED, {name: stack(frames) for name, frames in tables.items()}, notes, *commands)
-        records[study] = store.record(study)
+    studies = dict.fromkeys(name for source in sources for name in source.description.records)
+    records = {study: _join_study(study, sources, store) for study in studies}
     warnings = [f"{source.name}: {text}" for source in sources for text in source.description.warnings]
     joined = _joined_runs(sources, warnings)
     return replace(
@@ -151,29 +161,32 @@ def _join(sources: Sequence[Source], store: Store, title: str) -> Description:
         records=records,
         own_studies={name: own for source in sources for name, own in source.description.own_studies.items()},
         warnings=[*warnings, *_unlike_inputs(sources)],
+        own_claims=[],
         sources=[source.name for source in sources],
     )
 
 
 def _joined_runs(sources: Sequence[Source], warnings: list[str]) -> list[RunFacts]:
     """One model may have been analysed twice, and must not have two votes in a median."""
-    runs, firsts = [], dict[tuple[str, str], str]()
+    runs: list[RunFacts] = []
+    firsts: dict[tuple[str, str], str] = {}
     for source in sources:
         model = source.description.model
+        has_a_vote = model and "behavior" in source.description.records
         for run in source.description.runs:
             renamed = _renamed(run, source)
-            if model and "behavior" in source.description.records:
-                name = renamed.label.name
-                if (first := firsts.setdefault((model, run.label.group), name)) != name:
-                    warnings.append(f"{name} is of the same model as {first}. Only the latter counts in any median.")
-                    renamed = replace(renamed, is_repeat=True)
-            runs.append(renamed)
+            name = renamed.label.name
+            first = firsts.setdefault((model, run.label.group), name) if has_a_vote else name
+            if first != name:
+                warnings.append(f"{name} is of the same model as {first}. Only the latter counts in any median.")
+            runs.append(replace(renamed, is_repeat=first != name))
     return runs
 
 
 def _unlike_inputs(sources: Sequence[Source]) -> Iterator[str]:
+    runs = [run for source in sources for run in source.description.runs]
     for fact in OF_THE_INPUTS:
-        values = dict.fromkeys(run.facts[fact] for s in sources for run in s.description.runs if fact in run.facts)
+        values = dict.fromkeys(run.facts[fact] for run in runs if fact in run.facts)
         if len(values) > 1:
             yield f"The models were not given the same {fact}: {'; '.join(values)}. They are compared all the same."
 
