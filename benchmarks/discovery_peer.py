@@ -30,7 +30,8 @@ from toylab.circuits.attribution import rank_edges
 from toylab.circuits.edge_patching import EdgePatcher
 from toylab.circuits.graph import Node
 from toylab.circuits.pairs import Pairs, partition
-from toylab.circuits.recording import Recording, parts_of
+from toylab.circuits.rebuilding import parts_of
+from toylab.circuits.recording import Recording
 from toylab.circuits.search import MOST_EDGES, grow, rank_nodes
 from toylab.devices import keep_freed_memory
 from toylab.subject import Subject

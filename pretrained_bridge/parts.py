@@ -93,7 +93,7 @@ def _rotation(decoder: Any, layer: int, attention: nn.Module) -> HeadMap | None:
     takes_keys = "x" not in inspect.signature(apply).parameters
 
     def rotate(x: Tensor, positions: Tensor) -> Tensor:
-        cos, sin = angles(x, positions[None], *layer_type)
+        cos, sin = (each.to(x.device) for each in angles(x, positions[None], *layer_type))
         turning, still = x.transpose(0, 1)[None].tensor_split([_turning_width(attention, cos, x)], dim=3)
         if takes_keys:
             turned, _ = apply(turning, turning[:, :1], cos, sin)

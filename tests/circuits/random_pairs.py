@@ -6,7 +6,8 @@ import torch
 
 from toylab.circuits.graph import Edge
 from toylab.circuits.pairs import Pairs, partition
-from toylab.circuits.recording import Recording, parts_of
+from toylab.circuits.rebuilding import parts_of
+from toylab.circuits.recording import Recording
 from toylab.model.decoder import Decoder, ModelSettings
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend

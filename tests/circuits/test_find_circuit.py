@@ -20,7 +20,8 @@ def contrast(model, name, count=12):
 
 @functools.cache
 def circuit_of(model, name):
-    pairs = contrast(model, name)
+    # The last needle changes its role in a few pairs only, and the search must see some of those.
+    pairs = contrast(model, name, 40 if model is last_needle_counter else 12)
     return find_circuit(model().subject, *pairs.columns, spans=pairs.spans, controls=2)
 
 
@@ -159,7 +160,7 @@ SHORTER = [*CORRUPTED[:2], CORRUPTED[2].through(5), CORRUPTED[3]]
         ({"right": RIGHT[:3]}, "right has 3 entries"),
         ({"right": [" Ann"] * 4}, "must hold token ids"),
         ({"wrong": [-1] * 4}, "ids from 0 to 19"),
-        ({"clean": ["some text"] * 4}, "list of examples"),
+        ({"clean": ["some text"] * 4}, "takes Examples"),
         ({"spans": ["aa"]}, "Unknown span 'aa'. Did you mean a"),
         ({"held_out": range(4)}, "its test needs others"),
         ({"held_out": [4]}, "from 0 to 3"),

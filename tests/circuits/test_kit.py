@@ -10,7 +10,6 @@ from toylab import circuits
 from toylab.errors import UserError
 from toylab.model.hook import Hook
 from toylab.subject import Head
-from toylab.tasks.example import Example
 
 
 class Swap(Hook):
@@ -131,7 +130,9 @@ def test_places_and_heads_that_do_not_exist_are_refused():
         (lambda: circuits.patch_paths(subject, *pairs, receivers=[Head(0, 1)]), "from L1H1 to L2H2"),
         (lambda: circuits.patch_paths(subject, *pairs, receivers=[Head(2, 1)], where="b"), "more tokens in some"),
         (lambda: circuits.head_tables(subject, Head(3, 1)), "from L1H1 to L2H2"),
-        (lambda: circuits.logit_lens(subject, Example((1,), 1, {}, {}, 0)), "list of examples"),
+        (lambda: circuits.logit_lens(subject, ["some text"]), "run.example"),
+        (lambda: circuits.patch_paths(subject, *pairs, site="k"), "Give receivers"),
+        (lambda: circuits.logit_lens(subject, pairs[0][:2], {3, 4}), "a set has no order"),
     ):
         with pytest.raises(UserError, match=message):
             call()

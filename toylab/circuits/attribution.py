@@ -18,7 +18,8 @@ from torch import Tensor
 
 from toylab.circuits.graph import HEAD, LOGITS, MLP, Edge, Node
 from toylab.circuits.pairs import LAST
-from toylab.circuits.recording import Recording, not_a_sum, numbers_for_gradients
+from toylab.circuits.rebuilding import agrees, not_a_sum
+from toylab.circuits.recording import Recording, numbers_for_gradients
 
 GOLDEN = 0.6180339887
 """Multiples of it spread evenly over an interval, however many there are."""
@@ -71,8 +72,7 @@ def _receivers(inlet: Inlet, count: int) -> list[Node]:
 def with_everything_kept(recording: Recording) -> Float[Tensor, " pair"]:
     """The metric when every part is run by itself on the clean inputs. Refuses a model whose parts do not add up."""
     final, _ = _forward(recording, recording.clean["resid_post", 0])
-    real = recording.final(recording.clean)
-    if (final - real).norm() > recording.parts.tolerance * real.norm():
+    if not agrees(final, recording.final(recording.clean), recording.parts):
         raise not_a_sum("run one by one, they do not give its output")
     return recording.score(final).cpu()
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 import pandas as pd
 import torch
 
+from toylab.circuits.attribution import with_everything_kept
 from toylab.circuits.edge_patching import EdgePatcher
 from toylab.circuits.graph import HEAD, Edge
-from toylab.circuits.pairs import Pairs, TokenIds, partition, require_a_difference
-from toylab.circuits.recording import Recording, parts_of, require_memory
+from toylab.circuits.pairs import LAST, REST, Pairs, TokenIds, Unpatchable, partition, require_a_difference
+from toylab.circuits.rebuilding import parts_of
+from toylab.circuits.recording import Recording, require_memory
 from toylab.circuits.trials import FOUND, circuit_trials, share, trial_table
 from toylab.methods.intervals import NO_DATA, Estimate
 from toylab.subject import Head, Subject
@@ -23,7 +25,7 @@ NODE_COLUMNS = (
 )
 EDGE_COLUMNS = ("sender", "receiver", "input", "estimate", "effect", "kept")
 MOST_SHORTFALL = 0.2
-UNFAITHFUL = "It does not explain the model. Give more pairs, pairs that differ less, or a larger most_nodes.\n"
+UNFAITHFUL = "It does not explain the model. Give more pairs, pairs that differ less, or a larger most_nodes."
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -40,6 +42,7 @@ class Circuit:
         example: The tokens of one held-out pair, with their spans.
         possible_nodes: How many nodes lie on any path from a changed token to the logits.
         all_nodes: The number of heads and MLPs, times the number of spans.
+        copies: The pairs that neither side got: they were not held out, but have the same tokens as one that was.
 
     >>> import toylab
     >>> run = toylab.load_run("reference/counting/thinking")
@@ -58,6 +61,7 @@ class Circuit:
     reason: str = ""
     spans: Sequence[str] = ()
     kept: Sequence[Edge] = ()
+    copies: Sequence[int] = ()
 
     def __bool__(self) -> bool:
         return bool(self.kept)
@@ -108,6 +112,11 @@ class Circuit:
         parts, places = parts_of(subject), partition(pairs.clean, self.spans)
         require_memory(subject, parts, pairs, len(places))
         recording = Recording.of(subject, parts, pairs, places)
+        with_everything_kept(recording.only(slice(1)))
+        graph = recording.graph
+        possible = {graph.logits, *(node for span in (*self.spans, REST, LAST) for node in graph.senders(span))}
+        if lacking := [node for edge in self.kept for node in (edge.sender, edge.receiver) if node not in possible]:
+            raise Unpatchable(f"The circuit was found in a model of another shape, as its node {lacking[0]} shows.")
         require_a_difference(recording.ends[0] - recording.ends[1])
         return trial_table(pairs, recording, list(circuit_trials(EdgePatcher(recording), self.kept)))
 
@@ -117,12 +126,16 @@ class Circuit:
         low, high = self.interval
         interval = "" if math.isnan(low) else f" [{low:.2f}, {high:.2f}]"
         table = self.nodes[["node", "effect", "importance", "role"]].fillna({"role": ""})
-        return (
+        lines = [
             f"A circuit of {len(self.nodes)} of {self.possible_nodes} nodes and {len(self.kept)} edges, with "
-            f"faithfulness {self.faithfulness:.2f}{interval} on {self.trials['pair'].nunique()} held-out pairs.\n"
-            + UNFAITHFUL * (abs(1 - self.faithfulness) > MOST_SHORTFALL)
-            + (table.to_string(index=False, max_rows=40, float_format="{:.2f}".format) if len(table) else "")
-        )
+            f"faithfulness {self.faithfulness:.2f}{interval} on {self.trials['pair'].nunique()} held-out pairs."
+        ]
+        if self.copies:
+            lines.append(f"The search was not given {len(self.copies)} pairs, which are copies of held-out ones.")
+        if abs(1 - self.faithfulness) > MOST_SHORTFALL:
+            lines.append(UNFAITHFUL)
+        lines.append(table.to_string(index=False, max_rows=40, float_format="{:.2f}".format) if len(table) else "")
+        return "\n".join(lines)
 
     def _estimate(self) -> Estimate:
         return share(self.trials[self.trials["trial"] == FOUND]) if self else NO_DATA

@@ -1,13 +1,20 @@
-"""From aligned pairs to a tested circuit."""
+"""From aligned pairs to a tested circuit.
+
+1. Hold out half of the pairs, and record the clean and the corrupted run of the others (`recording`).
+2. Estimate every edge's effect, with gradients (`attribution`).
+3. Grow a circuit from the strongest nodes, and prune it (`search`), running each candidate for real (`edge_patching`).
+4. Test it on the held-out pairs, beside controls (`trials`), and say what its heads do (`roles`).
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from random import Random
 
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
+from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
 from toylab.circuits.attribution import rank_edges, with_everything_kept
@@ -26,15 +33,19 @@ from toylab.circuits.pairs import (
     span_order,
     spelled,
 )
-from toylab.circuits.recording import Recording, parts_of, require_memory
+from toylab.circuits.rebuilding import parts_of
+from toylab.circuits.recording import Recording, require_memory
 from toylab.circuits.roles import describe_heads
 from toylab.circuits.search import MOST_EDGES, Pruned, search
 from toylab.circuits.trials import circuit_trials, control_trials, node_effects, trial_table
 from toylab.subject import Subject
+from toylab.subject.arguments import whole_number, whole_numbers
 from toylab.tasks.example import Example
 
 TARGET, MOST_NODES = 0.93, 160
 MOST_STEPS = MOST_CONTROLS = 1000
+LEAST_SHARE = 0.25
+"""Of the pairs, for the search and for its test alike, when they are divided at random."""
 STANDARD_ERRORS = 3
 """By so many the clean runs must beat the corrupted ones, or there is no behaviour to explain."""
 
@@ -63,13 +74,15 @@ def find_circuit(
 
     Args:
         subject: The model, toy or pretrained.
-        clean: Examples that end with the token from which the prediction is made.
+        clean: Examples that end with the token from which the prediction is made. One that goes on beyond its answer,
+            as a task's own do, is cut at its answer query.
         corrupted: For each, an example of as many tokens, after which something else is due.
         right: For each pair, the token id that is due after the clean example, or several.
         wrong: For each pair, the token id to compare it with, or several: usually what is due after the corrupted one.
         spans: The spans at which a head or an MLP is a node of its own, beside `last` and `rest`. A token in several
             belongs to the first. By default all spans of the clean examples, the shortest first.
-        held_out: The indices of the pairs that the search may not see. By default a random half, in whole groups.
+        held_out: The indices of the pairs that the search may not see, nor any copy of them. All are tested. By
+            default a random half of the pairs, as nearly as whole groups allow.
         target: The search keeps the circuit's faithfulness at least this near to 1, by a standard error, on its pairs.
         most_nodes: The search starts from at most so many nodes. Its time grows with their square.
         steps: The number of gradients that each pair adds to the estimates.
@@ -90,6 +103,8 @@ def find_circuit(
     >>> circuit.nodes["role"][0]
     'targeted retrieval; promotes the answer'
     """
+    steps, controls = whole_number(steps, "steps"), whole_number(controls, "controls")
+    most_nodes, seed = whole_number(most_nodes, "most_nodes"), whole_number(seed, "seed")
     if not (0 < target <= 1 and 1 <= steps <= MOST_STEPS and 0 <= controls <= MOST_CONTROLS):
         raise Unpatchable(f"Give a target in (0, 1], 1 to {MOST_STEPS} steps, and 0 to {MOST_CONTROLS} controls.")
     if most_nodes < 1:
@@ -98,6 +113,7 @@ def find_circuit(
     spans = span_order(pairs.clean, spans)
     places, parts = partition(pairs.clean, spans), parts_of(subject)
     seen, unseen = _split(pairs, held_out, rng)
+    copies = sorted(set(range(len(pairs))) - {*seen, *unseen})
     require_memory(subject, parts, pairs, len(places))
 
     searched = Recording.of(subject, parts, pairs.only(seen), of_pairs(places, seen))
@@ -128,27 +144,48 @@ def find_circuit(
         all_nodes=len(places) * (len(tested.graph.senders(LAST)) - 1),
         spans=spans,
         kept=pruned.edges,
+        copies=copies,
     )
 
 
 def _split(pairs: Pairs, held_out: Sequence[int] | None, rng: Random) -> tuple[list[int], list[int]]:
-    """The pairs for the search, and the held-out ones but for any that the search has, either way round."""
-    everyone = range(len(pairs))
+    """The pairs for the search, and those for its test. The search gets no copy of one of those, either way round."""
     contents = [frozenset((one.tokens, other.tokens)) for one, other in zip(pairs.clean, pairs.corrupted, strict=True)]
     if held_out is None:
-        groups = [example.group for example in pairs.clean]
-        units: Sequence[object] = groups if len(set(groups)) > 1 else contents
-        distinct = list(dict.fromkeys(units))
-        drawn = set(rng.sample(distinct, len(distinct) // 2))
-        held_out = [index for index in everyone if units[index] in drawn]
-    if not set(held_out) <= set(everyone):
+        held_out = _random_half(_dependent_pairs(pairs, contents), rng)
+    unseen = sorted(set(whole_numbers(held_out, "held_out")))
+    if not set(unseen) <= set(range(len(pairs))):
         raise Unpatchable(f"held_out must hold indices of pairs, from 0 to {len(pairs) - 1}.")
-    seen = sorted(set(everyone) - set(held_out))
-    known = {contents[index] for index in seen}
-    unseen = [index for index in sorted(set(held_out)) if contents[index] not in known]
+    tested = {contents[index] for index in unseen}
+    seen = [index for index, content in enumerate(contents) if content not in tested]
     if not seen or not unseen:
         raise Unpatchable("The search needs some pairs, and its test needs others. Give more pairs that differ.")
     return seen, unseen
+
+
+def _dependent_pairs(pairs: Pairs, contents: Sequence[Hashable]) -> list[set[int]]:
+    """Sets of pairs that must stay on one side: those of one group, unless all are, and those with the same tokens."""
+    groups = [example.group for example in pairs.clean]
+    joined = DisjointSet(range(len(pairs)))
+    for keys in (contents, groups if len(set(groups)) > 1 else ()):
+        first_with: dict[Hashable, int] = {}
+        for index, key in enumerate(keys):
+            joined.merge(first_with.setdefault(key, index), index)
+    return joined.subsets()
+
+
+def _random_half(units: Sequence[set[int]], rng: Random) -> list[int]:
+    """Takes each unit, in a random order, if that brings their pairs nearer to half of all."""
+    total, drawn = sum(map(len, units)), list[int]()
+    for unit in rng.sample(units, len(units)):
+        if abs(len(drawn) + len(unit) - total / 2) < abs(len(drawn) - total / 2):
+            drawn += unit
+    if len(units) > 1 and min(len(drawn), total - len(drawn)) < LEAST_SHARE * total:
+        raise Unpatchable(
+            f"{max(map(len, units))} of the {total} pairs share a group or are copies of each other, so they cannot be "
+            "halved for the search and its test. Give pairs from more groups, or name the test's as held_out."
+        )
+    return drawn
 
 
 def _nothing_to_explain(gaps: Float[Tensor, " pair"], least_gap: float) -> str:

@@ -105,12 +105,13 @@ class EdgePatcher:
         k, v = (each[:, : tokens.reach] for each in seen.values())
         rule = recording.subject.backend.rules[layer]
         z = tokens.by_token(tokens.queries.attend(rule, tokens.by_pair(q), k, v, node.head))[:, 0]
-        before, weight = recording.corrupted["z", layer][tokens.run, node.head - 1], block.output_weight[node.head - 1]
+        before = recording.corrupted["z", layer][tokens.run, node.head - 1]
         gain, gain_before = self._gains[layer]
         if gain is None or gain_before is None:
-            return ((z - before).to(weight) @ weight).float()
+            return block.output_of_head(z - before, node.head)
         # The norm of the heads' sum is held at its clean scale, so that a head's output depends on no other head.
-        return (z.to(weight) @ weight) * gain[tokens.run] - (before.to(weight) @ weight) * gain_before[tokens.run]
+        output, output_before = block.output_of_head(z, node.head), block.output_of_head(before, node.head)
+        return output * gain[tokens.run] - output_before * gain_before[tokens.run]
 
     def _normalise(self, layer: int, span: str, senders: Sequence[_Change]) -> Stream:
         corrupted = self.recording.corrupted["resid_post", layer - 1][self.recording.spans[span].run]

@@ -4,15 +4,30 @@ from collections.abc import Callable, Iterable, Sequence
 
 import pandas as pd
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from toylab.circuits.graph import EMBEDDING, HEAD, MLP, Node
-from toylab.circuits.pairs import Metric, TokenIds, Unpatchable, checked_examples, spelled
-from toylab.circuits.recording import not_a_sum, parts_of
+from toylab.circuits.pairs import (
+    Metric,
+    TokenIds,
+    Unpatchable,
+    before_answers,
+    checked_examples,
+    known_heads,
+    require_subject,
+    spelled,
+)
+from toylab.circuits.rebuilding import agrees, not_a_sum, parts_of, require_direct_path, require_linear_readout
 from toylab.methods.readout import last_tokens
 from toylab.subject import Head, Read, Subject
+from toylab.subject.arguments import whole_number, whole_numbers
+from toylab.subject.parts import Parts
 from toylab.tasks.example import Example
 
 MOST_TOKENS = 1024
+CHECKED_TOKENS = 8
+"""A head's tables are held against real passes over so many of their tokens."""
 
 
 @torch.no_grad()
@@ -25,7 +40,8 @@ def attribute_logits(
 
     Args:
         subject: The model.
-        examples: They end with the token from which the prediction is made.
+        examples: They end with the token from which the prediction is made. One that goes on beyond its answer, as a
+            task's own do, is read at its answer query.
         right: For each example, a token id, or several whose logits are averaged.
         wrong: If given, the logit of these is subtracted.
 
@@ -40,34 +56,48 @@ def attribute_logits(
     ['embedding', 'L1H1', 'L1H2']
     """
     examples = checked_examples(subject, examples)
-    metric, parts, last = Metric.of(subject, len(examples), right, wrong), parts_of(subject), last_tokens(examples)
+    metric, parts = Metric.of(subject, len(examples), right, wrong), parts_of(subject)
+    nodes, written, final = _written_at_the_end(subject, parts, before_answers(examples, metric))
+    tokens, weights = metric.tokens.to(subject.device), metric.weights.to(subject.device)
+    require_linear_readout(parts, subject, final, tokens)
+
+    normalised = parts.normalised_within(written, final)
+    normalised[-1] += parts.final_norm(torch.zeros_like(final))
+    direction = (parts.output_vectors(tokens) * weights[:, :, None]).sum(dim=1)
+    logits = (normalised * direction).sum(dim=2)
+    logits[-1] += (parts.output_biases(tokens) * weights).where(weights != 0, 0).sum(dim=1)
+
+    names = [(node.part, node.layer, node.head or None) for node in nodes] + [("biases", 0, None)]
+    table = pd.DataFrame({"example": range(len(examples))})
+    table = table.merge(pd.DataFrame(names, columns=["part", "layer", "head"]).astype({"head": "Int64"}), how="cross")
+    return table.assign(logit=logits.T.flatten().double().cpu().numpy())
+
+
+def _written_at_the_end(
+    subject: Subject, parts: Parts, examples: Sequence[Example]
+) -> tuple[list[Node], Float[Tensor, "node+1 example width"], Float[Tensor, "example width"]]:
+    """The nodes; what each adds to the last token's stream, and then what all biases add; and the sum of it all."""
+    last = last_tokens(examples)
     reads = {"embed": Read("embed", last), "final": Read("resid_post", last, subject.layers[-1])}
     for layer, block in parts.blocks.items():
-        reads |= {f"{site} {layer}": Read(site, last, layer) for site in ("z", "mlp_out") if site == "z" or block.mlp}
+        reads[f"z {layer}"] = Read("z", last, layer)
+        if block.mlp:
+            reads[f"mlp_out {layer}"] = Read("mlp_out", last, layer)
     states = {name: values[:, 0].to(subject.device) for name, values in subject.run(examples, reads).items()}
 
     nodes, outputs, biases = [Node(0, EMBEDDING, 0, "")], [states["embed"]], torch.zeros_like(states["embed"])
     for layer, block in parts.blocks.items():
         nodes += [Node(layer, HEAD, head, "") for head in range(1, block.heads + 1)]
         outputs += block.head_outputs(states[f"z {layer}"]).unbind()
-        biases += 0 if block.output_bias is None else block.output_bias
+        if block.output_bias is not None:
+            biases += block.output_bias.to(biases)
         if block.mlp:
             nodes.append(Node(layer, MLP, 0, ""))
             outputs.append(states[f"mlp_out {layer}"])
-    written, final = torch.stack([*outputs, biases]), states["final"]
-    if (written.sum(dim=0) - final).norm() > parts.tolerance * final.norm():
+    written = torch.stack([*outputs, biases])
+    if not agrees(written.sum(dim=0), states["final"], parts):
         raise not_a_sum("their outputs do not add up to its last state")
-
-    normalised = parts.normalised_within(written, final)
-    normalised[-1] += parts.final_norm(torch.zeros_like(final))
-    tokens, weights = metric.tokens.to(subject.device), metric.weights.to(subject.device)
-    logits = (normalised * (parts.unembedding[tokens].float() * weights[:, :, None]).sum(dim=1)).sum(dim=2)
-    if parts.unembedding_bias is not None:
-        logits[-1] += (parts.unembedding_bias[tokens] * weights).sum(dim=1)
-    names = [(node.part, node.layer, node.head or None) for node in nodes] + [("biases", 0, None)]
-    table = pd.DataFrame({"example": range(len(examples))})
-    table = table.merge(pd.DataFrame(names, columns=["part", "layer", "head"]).astype({"head": "Int64"}), how="cross")
-    return table.assign(logit=logits.T.flatten().double().cpu().numpy())
+    return nodes, written, states["final"]
 
 
 def logit_lens(subject: Subject, examples: Sequence[Example], targets: TokenIds | None = None) -> pd.DataFrame:
@@ -75,7 +105,8 @@ def logit_lens(subject: Subject, examples: Sequence[Example], targets: TokenIds 
 
     Args:
         subject: The model.
-        examples: They end with the token from which the prediction is made.
+        examples: They end with the token from which the prediction is made. One that goes on beyond its answer, as a
+            task's own do, is read at its answer query.
         targets: For each example, the token id to follow, or several. By default, the model's own prediction.
 
     Returns:
@@ -89,7 +120,8 @@ def logit_lens(subject: Subject, examples: Sequence[Example], targets: TokenIds 
     1
     """
     examples = checked_examples(subject, examples)
-    metric = None if targets is None else Metric.of(subject, len(examples), targets, None)
+    metric = None if targets is None else Metric.of(subject, len(examples), targets, None, "targets")
+    examples = before_answers(examples, metric)
     last = last_tokens(examples)
     reads = {str(layer): Read("resid_post" if layer else "embed", last, layer) for layer in (0, *subject.layers)}
     states, rows = torch.cat(list(subject.run(examples, reads).values()), dim=1), []
@@ -135,15 +167,19 @@ def head_tables(
     >>> list(qk.index)
     ['<PAD>', '<BOS>', '<EOS>']
     """
-    ids = list(range(subject.vocabulary_size) if tokens is None else map(int, tokens))
+    require_subject(subject)
+    ids = list(range(subject.vocabulary_size)) if tokens is None else whole_numbers(tokens, "tokens")
     if not 0 < len(ids) <= MOST_TOKENS or not all(0 <= token < subject.vocabulary_size for token in ids):
         raise Unpatchable(f"Give 1 to {MOST_TOKENS:,} tokens, as ids from 0 to {subject.vocabulary_size - 1}.")
-    if head not in subject.heads:
-        raise Unpatchable(f"There is no head {tuple(head)}. They run from L1H1 to {subject.heads[-1]}.")
+    ((layer, number),), distance = known_heads(subject, [head], "head"), whole_number(distance, "distance")
     if not 0 <= distance < subject.max_positions:
         raise Unpatchable(f"The distance must be from 0 to {subject.max_positions - 1}, not {distance}.")
-    (layer, number), parts = head, parts_of(subject)
+    parts = parts_of(subject)
     block, repeated = parts.blocks[layer], [Example((token,) * (distance + 1), 0, {}, {}, 0) for token in ids]
+    finals = require_direct_path(parts, subject, repeated[:CHECKED_TOKENS], layer)
+    promoted = torch.tensor(ids, device=subject.device)
+    require_linear_readout(parts, subject, finals, promoted.expand(len(finals), -1))
+
     embedded = subject.run(repeated, {"x": Read("embed", [[0, distance]] * len(ids))})["x"].to(subject.device)
     keys, queries = block.attention_norm(embedded).unbind(dim=1)
     start = torch.zeros(len(ids), dtype=torch.long, device=subject.device)
@@ -151,13 +187,13 @@ def head_tables(
     k, v = (block.project(site, keys, start, number)[:, 0] for site in "kv")
     z = v.new_zeros(len(ids), block.heads, v.shape[1])
     z[:, number - 1] = v
-    unit = torch.ones_like(keys)
+    unit = torch.ones_like(keys)  # A stream of unit size, whose mean is zero.
     unit[:, ::2] = -1
     written = parts.normalised_within(block.head_outputs(z)[number - 1], unit)
     names = spell(ids) if spell else [str(token) for token in ids]
 
-    def table(values: torch.Tensor, rows: str, columns: str) -> pd.DataFrame:
+    def table(values: Tensor, rows: str, columns: str) -> pd.DataFrame:
         return pd.DataFrame(values.cpu().numpy(), pd.Index(names, name=rows), pd.Index(names, name=columns))
 
     qk = subject.backend.rules[layer].scale * q @ k.T
-    return table(qk, "query", "key"), table(written @ parts.unembedding[ids].float().T, "attended", "promoted")
+    return table(qk, "query", "key"), table(written @ parts.output_vectors(promoted).T, "attended", "promoted")

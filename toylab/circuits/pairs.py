@@ -1,7 +1,6 @@
 """Checks aligned pairs, and defines the one metric of this package: the right tokens' logit less the wrong ones'."""
 
 import math
-import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +11,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from toylab.errors import NotMeasurable, UserError, unknown_name
-from toylab.subject import Condition, Subject
+from toylab.subject import Condition, Head, Subject
+from toylab.subject.arguments import example_list, is_many, listed, names, whole_numbers
+from toylab.subject.interventions import head_list
 from toylab.subject.places import padded
 from toylab.tasks.example import Example
+from toylab.tasks.spans import Span
 
 LAST, REST = "last", "rest"
 ROUNDING = 1e-3
@@ -38,9 +40,9 @@ class Metric:
     weights: Float[Tensor, "example token"]
 
     @classmethod
-    def of(cls, subject: Subject, count: int, right: TokenIds, wrong: TokenIds | None) -> "Metric":
+    def of(cls, subject: Subject, count: int, right: TokenIds, wrong: TokenIds | None, name: str = "right") -> "Metric":
         """The mean logit of the right tokens, less that of the wrong ones."""
-        rights = _token_ids(subject, "right", right, count)
+        rights = _token_ids(subject, name, right, count)
         wrongs = [()] * count if wrong is None else _token_ids(subject, "wrong", wrong, count)
         tokens, weights = [], []
         for index, (good, bad) in enumerate(zip(rights, wrongs, strict=True)):
@@ -74,9 +76,11 @@ class Pairs:
     def checked(
         cls, subject: Subject, clean: Sequence[Example], corrupted: Sequence[Example], right: TokenIds, wrong: TokenIds
     ) -> "Pairs":
-        clean, corrupted = checked_examples(subject, clean), checked_examples(subject, corrupted)
+        clean, corrupted = checked_examples(subject, clean, "clean"), checked_examples(subject, corrupted, "corrupted")
         if len(clean) != len(corrupted):
             raise Unpatchable(f"There are {len(clean)} clean examples and {len(corrupted)} corrupted. Pair them up.")
+        metric = Metric.of(subject, len(clean), right, wrong)
+        clean, corrupted = before_answers(clean, metric), before_answers(corrupted)
         for index, (one, other) in enumerate(zip(clean, corrupted, strict=True)):
             if len(one.tokens) != len(other.tokens):
                 raise Unpatchable(
@@ -87,7 +91,7 @@ class Pairs:
                 raise Unpatchable(
                     f"clean[{index}] and corrupted[{index}] are the same, so the metric cannot differ. Change a token."
                 )
-        return cls(clean, corrupted, Metric.of(subject, len(clean), right, wrong))
+        return cls(clean, corrupted, metric)
 
     def __len__(self) -> int:
         return len(self.clean)
@@ -124,14 +128,43 @@ def require_a_difference(gaps: Float[Tensor, " pair"]) -> None:
         )
 
 
-def checked_examples(subject: Subject, examples: Sequence[Example]) -> list[Example]:
+def checked_examples(subject: Subject, examples: Any, name: str = "examples") -> list[Example]:
+    require_subject(subject)
+    if not (found := listed(examples, name)):
+        raise Unpatchable("There are no examples. Give at least one.")
+    return example_list(found, name)
+
+
+def require_subject(subject: Subject) -> None:
     if not isinstance(subject, Subject):
         raise Unpatchable(f"Expected a Subject, such as run.subject or lm.subject, not a {type(subject).__name__}.")
-    if isinstance(examples, Example) or not all(isinstance(example, Example) for example in examples):
-        raise Unpatchable("Expected a list of examples. Make each from text with run.example or lm.example.")
-    if not examples:
-        raise Unpatchable("There are no examples. Give at least one.")
-    return list(examples)
+
+
+def before_answers(examples: Sequence[Example], metric: Metric | None = None) -> list[Example]:
+    """Cuts any example that goes on beyond its answer, as a task's own do, after the token that predicts the answer.
+
+    What follows a finished output means nothing. After a trace, though, the trace's first token could be meant as
+    well, so there the metric must be about the answer.
+    """
+    finished = [index for index, example in enumerate(examples) if _is_finished(example)]
+    cut = list(examples)
+    for index in finished:
+        cut[index] = examples[index].through(examples[index].ends(Span.ANSWER_QUERY)[0])
+    traced = [index for index in finished if cut[index].output]
+    if metric is not None and traced:
+        answers = {examples[index].tokens[len(cut[index].tokens)] for index in traced}
+        if answers.isdisjoint(metric.tokens[traced][metric.weights[traced] != 0].tolist()):
+            raise Unpatchable(
+                "These examples hold their whole outputs, and the tokens to follow are not their answers. Cut each "
+                "after the token from which the prediction is made, with example.prompt() or example.through(position)."
+            )
+    return cut
+
+
+def _is_finished(example: Example) -> bool:
+    answer = example.positions(Span.ANSWER)
+    is_in_output = bool(answer) and example.prompt_length <= max(answer) < len(example.tokens) - 1
+    return is_in_output and bool(example.spans.get(Span.ANSWER_QUERY))
 
 
 def span_order(examples: Sequence[Example], spans: Sequence[str] | None) -> list[str]:
@@ -139,11 +172,11 @@ def span_order(examples: Sequence[Example], spans: Sequence[str] | None) -> list
     known = list(dict.fromkeys(name for example in examples for name in example.spans))
     if spans is None:
         return sorted(known, key=lambda name: sum(len(example.positions(name)) for example in examples))
-    names = [spans] if isinstance(spans, str) else list(spans)
-    for name in names:
+    asked = names(spans, "spans")
+    for name in asked:
         if name not in (*known, LAST, REST):
             raise Unpatchable(str(unknown_name("span", name, known)))
-    return names
+    return asked
 
 
 def partition(examples: Sequence[Example], spans: Sequence[str] | None = None) -> SpanPositions:
@@ -155,6 +188,25 @@ def partition(examples: Sequence[Example], spans: Sequence[str] | None = None) -
         owner[len(example.tokens) - 1] = LAST
         for position in range(len(example.tokens)):
             places[owner.get(position, REST)][row].append(position)
+    return _in_reading_order(places)
+
+
+def whole_spans(examples: Sequence[Example], spans: Sequence[str] | None = None) -> SpanPositions:
+    """As `partition`, but each named span keeps all its tokens, so that spans may overlap."""
+    asked = span_order(examples, spans)
+    places = partition(examples, asked)
+    whole = {
+        str(name): [sorted(set(example.positions(name))) for example in examples]
+        for name in asked
+        if name not in (LAST, REST)
+    }
+    if spans is not None and whole and not any(map(any, whole.values())):
+        raise Unpatchable(f"These examples have no token in {' or '.join(whole)}. Choose other spans.")
+    return _in_reading_order(whole | {name: places[name] for name in (REST, LAST) if name in places})
+
+
+def _in_reading_order(places: SpanPositions) -> SpanPositions:
+    """Without the spans that have no token."""
     used = [name for name, rows in places.items() if any(rows)]
     return {name: places[name] for name in sorted(used, key=lambda name: (name == LAST, _centre(places[name])))}
 
@@ -173,19 +225,20 @@ def _centre(rows: Sequence[Sequence[int]]) -> float:
 
 
 def _token_ids(subject: Subject, name: str, given: Any, count: int) -> list[tuple[int, ...]]:
-    rows = _plain(given)
-    rows = list(rows) if isinstance(rows, Iterable) else [rows] * count
-    try:
-        ids = [tuple(map(operator.index, row if isinstance(row, Iterable) else [row])) for row in map(_plain, rows)]
-    except TypeError:
-        raise Unpatchable(f"{name} must hold token ids: for each example, an integer or a list of them.") from None
-    if len(ids) != count:
-        raise Unpatchable(f"There are {count} examples, and {name} has {len(ids)} entries. Give one for each.")
+    if isinstance(given, set | frozenset):
+        raise Unpatchable(f"{name} has an entry for each example in turn, and a set has no order. Give a list.")
+    rows = listed(given, name) if is_many(given) else [given] * count
+    if len(rows) != count:
+        raise Unpatchable(f"There are {count} examples, and {name} has {len(rows)} entries. Give one for each.")
+    ids = [tuple(whole_numbers(row, f"{name}, which must hold token ids,")) for row in rows]
     for index, row in enumerate(ids):
         if not row or not all(0 <= token < subject.vocabulary_size for token in row):
             raise Unpatchable(f"{name}[{index}] is {list(row)}. Give ids from 0 to {subject.vocabulary_size - 1}.")
     return ids
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
+def known_heads(subject: Subject, heads: Any, name: str) -> list[Head]:
+    found = head_list(heads, name)
+    if unknown := [head for head in found if head not in subject.heads]:
+        raise Unpatchable(f"There is no head {tuple(unknown[0])}. They run from L1H1 to {subject.heads[-1]}.")
+    return found

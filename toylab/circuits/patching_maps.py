@@ -8,12 +8,23 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from toylab.circuits.pairs import LAST, ROUNDING, Pairs, TokenIds, Unpatchable, partition, spelled
+from toylab.circuits.pairs import (
+    LAST,
+    ROUNDING,
+    Pairs,
+    TokenIds,
+    Unpatchable,
+    known_heads,
+    partition,
+    spelled,
+    whole_spans,
+)
 from toylab.methods import path_patching
 from toylab.methods.patching import read_layers
-from toylab.subject import Edit, Head, Replace, Subject
-from toylab.subject.places import padded
+from toylab.subject import EVERYWHERE, Edit, Head, Replace, Subject
+from toylab.subject.places import ABSENT, padded
 from toylab.subject.sites import HEAD_SITES
+from toylab.subject.values import taken_at
 from toylab.tasks.example import Example
 
 
@@ -32,8 +43,9 @@ def patch_layers(
     Args:
         subject: The model.
         clean, corrupted, right, wrong: Aligned pairs and their answers, as for `find_circuit`.
-        spans: The spans that are patched, each as a whole, beside `last` and `rest`. By default each position is
-            patched by itself; or, if the pairs differ in length, each of the examples' spans.
+        spans: The spans that are patched, each as a whole, even where they overlap. `last` is the last token, and
+            `rest` all that are left. By default each position is patched by itself; or, if the pairs differ in
+            length, each of the examples' spans.
         site: What is patched, such as `attn_out` or `mlp_out`. With `resid_post`, layer 0 is the embedding.
 
     Returns:
@@ -53,29 +65,29 @@ def patch_layers(
     places: Mapping[Any, list[list[int]]] = (
         {position: [[position]] * len(pairs) for position in range(min(lengths))}
         if by_position
-        else partition(pairs.clean, spans)
+        else whole_spans(pairs.clean, spans)
     )
     gap, before = _gap(subject, pairs)
     everywhere = _positions(pairs, None)
     sources = {layer: (site, values) for layer, values in read_layers(subject, pairs.clean, site, everywhere).items()}
     if site == "resid_post":
         sources = {0: ("embed", read_layers(subject, pairs.clean, "embed", everywhere, [0])[0]), **sources}
-    rows = torch.arange(len(pairs))[:, None]
     # Before the first token that differs, a patch puts back what is there already.
-    first = min(changed[0] for changed in pairs.changed())
+    first_change = min(changed[0] for changed in pairs.changed())
     cells: list[dict[str, Any]] = []
     patches: dict[int, list[Edit]] = {}
     for layer, (name, values) in sources.items():
         for place, where in places.items():
-            if max(map(max, filter(None, where))) >= first:
-                patches[len(cells)] = [Replace(name, where, layer, values[rows, padded(where, 0)])]
+            table = padded(where, ABSENT)
+            if table.max() >= first_change:
+                patches[len(cells)] = [Replace(name, where, layer, taken_at(values, table))]
             cells.append({"layer": layer, "place": place})
     changes = torch.zeros(len(cells), len(pairs))
     changes[list(patches)] = pairs.metric.under(subject, pairs.corrupted, list(patches.values())) - before
-    table = _table(pairs, cells, change=changes, restored=changes / gap)
+    rows = _table(pairs, cells, change=changes, restored=changes / gap)
     if by_position:
-        table["token"] = table["place"].map(dict(enumerate(spelled(pairs.clean[0], pairs.clean[0].tokens))))
-    return table
+        rows["token"] = rows["place"].map(dict(enumerate(spelled(pairs.clean[0], pairs.clean[0].tokens))))
+    return rows
 
 
 def patch_heads(
@@ -156,10 +168,10 @@ def patch_paths(
         raise Unpatchable(f"The span '{where}' has more tokens in some pairs than in others. Choose another.")
     if receivers is None and positions != _positions(pairs, LAST):
         raise Unpatchable("Only the last token has paths straight to the logits. Name receivers, or leave out `where`.")
-    if unknown := [head for head in receivers or () if head not in subject.heads]:
-        raise Unpatchable(f"There is no head {tuple(unknown[0])}. They run from L1H1 to {subject.heads[-1]}.")
+    if receivers is None and site != "q":
+        raise Unpatchable(f"site='{site}' is an input of the receivers, and none is named. Give receivers too.")
+    into = None if receivers is None else path_patching.Receivers(known_heads(subject, receivers, "receivers"), site)
     gap, _ = _gap(subject, pairs)
-    into = None if receivers is None else path_patching.Receivers(receivers, site)
     each = path_patching.patch_paths(subject, pairs.clean, pairs.corrupted, positions, into, pairs.metric.tokens)
     changes = (each * pairs.metric.weights).sum(dim=2)
     return _table(pairs, [head._asdict() for head in subject.heads], change=changes, lost=-changes / gap)
@@ -174,7 +186,9 @@ def _gap(subject: Subject, pairs: Pairs) -> tuple[float, Float[Tensor, " pair"]]
 
 
 def _positions(pairs: Pairs, span: str | None) -> list[list[int]]:
-    if span is None:
+    if not isinstance(span, str | None):
+        raise Unpatchable("where takes the name of one span. To patch other tokens, make them a span of the examples.")
+    if span is None or span == EVERYWHERE:
         return [list(range(len(example.tokens))) for example in pairs.clean]
     if any(example.spans.get(span) for example in pairs.clean):
         return [example.positions(span) for example in pairs.clean]

@@ -1,7 +1,7 @@
 """Both runs of some pairs, kept for the tokens at which they can differ: those from the first changed one on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import psutil
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from toylab.circuits.graph import Graph
 from toylab.circuits.pairs import LAST, Metric, Pairs, SpanPositions, Unpatchable
-from toylab.errors import NotMeasurable
+from toylab.circuits.rebuilding import with_real_readout
 from toylab.subject import Read, Subject
 from toylab.subject.parts import Parts, Queries
 from toylab.tasks.example import Example
@@ -89,7 +89,9 @@ class Recording:
         corrupted = read(pairs.corrupted, ["q", "k", "v", "z", "attn_out", "mlp_out", "resid_post"])
         keys, values = ({layer: corrupted.pop((site, layer)) for layer in parts.blocks} for site in ("k", "v"))
         metric = Metric(pairs.metric.tokens.to(device), pairs.metric.weights.to(device))
-        return cls(subject, parts, metric, list(places), table.to(device), clean, corrupted, keys, values)
+        recording = cls(subject, parts, metric, list(places), table.to(device), clean, corrupted, keys, values)
+        finals = torch.cat([recording.final(clean), recording.final(corrupted)])
+        return replace(recording, parts=with_real_readout(parts, subject, finals, metric.tokens.repeat(2, 1)))
 
     def __len__(self) -> int:
         return len(self.metric.tokens)
@@ -157,20 +159,6 @@ class Recording:
         restored, gaps = metric - corrupted, clean - corrupted
         share = restored.mean() / gaps.mean()
         return float(share), float((restored - share * gaps).norm() / gaps.sum().abs())
-
-
-def parts_of(subject: Subject) -> Parts:
-    try:
-        return subject.backend.parts()
-    except NotMeasurable as reason:
-        raise not_a_sum(str(reason).rstrip(".")) from None
-
-
-def not_a_sum(reason: str) -> Unpatchable:
-    return Unpatchable(
-        f"This model cannot be taken apart into heads and MLPs: {reason}. "
-        "patch_layers, patch_heads, patch_paths and logit_lens still work on it."
-    )
 
 
 def numbers_for_gradients(subject: Subject, parts: Parts, spans: int, length: int) -> int:

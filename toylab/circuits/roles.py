@@ -1,5 +1,6 @@
 """Says what each head of a circuit does at its span: where it looks, and what its output promotes."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from toylab.circuits.graph import HEAD, Node
 from toylab.circuits.pairs import LAST, Pairs, SpanPositions, of_pairs, spelled
+from toylab.circuits.rebuilding import has_linear_readout
 from toylab.circuits.recording import Recording
 from toylab.methods.attention import Broad, HeadScore, Paired, score_heads
 from toylab.subject import Head, Read
@@ -63,7 +65,7 @@ def describe_heads(recording: Recording, pairs: Pairs, places: SpanPositions, no
                 if _asks_there(pairs.clean, RETRIEVAL[name].query, places[span]):
                     scores[name] = float(values[index]), chance
             row = _looking(scores, [*places, FIRST])
-            if span == LAST:
+            if span == LAST and has_linear_readout(recording.parts, recording.final(recording.clean)):
                 row |= _promoting(recording, pairs.clean, node, weights[:, 0])
                 if abs(row["direct"]) >= LEAST_DIRECT:
                     row["role"] += PROMOTES if row["direct"] > 0 else SUPPRESSES
@@ -90,7 +92,7 @@ def _queries(recording: Recording, span: str) -> list[list[int]]:
     """A few of the span's tokens in each pair, evenly spread."""
     tokens = recording.spans[span]
     rows = [tokens.positions[tokens.pairs == pair].tolist() for pair in range(len(recording))]
-    return [row[:: -(-len(row) // MOST_QUERIES) or 1] for row in rows]
+    return [row[:: max(1, math.ceil(len(row) / MOST_QUERIES))] for row in rows]
 
 
 def _masks(
@@ -144,7 +146,7 @@ def _promoting(
 ) -> Row:
     """The head's direct effect on the logits, with the last norm held at each run's own scale."""
     parts, metric, (clean, corrupted) = recording.parts, recording.metric, recording.ends
-    direction = (parts.unembedding[metric.tokens].float() * metric.weights[:, :, None]).sum(dim=1)
+    direction = (parts.output_vectors(metric.tokens) * metric.weights[:, :, None]).sum(dim=1)
 
     def outputs() -> Iterator[Tensor]:
         for run in (recording.clean, recording.corrupted):

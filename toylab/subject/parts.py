@@ -2,6 +2,9 @@
 
 A hook changes the stream for everything that follows. Patching one edge of a circuit changes it for one reader only:
 a head's queries, say, and not its keys, nor any other head.
+
+A model's weights may lie on several devices. So each part works where its weights are, and gives its result on the
+device of its input.
 """
 
 from collections.abc import Callable, Mapping
@@ -35,7 +38,9 @@ class Projection:
         """Some rows of `weight`, which all read one stream."""
         weight = self.weight[rows]
         raw = (normalised.to(weight) @ weight.flatten(0, 1).T).unflatten(1, weight.shape[:2]).float()
-        return self.finish(raw if self.bias is None else raw + self.bias[rows], positions)
+        if self.bias is not None:
+            raw = raw + self.bias[rows]
+        return self.finish(raw.to(normalised.device), positions)
 
     def of_streams(
         self, normalised: Float[Tensor, "head token width"], positions: Int[Tensor, " token"]
@@ -44,7 +49,8 @@ class Projection:
         rows, dim, width = self.weight.shape
         raw = normalised.to(self.weight).reshape(rows, -1, width) @ self.weight.transpose(1, 2)
         raw = raw.float() if self.bias is None else raw.float() + self.bias[:, None]
-        return self.finish(raw.reshape(len(normalised), -1, dim).transpose(0, 1).contiguous(), positions)
+        by_token = raw.reshape(len(normalised), -1, dim).transpose(0, 1).contiguous()
+        return self.finish(by_token.to(normalised.device), positions)
 
 
 @dataclass(frozen=True)
@@ -92,17 +98,25 @@ class BlockParts:
 
     def head_outputs(self, z: Float[Tensor, "token head dim"]) -> Float[Tensor, "head token width"]:
         """What each head adds to the stream."""
-        outputs, gain = (z.transpose(0, 1).to(self.output_weight) @ self.output_weight).float(), self.output_gain(z)
+        outputs = z.transpose(0, 1).to(self.output_weight) @ self.output_weight
+        outputs, gain = outputs.to(z.device, torch.float32), self.output_gain(z)
         return outputs if gain is None else outputs * gain
+
+    def output_of_head(self, z: Float[Tensor, "token dim"], head: int) -> Float[Tensor, "token width"]:
+        """What one head, counting from 1, adds to the stream before any `output_norm`."""
+        weight = self.output_weight[head - 1]
+        return (z.to(weight) @ weight).to(z.device, torch.float32)
 
     def _sum(self, z: Float[Tensor, "token head dim"]) -> Float[Tensor, "token width"]:
         total = (z.flatten(1).to(self.output_weight) @ self.output_weight.flatten(0, 1)).float()
-        return total if self.output_bias is None else total + self.output_bias
+        if self.output_bias is not None:
+            total = total + self.output_bias
+        return total.to(z.device)
 
 
 @dataclass(frozen=True)
 class Parts:
-    """Views of the model's own weights, never copies. Layers count from 1.
+    """The model's own weights. Layers count from 1.
 
     Nothing here proves that a model is no more than these parts. Whoever uses them compares them with a real pass.
     """
@@ -112,6 +126,8 @@ class Parts:
     unembedding: Float[Tensor, "vocabulary width"]
     unembedding_bias: Float[Tensor, " vocabulary"] | None = None
     softcap: float | None = None
+    own_unembed: Callable[[Tensor], Tensor] | None = None
+    """The model's own readout, if it has turned out not to be `final_norm` and `unembedding`."""
 
     @property
     def tolerance(self) -> float:
@@ -122,10 +138,23 @@ class Parts:
         self, states: Float[Tensor, "example width"], tokens: Int[Tensor, "example token"]
     ) -> Float[Tensor, "example token"]:
         """The logits of a few tokens, without the cost of the whole vocabulary."""
-        logits = (self.unembedding[tokens].to(states) * self.final_norm(states)[:, None]).sum(dim=2)
-        if self.unembedding_bias is not None:
-            logits = logits + self.unembedding_bias[tokens].to(states)
+        if self.own_unembed is not None:
+            return self.own_unembed(states).to(states).gather(1, tokens)
+        logits = self.uncapped_logits(states, tokens)
         return logits if self.softcap is None else self.softcap * (logits / self.softcap).tanh()
+
+    def uncapped_logits(
+        self, states: Float[Tensor, "example width"], tokens: Int[Tensor, "example token"]
+    ) -> Float[Tensor, "example token"]:
+        return (self.output_vectors(tokens) * self.final_norm(states)[:, None]).sum(dim=2) + self.output_biases(tokens)
+
+    def output_vectors(self, tokens: Int[Tensor, "*token"]) -> Float[Tensor, "*token width"]:
+        return self.unembedding[tokens.to(self.unembedding.device)].to(tokens.device, torch.float32)
+
+    def output_biases(self, tokens: Int[Tensor, "*token"]) -> Float[Tensor, "*token"]:
+        if self.unembedding_bias is None:
+            return torch.zeros_like(tokens, dtype=torch.float32)
+        return self.unembedding_bias[tokens.to(self.unembedding_bias.device)].to(tokens.device, torch.float32)
 
     def normalised_within(
         self, part: Float[Tensor, "*part example width"], whole: Float[Tensor, "example width"]

@@ -15,7 +15,7 @@ from toylab.model.decoder import Block, Decoder
 from toylab.model.hook import Hook
 from toylab.model.positions import rotary_angles, rotate
 from toylab.subject.backend import skipping
-from toylab.subject.parts import BlockParts, Parts, Projection
+from toylab.subject.parts import BlockParts, Parts, Projection, StreamMap
 from toylab.subject.sites import PATTERN_SITES, SITES, Site, stream_after
 
 TOLERANCE = 1e-3
@@ -28,6 +28,7 @@ class _Survey(Hook):
     def __init__(self, tokens: int, heads: int) -> None:
         self._tokens, self._heads = tokens, heads
         self._layer = 0  # The one that is under way.
+        self.stream: Tensor | None = None
         self.sites = dict(SITES)
         self.rules: dict[int, AttentionRule] = {}
         self.keys: dict[int, Tensor] = {}
@@ -44,7 +45,7 @@ class _Survey(Hook):
         if layer and layer not in self.rules and site != "q":
             self.sites[site] = replace(self.sites[site], feeds_attention=True)
         if (site, layer) == stream_after(layer):
-            self._layer = layer + 1
+            self._layer, self.stream = layer + 1, activation.clone()
         return activation
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, rule: AttentionRule) -> Heads:
@@ -94,14 +95,35 @@ class ToyBackend:
             self.model.run(tokens, positions, hook)
 
     def unembed(self, states: Tensor) -> Tensor:
-        return self.model.unembed(states)
+        with self._without_dropout():
+            return self.model.unembed(states)
 
     def parts(self) -> Parts:
         try:
             blocks = {block.layer: _block_parts(block) for block in self.model.blocks if isinstance(block, Block)}
-            return Parts(blocks, self.model.final_norm, self.model.unembedding())
+            return Parts(blocks, *self._readout())
         except (AttributeError, RuntimeError) as error:
             raise NotMeasurable(f"This model does not have the parts of the standard decoder: {error}.") from None
+
+    @torch.no_grad()
+    def _readout(self) -> tuple[StreamMap, Tensor, Tensor]:
+        """The last norm, and the weight and the bias after it, as `unembed` itself shows them.
+
+        An `unembed` of one's own may scale the logits, or have weights of its own. So the norm is made to give each
+        unit vector, and zero.
+        """
+        inputs = torch.eye(self.width + 1, self.width, device=self.device)[None]
+        calls = []
+
+        def give_inputs(*_: object) -> Tensor:
+            calls.append(True)
+            return inputs
+
+        with self.model.final_norm.register_forward_hook(give_inputs):
+            (logits,) = self.unembed(inputs)
+        bias = logits[-1]
+        weight = (logits[:-1] - bias).nan_to_num(0).T.contiguous()  # A token may be ruled out by a bias of -inf.
+        return self.model.final_norm if calls else nn.Identity(), weight, bias
 
     @contextmanager
     def _without_dropout(self) -> Iterator[None]:
@@ -120,7 +142,12 @@ class ToyBackend:
         positions = torch.arange(min(3, self.max_positions), device=self.device)[None]
         survey = _Survey(positions.shape[1], self.heads)
         with self._without_dropout():
-            self.model.run(positions % self.vocabulary_size, positions, survey)
+            final = self.model.run(positions % self.vocabulary_size, positions, survey)
+        if survey.stream is None or not torch.allclose(final, survey.stream, equal_nan=True):
+            raise UserError(
+                "This decoder's `run` does not return what it visits as the last resid_post, so studies would see "
+                "other logits than training did. Put what follows the last block into `unembed`."
+            )
         return survey
 
     @torch.no_grad()

@@ -15,6 +15,7 @@ as 1, or as 2 with any axes of size 1 kept.
 import math
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -101,7 +102,8 @@ class Values:
         if of_place and getattr(edit.where, "after", None) is None:
             return value
         if of_every_position:
-            return taken_at(value, table)
+            # One more column keeps a place of one token from passing for "every position", once tokens are generated.
+            return taken_at(value, F.pad(table, (0, 1), value=ABSENT))
         if self._may_grow(edit, table) and (filled >= counts).all() and not covers_examples:
             return value
         first = int(((filled != counts) & edited).byte().argmax())
@@ -137,9 +139,7 @@ def _matches(filled: Counts, counts: Counts) -> bool:
 
 def taken_at(value: PerToken, table: Int[Tensor, "example position"]) -> PerToken:
     """The values at a place's positions, padded as a read would be."""
-    # One more column keeps a place of one token from passing for "every position", once tokens are generated.
-    table = torch.nn.functional.pad(table, (0, 1), value=ABSENT).to(value.device)
-    table = table.where(table < value.shape[1], ABSENT)
+    table = table.where(table < value.shape[1], ABSENT).to(value.device)
     rows = torch.arange(len(table), device=value.device)[:, None] % len(value)
     absent = (table == ABSENT).view(*table.shape, *[1] * (value.ndim - 2))
     return value[rows, table].float().masked_fill(absent, math.nan)
