@@ -192,3 +192,25 @@ def test_a_metric_that_does_not_differ_is_refused_before_the_search(monkeypatch)
     monkeypatch.delattr(discovery, "rank_edges")
     with pytest.raises(UserError, match="The metric does not differ"):
         find_circuit(context.subject, clean, swapped, right, wrong)
+
+
+def test_half_of_the_pairs_are_held_out_however_uneven_their_groups():
+    clean, *others = contrast(broad_counter, "count").columns
+
+    def held_out(groups, seed):
+        grouped = [replace(example, group=group) for example, group in zip(clean, groups, strict=True)]
+        circuit = find_circuit(broad_counter().subject, grouped, *others, spans=[], controls=0, seed=seed)
+        return set(circuit.trials["pair"])
+
+    for seed in range(3):
+        unseen = held_out([0] * 5 + [1, 2, 3, 4, 5, 6, 7], seed)
+        assert 5 <= len(unseen) <= 7 and len(unseen & set(range(5))) in (0, 5)
+    with pytest.raises(UserError, match="10 of the 12 pairs share a group"):
+        held_out([0] * 10 + [1, 2], 0)
+
+
+def test_every_pair_that_is_named_is_tested_and_its_copies_leave_the_search():
+    columns = [[*column, column[0]] for column in contrast(broad_counter, "count", 6).columns]
+    circuit = find_circuit(broad_counter().subject, *columns, spans=[], held_out=iter([4, 5, 6]), controls=0)
+    assert set(circuit.trials["pair"]) == {4, 5, 6} and circuit.copies == [0]
+    assert "not given 1 pairs" in str(circuit)

@@ -1,6 +1,9 @@
 """The patching maps and the lenses, against plain hooks and planted weights."""
 
+from dataclasses import replace
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from circuits.random_pairs import random_pairs, random_subject
@@ -10,6 +13,7 @@ from toylab import circuits
 from toylab.errors import UserError
 from toylab.model.hook import Hook
 from toylab.subject import Head
+from toylab.tasks.vocabulary import EOS
 
 
 class Swap(Hook):
@@ -136,3 +140,31 @@ def test_places_and_heads_that_do_not_exist_are_refused():
     ):
         with pytest.raises(UserError, match=message):
             call()
+
+
+def test_a_span_is_patched_whole_whatever_else_is_named():
+    subject, (clean, *others) = random_subject(), random_pairs()
+    clean = [replace(example, spans={**example.spans, "wide": [range(2, 8)]}) for example in clean]
+    table = circuits.patch_layers(subject, clean, *others, spans=iter(["a", "wide"]))
+    restored = table.query("layer == 1 and place == 'wide'")["restored"].mean()
+    assert restored == restored_by_hooks(subject, (clean, *others), ("resid_post", 1), lambda _: [slice(2, 8)])
+
+
+def test_a_tasks_own_examples_are_read_where_the_answer_is_predicted():
+    context = targeted_counter()
+    subject, whole = context.subject, context.task.examples("evaluation")[:3]
+    cut = [example.through(example.ends("answer_query")[0]) for example in whole]
+    answers = [example.tokens[example.positions("answer")[0]] for example in whole]
+    for lens in (circuits.logit_lens, circuits.attribute_logits):
+        pd.testing.assert_frame_equal(lens(subject, iter(whole), pd.Series(answers)), lens(subject, cut, answers))
+    assert circuits.logit_lens(subject, whole, answers).query("layer == 3")["rank"].tolist() == [1, 1, 1]
+    with pytest.raises(UserError, match="not their answers"):
+        circuits.logit_lens(subject, whole, [example.output[0] for example in whole])
+
+    def finished(examples, answers):
+        ends = zip(examples, answers, strict=True)
+        return [context.task.with_output(example, (*example.output, *answer, EOS)) for example, answer in ends]
+
+    clean, corrupted, right, wrong = pairs = context.task.contrasts("selection", 2)[0].columns
+    table = circuits.patch_heads(subject, finished(clean, right), finished(corrupted, wrong), right, wrong)
+    pd.testing.assert_frame_equal(table, circuits.patch_heads(subject, *pairs))

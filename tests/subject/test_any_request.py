@@ -40,7 +40,9 @@ SHAPES = {
     **dict.fromkeys(PATTERNS, (HEADS, 1)),
     "neurons": (2 * WIDTH,),
 }
-DRAWS = 150
+VALUES = ("number", "activation", "array", "read", "cache", "for each example")
+VALUES += ("no position axis", "mean", "read elsewhere")
+DRAWS = 100
 
 
 @functools.cache

@@ -175,9 +175,9 @@ def _dependent_pairs(pairs: Pairs, contents: Sequence[Hashable]) -> list[set[int
 
 
 def _random_half(units: Sequence[set[int]], rng: Random) -> list[int]:
-    """Takes each unit, in a random order, if that brings their pairs nearer to half of all."""
+    """Takes each unit if that brings their pairs nearer to half of all: the largest first, equal ones at random."""
     total, drawn = sum(map(len, units)), list[int]()
-    for unit in rng.sample(units, len(units)):
+    for unit in sorted(rng.sample(units, len(units)), key=len, reverse=True):
         if abs(len(drawn) + len(unit) - total / 2) < abs(len(drawn) - total / 2):
             drawn += unit
     if len(units) > 1 and min(len(drawn), total - len(drawn)) < LEAST_SHARE * total:

@@ -12,6 +12,7 @@ from torch import Tensor
 from toylab.circuits.graph import Graph
 from toylab.circuits.pairs import LAST, Metric, Pairs, SpanPositions, Unpatchable
 from toylab.circuits.rebuilding import with_real_readout
+from toylab.errors import NoRoom
 from toylab.subject import Read, Subject
 from toylab.subject.parts import Parts, Queries
 from toylab.tasks.example import Example
@@ -19,6 +20,10 @@ from toylab.tasks.example import Example
 Activations = Mapping[tuple[str, int], Float[Tensor, "token *activation"]]
 """By site and layer. `resid_post` of layer 0 is the embedding."""
 PerPosition = Float[Tensor, "pair position head dim"]
+
+
+class TooManyPairs(Unpatchable, NoRoom):
+    """They would not fit in the memory that is free now."""
 
 
 class SpanTokens:
@@ -174,7 +179,7 @@ def require_memory(subject: Subject, parts: Parts, pairs: Pairs, spans: int) -> 
     recorded = subject.width * len(parts.blocks) * (12 * sum(live) + 2 * len(pairs) * max(lengths))
     needed = 4 * (recorded + max(live) * numbers_for_gradients(subject, parts, spans, max(lengths)))
     if needed > (free := free_memory(subject.device)):
-        raise Unpatchable(
+        raise TooManyPairs(
             f"{len(pairs)} pairs of up to {max(lengths):,} tokens need about {needed / 1e9:.3g} GB, and "
             f"{free / 1e9:.3g} GB are free. Use fewer pairs or shorter ones."
         )

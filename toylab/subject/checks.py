@@ -56,7 +56,7 @@ def checked_conditions(
     conditions = listed(conditions, "conditions")
     if not conditions or any(isinstance(condition, Edit) for condition in conditions):
         raise BadRequest("conditions takes a list of edits for each run, as in [[], [edit]]. [] is the clean run.")
-    lists = [each if isinstance(each, Fitted) else edit_list(each) for each in conditions]
+    lists = [edit_list(condition) for condition in conditions]
     starts = [getattr(edit.where, "start", edit.where) for edits in lists for edit in edits]
     awaited = {start for start in starts if isinstance(start, str)} if awaiting else ()
     values = Values(Places(examples, awaited, growing))
@@ -88,7 +88,9 @@ def edits_for_prompts(edits: Any, examples: Sequence[Example], backend: Backend)
     return Fitted(map(fitted, edits))
 
 
-def edit_list(edits: Any) -> list[Edit]:
+def edit_list(edits: Any) -> Condition:
+    if isinstance(edits, Fitted):
+        return edits
     found = [] if edits is None else listed(edits, "edits")
     if others := [edit for edit in found if not isinstance(edit, Edit)]:
         remedy = " Join lists of edits with +, or run each by itself." if is_many(others[0]) else ""

@@ -21,6 +21,7 @@ from toylab.subject.checks import (
     checked_decoding,
     checked_examples,
     checked_reads,
+    edit_list,
 )
 from toylab.subject.errors import BadRequest
 from toylab.subject.generation import Output, Writer
@@ -92,7 +93,7 @@ class Subject:
         >>> z[0, 0].any(dim=-1).tolist()[:3]  # Whether each head has an output at the first needle.
         [True, False, True]
         """
-        return {name: values[0] for name, values in self.run_each(examples, reads, [edits]).items()}
+        return {name: values[0] for name, values in self.run_each(examples, reads, [edit_list(edits)]).items()}
 
     def run_each(
         self, examples: Sequence[Example], reads: Mapping[str, Read], conditions: Sequence[Condition]
@@ -205,7 +206,7 @@ class Subject:
         >>> run.subject.generate([examples[0].prompt()], run.task.decoding) == [examples[0].output]
         True
         """
-        return self.generate_each(examples, decoding, [edits], task=task)[0]
+        return self.generate_each(examples, decoding, [edit_list(edits)], task=task)[0]
 
     @torch.no_grad()
     def generate_each(

@@ -19,7 +19,8 @@ from toylab.subject.parts import BlockParts, Parts, Projection, StreamMap
 from toylab.subject.sites import PATTERN_SITES, SITES, Site, stream_after
 
 TOLERANCE = 1e-3
-MOST_CHECKED_TOKENS = 1024
+CHECKED_TOKENS, CHECKED_TOKENS_OF_OWN_PARTS = 40, 2048
+"""The standard decoder is checked only against a slip in editing it, and at every checkpoint, so briefly."""
 
 
 class _Survey(Hook):
@@ -156,7 +157,8 @@ class ToyBackend:
 
         A token that reads another at any distance, or reads its own index, gets something else in a part by itself.
         """
-        length = min(self.max_positions, 8 if self.model.config.is_standard else MOST_CHECKED_TOKENS)
+        most = CHECKED_TOKENS if self.model.config.is_standard else CHECKED_TOKENS_OF_OWN_PARTS
+        length = min(self.max_positions, most)
         generator = torch.Generator().manual_seed(0)
         tokens = torch.randint(self.vocabulary_size, (2, length), generator=generator).to(self.device)
         positions, cache = torch.arange(length, device=self.device)[None], KVCache()
