@@ -9,8 +9,8 @@ from planted import found
 from proofs import estimated_from, results_of
 from support import STUDIES
 
-from toylab.methods.geometry import adjacent_noise, noise_ratios
 from toylab.methods.probes import States
+from toylab.papers.counting.methods.geometry import adjacent_noise, noise_ratios
 
 BLOCKS, COUNTS = 30, range(1, 6)
 INPUTS = pd.DataFrame([(block, count) for block in range(BLOCKS) for count in COUNTS], columns=["block", "count"])
@@ -141,8 +141,8 @@ def training(successor=EARLY, targeted=LATE, count=EARLY, accuracy=LATE, index=P
         curve(accuracy, study="behavior", measure="accuracy"),
     ]
     for target, values in {"final count": count, "running index": index}.items():
-        for measure in ("by_layer", "cross_validated", "chosen_layer"):
-            curves.append(curve(values, study="geometry", measure=measure, target=target, layer=1, detail="L1"))
+        for measure, own in {"by_layer": values, "cross_validated": values, "is_chosen": 1}.items():
+            curves.append(curve(own, study="geometry", measure=measure, target=target, layer=1))
     by_position = INPUTS.assign(label=INPUTS["count"], position_only=guesses(position))
     tables = {"dynamics.csv": pd.concat(curves, ignore_index=True), "dynamics_position.csv": by_position}
     return estimated_from(STUDIES["dynamics"], thinking=tables)

@@ -6,15 +6,14 @@ from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from toylab.methods.geometry import (
+from toylab.methods.intervals import NO_DATA
+from toylab.methods.probes import States
+from toylab.papers.counting.methods.geometry import (
     adjacent_noise,
     along_class_means,
     noise_ratios,
     principal_components,
-    relative_noise,
 )
-from toylab.methods.intervals import NO_DATA
-from toylab.methods.probes import States
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -56,6 +55,10 @@ def test_without_variance_no_share_is_explained(fit, expected):
     coordinates, explained = principal_components(fit, np.ones((2, 4)))
     np.testing.assert_array_equal(coordinates, np.full((2, 3), expected))
     assert np.isnan(explained)
+
+
+def relative_noise(fit, held_out):
+    return {label: pair.estimate() for label, pair in adjacent_noise(fit, held_out).items()}
 
 
 def test_relative_noise_is_equation_1():

@@ -3,11 +3,11 @@ import pytest
 import torch
 from scipy import stats
 
-from toylab.methods.geometry import centroid_cka
-from toylab.methods.laws import count_laws, length_laws
 from toylab.methods.probes import States
 from toylab.methods.significance import holm, mean_is_zero
-from toylab.methods.subspaces import LabelSubspace
+from toylab.papers.counting.methods.geometry import centroid_cka
+from toylab.papers.counting.methods.laws import count_laws, length_laws
+from toylab.papers.counting.methods.subspaces import LabelSubspace
 
 COUNTS, LENGTHS = (axis.ravel() for axis in np.meshgrid([1.0, 2, 4, 8, 16], [1e3, 5e3, 2e4, 1e5]))
 EVERY = np.ones(len(COUNTS), dtype=bool)

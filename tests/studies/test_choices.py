@@ -4,7 +4,7 @@ from scipy import stats
 from support import STUDIES
 
 from toylab.methods.intervals import paired_change
-from toylab.papers.counting.studies.transplant.counter import choose_layer
+from toylab.papers.counting.studies.transplant import choose_layer
 from toylab.study.tables import matching
 
 
@@ -73,10 +73,8 @@ def test_dynamics_keeps_the_final_layer_and_picks_its_peak_on_the_selection_spli
         *curve([0.9, 0.9, 0.9, 0.1], **running, measure="by_layer", layer=1),
         *curve([0.1, 0.6, 0.8, 0.5], **running, measure="by_layer", layer=2),
         *curve([0.1, 0.7, 0.6, 0.9], **running, measure="cross_validated", layer=2),
-        *(
-            row | {"detail": "L2" if row["step"] == 300 else "L1"}
-            for row in curve([0] * 4, **running, measure="chosen_layer")
-        ),
+        *curve([1, 1, 1, 0], **running, measure="is_chosen", layer=1),
+        *curve([0, 0, 0, 1], **running, measure="is_chosen", layer=2),
     ]
     estimates = pd.DataFrame(STUDIES["dynamics"].estimate({"dynamics.csv": pd.DataFrame(rows)}))
     assert matching(estimates, {"measure": "ncc_at_final_layer"})["value"].tolist() == [0.1, 0.6, 0.8, 0.5]

@@ -18,7 +18,7 @@ from planted import broad_counter, found, jittered_counter, last_needle_counter,
 from proofs import Proof, unproven
 from support import ROOT
 
-from toylab.papers.counting.studies.pathway.steering import POSITIVE_CONTROL
+from toylab.papers.counting.studies.steering import POSITIVE_CONTROL
 from toylab.suite import suite_of
 
 TOY, PRETRAINED = suite_of("counting").studies, suite_of("needles").studies

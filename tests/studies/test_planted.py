@@ -8,7 +8,7 @@ import torch
 from planted import TASK, Circuit, broad_counter, found, targeted_counter
 from support import STUDIES
 
-from toylab.papers.counting.studies.transplant import counter
+from toylab.papers.counting.studies.transplant import counter_conditions, item_pairs
 from toylab.studies import ablation
 from toylab.studies.heads import head_scores, rank_heads, retrieval_ranking
 from toylab.study.study import StudySettings
@@ -185,9 +185,9 @@ def test_a_successor_head_that_the_trace_needs_is_found():
 
 def test_the_random_push_is_as_large_as_the_transplant():
     context = targeted_counter()
-    pairs = counter.make_pairs(context, "evaluation", [0.6])
-    asked = [pair.target.through(pair.positions[-1]) for pair in pairs]
-    labels, conditions = zip(*counter.interventions(context, pairs, asked, 1), strict=True)
+    pairs = item_pairs(context, "evaluation", [0.6])
+    asked = [pair.prefix for pair in pairs]
+    labels, conditions = zip(*counter_conditions(context, pairs, 1), strict=True)
     read = {"x": Read("resid_post", [pair.positions for pair in pairs], 1)}
     states = dict(
         zip(

@@ -8,14 +8,15 @@ from planted import broad_counter, found, last_needle_counter, targeted_counter
 from support import STUDIES
 
 from toylab.errors import NotMeasurable
-from toylab.papers.counting.studies.pathway import common, serial
+from toylab.papers.counting.methods import pathway
+from toylab.papers.counting.studies import serial
 from toylab.study.tables import matching
 
 
 def test_corruption_leaves_no_needle_and_its_control_is_as_large():
     context = broad_counter()
     for example in context.examples("evaluation")[:20]:
-        spoilt = common.corrupted(example)
+        spoilt = pathway.corrupted(example)
         changed = [p for p, (a, b) in enumerate(zip(example.tokens, spoilt.tokens, strict=True)) if a != b]
         assert changed == example.positions("needle")
         assert set(context.task.spell([spoilt.tokens[p] for p in changed])) <= set("xyz")
@@ -23,7 +24,7 @@ def test_corruption_leaves_no_needle_and_its_control_is_as_large():
 
 
 def test_needles_are_restored_only_before_they_are_read(monkeypatch):
-    monkeypatch.setattr(common, "STATE_BYTES", 400_000)
+    monkeypatch.setattr(pathway, "STATE_BYTES", 400_000)
     restoration = found(broad_counter, "restoration")
     damage = restoration.value("error", patch="corrupted") - restoration.value("error", patch="clean")
     assert damage > 0.3

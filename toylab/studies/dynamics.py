@@ -12,6 +12,8 @@ from toylab.study import Block, Chart, Context, NotMeasurable, Results, Row, Stu
 from toylab.study.measures import flat_names
 from toylab.study.study import Part
 
+__all__ = ["Dynamics", "other_studies"]
+
 MOST_CURVES = 6
 
 
@@ -35,6 +37,8 @@ def live_metrics(studies: Sequence[Study], context: Context) -> dict[str, float]
 
 
 class Dynamics(Study):
+    """Runs other studies, in brief, at each checkpoint. Their estimates are its own, with a `study` and a `step`."""
+
     name = "dynamics"
     title = "Learning dynamics"
     of_training = True
@@ -58,16 +62,20 @@ class Dynamics(Study):
         if len(context.checkpoints) < 2:
             raise NotMeasurable("It needs at least two checkpoints.")
 
+    def with_fewer_blocks(self, context: Context) -> Context:
+        """The context with as many evaluation blocks as each checkpoint gets."""
+        return replace(context, settings=replace(context.settings, blocks=context.settings.dynamics_blocks))
+
     def measure(self, context: Context) -> Tables:
         studies = self.select(context.settings.over or self._usual)
-        settings = replace(context.settings, blocks=context.settings.dynamics_blocks)
 
         def measure_step(step: int) -> Part:
-            own, frames = replace(context, settings=settings, notes=[]), []
+            own = replace(self.with_fewer_blocks(context), notes=[])
+            tables = []
             with own.attempt(f"Step {step}"):
                 at_step = replace(own, generator=context.checkpoints[step]())
-                frames = [rows.assign(study=study.name, step=step) for study, rows in snapshot(studies, at_step)]
-            return {"rows": stack(frames).to_dict("records"), "notes": own.notes}
+                tables = [rows.assign(study=study.name, step=step) for study, rows in snapshot(studies, at_step)]
+            return {"rows": stack(tables).to_dict("records"), "notes": own.notes}
 
         parts = [context.keep(str(step), partial(measure_step, step)) for step in context.checkpoints]
         context.notes.extend(note for part in parts for note in part["notes"])

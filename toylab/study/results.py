@@ -115,23 +115,12 @@ class Results:
         return [next(run for run in self.runs if run.group == group) for group in self.groups]
 
 
-def without_copy(rows: pd.DataFrame, series: str, copy: str, of: str) -> pd.DataFrame:
-    """Leaves out a series that has the very values of another, and would hide it in a figure."""
-    first, second = (rows.loc[rows[series] == name, "value"].round(6).tolist() for name in (copy, of))
-    return rows[rows[series] != copy] if first == second else rows
-
-
 def as_estimate(rows: pd.DataFrame) -> Estimate:
     """The estimate in a selection of at most one row."""
     if rows.empty:
         return NO_DATA
     ((value, low, high, n),) = rows[ESTIMATE].to_numpy(float)
     return Estimate(value, low, high, int(n))
-
-
-def estimate_in(row: Any) -> Estimate:
-    """The estimate in one of a table's `itertuples`."""
-    return Estimate(row.value, row.low, row.high, row.n)
 
 
 def _number(value: float | None) -> float:

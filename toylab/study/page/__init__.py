@@ -14,7 +14,7 @@ from toylab.study import worked_example
 from toylab.study.analysis import NOT_MEASURED
 from toylab.study.description import Description
 from toylab.study.own_files import DESCRIPTION
-from toylab.study.page import claims, models, opening, sweep
+from toylab.study.page import claims, opening, sweep
 from toylab.study.page.drawings import Drawings
 from toylab.study.results import Results, RunLabel
 from toylab.study.store import Store, summary_file
@@ -28,7 +28,7 @@ INTERVALS = (
     "observations behind a number, in all its runs. Heads and layers are chosen on the selection split, and measured "
     "on the evaluation split."
 )
-SOMETIMES_WRITTEN = {"claims.csv", "claims_by_seed.csv", models.FILE}
+SOMETIMES_WRITTEN = {"claims.csv", "claims_by_seed.csv"}
 
 
 def write_page(
@@ -54,11 +54,8 @@ def write_page(
     if kept:
         verdicts = Verdicts(stack([verdicts.summary, kept.summary]), stack([verdicts.by_seed, kept.by_seed]))
     swept = sweep.Sweep.of(description, stored, found)
-    medians = models.medians(description, found)
 
     tables = {"runs.csv": swept.table, **verdicts.tables, **_summaries(stored, found)}
-    if len(medians):
-        tables[models.FILE] = medians
     store.write(tables)
     derived = {name for study in studies for name in study.sometimes_derived}
     store.files.remove((SOMETIMES_WRITTEN | derived) - tables.keys())
@@ -82,7 +79,6 @@ def write_page(
             drawings.add(study.name, inputs, partial(_study, study, results, record["notes"]))
             drawings.add(f"{study.name}, in brief", inputs, partial(study.highlights, results))
         runs: list[Block] = [_runs(description), Note(INTERVALS), *swept.show(), *_commands(description)]
-        across_models = list(models.show(medians))
     drawn = drawings.drawn(workers)
 
     in_brief: list[Block | Plain] = [
@@ -93,7 +89,6 @@ def write_page(
     sections = [
         Section("in-brief", "In brief", in_brief),
         Section("claims", "Claims", list(claims.show(verdicts, description.paper))),
-        Section("across-models", "Across models", across_models),
         Section("runs", "Runs", runs),
     ]
     sections = [section for section in sections if section.blocks]

@@ -1,1 +1,1 @@
-"""The studies of "Targeted Retrieval, Compact Representations", on counting and needles."""
+"""The counting paper's studies, one in each file, with their claims."""

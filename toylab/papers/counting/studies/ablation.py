@@ -1,24 +1,119 @@
-"""How far an ablation moves the count: Appendix D.3."""
+"""Do the retrieval heads matter? Claims on the common `ablation` study.
+
+It adds one measure, from Appendix D.3: how far an ablation moves the count.
+"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import ClassVar
 
 import pandas as pd
 
 from toylab.methods.intervals import bootstrap_mean
+from toylab.papers.counting.methods.findings import Mode, nonthinking, thinking
 from toylab.studies.ablation import Ablation
-from toylab.study import Row, Tables, matching, measured
+from toylab.study import Claim, Measure, Quantity, Results, Row, Rule, Tables, estimates, matching, outcomes, wording
+
+
+def _names_the_bank(results: Results, group: str) -> str:
+    return f"the bank is {wording.detail(results, 'bank_effect', group=group, method='zero')}"
+
+
+def _turns_wrong(quantity: Quantity) -> Rule:
+    return Rule("Well-formed outputs turn wrong", quantity, above=0)
+
+
+def _bank_matters(text: str, mode: Mode, assay: str, *, needs: str, id: str, paper: str, of: str = "bank") -> Claim:
+    """The claim that a bank of heads matters to an assay. `of` begins its measures' names: `bank` or `bank_final`."""
+    invalid = mode(f"{of}_invalid", assay=assay, method="zero")
+    return Claim(
+        text,
+        mode(f"{of}_effect", assay=assay, method="zero"),
+        above=0,
+        beyond=[
+            Rule("Mean ablation does harm too", mode(f"{of}_effect", assay=assay, method="mean"), above=0),
+            _turns_wrong(mode("bank_wrong_effect", assay=assay, method="zero")),
+        ],
+        needs=[needs, Rule("The format survives", invalid, below=outcomes.MOST_INVALID, exact=True)],
+        caveat=_names_the_bank,
+        id=id,
+        paper=paper,
+    )
+
+
+BROAD_TO_ANSWER = _bank_matters(
+    "Broad heads matter to the answer",
+    nonthinking,
+    "answer",
+    needs="broad_retrieval",
+    id="broad_heads_matter",
+    paper="0.08 (7% against 15%)",
+)
+TARGETED_TO_NEXT = _bank_matters(
+    "Targeted heads matter to the next needle",
+    thinking,
+    "next needle",
+    needs="targeted_retrieval",
+    id="targeted_heads_matter",
+    paper="0.08 (85% against 93%)",
+)
+TARGETED_TO_COUNT = _bank_matters(
+    "Targeted heads matter to the count",
+    thinking,
+    "next needle",
+    of="bank_final",
+    needs="targeted_retrieval",
+    id="targeted_heads_matter_to_count",
+    paper="0.63 and 0.43",
+)
+SUCCESSOR_TO_COUNT = Claim(
+    "The successor-like head matters to the count",
+    thinking("successor_effect"),
+    above=0,
+    beyond=[_turns_wrong(thinking("successor_wrong_effect"))],
+    needs=[
+        "successor_attention",
+        Rule(
+            "The format survives",
+            thinking("successor", role="selected", outcome="valid"),
+            above=1 - outcomes.MOST_INVALID,
+            exact=True,
+        ),
+    ],
+    id="successor_head_matters",
+    paper="45% against 79% to 94%",
+)
 
 
 class CountingAblation(Ablation):
-    measures: ClassVar = {**Ablation.measures, "count_change": "the change in the answer, over the count"}
+    measures: ClassVar = {
+        **Ablation.measures,
+        "count_change": Measure("the change in the answer, over the count", by=["assay", "method", "k", "role"]),
+    }
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         yield from super().estimate(tables)
-        if (rows := matching(tables.get("ablation.csv", pd.DataFrame()), {"assay": "answer"})).empty:
+        rows = matching(tables.get("ablation.csv", pd.DataFrame()), {"assay": "answer"})
+        if rows.empty:
             return
-        before = rows[rows["role"] == "clean"].set_index("input")["prediction"]
-        for (method, k, role), part in rows[rows["k"] > 0].groupby(["method", "k", "role"], sort=False):
-            change = ((part["prediction"] - part["input"].map(before)).abs() / part["count"]).astype(float)
-            keys = {"assay": "answer", "method": method, "k": k, "role": role}
-            yield measured("count_change", bootstrap_mean(change, part["block"]), **keys)
+        clean_answers = rows[rows["role"] == "clean"].set_index("input")["prediction"]
+        ablated = rows[rows["k"] > 0]
+        change = ablated["prediction"] - ablated["input"].map(clean_answers)
+        ablated = ablated.assign(count_change=change.abs() / ablated["count"])
+        yield from estimates(ablated, "count_change", bootstrap_mean, by=["assay", "method", "k", "role"])
+
+
+class ToyAblation(CountingAblation):
+    tasks = ("counting",)
+    claims = (BROAD_TO_ANSWER, TARGETED_TO_NEXT, SUCCESSOR_TO_COUNT)
+    in_paper: ClassVar = {"ablation": "Figure 36", "ablation_successor": "Appendix G.4"}
+
+
+class PretrainedAblation(CountingAblation):
+    tasks = ("needles",)
+    claims = (
+        replace(BROAD_TO_ANSWER, paper="Figure 3C"),
+        replace(TARGETED_TO_NEXT, paper="0.50 and 0.73"),
+        TARGETED_TO_COUNT,
+    )
+    in_paper: ClassVar = {"ablation": "Figures 17 and 25"}

@@ -1,129 +1,209 @@
-"""The curves of Appendix G about when each mechanism of counting appears."""
+"""When does each mechanism of counting appear? The curves of Appendix G, and the order of their onsets.
+
+The common `dynamics` study runs `behavior`, `heads` and `geometry` at each checkpoint. This adds the lag between two
+onsets, and how far decoding of the running index falls from its peak.
+"""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import ClassVar
 
 import pandas as pd
 
 from toylab.methods.intervals import NO_DATA, Estimate, balanced_accuracy, difference
-from toylab.papers.counting.studies.claims.training import DYNAMICS
-from toylab.papers.counting.studies.geometry import counted_span, labelled_tokens, position_only
-from toylab.papers.counting.studies.geometry.figures import TARGETS
+from toylab.papers.counting.methods.findings import stored_estimates, thinking
+from toylab.papers.counting.methods.states import (
+    FINAL_COUNT,
+    RUNNING_INDEX,
+    TARGETS,
+    counted_span,
+    labelled_tokens,
+    position_only,
+)
 from toylab.studies.dynamics import Dynamics, other_studies
 from toylab.studies.heads import SCORES, score_panels
-from toylab.study import Block, Chart, Context, Note, Results, Row, Tables, as_estimate, charts, matching, measured
-from toylab.study.results import estimate_in
-from toylab.tasks.task import SPLITS
+from toylab.study import (
+    Block,
+    Chart,
+    Claim,
+    Context,
+    Measure,
+    Note,
+    Results,
+    Row,
+    Rule,
+    Tables,
+    as_estimate,
+    charts,
+    matching,
+    measured,
+)
 
-LAGS = ("T_h after U_h", "accuracy after NCC")
+ROWS = "dynamics.csv"
+BY_POSITION = "dynamics_position.csv"
+TARGETED_AFTER_SUCCESSOR = "T_h after U_h"
+ACCURACY_AFTER_DECODING = "accuracy after NCC"
 FEWEST_STEPS = 3
 TOO_FEW = "there is no checkpoint between the first and the last"
 
+CLAIMS = (
+    Claim(
+        "Successor-like attention comes before targeted retrieval",
+        thinking("lag", of=TARGETED_AFTER_SUCCESSOR),
+        above=0,
+        needs=["successor_attention", "targeted_retrieval"],
+        id="successor_comes_first",
+        paper="at step 400, U_h 0.267 and T_h 0.006",
+    ),
+    Claim(
+        "The count is decodable before it can be generated",
+        thinking("lag", of=ACCURACY_AFTER_DECODING),
+        above=0,
+        needs=["answer_query_holds_count"],
+        id="decodable_first",
+        paper="at step 400, NCC 100% and accuracy 12%",
+    ),
+    Claim(
+        "Running-index decoding falls late in training",
+        thinking("fall_from_peak"),
+        above=0,
+        beyond=[Rule("At its peak, the probe beats position alone", thinking("peak_over_position"), above=0)],
+        id="index_decoding_falls",
+        paper="0.42 (73.7% to 31.4%)",
+    ),
+)
+
 
 class CountingDynamics(Dynamics):
+    tasks = ("counting",)
+    claims = CLAIMS
     measures: ClassVar = {
-        "ncc_at_final_layer": "balanced accuracy of NCC, in the layer chosen at the last checkpoint",
-        "lag": "steps from one onset to the other",
+        "ncc_at_final_layer": Measure(
+            "balanced accuracy of NCC, in the layer chosen at the last checkpoint", by=["step", "target"]
+        ),
+        "lag": Measure("steps from one onset to the other", by=["of"]),
         "fall_from_peak": "balanced accuracy of NCC for the running index, at its peak minus at the end",
         "peak_over_position": "balanced accuracy for the running index, NCC at its peak minus position alone",
     }
-    tasks = ("counting",)
-    claims = DYNAMICS
 
     def measure(self, context: Context) -> Tables:
-        brief = replace(context, settings=replace(context.settings, blocks=context.settings.dynamics_blocks))
-        fit, held_out = (labelled_tokens(brief.examples(s), counted_span(context))["running index"] for s in SPLITS)
+        # Position alone does not depend on the weights, so it is read out once.
+        at_checkpoints = self.with_fewer_blocks(context)
+        counted = counted_span(context)
+        fit = labelled_tokens(at_checkpoints.examples("selection"), counted)[RUNNING_INDEX]
+        held_out = labelled_tokens(at_checkpoints.examples("evaluation"), counted)[RUNNING_INDEX]
         by_position = held_out.assign(position_only=position_only("ncc", fit, held_out))
-        return super().measure(context) | {"dynamics_position.csv": by_position}
+        return super().measure(context) | {BY_POSITION: by_position}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         yield from super().estimate(tables)
-        if "dynamics.csv" not in tables:
+        if ROWS not in tables:
             return
-        rows = tables["dynamics.csv"]
-        ncc = {target: _at_final_layer(rows, "by_layer", target) for target in TARGETS}
-        for target, curve in ncc.items():
-            for row in curve.itertuples():
-                keys = {"target": target, "step": row.step, "detail": f"L{row.layer:g}"}
-                yield measured("ncc_at_final_layer", estimate_in(row), **keys)
+        rows = tables[ROWS]
+        for target in TARGETS:
+            if len(curve := _at_final_layer(rows, "by_layer", target)):
+                layer = f"L{curve['layer'].iloc[0]:g}"
+                yield from stored_estimates(curve, "ncc_at_final_layer", by=["step"], target=target, detail=layer)
 
         if rows["step"].nunique() < FEWEST_STEPS:
-            yield from (measured("lag", NO_DATA, of=of, detail=TOO_FEW) for of in LAGS)
+            yield measured("lag", NO_DATA, of=TARGETED_AFTER_SUCCESSOR, detail=TOO_FEW)
+            yield measured("lag", NO_DATA, of=ACCURACY_AFTER_DECODING, detail=TOO_FEW)
             yield measured("fall_from_peak", NO_DATA, detail=TOO_FEW)
-            return
-
-        targeted, successor = (matching(rows, {"measure": "top_score", "score": score}) for score in ("T_h", "U_h"))
-        if len(targeted):
-            onsets = [_onset(curve, curve["value"].iloc[[0, -1]].mean()) for curve in (targeted, successor)]
-            yield _lag(LAGS[0], *onsets)
-        accuracy = matching(rows, {"study": "behavior", "measure": "accuracy"})
-        if len(accuracy) and len(ncc["final count"]):
-            yield _lag(LAGS[1], _onset(accuracy, 0.5), _onset(ncc["final count"], 0.5))
-
-        earlier = _at_final_layer(rows, "cross_validated", "running index").iloc[1:-1].dropna(subset="value")
-        if len(earlier):
-            step, curve = earlier.loc[earlier["value"].idxmax(), "step"], ncc["running index"]
-            peak, end = as_estimate(curve[curve["step"] == step]), as_estimate(curve.iloc[-1:])
-            yield measured("fall_from_peak", difference(peak, end), detail=f"from step {step}")
-            if (tokens := tables.get("dynamics_position.csv")) is not None:
-                position = balanced_accuracy(tokens["label"], tokens["position_only"], tokens["block"])
-                yield measured("peak_over_position", difference(peak, position))
+        else:
+            yield from _lags(rows)
+            yield from _fall_from_peak(rows, tables.get(BY_POSITION))
 
     def show(self, results: Results) -> Iterator[Block]:
         if len(sparse := results.per_run("fall_from_peak", detail=TOO_FEW)):
             text = f"{', '.join(sparse['run'])}: {TOO_FEW}, so the lines say nothing of when anything was learnt."
             yield Note(text, warning=True)
-        curves = {(f"top head by {s}", s): results.per_run("top_score", score=s) for s in SCORES}
-        curves |= {
-            (f"NCC, {target}", "balanced accuracy"): results.per_run("ncc_at_final_layer", target=target)
-            for target in TARGETS
-        }
-        curves["free-running answers", "accuracy"] = results.per_run("accuracy", study="behavior")
-        curves = {names: rows for names, rows in curves.items() if len(rows)}
-        figure, panels = charts.wrapped_grid(len(curves), height=2.5)
-        for ((title, quantity), rows), axes in zip(curves.items(), panels, strict=True):
-            charts.seeds(axes, rows, "step")
-            charts.label(axes, title, "step", quantity)
-        chart = Chart(
-            "dynamics",
-            "Scores and decoding during training (the paper's Figures 41E and 41F)",
-            "All but accuracy are teacher-forced. The top head is chosen anew at each step; NCC stays at the layer "
-            "chosen for the last checkpoint.",
-            "dynamics_summary.csv",
-            figure,
-        )
-        if curves:
-            yield chart
+        yield from _curves_chart(results)
         if len(results.per_run("score")):
-            yield _every_head(results)
+            yield _every_head_chart(results)
         yield from other_studies(results, drawn=("behavior", "heads", "geometry"))
 
 
 def _at_final_layer(rows: pd.DataFrame, measure: str, target: str) -> pd.DataFrame:
-    """A geometry measure over the steps, in the layer that the last checkpoint chose."""
+    """One of geometry's measures over the steps, in the layer that the last checkpoint chose."""
     rows = matching(rows, {"study": "geometry", "target": target})
     if rows.empty:
         return rows
-    layer = int(matching(rows, {"measure": "chosen_layer"})["detail"].iloc[-1].removeprefix("L"))
-    return matching(rows, {"measure": measure, "layer": layer})
+    chosen = matching(rows, {"measure": "is_chosen", "value": 1})
+    return matching(rows, {"measure": measure, "layer": chosen["layer"].iloc[-1]})
+
+
+def _lags(rows: pd.DataFrame) -> Iterator[Row]:
+    """A score's onset is where it is half way from its first value to its last, and an accuracy's where it is 50%."""
+    targeted = matching(rows, {"measure": "top_score", "score": "T_h"})
+    successor = matching(rows, {"measure": "top_score", "score": "U_h"})
+    if len(targeted):
+        later = _onset(targeted, _half_way(targeted))
+        earlier = _onset(successor, _half_way(successor))
+        yield _lag(TARGETED_AFTER_SUCCESSOR, later, earlier)
+
+    accuracy = matching(rows, {"study": "behavior", "measure": "accuracy"})
+    decoding = _at_final_layer(rows, "by_layer", FINAL_COUNT)
+    if len(accuracy) and len(decoding):
+        yield _lag(ACCURACY_AFTER_DECODING, later=_onset(accuracy, 0.5), earlier=_onset(decoding, 0.5))
+
+
+def _half_way(curve: pd.DataFrame) -> float:
+    return curve["value"].iloc[[0, -1]].mean()
 
 
 def _onset(curve: pd.DataFrame, level: float) -> range | None:
     """The steps within which a level was first reached; None if it never is, or is met from the start."""
-    step = curve.loc[curve["value"] >= level, "step"].min()
-    before = curve.loc[curve["step"] < step, "step"]
-    return range(int(before.max()) + 1, int(step) + 1) if len(before) else None
+    reached = curve.loc[curve["value"] >= level, "step"].min()
+    before = curve.loc[curve["step"] < reached, "step"]
+    return range(int(before.max()) + 1, int(reached) + 1) if len(before) else None
 
 
 def _lag(of: str, later: range | None, earlier: range | None) -> Row:
-    """A number of steps, with all the values that the spacing of the checkpoints allows."""
+    """A number of steps. Its interval has all the values that the spacing of the checkpoints allows."""
     if later is None or earlier is None:
         return measured("lag", NO_DATA, of=of, detail="a curve starts at its level, or never reaches it")
-    return measured("lag", Estimate(later[-1] - earlier[-1], later[0] - earlier[-1], later[-1] - earlier[0], 1), of=of)
+    lag = Estimate(value=later[-1] - earlier[-1], low=later[0] - earlier[-1], high=later[-1] - earlier[0], n=1)
+    return measured("lag", lag, of=of)
 
 
-def _every_head(results: Results) -> Chart:
+def _fall_from_peak(rows: pd.DataFrame, tokens: pd.DataFrame | None) -> Iterator[Row]:
+    """The peak is chosen on the selection split, between the first checkpoint and the last."""
+    between = _at_final_layer(rows, "cross_validated", RUNNING_INDEX).iloc[1:-1].dropna(subset="value")
+    if between.empty:
+        return
+    step = between.loc[between["value"].idxmax(), "step"]
+    curve = _at_final_layer(rows, "by_layer", RUNNING_INDEX)
+    at_peak = as_estimate(curve[curve["step"] == step])
+    at_end = as_estimate(curve.tail(1))
+    yield measured("fall_from_peak", difference(at_peak, at_end), detail=f"from step {step}")
+    if tokens is not None:
+        by_position = balanced_accuracy(tokens["label"], tokens["position_only"], tokens["block"])
+        yield measured("peak_over_position", difference(at_peak, by_position))
+
+
+def _curves_chart(results: Results) -> Iterator[Chart]:
+    curves = [(f"top head by {score}", score, results.per_run("top_score", score=score)) for score in SCORES]
+    for target in TARGETS:
+        curves.append((f"NCC, {target}", "balanced accuracy", results.per_run("ncc_at_final_layer", target=target)))
+    curves.append(("free-running answers", "accuracy", results.per_run("accuracy", study="behavior")))
+    curves = [(title, quantity, rows) for title, quantity, rows in curves if len(rows)]
+    if not curves:
+        return
+
+    figure, panels = charts.wrapped_grid(len(curves), height=2.5)
+    for (title, quantity, rows), axes in zip(curves, panels, strict=True):
+        charts.seeds(axes, rows, "step")
+        charts.label(axes, title, "step", quantity)
+    yield Chart(
+        "dynamics",
+        "Scores and decoding during training (the paper's Figures 41E and 41F)",
+        "All but accuracy are teacher-forced. The top head is chosen anew at each step; NCC stays at the layer "
+        "chosen for the last checkpoint.",
+        "dynamics_summary.csv",
+        figure,
+    )
+
+
+def _every_head_chart(results: Results) -> Chart:
     figure, panels = score_panels(results, height=2.9)
     for score, run, axes in panels:
         rows = results.per_run("score", run=run.name, score=score)

@@ -1,4 +1,7 @@
-"""How hidden states are laid out: their principal components, the noise between adjacent labels, and CKA."""
+"""How hidden states are laid out: their principal components, the noise between adjacent labels, and CKA.
+
+Where an array has an axis of `samples`, the first is the data as they are, and the others are bootstrap draws.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +14,8 @@ from jaxtyping import Float
 from toylab.methods.intervals import FEWEST_GROUPS, NO_DATA, Estimate, percentile_estimate, resampling_counts
 from toylab.methods.probes import ROUNDING, Projection, States
 
-NOISE_DRAWS = 1_000
+FIT_DRAWS, HELD_OUT_DRAWS = slice(0, 1_000), slice(1_000, 2_000)
+"""Each split has draws of its own, or two with equally many groups would be resampled in step."""
 
 
 def principal_components(
@@ -34,8 +38,10 @@ def along_class_means(fit: States, features: Float[np.ndarray, "m d"]) -> Float[
     """The coordinates of `features` in the plane in which the class means of `fit`, standardised, differ most."""
     if not len(fit.labels) or not np.isfinite(fit.features).all():
         return np.full((len(features), 2), np.nan)
-    centre, spread = fit.features.mean(axis=0, dtype=float), fit.features.std(axis=0, dtype=float)
-    scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > ROUNDING * np.hypot(centre, spread))
+    centre = fit.features.mean(axis=0, dtype=float)
+    spread = fit.features.std(axis=0, dtype=float)
+    varies = spread > ROUNDING * np.hypot(centre, spread)
+    scale = np.divide(1, spread, out=np.zeros_like(spread), where=varies)
     means = np.array([fit.features[fit.labels == label].mean(axis=0, dtype=float) for label in np.unique(fit.labels)])
     coordinates = Projection.fit(means * scale, 2, standardise=False).coordinates(features * scale)
     return np.pad(coordinates, [(0, 0), (0, 2 - coordinates.shape[1])])
@@ -43,7 +49,7 @@ def along_class_means(fit: States, features: Float[np.ndarray, "m d"]) -> Float[
 
 @dataclass(frozen=True)
 class PairNoise:
-    """Two adjacent labels along the line through their means: first in the data as they are, then in each draw."""
+    """Two adjacent labels along the line through their means. Their noise is Eq. 1, and equals 1 / |d'|."""
 
     spread: Float[np.ndarray, " samples"]
     separation: Float[np.ndarray, " samples"]
@@ -70,23 +76,16 @@ def adjacent_noise(fit: States, held_out: States) -> dict[int, PairNoise]:
     labels = np.union1d(fit.labels, held_out.labels)
     if not len(fit.labels) or not len(held_out.labels):
         return {int(label): PairNoise(np.full(1, np.nan), np.full(1, np.nan), 0) for label in labels[:-1]}
-    # Different draws, or splits with equally many groups would be resampled in step.
-    fit_weights = _row_weights(fit.groups, slice(0, NOISE_DRAWS))
-    held_weights = _row_weights(held_out.groups, slice(NOISE_DRAWS, 2 * NOISE_DRAWS))
+    fit_weights = _row_weights(fit.groups, FIT_DRAWS)
+    held_weights = _row_weights(held_out.groups, HELD_OUT_DRAWS)
     pairs = {}
     for pair in pairwise(labels):
         in_fit, in_held = np.isin(fit.labels, pair), np.isin(held_out.labels, pair)
         fit_pair, held_pair = fit[in_fit], held_out[in_held]
-        resampled = all(len(np.unique(states.groups)) >= FEWEST_GROUPS for states in (fit_pair, held_pair))
-        samples = slice(None if resampled else 1)
+        samples = _usable_samples(fit_pair, held_pair)
         parts = _pair_noise(pair, fit_pair, fit_weights[samples, in_fit], held_pair, held_weights[samples, in_held])
         pairs[int(pair[0])] = PairNoise(*parts, n=len(held_pair.labels))
     return pairs
-
-
-def relative_noise(fit: States, held_out: States) -> dict[int, Estimate]:
-    """Eq. 1 itself: spread over separation, or 1 / |d'|."""
-    return {label: pair.estimate() for label, pair in adjacent_noise(fit, held_out).items()}
 
 
 @np.errstate(divide="ignore", invalid="ignore")
@@ -102,10 +101,13 @@ def noise_ratios(pairs: Sequence[PairNoise]) -> dict[str, Estimate]:
     low, high = pairs[:ends], pairs[-ends:]
     samples = min(len(pair.spread) for pair in (*low, *high))
 
-    def size(some: Sequence[PairNoise], part: str) -> np.ndarray:
+    def root_sum_of_squares(some: Sequence[PairNoise], part: str) -> np.ndarray:
         return np.sqrt(sum(getattr(pair, part)[:samples] ** 2 for pair in some))
 
-    ratios = {part: size(high, part) / size(low, part) for part in ("noise", "separation", "spread")}
+    ratios = {
+        part: root_sum_of_squares(high, part) / root_sum_of_squares(low, part)
+        for part in ("noise", "separation", "spread")
+    }
     ratios["closing over spreading"] = 1 / (ratios["separation"] * ratios["spread"])
     n = sum(pair.n for pair in (*low, *high))
     return {part: percentile_estimate(values[0], values[1:], n) for part, values in ratios.items()}
@@ -119,19 +121,27 @@ def centroid_cka(first: States, second: States) -> Estimate:
     labels = np.intersect1d(first.labels, second.labels)
     if len(labels) < 3:
         return NO_DATA
-    grams = []
-    with np.errstate(divide="ignore", invalid="ignore"):
-        for states, start in ((first, 0), (second, NOISE_DRAWS)):
-            weights = _row_weights(states.groups, slice(start, start + NOISE_DRAWS))[:, None]
-            shares = weights * (states.labels == labels[:, None])
-            shares /= shares.sum(axis=2, keepdims=True)
-            shares -= shares.mean(axis=1, keepdims=True)
-            centred = states.features - states.features.mean(axis=0, dtype=float)
-            gram = shares @ (centred @ centred.T) @ shares.transpose(0, 2, 1)
-            grams.append(gram / np.linalg.norm(gram, axis=(1, 2), keepdims=True))
-    values = (grams[0] * grams[1]).sum(axis=(1, 2))
-    resampled = all(len(np.unique(states.groups)) >= FEWEST_GROUPS for states in (first, second))
-    return percentile_estimate(values[0], values[1:] if resampled else np.empty(0), len(second.labels))
+    products = _gram_of_means(first, labels, FIT_DRAWS) * _gram_of_means(second, labels, HELD_OUT_DRAWS)
+    values = products.sum(axis=(1, 2))[_usable_samples(first, second)]
+    return percentile_estimate(values[0], values[1:], len(second.labels))
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _gram_of_means(states: States, labels: np.ndarray, draws: slice) -> Float[np.ndarray, "samples label label"]:
+    """The inner products of the centred class means, scaled to a norm of one."""
+    in_class = states.labels == labels[:, None]
+    weights = _row_weights(states.groups, draws)[:, None] * in_class
+    weights /= weights.sum(axis=2, keepdims=True)  # Now they give the class means,
+    weights -= weights.mean(axis=1, keepdims=True)  # and now the centred ones.
+    centred = states.features - states.features.mean(axis=0, dtype=float)
+    gram = weights @ (centred @ centred.T) @ weights.transpose(0, 2, 1)
+    return gram / np.linalg.norm(gram, axis=(1, 2), keepdims=True)
+
+
+def _usable_samples(*splits: States) -> slice:
+    """All of them; or only the data as they are, if a split has too few groups for an interval."""
+    has_enough = all(len(np.unique(states.groups)) >= FEWEST_GROUPS for states in splits)
+    return slice(None) if has_enough else slice(1)
 
 
 def _row_weights(groups: np.ndarray, draws: slice) -> Float[np.ndarray, "samples n"]:
@@ -156,7 +166,8 @@ def _pair_noise(
     # Measuring from one of the states makes identical states exactly zero, not rounding error.
     origin = fit.features[0].astype(float)
     direction = contrast @ (fit.features - origin)
-    projected = direction / np.linalg.norm(direction, axis=1, keepdims=True) @ (held_out.features - origin).T
+    direction /= np.linalg.norm(direction, axis=1, keepdims=True)
+    projected = direction @ (held_out.features - origin).T
     means, variances = [], []
     for label in pair:
         member = held_out.labels == label
@@ -166,4 +177,5 @@ def _pair_noise(
         means.append(mean)
         squares = (weights * (values - mean[:, None]) ** 2).sum(axis=1)
         variances.append(np.where(size > 1, squares / (size - 1), np.nan))
-    return np.sqrt((variances[0] + variances[1]) / 2), np.abs(means[1] - means[0])
+    spread = np.sqrt((variances[0] + variances[1]) / 2)
+    return spread, np.abs(means[1] - means[0])

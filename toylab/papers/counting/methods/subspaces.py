@@ -7,9 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from toylab.methods.controls import class_mean_directions
-from toylab.subject import Remove
-from toylab.subject.interventions import Positions
+from toylab.methods import class_mean_directions
+from toylab.subject import Positions, Remove
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,8 @@ class LabelSubspace:
     @classmethod
     def fit(cls, activations: Float[Tensor, "state *activation"], labels: Tensor) -> "LabelSubspace":
         states = activations.flatten(1)
-        aligned, residuals = class_mean_directions(states, labels), states.clone()
+        aligned = class_mean_directions(states, labels)
+        residuals = states.clone()
         for label in labels.unique():
             residuals[labels == label] -= states[labels == label].mean(dim=0)
         residuals -= residuals @ aligned.T @ aligned

@@ -1,0 +1,1 @@
+"""What several of the counting paper's studies share."""

@@ -1,0 +1,95 @@
+"""What Appendix D's tests of counting with no trace share: `restoration`, `steering`, `removal` and `serial`.
+
+They measure the expected count E against the true count N, and corrupt a prompt by putting ordinary text in the place
+of its needles.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import pandas as pd
+import torch
+
+from toylab.methods import matched_runs, read_layers
+from toylab.papers.counting.counts import as_haystack
+from toylab.papers.counting.methods.subspaces import LabelSubspace
+from toylab.study import Context, NotMeasurable, Study, identify
+from toylab.subject import Condition
+from toylab.tasks import Example, Span, background
+
+ORDINARY = "ordinary"
+"""The span of a corrupted example that is the control for its needles: as many runs of background, as long."""
+TRIAL = ["block", "input"]
+LEAST_ERROR = 0.05
+"""The paper takes a smaller change of |E - N| / N for none."""
+STATE_BYTES = 2**30
+"""How much of the clean run's states may be held at once."""
+
+
+class PathwayStudy(Study):
+    """A study that needs several counts, and a model that answers with no trace."""
+
+    spans = (Span.PASSAGE, Span.NEEDLE, Span.ANSWER_QUERY)
+    counts_needles = True
+
+    def check(self, context: Context) -> None:
+        super().check(context)
+        if context.has(Span.ITEM):
+            raise NotMeasurable("It is a test of counting with no trace. Use mode=nonthinking.")
+        if len(possible_counts(context)) < 2:
+            raise NotMeasurable("It needs at least two counts.")
+
+
+def possible_counts(context: Context) -> list[int]:
+    return sorted({example.labels["count"] for example in context.task.examples("selection")})
+
+
+def with_count(examples: Sequence[Example], count: int) -> list[Example]:
+    return [example for example in examples if example.labels["count"] == count]
+
+
+def expected_counts(
+    context: Context, prefixes: Sequence[Example], conditions: Sequence[Condition]
+) -> list[pd.DataFrame]:
+    """An outcome for `sweep`: the `expected` count E, and its `error`, |E - N| / N.
+
+    E is the mean of the task's counts, weighted by the probability of each whole answer.
+    """
+    counts = possible_counts(context)
+    answers = [as_haystack(context.task).answer_tokens(count) for count in counts]
+    probabilities = context.subject.score_each(prefixes, [answers] * len(prefixes), conditions).softmax(dim=2)
+    expected = (probabilities * torch.tensor(counts)).sum(dim=2).double().numpy()
+    labels = identify(prefixes)
+    return [labels.assign(expected=own, error=abs(own - labels["count"]) / labels["count"]) for own in expected]
+
+
+def corrupted(example: Example) -> Example:
+    """The example with ordinary text in the place of each needle, and with the span `ORDINARY`."""
+    sizes = [len(needle) for needle in example.spans[Span.NEEDLE]]
+    spare = background(example)
+    if len(spare) < sum(sizes):
+        raise NotMeasurable("A passage has less background than needles, so there is no matched control.")
+    donors = matched_runs(spare, sizes, seed=[0, example.labels["input"]])
+    controls = matched_runs(spare, sizes, seed=[1, example.labels["input"]])
+
+    tokens = list(example.tokens)
+    for position, donor in zip(example.positions(Span.NEEDLE), donors, strict=True):
+        tokens[position] = example.tokens[donor]
+    spans = {**example.spans, ORDINARY: [range(position, position + 1) for position in controls]}
+    return replace(example, tokens=tuple(tokens), spans=spans)
+
+
+def in_parts(context: Context, examples: Sequence[Example], layers: int) -> Iterator[Sequence[Example]]:
+    """So few examples at a time that the states of their needles and controls, in so many layers, fit in memory."""
+    tokens = 2 * max(len(example.positions(Span.NEEDLE)) for example in examples)
+    bytes_of_example = torch.float32.itemsize * tokens * layers * context.subject.backend.width
+    size = max(1, STATE_BYTES // bytes_of_example)
+    return (examples[first : first + size] for first in range(0, len(examples), size))
+
+
+def answer_subspaces(context: Context, layers: Sequence[int]) -> dict[int, LabelSubspace]:
+    """In each layer, the count's subspace at the answer query, fitted on the selection split."""
+    examples = context.examples("selection")
+    counts = torch.tensor([example.labels["count"] for example in examples])
+    states = read_layers(context.subject, examples, "resid_post", Span.ANSWER_QUERY, layers)
+    return {layer: LabelSubspace.fit(own[:, 0], counts) for layer, own in states.items()}

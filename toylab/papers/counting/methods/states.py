@@ -1,0 +1,83 @@
+"""Reads the residual stream where the paper probes it, and labels each state.
+
+There are two targets. The running index, 1, 2, 3 and so on, is read at the end of each item of the trace, or of each
+needle if there is no trace. The final count is read at the answer query.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from toylab.methods import probes, read_layers
+from toylab.methods.probes import Probe, States
+from toylab.study import Context, identify
+from toylab.subject import Subject
+from toylab.tasks import Example, Span
+
+RUNNING_INDEX = "running index"
+FINAL_COUNT = "final count"
+TARGETS = (RUNNING_INDEX, FINAL_COUNT)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The states of one target on one split: a row of `tokens` for each, and their features in each layer."""
+
+    tokens: pd.DataFrame
+    layers: dict[int, States]
+
+    @property
+    def features(self) -> dict[int, np.ndarray]:
+        return {layer: states.features for layer, states in self.layers.items()}
+
+
+def counted_span(context: Context) -> Span:
+    """The span at whose ends the running index is read."""
+    return Span.ITEM if context.has(Span.ITEM) else Span.NEEDLE
+
+
+def labelled_tokens(examples: Sequence[Example], counted: str) -> dict[str, pd.DataFrame]:
+    """For each target, a row for each of its tokens, with the `position` and the `label`.
+
+    The rows' index numbers the tokens of both targets, through all examples.
+    """
+    positions = _positions(examples, counted)
+    sizes = [len(own) for own in positions]
+    tokens = identify(examples).loc[np.repeat(range(len(examples)), sizes)].reset_index(drop=True)
+    tokens["position"] = np.concatenate(positions)
+
+    index = np.concatenate([np.arange(1, size + 1) for size in sizes])
+    is_answer_query = index == np.repeat(sizes, sizes)
+    tokens["label"] = np.where(is_answer_query, tokens["count"], index)
+    # A trace that repeats itself runs to indices that no correct one has.
+    is_counted = ~is_answer_query & (index <= tokens["count"].max())
+    return {RUNNING_INDEX: tokens[is_counted], FINAL_COUNT: tokens[is_answer_query]}
+
+
+def read_samples(
+    subject: Subject, examples: Sequence[Example], counted: str, layers: Sequence[int] | None = None
+) -> dict[str, Sample]:
+    """For each target, the states at its tokens."""
+    positions = _positions(examples, counted)
+    sizes = np.array([len(own) for own in positions])
+    is_token = np.arange(sizes.max()) < sizes[:, None]
+    padded = read_layers(subject, examples, "resid_post", positions, layers)
+    features = {layer: states.numpy()[is_token] for layer, states in padded.items()}
+
+    def sample(tokens: pd.DataFrame) -> Sample:
+        labels = tokens["label"].to_numpy()
+        blocks = tokens["block"].to_numpy()
+        return Sample(tokens, {layer: States(own[tokens.index], labels, blocks) for layer, own in features.items()})
+
+    return {target: sample(tokens) for target, tokens in labelled_tokens(examples, counted).items()}
+
+
+def position_only(probe: Probe, fit: pd.DataFrame, held_out: pd.DataFrame) -> np.ndarray:
+    """The labels of the held-out tokens, guessed from their positions alone."""
+    return probes.position_baseline(probe, fit["position"], fit["label"], held_out["position"])
+
+
+def _positions(examples: Sequence[Example], counted: str) -> list[list[int]]:
+    return [example.ends(counted) + example.ends(Span.ANSWER_QUERY) for example in examples]

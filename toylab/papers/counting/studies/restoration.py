@@ -1,0 +1,162 @@
+"""Do the needles' states, put back into a prompt without needles, bring the count back? Eq. 5.
+
+1. Corrupt each prompt: ordinary text takes the needles' place.
+2. After one layer, give the corrupted run the clean run's states at the needles, and see how much error goes.
+3. As controls, do so at the needles' ends alone, and at as much ordinary text.
+4. In reverse, give the clean run the corrupted states, and see how much error comes.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
+
+import pandas as pd
+
+from toylab.methods import read_layers
+from toylab.methods.intervals import bootstrap_mean
+from toylab.papers.counting.methods.findings import nonthinking, without_copy
+from toylab.papers.counting.methods.pathway import (
+    LEAST_ERROR,
+    ORDINARY,
+    TRIAL,
+    PathwayStudy,
+    corrupted,
+    expected_counts,
+    in_parts,
+)
+from toylab.study import (
+    Block,
+    Chart,
+    Claim,
+    Conditions,
+    Context,
+    Measure,
+    Results,
+    Row,
+    Rule,
+    Tables,
+    estimates,
+    facets,
+    outcomes,
+    stack,
+    sweep,
+)
+from toylab.subject import Positions, Replace
+from toylab.tasks import Example, Span
+
+ROWS = "restoration.csv"
+
+CLAIMS = (
+    Claim(
+        "Shallow needle states restore the count",
+        nonthinking("early_effect"),
+        above=LEAST_ERROR,
+        beyond=[Rule("They do more than ordinary text", nonthinking("early_over_ordinary"), above=0)],
+        needs=[Rule("Taking the needles out spoils the count", nonthinking("damage"), above=LEAST_ERROR)],
+        caveat=lambda *_: "such a state still holds its token, so this comes close to putting the needle back",
+        id="shallow_states_restore",
+        paper="0.47 to 0.50",
+    ),
+    Claim(
+        "Deep needle states restore less",
+        nonthinking("fading"),
+        above=LEAST_ERROR,
+        needs=["shallow_states_restore"],
+        id="deep_states_restore_less",
+        paper="0.47 to under 0.05",
+    ),
+)
+
+
+class Restoration(PathwayStudy):
+    name = "restoration"
+    title = "Restoring the needles"
+    claims = CLAIMS
+    measures: ClassVar = {
+        "error": Measure("the expected count's error, |E - N| / N", by=["patch"]),
+        "effect": Measure("the error that a patch removes, or adds if it is reversed", by=["patch", "layer"]),
+        "damage": "the error without the needles minus with them",
+        "early_effect": "the error removed by restoring the needles after the first layer",
+        "early_over_ordinary": "the error removed by restoring the needles minus by restoring ordinary text",
+        "fading": "the error removed after the first layer minus after the last that later tokens can read",
+    }
+
+    def measure(self, context: Context) -> Tables:
+        prefixes = outcomes.through_answer_query(context.examples("evaluation"))
+        layers = context.swept_layers()
+        context.note_reach(layers)
+        rows = stack([_both_ways(context, part, layers) for part in in_parts(context, prefixes, len(layers))])
+        rows["effect"] = rows["effect"].where(rows["layer"].notna())
+        rows["reaches"] = rows["layer"].isin(context.subject.reaching_layers)
+        return {ROWS: rows}
+
+    def estimate(self, tables: Tables) -> Iterator[Row]:
+        rows = tables[ROWS]
+        unpatched = rows[rows["layer"].isna()]
+        yield from estimates(unpatched, "error", bootstrap_mean, by="patch")
+        yield from estimates(rows, "effect", bootstrap_mean, by=["patch", "layer"])
+
+        errors = unpatched.pivot(index=TRIAL, columns="patch", values="error")
+        contrasts = {"damage": errors["corrupted"] - errors["clean"]}
+        if len(reaching := rows[rows["reaches"]]):
+            effects = reaching.pivot(index=TRIAL, columns=["patch", "layer"], values="effect")
+            first, last = reaching["layer"].min(), reaching["layer"].max()
+            contrasts["early_effect"] = effects["needles", first]
+            contrasts["early_over_ordinary"] = effects["needles", first] - effects["ordinary text", first]
+            if last > first:
+                contrasts["fading"] = effects["needles", first] - effects["needles", last]
+        for measure, by_trial in contrasts.items():
+            yield from estimates(by_trial.reset_index(name=measure), measure, bootstrap_mean)
+
+    def show(self, results: Results) -> Iterator[Block]:
+        effects = without_copy(results.select("effect"), "patch", "needle ends", of="needles")
+        yield Chart(
+            "restoration",
+            "Needle span patching (the paper's Figure 3B)",
+            "How much error goes when clean states enter the corrupted prompt, or comes when it is reversed. The "
+            "controls are ordinary text, and the needles' ends if a needle has several tokens.",
+            "restoration_summary.csv",
+            facets(effects, "effect", x="layer", hue="patch", ylabel="error removed, or added"),
+        )
+        yield Chart(
+            "restoration_unpatched",
+            "The error with no patch",
+            "If the two prompts' bars are alike, the model was not counting, and there is nothing to restore.",
+            "restoration_summary.csv",
+            facets(results, "error", x="patch", kind="bars", xlabel="prompt", ylabel="error, |E - N| / N"),
+        )
+
+
+def _both_ways(context: Context, clean: Sequence[Example], layers: Sequence[int]) -> pd.DataFrame:
+    """The corrupted prompts with clean states, and then the clean prompts with corrupted states."""
+    corrupt = [corrupted(example) for example in clean]
+    places = {
+        "needles": [example.positions(Span.NEEDLE) for example in corrupt],
+        "needle ends": [example.ends(Span.NEEDLE) for example in corrupt],
+        "ordinary text": [example.positions(ORDINARY) for example in corrupt],
+    }
+    restored = sweep(
+        context,
+        corrupt,
+        [({"patch": "corrupted"}, []), *_patches(context, clean, places, layers)],
+        outcome=expected_counts,
+        against_clean=lambda rows, unpatched: {"effect": unpatched["error"] - rows["error"]},
+    )
+    spoilt = sweep(
+        context,
+        clean,
+        [({"patch": "clean"}, []), *_patches(context, corrupt, {"needles, reversed": places["needles"]}, layers)],
+        outcome=expected_counts,
+        against_clean=lambda rows, unpatched: {"effect": rows["error"] - unpatched["error"]},
+    )
+    return stack([restored, spoilt])
+
+
+def _patches(
+    context: Context, sources: Sequence[Example], places: Mapping[str, Positions], layers: Sequence[int]
+) -> Conditions:
+    """The sources' states, at one place after one layer."""
+    return [
+        ({"patch": patch, "layer": layer}, [Replace("resid_post", where, layer, states)])
+        for patch, where in places.items()
+        for layer, states in read_layers(context.subject, sources, "resid_post", where, layers).items()
+    ]
