@@ -254,9 +254,9 @@ def test_a_report_is_drawn_again_only_where_it_has_changed(folder, monkeypatch):
     assert len(drawn) == 3
 
 
-def test_precision_adds_inputs_after_the_stored_ones(shakespeare, tmp_path):
-    small = ["experiment=smoke", f"corpus.path={shakespeare}", "task.evaluation_blocks=2", "train.steps=1"]
-    run = toylab.train(tmp_path / "run", *small)
+def test_precision_adds_inputs_after_the_stored_ones(tmp_path):
+    small = ["experiment=smoke", "task.evaluation_blocks=2", "train.steps=1"]
+    run = toylab.train(small, tmp_path / "run")
     stored = run.task.examples("evaluation")
     larger = run.context(StudySettings(precision=0.1)).task
     assert len(stored) < 97 <= len(larger.examples("evaluation")) < 97 + len(stored)

@@ -20,24 +20,30 @@ def control_heads(
     All such sets, or a fixed random sample if there are over `most`. `spared` heads are in none of them.
     The list is empty if the selected set is the only one there is.
     """
-    options = []
+    options: list[tuple[list[Head], list[Head], int]] = []
+    # For each layer: the heads that every set has, those to choose among, and how many to choose.
     for layer, taken in by_layer(selected).items():
         usable = [head for head in heads if head.layer == layer and head not in spared]
-        free, shared = [h for h in usable if h not in selected], [h for h in usable if h in selected]
-        fixed, pool = ([], free) if len(free) >= len(taken) else (free, shared)
-        options.append((fixed, pool, len(taken) - len(fixed)))
+        others = [head for head in usable if head not in selected]
+        if len(others) >= len(taken):
+            options.append(([], others, len(taken)))
+        else:
+            options.append((others, [head for head in usable if head in selected], len(taken) - len(others)))
 
     if math.prod(math.comb(len(pool), size) for _, pool, size in options) <= most:
         picks = set(itertools.product(*(itertools.combinations(pool, size) for _, pool, size in options)))
     else:
-        rng, picks = np.random.default_rng(0), set()
+        rng = np.random.default_rng(0)
+        picks = set()
         while len(picks) < most:
-            picks.add(
-                tuple(tuple(pool[i] for i in sorted(rng.permutation(len(pool))[:size])) for _, pool, size in options)
-            )
+            picks.add(tuple(_some(pool, size, rng) for _, pool, size in options))
     always = [head for fixed, _, _ in options for head in fixed]
     sets = sorted(sorted(itertools.chain(always, *pick)) for pick in picks)
     return [control for control in sets if control != sorted(selected)]
+
+
+def _some(heads: Sequence[Head], count: int, rng: np.random.Generator) -> tuple[Head, ...]:
+    return tuple(heads[index] for index in sorted(rng.permutation(len(heads))[:count]))
 
 
 def control_positions(candidates: Sequence[int], size: int, seed: Sequence[int]) -> list[int]:

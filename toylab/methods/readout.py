@@ -24,6 +24,7 @@ class Readout:
 
 
 def last_tokens(examples: Sequence[Example]) -> list[list[int]]:
+    """Each example's last position, as a place to read or edit."""
     return [[len(example.tokens) - 1] for example in examples]
 
 
@@ -33,6 +34,7 @@ def read_out(
     candidates: Int[Tensor, "example candidate"],
     conditions: Sequence[Condition] = ((),),
 ) -> Readout:
+    """How the model rates each example's candidates for the token after its last, under each condition."""
     # Edits are for all examples together, so it is conditions that take turns; without edits, examples do.
     numbers = COPIES * subject.vocabulary_size
     results = torch.empty(3, len(conditions), *candidates.shape)
@@ -49,6 +51,7 @@ def read_out(
 def rate_candidates(
     logits: Float[Tensor, "condition example vocabulary"], candidates: Int[Tensor, "example candidate"]
 ) -> Readout:
+    """`read_out`, from logits that are at hand."""
     index = candidates.expand(len(logits), -1, -1)
     own = logits.gather(2, index)
     # bfloat16 often gives two right answers one logit.

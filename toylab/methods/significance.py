@@ -20,7 +20,8 @@ def mean_is_zero(values: ArrayLike) -> float:
 def holm(p_values: ArrayLike) -> np.ndarray:
     """Holm's step-down adjustment. A missing p-value stays missing, and still counts as a test."""
     p = np.asarray(p_values, dtype=float)
-    order, adjusted = np.argsort(p), np.empty(len(p))
+    order = np.argsort(p)
+    adjusted = np.empty(len(p))
     adjusted[order] = np.minimum(1, np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1)))
     return adjusted
 

@@ -22,9 +22,12 @@ class StoredStates(Mapping[int, Tensor]):
     def __init__(
         self, subject: Subject, examples: Sequence[Example], positions: Sequence[Sequence[int]], layers: Sequence[int]
     ) -> None:
-        self._folder, self._layers = tempfile.TemporaryDirectory(prefix="toylab-"), layers
-        self._width, self._device = subject.width, subject.device
-        subject, needed = subject.without_journal(), 4 * self._width * len(layers) * sum(map(len, positions))
+        self._folder = tempfile.TemporaryDirectory(prefix="toylab-")
+        self._layers = layers
+        self._width = subject.width
+        self._device = subject.device
+        subject = subject.without_journal()
+        needed = 4 * self._width * len(layers) * sum(map(len, positions))
         if needed > shutil.disk_usage(self._folder.name).free:
             raise NoRoom(
                 f"Its states need {needed / 1e9:.1f} GB in the temporary folder. "
@@ -58,7 +61,8 @@ def bags_of_tokens(
     examples: Sequence[Example], positions: Sequence[Sequence[int]], vocabulary: Sequence[int]
 ) -> Float[Tensor, "row feature"]:
     """For the same rows, what is known with no model: how often each token has occurred, and which one this is."""
-    known, rows = torch.tensor(vocabulary), []
+    known = torch.tensor(vocabulary)
+    rows = []
     for example, where in zip(examples, positions, strict=True):
         hits = (torch.tensor(example.tokens)[:, None] == known).float()
         rows.append(torch.cat([hits.cumsum(dim=0), hits], dim=1)[list(where)])

@@ -1,4 +1,4 @@
-"""A study of one's own: a function gives numbers for each example, and the intervals and the figure follow."""
+"""A study that is just a function: it gives numbers for each example, and the intervals and the figure follow."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,7 +30,8 @@ class FunctionStudy(Study):
     declares_all_measures = False
 
     def __init__(self, function: Function) -> None:
-        self._function, self.reading = function, " ".join((inspect.getdoc(function) or "").split())
+        self._function = function
+        self.reading = " ".join((inspect.getdoc(function) or "").split())
         self.name = getattr(function, "__name__", repr(function))
         self.title = self.name.replace("_", " ").capitalize()
 
@@ -42,8 +43,9 @@ class FunctionStudy(Study):
         cells = stack([self._cells(str(name), given, examples, context) for name, given in results.items()])
         if cells.empty:
             raise UserError(f"{self.name} gave no numbers. Return a dictionary of arrays by name.")
-        who = identify(examples).rename(columns=lambda label: f"label_{label}" if label in cells else label)
-        return {f"{self.name}.csv": who.iloc[cells.pop("example")].reset_index(drop=True).join(cells)}
+        labels = identify(examples).rename(columns=lambda label: f"label_{label}" if label in cells else label)
+        of_each_cell = labels.iloc[cells.pop("example")].reset_index(drop=True)
+        return {f"{self.name}.csv": of_each_cell.join(cells)}
 
     def _cells(self, name: str, given: ArrayLike, examples: Sequence[Example], context: Context) -> pd.DataFrame:
         """A row for each number, with its example's index and its place in the model."""
@@ -51,16 +53,18 @@ class FunctionStudy(Study):
             values = np.asarray(given.detach().double().cpu() if isinstance(given, torch.Tensor) else given, float)
         except (ValueError, TypeError, RuntimeError) as error:
             raise UserError(f"'{name}' of {self.name} is no array of numbers ({error}). Pad it with NaN.") from None
-        layers, count = len(context.subject.layers), len(examples)
+        layers = len(context.subject.layers)
+        count = len(examples)
         fits = values.ndim == 1 or (values.ndim in (2, 3) and values.shape[1] in (layers, layers + 1))
         if not fits or len(values) != count:
             raise UserError(
                 f"'{name}' of {self.name} has the shape {values.shape}. Give [example], [example, layer], "
                 f"[example, layer, head] or [example, layer, position], for {count} examples and {layers} layers."
             )
-        axes: dict[str, Sequence[float]] = {
-            "layer": range(layers + 1)[-values.shape[1] :] if values.ndim > 1 else [np.nan]
-        }
+        axes: dict[str, Sequence[float]] = {"layer": [np.nan]}
+        if values.ndim > 1:
+            first_layer = 1 if values.shape[1] == layers else 0
+            axes["layer"] = range(first_layer, layers + 1)
         if values.ndim == 3:
             last = values.shape[2]
             per_head = values.shape[1:] == (layers, context.subject.heads_per_layer) and "position" not in name
@@ -77,6 +81,7 @@ class FunctionStudy(Study):
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         for table in tables.values():
+            # The examples' labels come first. From `measure` on, the columns say where a number is from.
             keys = [column for column in table.loc[:, "measure":] if column != "value"]
             for place, rows in table.groupby(keys, sort=False, dropna=False):
                 at = dict(zip(keys, place, strict=True))
@@ -85,7 +90,8 @@ class FunctionStudy(Study):
                 yield measured(at.pop("measure"), bootstrap_mean(rows["value"], rows["block"]), **at)
 
     def show(self, results: Results) -> Iterator[Block]:
-        pooled, file = results.pooled, f"{self.name}_summary.csv"
+        pooled = results.pooled
+        file = f"{self.name}_summary.csv"
         by_position = pooled["position"].notna() if "position" in pooled else pd.Series(False, pooled.index)
         if len(single := pooled[pooled["layer"].isna()]):
             yield Table(self.title, charts.readable(single, ["group", "measure"]), file, self.reading)
@@ -106,7 +112,8 @@ class FunctionStudy(Study):
 
     def _maps(self, rows: pd.DataFrame, across: str, of: str, reading: str, file: str) -> Chart:
         """A heat map for each measure and each group or run."""
-        measures, models = rows["measure"].unique(), rows[of].unique()
+        measures = rows["measure"].unique()
+        models = rows[of].unique()
         figure, panels = charts.grid(len(measures), len(models))
         for measure, line in zip(measures, panels, strict=True):
             own = rows[rows["measure"] == measure].astype({"layer": int, across: int})

@@ -67,25 +67,28 @@ class StudySettings:
 
 @dataclass(frozen=True)
 class Context:
-    """One model and one task, with whatever else is known about the model.
-
-    With `brief`, a study leaves out its baselines and its side experiments: it is being run at many steps.
-    With a `trace`, every study of a mechanism sees that one: the model's own or the gold. Without, each has the
-    one that Appendix G gives it. `publish` takes rows that users may want to see before the study ends.
-    `keep` works out a named part, unless an attempt that was interrupted has left it.
-    """
+    """One model and one task, with whatever else is known about the model."""
 
     generator: Generator
+    """The model. It is also the `subject`, unless it is behind a server and can only write."""
     task: Task
     settings: StudySettings = field(default_factory=StudySettings)
     brief: bool = False
+    """The study is being run at many steps, and should leave out its baselines and its side experiments."""
     untrained: Callable[[], Subject] | None = None
+    """Loads the model as it was before training."""
     checkpoints: Mapping[int, Callable[[], Subject]] = field(default_factory=dict)
+    """What loads each checkpoint, by its step."""
     history: Callable[[], Sequence[Row]] = list
+    """Reads what training logged."""
     trace: Literal["own", "gold"] | None = None
+    """The trace that every study of a mechanism sees. With None, each has the one that its protocol gives it."""
     publish: Callable[[pd.DataFrame], None] = lambda rows: None
+    """Takes rows that users may want to see before the study ends."""
     keep: Callable[[str, Callable[[], Part]], Part] = lambda name, measure: measure()
+    """Works out a named part, unless an attempt that was interrupted has left it."""
     notes: list[str] = field(default_factory=list)
+    """Warnings, for the study's part of the report."""
 
     @property
     def subject(self) -> Subject:
@@ -97,8 +100,9 @@ class Context:
         """All of the selection split, or the first `settings.blocks` groups of the evaluation split."""
         examples = list(self.task.examples(split))
         if split == "evaluation":
-            groups = set(list(dict.fromkeys(example.group for example in examples))[: self.settings.blocks])
-            examples = [example for example in examples if example.group in groups]
+            groups = list(dict.fromkeys(example.group for example in examples))
+            first_groups = set(groups[: self.settings.blocks])
+            examples = [example for example in examples if example.group in first_groups]
         if self.trace != "own" or not self.has(Span.ITEM):
             return examples
         parsed = [own for own in self._generated(examples) if own.spans[Span.ITEM] and own.spans[Span.ANSWER_QUERY]]
@@ -113,8 +117,8 @@ class Context:
     def own_examples(self, split: Split) -> list[Example]:
         """`examples` with what the model generates on its way to the answer query, unless a `trace` is set."""
         examples = self.examples(split)
-        asked_in_prompt = all(e.prompt().spans.get(Span.ANSWER_QUERY) for e in examples)
-        return examples if self.trace or asked_in_prompt else self._generated(examples)
+        query_is_in_prompt = all(example.prompt().spans.get(Span.ANSWER_QUERY) for example in examples)
+        return examples if self.trace or query_is_in_prompt else self._generated(examples)
 
     def _generated(self, examples: Sequence[Example]) -> list[Example]:
         outputs = self.generator.generate([example.prompt() for example in examples], self.task.decoding)
@@ -125,7 +129,8 @@ class Context:
         layers = self.subject.layers if among is None else among
         if absent := [str(layer) for layer in self.settings.layers or () if layer not in self.subject.layers]:
             self.notes.append(f"The model has no layer {' or '.join(absent)}, which study.layers names.")
-        if not (swept := [layer for layer in layers if layer in (self.settings.layers or layers)]):
+        swept = [layer for layer in layers if not self.settings.layers or layer in self.settings.layers]
+        if not swept:
             raise NotMeasurable("No layer can be tried: the model has too few, or study.layers names none of them.")
         return swept
 
@@ -142,6 +147,7 @@ class Context:
         return self.settings.heads or (few if heads <= FEW_HEADS else min(many, heads // 8))
 
     def has(self, span: str) -> bool:
+        """Whether the task's examples have this span."""
         return any(example.spans.get(span) for example in self.task.examples("selection"))
 
     @contextmanager

@@ -31,8 +31,11 @@ def _stretches(task: Task, example: Example) -> list[tuple[str, bool]]:
     """The prompt's text in pieces, each with whether it is a needle."""
     pieces = [task.separator + piece for piece in task.spell(example.tokens[: example.prompt_length])]
     needles = set(example.positions(Span.NEEDLE))
+    kept = LONGEST_STRETCH // 3
     stretches = []
-    for is_needle, positions in groupby(range(len(pieces)), needles.__contains__):
-        text, end = "".join(pieces[position] for position in positions), LONGEST_STRETCH // 3
-        stretches.append((f"{text[:end]} […] {text[-end:]}" if len(text) > LONGEST_STRETCH else text, is_needle))
+    for is_needle, positions in groupby(range(len(pieces)), lambda position: position in needles):
+        text = "".join(pieces[position] for position in positions)
+        if len(text) > LONGEST_STRETCH:
+            text = f"{text[:kept]} […] {text[-kept:]}"
+        stretches.append((text, is_needle))
     return stretches

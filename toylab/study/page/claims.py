@@ -1,4 +1,4 @@
-"""The verdicts on a paper's claims, overall and seed by seed."""
+"""The verdicts on a user's claims and on a paper's, overall and seed by seed."""
 
 from collections.abc import Iterator
 from dataclasses import replace

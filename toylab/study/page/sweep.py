@@ -27,11 +27,14 @@ class Sweep:
     """`runs.csv`."""
     drawn: Sequence[str]
     """The table's columns that are drawn against each swept setting."""
+    titles: Mapping[str, str]
+    """Some of those columns in words."""
     warnings: Sequence[str]
 
     @classmethod
     def of(cls, description: Description, studies: Sequence[Study], found: Mapping[str, Results]) -> Self:
-        runs, asked = description.runs, description.plot
+        runs = description.runs
+        asked = description.plot
         studies = sorted(studies, key=lambda study: study.of_training)
         asked_of = {name.partition("/")[0] for name in asked}
         measures = _measures([study for study in studies if study.run_columns or study.name in asked_of], found)
@@ -46,7 +49,9 @@ class Sweep:
             | {column: measures[name].get(run.label.name) for column, name in columns.items()}
             for run in runs
         )
-        table = table.astype({column: "Int64" for column in ("steps_to_90", "tokens_to_90") if column in table})
+        table = table.astype(
+            {column: "Int64" for column in usual_columns if column in table and _are_counts(table[column])}
+        )
         if asked and not _swept(runs):
             warnings.append(
                 "plot has no setting to draw against, as none splits these runs. Its measures are in runs.csv."
@@ -55,10 +60,13 @@ class Sweep:
             warnings.append(f"plot names {len(chosen)} measures. The first {MOST_DRAWN} are drawn; runs.csv has all.")
         usual = [column for study in studies for column in study.swept_columns]
         usual = [column for column in usual if column in columns and table[column].notna().any()]
-        return cls(runs, table, chosen[:MOST_DRAWN] or usual, warnings)
+        titles = {column: str(study.measures[column]) for study in studies for column in study.run_columns}
+        return cls(runs, table, chosen[:MOST_DRAWN] or usual, titles, warnings)
 
     def show(self) -> Iterator[Chart]:
-        for key in _swept(self.runs) if self.drawn else ():
+        if not self.drawn:
+            return
+        for key in _swept(self.runs):
             figure, panels = charts.wrapped_grid(len(self.drawn))
             for column, axes in zip(self.drawn, panels, strict=True):
                 self._draw(axes, key, column)
@@ -80,12 +88,12 @@ class Sweep:
         dots = pd.DataFrame({"group": series, key: places, "value": self.table[column].astype(float)})
         means = dots.groupby(["group", key], sort=False)["value"].agg(lambda seeds: seeds.mean(skipna=False))
         log = numeric and places.min() > 0 and places.max() >= WIDE_RANGE * places.min()
-        share = column in ("accuracy", "exact_trace")
+        share = dots["value"].dropna().between(0, 1).all()
         charts.lines(axes, means.reset_index().assign(low=None, high=None), key, share=share, log=log)
         charts.points(axes, dots, key)
         if not numeric:
             charts.name_categories(axes, names)
-        charts.label(axes, charts.words(column).replace("to 90", "to 90% accuracy"), key, charts.words(column))
+        charts.label(axes, self.titles.get(column, charts.words(column)), key, charts.words(column))
 
 
 def _measures(studies: Sequence[Study], found: Mapping[str, Results]) -> dict[str, dict[str, float]]:
@@ -100,7 +108,8 @@ def _measures(studies: Sequence[Study], found: Mapping[str, Results]) -> dict[st
 
 def _chosen(asked: Sequence[str], known: Sequence[str]) -> tuple[list[str], list[str]]:
     """The measures that are named, or whose names begin so; and a warning for each name that finds none."""
-    chosen, warnings = [], []
+    chosen = []
+    warnings = []
     for name in asked:
         matches = [measure for measure in known if f"{measure}/".startswith(f"{name}/")]
         chosen += matches
@@ -121,6 +130,12 @@ def _swept(runs: Sequence[RunFacts]) -> list[str]:
         for key in _differing(runs)
         if key != "mode" and any(run.group_without(key) != run.label.group for run in runs)
     ]
+
+
+def _are_counts(values: pd.Series) -> bool:
+    """Whether they are whole numbers, as steps are, and are better written without a decimal point."""
+    known = values.astype(float).dropna()
+    return bool((known % 1 == 0).all() and known.between(2, 2**53).all())
 
 
 def _cell(value: Any) -> Any:
