@@ -48,7 +48,7 @@ def swept(folder, monkeypatch, runs, plot=(), without_summary=()):
     )
 
     def context(history):
-        return Context(None, None, history=lambda: history)
+        return Context(None, suite_of("counting").spec, history=lambda: history)
 
     cases = [
         Case(

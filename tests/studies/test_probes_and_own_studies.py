@@ -85,20 +85,16 @@ def test_the_study_gives_what_the_function_gives():
     pd.testing.assert_frame_equal(estimates[direct.columns], direct)
 
 
-def test_accuracy_is_broken_down_by_any_label():
+def test_accuracy_is_broken_down_by_any_label(monkeypatch):
     labelled = [replace(e, labels={**e.labels, "odd": e.labels["count"] % 2, "same": 1}) for e in HELD_OUT]
 
     class RightIfOdd:
         def generate(self, examples, decoding):
             return [e.output if e.labels["odd"] else () for e in labelled]
 
-    class Labelled:
-        decoding, score, spell = TASK.decoding, TASK.score, TASK.spell
-
-        def examples(self, split):
-            return labelled
-
-    _, estimates = Behavior().run(Context(RightIfOdd(), Labelled()))
+    monkeypatch.setattr(TASK, "examples", lambda split: labelled)
+    monkeypatch.setattr(TASK, "resizable", False)
+    _, estimates = Behavior().run(Context(RightIfOdd(), TASK))
     rows = estimates[estimates["measure"] == "accuracy_by_label"]
     assert rows[["label", "level", "value", "n"]].to_numpy().tolist() == [["odd", 0, 0, 40], ["odd", 1, 1, 60]]
 

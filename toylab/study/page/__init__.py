@@ -28,6 +28,7 @@ INTERVALS = (
     "observations behind a number, in all its runs. Heads and layers are chosen on the selection split, and measured "
     "on the evaluation split."
 )
+SWEPT = "against the settings"
 SOMETIMES_WRITTEN = {"claims.csv", "claims_by_seed.csv"}
 
 
@@ -65,6 +66,7 @@ def write_page(
     measured = [study for study in stored if len(found[study.name].estimates)]
     drawings = Drawings(store.files, code)
     with shared_palette({label.group: label.mode for label in labels}):
+        drawings.add(SWEPT, [description.runs, swept.table.to_csv(), swept.drawn], swept.show)
         for study in measured:
             results = found[study.name]
             record = records[study.name]
@@ -78,7 +80,6 @@ def write_page(
             ]
             drawings.add(study.name, inputs, partial(_study, study, results, record["notes"]))
             drawings.add(f"{study.name}, in brief", inputs, partial(study.highlights, results))
-        runs: list[Block] = [_runs(description), Note(INTERVALS), *swept.show(), *_commands(description)]
     drawn = drawings.drawn(workers)
 
     in_brief: list[Block | Plain] = [
@@ -89,7 +90,7 @@ def write_page(
     sections = [
         Section("in-brief", "In brief", in_brief),
         Section("claims", "Claims", list(claims.show(verdicts, description.paper))),
-        Section("runs", "Runs", runs),
+        Section("runs", "Runs", [_runs(description), Note(INTERVALS), *drawn[SWEPT], *_commands(description)]),
     ]
     sections = [section for section in sections if section.blocks]
     sections += [Section(study.name, study.title, drawn[study.name]) for study in measured]
