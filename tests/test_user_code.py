@@ -43,14 +43,20 @@ def test_only_the_version_that_ran_last_is_at_work(tmp_path):
 def test_an_edit_to_an_imported_module_is_run_and_seen(importable):
     (importable / "my_lab").mkdir()
     sources = {
-        "code.py": "import json, torch\nfrom my_lab.gains import GAIN\ndef later():\n    import my_late\n"
+        "code.py": "import json, torch, my_library\nfrom my_lab.gains import GAIN\ndef later():\n    import my_late\n"
         + BLOCK.format("GAIN"),
         "my_lab/__init__.py": "# A package.\n",
         "my_lab/gains.py": "from .base import ONE as GAIN\n",
         "my_lab/base.py": "ONE = 1\n",
         "my_late.py": "LATE = 1\n",
     }
-    for name, source in (sources | {"my_lab/unused.py": "UNUSED = 1\n"}).items():
+    (importable / "my_library-1.dist-info").mkdir()
+    others = {
+        "my_lab/unused.py": "UNUSED = 1\n",
+        "my_library.py": "",
+        "my_library-1.dist-info/RECORD": "my_library.py,,",
+    }
+    for name, source in (sources | others).items():
         (importable / name).write_text(source)
     user_code.run_file(importable / "code.py")
     stored, identity = user_code.file_hashes(), user_code.identity()

@@ -186,7 +186,7 @@ def _imported_by(file: Path) -> Iterator[Path]:
             for depth in range(1, len(parts) + 1):
                 stem = folder.joinpath(*parts[:depth])
                 for candidate in (stem / "__init__.py", stem.with_name(f"{stem.name}.py")):
-                    if candidate.is_file() and not _is_inside(candidate.resolve(), _not_the_users()):
+                    if candidate.is_file():
                         yield candidate.resolve()
 
 
@@ -205,18 +205,23 @@ def _imports(source: bytes) -> list[tuple[int, str]]:
 
 
 def _folders_with(name: str) -> list[Path]:
-    """Where Python finds a top-level module or package. Nothing is imported for this."""
+    """Where Python finds a top-level module or package of the user's. Nothing is imported for this."""
     spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else importlib.util.find_spec(name)
     if spec is None:
         return []
     locations = spec.submodule_search_locations or ([spec.origin] if spec.has_location else [])
-    return [Path(str(location)).parent for location in locations]
+    folders = [Path(str(location)).resolve().parent for location in locations]
+    return [folder for folder in folders if _is_the_users(folder, name)]
 
 
 @cache
-def _not_the_users() -> list[Path]:
+def _is_the_users(folder: Path, module: str) -> bool:
+    """It is not if it is ours or Python's, or if pip installed it, in whichever folder."""
     libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return [*OUR_PACKAGES, *(Path(folder).resolve() for folder in libraries)]
+    if folder / module in OUR_PACKAGES or _is_inside(folder, (Path(each).resolve() for each in libraries)):
+        return False
+    records = (record.read_text("utf-8") for record in folder.glob("*.dist-info/RECORD"))
+    return not any(line.startswith((f"{module}/", f"{module}.py,")) for text in records for line in text.splitlines())
 
 
 def _is_inside(file: Path, folders: Iterable[Path]) -> bool:

@@ -40,7 +40,7 @@ _HYDRA = threading.RLock()
 PATH_KEYS = (
     *("out", "resume", "run", "export", "init_from", "code", "corpus.path"),
     *("hf.name", "hf.revision", "hf.reference_tokenizer", "hf.thinking.name", "hf.served_name", "hf.checkpoints"),
-    *("hf.tokenizer", "hf.adapter", "task.haystack", "task.path"),
+    *("hf.tokenizer", "task.haystack", "task.path"),
 )
 LISTS_OF_CHOICES = {"train": (), "analyze": ("mode", "study", "hf")}
 """The groups of which a command takes a list. Of any other list, Hydra would keep the last."""
