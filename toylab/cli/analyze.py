@@ -57,7 +57,7 @@ def _sweep(line: CommandLine) -> None:
         if not (folder / ".submitit").exists():  # Otherwise its logs say more.
             shutil.rmtree(folder, ignore_errors=True)
         raise
-    shutil.rmtree(folder)
+    shutil.rmtree(folder, ignore_errors=True)  # A shared disk may hold on to a log for a while.
     if share:
         print(f"The report of all is {share.join(arguments.command_line)}")
 
