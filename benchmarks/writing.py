@@ -4,13 +4,16 @@ The weights are random, so an output ends where its prompt's length in a seeded 
 their own way of forcing a token. The peer is warmed, gets the best of a few batch sizes, and is timed both eager and
 compiled. Its compiling is not counted, and our making of graphs is.
 
+In half precision a random model's outputs soon part ways, whoever writes them. So each side is also judged by a plain
+pass of the stock model over its own outputs: how many of its tokens does that pass find the likeliest?
+
 Arguments: any of the cases' names, and `eager` to leave the compiled peer out.
 """
 
 import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -29,6 +32,7 @@ from toylab.model.attention_rule import without_replanning
 Outputs = list[list[tuple[int, ...]]]
 
 STOP = 1
+JUDGED_OUTPUTS = 8
 ON_GPU = DEVICE.type == "cuda"
 QWEN3_8B = {
     "vocab_size": 151_936,
@@ -118,17 +122,34 @@ class Trial:
     def stock(self, batch_size: int, **options: Any) -> Outputs:
         results = []
         for bank in self.banks:
-            with ExitStack() as hooks, without_replanning():
-                for head in bank:
-                    projection = self.model.model.layers[head.layer - 1].self_attn.o_proj
-                    hooks.enter_context(projection.register_forward_pre_hook(partial(self._zero, head)))
+            with self._zeroed(bank, first=-1):
                 batches = (slice(first, first + batch_size) for first in range(0, self.case.prompts, batch_size))
                 results.append([output for rows in batches for output in self._stock_batch(rows, options)])
         return results
 
-    def _zero(self, head: Head, _: object, inputs: tuple[Tensor]) -> None:
-        size = self.model.config.head_dim
-        inputs[0][:, -1, (head.head - 1) * size : head.head * size] = 0
+    def share_likeliest(self, outputs: Outputs) -> float:
+        """Over some outputs of the last condition, without the tokens that end them."""
+        last_of_prompt, hits = self.case.prompt_tokens - 1, []
+        for example, output in zip(self.examples[:JUDGED_OUTPUTS], outputs[-1], strict=False):
+            tokens = torch.tensor([example.tokens + output[:-1]], device=DEVICE)
+            with self._zeroed(self.banks[-1], first=last_of_prompt):
+                logits = self.model(tokens, use_cache=False, logits_to_keep=len(output)).logits[0, :-1]
+            hits.append(logits.argmax(dim=1) == tokens[0, last_of_prompt + 1 :])
+        return float(torch.cat(hits).float().mean())
+
+    @contextmanager
+    def _zeroed(self, bank: Sequence[Head], first: int) -> Iterator[None]:
+        """Forward hooks that silence these heads, from some token of each pass on."""
+
+        def zero(head: Head, _: object, inputs: tuple[Tensor]) -> None:
+            size = self.model.config.head_dim
+            inputs[0][:, first:, (head.head - 1) * size : head.head * size] = 0
+
+        with ExitStack() as hooks, without_replanning():
+            for head in bank:
+                projection = self.model.model.layers[head.layer - 1].self_attn.o_proj
+                hooks.enter_context(projection.register_forward_pre_hook(partial(zero, head)))
+            yield
 
     def _stock_batch(self, rows: slice, options: dict[str, Any]) -> list[tuple[int, ...]]:
         prompts = torch.tensor([example.tokens for example in self.examples[rows]], device=DEVICE)
@@ -161,7 +182,10 @@ def compare(model: Any, name: str, case: Case, compiled: bool) -> None:
 
     ours, outputs = timed(Trial.ours)
     written = sum(len(output) for each in outputs for output in each)
-    print(f"{name}: {case}\n  toylab: {ours:.2f} s, {written / ours:.0f} tokens a second", flush=True)
+    print(f"{name}: {case}")
+    print(
+        f"  toylab: {ours:.2f} s, {written / ours:.0f} tokens a second; {trial.share_likeliest(outputs):.1%} likeliest"
+    )
     peers = {f"eager, batches of {size}": partial(Trial.stock, batch_size=size) for size in case.batch_sizes}
     if compiled and not case.conditions:  # Each set of hooks would be compiled anew.
         everywhere: Any = transformers.CompileConfig()
@@ -172,8 +196,8 @@ def compare(model: Any, name: str, case: Case, compiled: bool) -> None:
         )
     for peer, contestant in peers.items():
         seconds, theirs = timed(contestant)
-        same = np.mean([a == b for rows in zip(outputs, theirs, strict=True) for a, b in zip(*rows, strict=True)])
-        print(f"  {seconds / ours:.2f} times stock ({peer}: {seconds:.2f} s); {same:.0%} of outputs equal", flush=True)
+        likeliest = trial.share_likeliest(theirs)
+        print(f"  {seconds / ours:.2f} times stock ({peer}: {seconds:.2f} s; {likeliest:.1%} likeliest)", flush=True)
 
 
 def main(*arguments: str) -> None:

@@ -108,3 +108,14 @@ def test_one_example_with_the_span_is_enough():
     bare = Example(PROMPTS[0].tokens, PROMPTS[0].prompt_length, {}, {}, 0)
     states = SUBJECT.run([bare, PROMPTS[0]], {"x": Read("z", "needle", 1)})["x"]
     assert states[0].isnan().all() and not states[1].isnan().any()
+
+
+def test_conditions_share_the_output_until_their_first_edit(monkeypatch):
+    """Three conditions that edit the answer query write the trace once, and only read it afterwards."""
+    steps, forward = [], SUBJECT.backend.forward
+    monkeypatch.setattr(SUBJECT.backend, "forward", lambda *given: steps.append(given[0].shape) or forward(*given))
+    conditions = [zero_heads(heads, "answer_query") for heads in (SUBJECT.heads, RETRIEVAL, [Head(1, 2)])]
+    together = SUBJECT.generate_each(PROMPTS[2:], DECODING, conditions, task=TASK)
+    passes = len(steps)
+    assert together == [SUBJECT.generate(PROMPTS[2:], DECODING, edits, task=TASK) for edits in conditions]
+    assert together[0] != together[1] and passes < 2 * DECODING.max_tokens

@@ -12,6 +12,7 @@ from families import tiny_model
 from support import random_model, small_data
 
 from pretrained_bridge.backend import TransformersBackend
+from toylab.errors import UserError
 from toylab.subject import (
     EVERYWHERE,
     Add,
@@ -47,7 +48,8 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="`make gpu-
 def model_of(family):
     if family == "toy":
         return random_model(small_data().vocabulary).requires_grad_(False)
-    return tiny_model(family)
+    # With a padding token, GPT-2 looks for it in each input, and so waits for the GPU.
+    return tiny_model(family, pad_token_id=None) if family == "gpt2" else tiny_model(family)
 
 
 def backend_of(family, device="cpu"):
@@ -254,3 +256,10 @@ def test_a_stopped_job_repeats_no_finished_output_whatever_its_new_budget(tmp_pa
     resumed = Subject(backend_of("toy"), memory_mb=0.01, journal=Journal(tmp_path / "j", ""))
     assert resumed.generate(EXAMPLES, replace(DECODING, force=noting)) == alone("toy", "clean")
     assert 0 < len(started) <= len(EXAMPLES) // 2 + 2
+
+
+def test_logits_that_are_not_numbers_are_never_scored():
+    backend = backend_of("toy")
+    backend.model.final_norm.weight[0] = torch.nan
+    with pytest.raises(UserError, match="are NaN"):
+        Subject(backend).generate(EXAMPLES, DECODING)
