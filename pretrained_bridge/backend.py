@@ -22,7 +22,7 @@ from pretrained_bridge.layout import BlockLayout, Readout, Unsupported, needed_p
 from pretrained_bridge.parts import parts_of
 from toylab.errors import NotMeasurable
 from toylab.model import AttentionRule, Hook
-from toylab.subject.backend import skipping, with_forwards
+from toylab.subject.backend import Mixing, skipping, with_forwards
 from toylab.subject.parts import Parts
 from toylab.subject.sites import SITES, Site
 
@@ -81,6 +81,8 @@ class TransformersBackend:
         self.device = model.device if model.device.type != "meta" else torch.device("cpu")
         self.sites: Mapping[str, Site] = SITES
         self.refused: dict[str, str] = {}
+        self.mixing: Mixing = "attention"
+        self.state_size = 0
 
         self._layer_of = {module: layer for layer, block in enumerate(self.blocks, 1) for module in block.modules()}
         sharing = {layer for module, layer in self._layer_of.items() if getattr(module, "is_kv_shared_layer", False)}

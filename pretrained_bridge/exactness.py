@@ -13,7 +13,7 @@ CONVERTED = ("layers", "heads", "width", "mlp_ratio", "rope_base", "max_position
 """The settings that each conversion either carries over or refuses by name."""
 INITIAL = ("init_std", "lookback_heads")
 """The settings that only decide the initial weights."""
-PARTS = ("block", "decoder")
+PARTS = ("block", "decoder", "mixer")
 MOST_TOKENS = 512
 TOLERANCE = 1e-4
 
@@ -25,8 +25,10 @@ def check_settings(config: ModelSettings, library: str) -> None:
                 f"The conversion to {library} does not know the setting model.{field.name}, so it might not be exact. "
                 "Convert that setting, and list it in pretrained_bridge/exactness.py."
             )
-    if not config.is_standard:
-        own = " and ".join(f"model.{part}={getattr(config, part)}" for part in PARTS)
+    usual = ModelSettings()
+    changed = [part for part in PARTS if getattr(config, part) != getattr(usual, part)]
+    if changed:
+        own = " and ".join(f"model.{part}={getattr(config, part)}" for part in changed)
         raise UserError(f"{library} has no model like this one, with {own}. Study it here, through run.subject.")
 
 

@@ -8,5 +8,6 @@ qk_norm: false
 init_std: 0.02
 lookback_heads: 0
 positions: rope
+mixer: attention
 block: standard
 decoder: standard

@@ -8,5 +8,6 @@ qk_norm: true
 init_std: 0.06
 lookback_heads: 0
 positions: rope
+mixer: attention
 block: standard
 decoder: standard

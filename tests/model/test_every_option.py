@@ -49,7 +49,18 @@ class Sinusoidal(Decoder):
         return super().embed(tokens, positions, hook) + (positions[:, :, None] * rates).sin()
 
 
+class WithGru(Block):
+    def __init__(self, layer, config):
+        super().__init__(layer, config)
+        self.gru = nn.GRU(config.width, config.width, batch_first=True)
+
+    def forward(self, x, positions, hook):
+        return super().forward(x + self.gru(x)[0], positions, hook)
+
+
 class TokenShift(Block):
+    """The first token gets the last."""
+
     def forward(self, x, positions, hook):
         return super().forward(x + x.roll(1, dims=1), positions, hook)
 
@@ -74,8 +85,9 @@ OTHER_VALUES = {
     "max_positions": [TOKENS.shape[1] + 8],
     "init_std": [0.05],
     "lookback_heads": [2],
-    "block": ["relative"],
-    "decoder": ["sinusoidal"],
+    "block": ["relative", "withgru"],
+    "decoder": ["sinusoidal", "countsfromitsinput"],
+    "mixer": [("attention", "gru"), ("delta", "attention")],
 }
 
 
@@ -95,7 +107,7 @@ def options():
 def parts(monkeypatch):
     for kind, known in PARTS.items():
         monkeypatch.setitem(PARTS, kind, dict(known))
-    for part in (Relative, Sinusoidal, TokenShift, CountsFromItsInput, OwnMlp):
+    for part in (Relative, Sinusoidal, WithGru, TokenShift, CountsFromItsInput, OwnMlp):
         register_part(part)
 
 
@@ -121,13 +133,16 @@ def test_training_generation_analysis_and_export_agree(option):
     gradients = [torch.autograd.grad(x.square().mean(), list(model.parameters())) for x in (trained, plain[:, 20:])]
     close(*gradients)
 
+    runs_whole = option in ({"block": "withgru"}, {"decoder": "countsfromitsinput"})
+    assert (ToyBackend(model).mixing == "anywhere") == runs_whole
     with torch.no_grad():
-        cache, parts = KVCache(), torch.arange(TOKENS.shape[1]).tensor_split([9, 10, 11, 25])
+        cache, parts = KVCache(), torch.arange(TOKENS.shape[1]).tensor_split([] if runs_whole else [9, 10, 11, 25])
         close(torch.cat([model(TOKENS[:, at], positions=at[None], hook=cache) for at in parts], dim=1), plain)
 
     subject = Subject(ToyBackend(model.train()))
     # Edits that change nothing still lead through a prefix, branches, skipped blocks and attention worked out in full.
-    sites = [("attention_logits", "needle", 1), ("z", "item", model.config.layers), ("resid_post", "item", 1)]
+    first, last = subject.attention_layers[0], subject.attention_layers[-1]
+    sites = [("attention_logits", "needle", first), ("z", "item", last), ("resid_post", "item", 1)]
     conditions = [[Add(*site, 0.0)] for site in sites]
     close(subject.run(EXAMPLES, {"x": Read("logits", EVERYWHERE)})["x"][2], plain[0])
     studied = subject.run_each(EXAMPLES, {"x": Read("logits", "answer_query")}, conditions)["x"]
@@ -155,10 +170,9 @@ def test_a_parts_own_weights_follow_the_seed_and_are_saved():
     assert torch.equal(first(TOKENS), other(TOKENS))
 
 
-@pytest.mark.parametrize("option", [{"block": "tokenshift"}, {"decoder": "countsfromitsinput"}], ids=str)
-def test_a_part_that_a_cache_would_get_wrong_is_refused(option):
-    with pytest.raises(UserError, match="input comes in parts"):
-        ToyBackend(model_with(**option))
+def test_a_block_that_sees_the_future_is_refused():
+    with pytest.raises(UserError, match="Let no token see later ones"):
+        ToyBackend(model_with(block="tokenshift"))
 
 
 def test_an_edit_of_the_decoder_that_fools_a_shortcut_is_refused(monkeypatch):

@@ -3,11 +3,13 @@
 import contextlib
 import copy
 import functools
+import itertools
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from families import tiny_model
 from support import random_model, small_data
 
@@ -41,13 +43,17 @@ EXAMPLES = [
     for tokens, n in zip(PROMPTS, LENGTHS, strict=True)
 ]
 DECODING = Decoding(MOST, frozenset({STOP}), lambda e, output: STOP if len(output) + 1 == e.labels["n"] else None)
+TOYS = {"toy": "attention", "hybrid": ("attention", "attention", "delta"), "shifted": "attention"}
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="`make gpu-check` runs it on a GPU.")
 
 
 @functools.cache
 def model_of(family):
-    if family == "toy":
-        return random_model(small_data().vocabulary).requires_grad_(False)
+    if family in TOYS:
+        model = random_model(small_data().vocabulary, mixer=TOYS[family]).requires_grad_(False)
+        if family == "shifted":
+            model.blocks[0].register_forward_hook(lambda _, __, x: x + F.pad(x, (0, 0, 1, -1)))
+        return model
     # With a padding token, GPT-2 looks for it in each input, and so waits for the GPU.
     return tiny_model(family, pad_token_id=None) if family == "gpt2" else tiny_model(family)
 
@@ -55,7 +61,7 @@ def model_of(family):
 def backend_of(family, device="cpu"):
     """It notes the shape of each pass."""
     model = copy.deepcopy(model_of(family)).to(device)
-    backend = ToyBackend(model) if family == "toy" else TransformersBackend(model, 2048)
+    backend = ToyBackend(model) if family in TOYS else TransformersBackend(model, 2048)
     backend.passes, forward = [], backend.forward
 
     def noting(tokens, *arguments):
@@ -123,8 +129,14 @@ def replays(monkeypatch):
 GROUPS = [["clean"], ["steered"], ["own values"], ["blocked"], ["clean", "zeroed", "own keys"]]
 
 
-@pytest.mark.parametrize("names", GROUPS, ids=" ".join)
-@pytest.mark.parametrize("family", ["toy", "gemma3_text"])
+@pytest.mark.parametrize(
+    ("family", "names"),
+    [
+        *itertools.product(["toy", "gemma3_text"], GROUPS),
+        *itertools.product(["hybrid", "shifted"], [["clean", "zeroed"]]),
+    ],
+    ids=str,
+)
 def test_a_pool_that_is_refilled_writes_what_each_example_does_alone(family, names, small_pools):
     subject = Subject(backend_of(family))
     edits = conditions(subject.width)
@@ -208,14 +220,14 @@ def test_the_pool_is_as_large_as_its_real_cache_allows():
 
 
 def test_equal_prompts_need_no_mask(monkeypatch):
-    masks, attend = [], torch.nn.functional.scaled_dot_product_attention
+    masks, attend = [], F.scaled_dot_product_attention
     backend = backend_of("qwen3")
 
     def noting(q, k, v, mask, **options):
         masks.append(mask)
         return attend(q, k, v, mask, **options)
 
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", noting)
     Subject(backend).generate([example.through(3) for example in EXAMPLES], Decoding(5))
     assert len(masks) > 5 * backend.layers and all(mask is None for mask in masks)
 

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from scipy.special import entr
 
-from toylab.subject import Condition, Head, Read, Subject
+from toylab.subject import Condition, Head, Read, Subject, Unreachable
 from toylab.subject.interventions import by_layer
 from toylab.tasks.example import Example
 
@@ -126,17 +126,20 @@ def _masses(
     subject: Subject, examples: Sequence[Example], pairs: Sequence[tuple[str, str]], edits: Condition
 ) -> dict[tuple[str, str], list[Masses | None]]:
     """For each pair of a query span and a target span, the masses of each example that has both."""
+    layers = subject.attention_layers
+    if not layers:
+        raise Unreachable("This model has no attention heads to score.")
     queries = {query: [example.ends(query) for example in examples] for query, _ in pairs}
     present = [(q, t) for q, t in pairs if any(e.spans.get(q) and e.spans.get(t) for e in examples)]
     reads = {
         f"{query} {target} {layer}": Read("attention", queries[query], layer, onto=target)
         for query, target in present
-        for layer in subject.layers
+        for layer in layers
     }
     readings = subject.run(examples, reads, edits) if reads else {}
     found: dict[tuple[str, str], list[Masses | None]] = {pair: [None] * len(examples) for pair in pairs}
     for query, target in present:
-        padded = torch.cat([readings[f"{query} {target} {layer}"] for layer in subject.layers], dim=2).detach().numpy()
+        padded = torch.cat([readings[f"{query} {target} {layer}"] for layer in layers], dim=2).detach().numpy()
         for index, (example, ends) in enumerate(zip(examples, queries[query], strict=True)):
             if ends and (targets := example.spans.get(target)):
                 found[query, target][index] = padded[index, : len(ends), :, : len(targets)]

@@ -17,8 +17,8 @@ def read_layers(
     where: Positions,
     layers: Iterable[int] | None = None,
 ) -> dict[int, Float[Tensor, "example position *activation"]]:
-    """One site in each layer; NaN where an example has fewer positions than another."""
-    reads = {str(layer): Read(site, where, layer) for layer in layers or subject.layers}
+    """One site in each layer that has it; NaN where an example has fewer positions than another."""
+    reads = {str(layer): Read(site, where, layer) for layer in layers or subject.layers_with(site) or subject.layers}
     return {int(layer): values for layer, values in subject.run(examples, reads).items()}
 
 

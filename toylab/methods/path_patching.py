@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from toylab.methods.patching import read_layers
-from toylab.subject import Edit, Head, Read, Replace, Subject
+from toylab.subject import Edit, Head, Read, Replace, Subject, Unreachable
 from toylab.subject.interventions import by_layer
 from toylab.tasks.example import Example
 
@@ -41,6 +41,8 @@ def patch_paths(
     Senders and receivers are at the same positions, equally many in each example. With no receivers, the paths go
     straight to the logits. A head with no receiver in a later layer has no path, and changes nothing.
     """
+    if subject.backend.mixing != "attention":
+        raise Unreachable("Path patching freezes all routes between tokens, and this model has some outside attention.")
     changes = torch.zeros(len(subject.heads), *targets.shape)
     receiving = by_layer(receivers.heads) if receivers else {}
     senders = [head for head in subject.heads if not receivers or head.layer < max(receiving, default=0)]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from toylab.model.attention_rule import AttentionRule, Heads
 from toylab.model.hook import Hook
+from toylab.model.recurrence import Recurrence, State, Stream
 
 KeysAndValues = Float[Tensor, "2 batch head slot dim"]
 MOST_SPARE_SLOTS = 512
@@ -21,11 +22,12 @@ class KVCache(Hook):
         self.buffers = dict(contents or {})
         """Each layer's contents, and then its spare slots."""
         self._lengths = {layer: buffer.shape[3] for layer, buffer in self.buffers.items()}
+        self._states: dict[int, State] = {}
 
     @property
     def length(self) -> int:
-        """How many tokens the first layer has seen."""
-        return self._lengths.get(1, 0)
+        """How many tokens the first layer with attention has seen."""
+        return next(iter(self._lengths.values()), 0)
 
     def contents(self) -> dict[int, KeysAndValues]:
         return {layer: buffer[:, :, :, : self._lengths[layer]] for layer, buffer in self.buffers.items()}
@@ -55,6 +57,11 @@ class KVCache(Hook):
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, rule: AttentionRule) -> Heads:
         return rule.attend_causally(q, *self.extend(layer, k, v))
+
+    def recur(self, layer: int, recurrence: Recurrence, x: Stream) -> Stream:
+        states = recurrence.states(x, self._states.get(layer))
+        self._states[layer] = states[:, -1]
+        return recurrence.outputs(x, states)
 
     def set_length(self, length: int) -> None:
         """Forget all but the first slots, or count slots that were written straight into `buffers`."""

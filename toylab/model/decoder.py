@@ -1,6 +1,7 @@
 """A pre-LayerNorm decoder. This file is the whole model: what is changed here holds in training and in every study.
 
-Two rules keep that so. Tokens meet only in `hook.attend`, and a token's place is given only by `positions`.
+Studies are fastest if tokens meet only in `hook.attend` or `hook.recur`, and take their place only from `positions`.
+A block that does otherwise is run whole for each token that it writes. No token may see a later one.
 """
 
 import math
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from toylab.model.attention_rule import AttentionRule
 from toylab.model.hook import Hook
 from toylab.model.positions import Alibi, Positions, looking_back, rotary_angles, rotate
+from toylab.model.recurrence import RECURRENCES
 from toylab.model.registry import PARTS, part_named
 from toylab.model.settings import STANDARD, ModelSettings
 from toylab.model.shortcuts import Linear, Shortcuts
@@ -85,9 +87,9 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    """Attention, then an MLP unless `config.mlp_ratio` is 0. Each reads a normalised stream and adds to it.
+    """Attention or a recurrence, then an MLP unless `config.mlp_ratio` is 0.
 
-    Register a subclass, and `model.block=NAME` uses it in every layer.
+    Each reads a normalised stream and adds to it. Register a subclass, and `model.block=NAME` uses it in every layer.
 
     Args:
         layer: The block's number, from 1.
@@ -105,7 +107,11 @@ class Block(nn.Module):
         self.layer, self.config = layer, config
         # Stored optimizer state follows the order of the parameters, so new ones go last.
         self.attn_norm = nn.LayerNorm(config.width)
-        self.attn = Attention(layer, config)
+        self.mixer = config.mixer_of(layer)
+        if self.mixer == "attention":
+            self.attn = Attention(layer, config)
+        else:
+            self.recurrence = RECURRENCES[self.mixer](config)
         if config.mlp_ratio:
             self.mlp_norm = nn.LayerNorm(config.width)
             self.mlp = MLP(layer, config)
@@ -113,7 +119,10 @@ class Block(nn.Module):
 
     def forward(self, x: Stream, positions: Positions, hook: Hook) -> Stream:
         layer = self.layer
-        x = hook.wanted(layer, x) + self.attn(self.attn_norm(hook.visit("attn_input", layer, x)), positions, hook)
+        if self.mixer == "attention":
+            x = hook.wanted(layer, x) + self.attn(self.attn_norm(hook.visit("attn_input", layer, x)), positions, hook)
+        else:
+            x = hook.wanted(layer, x + hook.recur(layer, self.recurrence, self.attn_norm(x)))
         x = hook.visit("resid_mid", layer, x)
         if self.config.mlp_ratio:
             x = x + self.mlp(self.mlp_norm(hook.visit("mlp_input", layer, x)), hook)
@@ -128,6 +137,8 @@ class Block(nn.Module):
                     module.bias.zero_()
             elif isinstance(module, nn.LayerNorm) and name.endswith(("query_norm", "key_norm")):
                 module.weight.fill_(math.sqrt(2))  # Doubles the logits, so a head can be sharp from the start.
+        if self.mixer != "attention":
+            self.recurrence.initialise(generator)
         for head in range(self.config.lookback_heads if self.layer == 1 else 0):
             query, key = looking_back(head + 1, self.config)
             self.attn.query.bias.view(self.config.heads, -1)[head] = query

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from toylab.model.attention_rule import AttentionRule, Heads
+from toylab.model.recurrence import Recurrence, Stream
 
 
 class Hook:
@@ -20,8 +21,12 @@ class Hook:
         return activation
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, rule: AttentionRule) -> Heads:
-        """Each head's output. It is the only place where tokens may meet, because a cache takes over here."""
+        """Each head's output. A cache takes over here."""
         return rule.attend_causally(q, k, v)
+
+    def recur(self, layer: int, recurrence: Recurrence, x: Stream) -> Stream:
+        """A recurrent layer's output. A cache takes over here too, and a study reads and edits the states."""
+        return recurrence(x)
 
     def wanted(self, layer: int, per_token: Tensor) -> Tensor:
         """The part of a tensor `[batch, token, ...]` for the tokens whose output from this layer is used."""

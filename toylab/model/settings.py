@@ -11,6 +11,8 @@ STANDARD = "standard"
 """The name of the built-in block, and of the built-in decoder."""
 MOST_WEIGHTS = 2 * 10**9
 
+Mixer = Literal["attention", "gru", "delta"]
+
 
 @settings
 class ModelSettings:
@@ -45,6 +47,9 @@ class ModelSettings:
     """The name of a subclass of `Block` that a `code=` file registers, to be used in every layer."""
     decoder: str = STANDARD
     """The name of a subclass of `Decoder` that a `code=` file registers."""
+    mixer: Mixer | tuple[Mixer, ...] = "attention"
+    """How tokens meet: by `attention`, or through the state of a `gru` or of `delta`, which is linear attention with
+    the gated delta rule. A list has one for each layer."""
 
     def __post_init__(self) -> None:
         rotary = self.positions == "rope"
@@ -53,6 +58,16 @@ class ModelSettings:
                 f"model.heads={self.heads} does not divide model.width={self.width} into heads of "
                 f"{'an even size, which rotary positions need' if rotary else 'one size'}. "
                 f"Make model.width a multiple of {multiple}."
+            )
+        if isinstance(self.mixer, tuple) and len(self.mixer) != self.layers:
+            raise UserError(
+                f"model.mixer lists {len(self.mixer)} mixers, and model.layers={self.layers}. "
+                "Give one for each layer, or one name for all."
+            )
+        if self.lookback_heads and self.mixer_of(1) != "attention":
+            raise UserError(
+                f"model.lookback_heads={self.lookback_heads} needs attention in the first layer, which has "
+                f"{self.mixer_of(1)}. Set model.lookback_heads=0."
             )
         if self.lookback_heads > self.heads:
             raise UserError(f"model.lookback_heads={self.lookback_heads} is above model.heads={self.heads}. Lower it.")
@@ -66,6 +81,9 @@ class ModelSettings:
                 f"This model would have {weights:,} weights, and the limit is {MOST_WEIGHTS:,}. "
                 "Lower model.width or model.layers."
             )
+
+    def mixer_of(self, layer: int) -> Mixer:
+        return self.mixer[layer - 1] if isinstance(self.mixer, tuple) else self.mixer
 
     @property
     def head_dim(self) -> int:

@@ -1,6 +1,6 @@
 """Can the model do the task? Free-running accuracy, by every label; exact traces, kinds of error, and other lengths."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import ClassVar
 
@@ -39,6 +39,7 @@ ROWS = "behavior.csv"
 OUTPUTS = "behavior_outputs.jsonl"
 WINDOWS = "behavior_windows.csv"
 SUMMARY = "behavior_summary.csv"
+TOKENS_AT_A_TIME = 1_000_000
 LENGTH_FACTORS = (0.25, 0.5, 0.75, 1, 1.5, 2)
 """The lengths of passage that are tested by default, as multiples of the trained one."""
 ERROR = "error_"
@@ -124,7 +125,7 @@ def grid_outputs(context: Context) -> pd.DataFrame:
     task = context.task
     after_gold = context.trace == "gold"
     frames = []
-    for examples in task.cells():
+    for examples in _joined(task.cells()):
         prefixes = outcomes.through_answer_query(examples) if after_gold else [example.prompt() for example in examples]
         generated = context.generator.generate(prefixes, task.grid_decoding or task.decoding)
         outputs = [prefix.output + rest for prefix, rest in zip(prefixes, generated, strict=True)]
@@ -134,6 +135,18 @@ def grid_outputs(context: Context) -> pd.DataFrame:
         context.publish(rows)
         frames.append(rows)
     return stack(frames)
+
+
+def _joined(cells: Iterable[Sequence[Example]]) -> Iterator[list[Example]]:
+    """Several cells at a time, so that an output that ends early leaves its place to another."""
+    examples: list[Example] = []
+    for cell in cells:
+        examples += cell
+        if sum(len(example.tokens) for example in examples) >= TOKENS_AT_A_TIME:
+            yield examples
+            examples = []
+    if examples:
+        yield examples
 
 
 class Behavior(Study):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from jaxtyping import Float, Int
@@ -13,6 +13,9 @@ from toylab.subject.parts import Parts
 from toylab.subject.sites import Site
 from toylab.tasks.example import Example
 from toylab.tasks.task import Decoding
+
+Mixing = Literal["attention", "states", "anywhere"]
+"""Where a model's tokens meet: only in `hook.attend`; also through the states of `hook.recur`; or elsewhere too."""
 
 
 class Generator(Protocol):
@@ -36,9 +39,13 @@ class Backend(Protocol):
     vocabulary_size: int
     max_positions: int
     device: torch.device
+    mixing: Mixing
     rules: Mapping[int, AttentionRule]
+    """Of the layers that have attention."""
     keys: dict[int, Float[Tensor, "head dim"]]
     """One token's keys in each layer, which show how much room a cache takes."""
+    state_size: int
+    """How many numbers the largest state of `hook.recur` has."""
     sites: Mapping[str, Site]
     """The sites that a model of its kind may have. `why_not` says whether this one does."""
     last_writer: int
@@ -59,7 +66,7 @@ class Backend(Protocol):
     ) -> None:
         """Run the blocks, calling the hook for all attention, and at least at these sites. It may raise to end early.
 
-        Tokens must meet in `hook.attend` alone: a row may hold several branches of one example side by side. Keys
+        If tokens meet in `hook.attend` alone, a row may hold several branches of one example side by side. Keys
         and values may be shared by groups of heads, but in a layer whose `k` or `v` is named, each head has its own.
         The first `skip` blocks pass the stream on unchanged.
         """

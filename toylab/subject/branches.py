@@ -138,7 +138,6 @@ class Branches(Hook):
         """`tokens` begins with the token before the new ones, which `Onward.after` needs."""
         self.stretch = stretch = Stretch(self.plan.places, self.examples, self._next, lengths, tokens[:, :, :-1])
         self.queued_tokens = tokens[:, :, 1:].flatten(1)
-        self._queued_lengths = lengths
         self._next = self._next + lengths
         self._last = tokens[torch.arange(len(tokens)), :, lengths]
 
@@ -152,7 +151,7 @@ class Branches(Hook):
         """If given, `writing` has each row's branches that are still wanted. An edit may have no value for others."""
         if writing is not None and self.edits:
             self.stretch.wanted = torch.tensor([[branch in own for branch in range(self.count)] for own in writing])
-        backend, lengths = self.plan.backend, self._queued_lengths
+        backend, lengths = self.plan.backend, self.stretch.lengths
         # Padding and finished rows may run past the end of a table of positions.
         positions = self.mask.query_positions.clamp(max=backend.max_positions - 1)
         if (positions == positions[0]).all():
@@ -200,13 +199,16 @@ class Branches(Hook):
             for branch, edit in edits:
                 row, column, index = self.stretch.locate(edit.where, branch)
                 activation[row, column] = edit.apply(activation[row, column], self.examples[row], index)
-        for name, read in self._reads.get((site, layer), {}).items():
-            picked = pick(activation, self.stretch.columns(read.where))
-            self._keep(name, self.plan.backend.unembed(picked) if read.site == "logits" else picked)
+        self.read(site, layer, activation)
         if (site, layer) == stream_after(self.plan.depth):
             self._final = activation
             raise Finished
         return activation
+
+    def read(self, site: str, layer: int, activation: Tensor) -> None:
+        for name, read in self._reads.get((site, layer), {}).items():
+            picked = pick(activation, self.stretch.columns(read.where))
+            self._keep(name, self.plan.backend.unembed(picked) if read.site == "logits" else picked)
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, rule: AttentionRule) -> Heads:
         if self._caches:

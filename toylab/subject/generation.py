@@ -148,7 +148,8 @@ def _worth_dropping(pool: Branches, idle_share: float) -> bool:
     if idle_share < IDLE_SHARE[device]:
         return False
     held = sum(buffer.nbytes for buffer in pool.cache.buffers.values())
-    return device == "cpu" or idle_share * held >= IDLE_BYTES_ON_A_GPU
+    has_graphs = device == "cuda" and pool.plan.backend.mixing == "attention"
+    return not has_graphs or idle_share * held >= IDLE_BYTES_ON_A_GPU
 
 
 def _check_numbers(logits: Logits, rows: Sequence[Row]) -> None:

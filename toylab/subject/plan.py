@@ -44,9 +44,10 @@ class Plan:
 
         self.depth = max((self.site_of(read)[1] for read in reads.values()), default=backend.layers)
         """The last layer that must run."""
-        self.shared = self._shared_tokens()
+        has_prefixes = backend.mixing == "attention"
+        self.shared = self._shared_tokens() if has_prefixes else 0
         """How many first tokens are computed once for all examples."""
-        self.starts = self._starts(cached)
+        self.starts = self._starts(cached) if has_prefixes else self.lengths.new_zeros(len(conditions), len(examples))
         """For each condition and example, the first position that must be recomputed."""
         self.skips = [self._skip(edits) for edits in conditions]
         """For each condition, how many first blocks give what they give in the clean run."""

@@ -50,7 +50,7 @@ class Stepper:
 
     def step(self, pool: Branches, tokens: Int[Tensor, "row branch"], writing: Writing, steps_left: int) -> LastStates:
         pool.queue_next(tokens)
-        if self._model_waits or not on_one_gpu(pool):
+        if self._model_waits or pool.plan.backend.mixing != "attention" or not on_one_gpu(pool):
             return pool.run_queued(writing)
         self._graphs = {edited: graph for edited, graph in self._graphs.items() if graph.fits(pool)}
         edited = _edited_rows(pool)

@@ -18,6 +18,7 @@ from toylab.subject.places import ABSENT, padded, unpadded
 from toylab.subject.plan import Plan
 from toylab.subject.prefix import Prefix, Prefixes, PromptMemory
 from toylab.subject.schedule import schedule, schedule_writing, tokens_at_once
+from toylab.subject.sequential import branches_of
 from toylab.tasks.task import Decoding
 
 Work = Callable[[Branches], Tensors]
@@ -63,7 +64,7 @@ class Runner:
             due = [group for group in groups if not done[group, rows].all()]
             prefix = cache(partial(self.prefixes.of, rows))
             for group in due:
-                part = work(Branches(prefix(), group))
+                part = work(branches_of(prefix(), group))
                 yield group, rows, part
                 if journal:
                     journal.keep(request, part | {PLACE: torch.tensor([*group, rows.start, rows.stop])})
@@ -111,7 +112,7 @@ class Runner:
         prefix = (kept or {}).get(batch[0]) or self.prefixes.of(batch)
         if kept is not None:
             kept[batch[0]] = prefix
-        branches = Branches(prefix, group)
+        branches = branches_of(prefix, group)
         return branches, branches.run_examples()
 
 

@@ -52,6 +52,8 @@ def schedule_writing(plan: Plan, examples: list[int], max_tokens: int, budget: B
     """For these examples of the plan. Every row has room for the longest output, so none is ever pushed out."""
     backend, caches = plan.backend, budget.for_caches(plan.backend.device)
     per_token, prefix = cached_numbers(plan), int(plan.starts.max())
+    if backend.mixing == "anywhere":  # Each step is a pass over all the tokens.
+        caches, per_token = budget, WORKINGS * backend.width
     steps = min(max_tokens - 1, backend.max_positions - int(plan.lengths.min()))
     branch = int((plan.lengths - plan.starts).max()) + steps
 
@@ -83,7 +85,7 @@ def is_large(backend: Backend) -> bool:
 
 def tokens_at_once(backend: Backend, budget: Budget) -> int:
     """How many tokens of prompts are read in one piece."""
-    return budget.holds(WORKINGS * backend.width)
+    return budget.holds(WORKINGS * backend.width + 3 * backend.state_size)
 
 
 def cached_numbers(plan: Plan) -> int:
@@ -104,7 +106,7 @@ def _groups_and_rows(plan: Plan, budget: Budget, most_branches: int) -> tuple[li
     """The groups of conditions, and how many examples a pass of the largest can take."""
     widths = ((plan.lengths - plan.starts).amax(dim=1) + plan.new_tokens).tolist()
     rows = min(len(plan.examples), budget.holds(_numbers(plan, 1, max(widths))))
-    groups = _groups(plan, widths, rows, most_branches)
+    groups = _groups(plan, widths, rows, most_branches if plan.backend.mixing == "attention" else 1)
     sizes = {(len(group), max(widths[condition] for condition in group)) for group in groups}
     return groups, budget.holds(max(_numbers(plan, branches, width) for branches, width in sizes))
 
@@ -137,7 +139,7 @@ def _numbers(plan: Plan, branches: int, width: int) -> int:
     """About how many numbers a pass holds for one example."""
     backend = plan.backend
     slots = int(plan.starts.max()) + branches * width
-    numbers = slots * (cached_numbers(plan) + WORKINGS * backend.width)
+    numbers = slots * (cached_numbers(plan) + WORKINGS * backend.width + 3 * backend.state_size)
     numbers += width * backend.width * len(set(plan.skips) - {0})
 
     def positions(*sites: str) -> int:

@@ -50,6 +50,8 @@ HEAD_SITES = tuple(name for name, site in SITES.items() if site.axes == ("head",
 """Sites with a vector for each head."""
 PATTERN_SITES = tuple(name for name, site in SITES.items() if site.axes == ("head", "key"))
 """Sites with a number for each head and key: before the softmax, and after it."""
+ATTENTION_SITES = ("attn_input", *HEAD_SITES, *PATTERN_SITES, "attn_out")
+"""The sites that a layer lacks if its tokens meet in another way."""
 
 
 def stream_after(layers: int) -> tuple[str, int]:

@@ -23,7 +23,7 @@ class Stretch:
         lengths: Int[Tensor, " row"],
         previous: Int[Tensor, "row branch token"],
     ) -> None:
-        self.places, self.examples, self._start, self._lengths = places, examples, start, lengths
+        self.places, self.examples, self._start, self.lengths = places, examples, start, lengths
         self._previous, (_, self.branches, self.width) = previous, previous.shape
         self.positions = start[:, None] + torch.arange(self.width)
         self.real = self.positions < (start + lengths)[:, None]
@@ -44,7 +44,7 @@ class Stretch:
             index = self.positions[row, column]
         else:
             columns = self.places.distinct(where)[self.examples] - self._start[:, None]
-            row, index = ((columns >= 0) & (columns < self._lengths[:, None])).nonzero(as_tuple=True)
+            row, index = ((columns >= 0) & (columns < self.lengths[:, None])).nonzero(as_tuple=True)
             column = columns[row, index]
         if self.wanted is not None:
             kept = self.wanted[row, branch]

@@ -33,6 +33,7 @@ from toylab.subject.plan import Plan
 from toylab.subject.prefix import Prefix, PromptMemory
 from toylab.subject.runner import Runner, Work, purpose_of
 from toylab.subject.schedule import is_large, schedule
+from toylab.subject.sequential import branches_of
 from toylab.tasks.example import Example
 from toylab.tasks.task import Decoding, Task
 
@@ -67,10 +68,11 @@ class Subject:
         self.layers = range(1, backend.layers + 1)
         self.reaching_layers = range(1, backend.last_writer)
         """The layers after which a state can still reach other tokens."""
-        self.heads = [Head(layer, head) for layer in self.layers for head in range(1, backend.heads + 1)]
+        self.attention_layers = sorted(backend.rules)
+        self.heads = [Head(layer, head) for layer in self.attention_layers for head in range(1, backend.heads + 1)]
         self.heads_per_layer, self.width, self.vocabulary_size = backend.heads, backend.width, backend.vocabulary_size
         self.max_positions, self.device = backend.max_positions, backend.device
-        self.sites = [site for site in backend.sites if self._layers_with(site)]
+        self.sites = [site for site in backend.sites if self.layers_with(site)]
         """The sites that this model has."""
         self.budget = Budget.on(backend.device, memory_mb, is_large(backend))
         self._memory: PromptMemory | None = None
@@ -142,7 +144,7 @@ class Subject:
         """
         sites = self.sites if sites is None else names(sites, "sites")
         # A site that no layer has is still asked for, so that it is refused with the reason.
-        wanted = [(site, layer) for site in sites for layer in self._layers_with(site) or [1]]
+        wanted = [(site, layer) for site in sites for layer in self.layers_with(site) or [1]]
         where = Read("embed", where).where  # A generator of positions can be read only once.
         reads = {f"{site} {layer}": Read(site, where, layer) for site, layer in wanted}
         readings = self.without_journal().run(examples, reads, edits)
@@ -315,7 +317,7 @@ class Subject:
         prefixes = map(self._runner(plan).prefixes.of, batches)
 
         def run(prefix: Prefix, group: list[int]) -> Tensors:
-            return _read(Branches(prefix, group))
+            return _read(branches_of(prefix, group))
 
         return [
             (group, rows, functools.partial(run, prefix, group))
@@ -338,7 +340,8 @@ class Subject:
         other._memory = self._memory or PromptMemory(self.budget.numbers)
         return other
 
-    def _layers_with(self, site: str) -> list[int]:
+    def layers_with(self, site: str) -> list[int]:
+        """The layers that have a site."""
         if site not in self.backend.sites:
             return []
         layers = self.layers if self.backend.sites[site].in_blocks else [0]

@@ -1,9 +1,11 @@
 """The back end over this lab's own decoder."""
 
+import sys
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import islice
+from functools import cache
+from itertools import islice, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +16,10 @@ from toylab.model.cache import KVCache
 from toylab.model.decoder import Block, Decoder
 from toylab.model.hook import Hook
 from toylab.model.positions import rotary_angles, rotate
-from toylab.subject.backend import skipping
+from toylab.model.recurrence import Recurrence
+from toylab.subject.backend import Mixing, skipping
 from toylab.subject.parts import BlockParts, Parts, Projection, StreamMap
-from toylab.subject.sites import PATTERN_SITES, SITES, Site, stream_after
+from toylab.subject.sites import ATTENTION_SITES, PATTERN_SITES, SITES, Site, stream_after
 
 TOLERANCE = 1e-3
 CHECKED_TOKENS, CHECKED_TOKENS_OF_OWN_PARTS = 40, 2048
@@ -33,6 +36,7 @@ class _Survey(Hook):
         self.sites = dict(SITES)
         self.rules: dict[int, AttentionRule] = {}
         self.keys: dict[int, Tensor] = {}
+        self.state_size = 0
         self.faults: dict[tuple[str, int], str | None] = {}
         """For each site and layer that was visited, why it cannot be used, if it cannot."""
 
@@ -55,6 +59,11 @@ class _Survey(Hook):
         self.keys[layer] = k[0, 0]
         return super().attend(layer, q, k, v, rule)
 
+    def recur(self, layer: int, recurrence: Recurrence, x: Tensor) -> Tensor:
+        states = self.visit("state", layer, recurrence.states(x, None))
+        self.state_size = max(self.state_size, states.shape[2])
+        return recurrence.outputs(x, states)
+
     def _fault(self, site: str, layer: int, activation: Tensor) -> str | None:
         if (site, layer) in self.faults:
             return "its code visits that site more than once there, so give each visit a name of its own"
@@ -73,10 +82,16 @@ class ToyBackend:
         self.layers, self.heads, self.width = config.layers, config.heads, config.width
         self.vocabulary_size, self.max_positions = model.embedding.num_embeddings, config.max_positions
         self.device = model.embedding.weight.device
-        self.last_writer, self.can_skip = self.layers, config.is_standard
+        self.last_writer = self.layers
         self._module_states = [vars(module) for module in model.modules()]
-        self._check_tokens_meet_in_attention()
+        runs_in_parts = self._runs_in_parts()
         survey = self._survey()
+        self.state_size = survey.state_size
+        self.mixing: Mixing = "states" if survey.state_size else "attention"
+        if not runs_in_parts:
+            self.mixing = "anywhere"
+            _say_that_it_is_slower(config.block, config.decoder)
+        self.can_skip = config.is_standard and self.mixing == "attention"
         self.rules: Mapping[int, AttentionRule] = survey.rules
         self.keys = survey.keys
         self.sites: Mapping[str, Site] = survey.sites
@@ -85,6 +100,8 @@ class ToyBackend:
     def why_not(self, site: str, layer: int) -> str | None:
         if (site, layer) in self._faults:
             return self._faults[site, layer]
+        if layer and layer not in self.rules and site in ATTENTION_SITES:
+            return "that layer has no attention"
         if not self.model.config.mlp_ratio and site in ("mlp_input", "neurons", "mlp_out"):
             return "it has attention only"
         return f"its code never calls hook.visit('{site}', ...) there"
@@ -100,6 +117,8 @@ class ToyBackend:
             return self.model.unembed(states)
 
     def parts(self) -> Parts:
+        if self.mixing != "attention":
+            raise NotMeasurable("its tokens also meet outside attention")
         try:
             blocks = {block.layer: _block_parts(block) for block in self.model.blocks if isinstance(block, Block)}
             return Parts(blocks, *self._readout())
@@ -152,28 +171,49 @@ class ToyBackend:
         return survey
 
     @torch.no_grad()
-    def _check_tokens_meet_in_attention(self) -> None:
-        """Run two rows as training does, and then one of them in parts with a cache, as a study does.
+    def _runs_in_parts(self) -> bool:
+        """Run two rows as training does, and then one of them in parts with a cache, as a study would like to.
 
         A token that reads another at any distance, or reads its own index, gets something else in a part by itself.
+        Such a model is run whole. One whose tokens depend on later tokens, or on other rows, is refused.
         """
         most = CHECKED_TOKENS if self.model.config.is_standard else CHECKED_TOKENS_OF_OWN_PARTS
         length = min(self.max_positions, most)
         generator = torch.Generator().manual_seed(0)
         tokens = torch.randint(self.vocabulary_size, (2, length), generator=generator).to(self.device)
-        positions, cache = torch.arange(length, device=self.device)[None], KVCache()
-        parts = positions.tensor_split(sorted({length // 2 + 1, length - 1}), dim=1)
+        positions = torch.arange(length, device=self.device)[None]
+        ends = sorted({length // 2 + 1, length - 1, length} - {0})
+
+        def run(start: int, stop: int, hook: Hook) -> Tensor:
+            return self.model.unembed(self.model.run(tokens[1:, start:stop], positions[:, start:stop], hook))[0]
+
         with self._without_dropout():
             trained = self.model(tokens)[1]
-            states = [self.model.run(tokens[1:, part[0]], part, cache) for part in parts if part.numel()]
-            studied = self.model.unembed(torch.cat(states, dim=1))[0]
-        errors = (studied - trained).norm(dim=1) / trained.norm(dim=1)
-        if (error := float(errors.max())) > TOLERANCE:
+            kept = KVCache()
+            in_parts = torch.cat([run(start, stop, kept) for start, stop in pairwise([0, *ends])])
+            if not _error(in_parts, trained) > TOLERANCE:
+                return True
+            error = max(_error(run(0, stop, Hook()), trained[:stop]) for stop in ends)
+        if error > TOLERANCE:
             raise UserError(
-                f"This decoder's logits change by {error:.1%} when its input comes in parts, so generation and "
-                "studies would be wrong. Let tokens meet only in hook.attend, take their places only from "
-                "`positions`, and change no tensor in place."
+                f"This decoder's logits change by {error:.1%} when a sequence is run alone or cut short, so generation "
+                "and studies would be wrong. Let no token see later ones or other rows, and change no tensor in place."
             )
+        return False
+
+
+def _error(logits: Tensor, truth: Tensor) -> float:
+    """The largest relative error of any token."""
+    return float(((logits - truth).norm(dim=1) / truth.norm(dim=1)).max())
+
+
+@cache
+def _say_that_it_is_slower(block: str, decoder: str) -> None:
+    print(
+        f"Note: with model.block={block} and model.decoder={decoder}, tokens meet outside hook.attend or ignore "
+        "`positions`. So the whole sequence is run again for each token that is written, which is slower.",
+        file=sys.stderr,
+    )
 
 
 def _block_parts(block: Block) -> BlockParts:

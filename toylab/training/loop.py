@@ -214,7 +214,8 @@ class Trainer:
     def _count_compute(self, batch: Batch) -> None:
         """The usual estimate: six operations for each token and weight of the blocks, and those of attention."""
         config = self.model.config
-        attention = config.layers * config.width * batch.tokens.shape[1]
+        pairwise_layers = sum(config.mixer_of(layer) != "gru" for layer in range(1, config.layers + 1))
+        attention = pairwise_layers * config.width * batch.tokens.shape[1]
         self.progress.tokens += batch.tokens.numel()
         self.progress.flops += 6.0 * batch.tokens.numel() * (self._block_parameters + attention)
 
