@@ -262,8 +262,10 @@ def _depth(heads: dict[Head, pd.DataFrame], ranking: list[Head], by_excess: list
         return
 
     def lead(measure: str, order: list[Head], layers: range, column: str) -> Row:
-        inside = next(head for head in order if head.layer in layers)
-        outside = next(head for head in order if head.layer not in layers)
+        inside = next((head for head in order if head.layer in layers), None)
+        outside = next((head for head in order if head.layer not in layers), None)
+        if inside is None or outside is None:
+            return measured(measure, NO_DATA, score=score, detail="only one side has layers with attention")
         gap = _mean(top, heads[inside][column] - heads[outside][column])
         return measured(measure, gap, score=score, detail=f"{inside} - {outside}")
 

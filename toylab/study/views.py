@@ -55,6 +55,8 @@ def view_attention(
     ['L2H1']
     """
     examples = example_list(examples)
+    if not subject.heads:
+        raise UserError("This model has no attention to view.")
     heads = subject.heads if heads is None else head_list(heads) or subject.heads
     if unknown := [head for head in heads if head not in subject.heads]:
         raise UserError(f"The model has no head {unknown[0]}. Its last is {subject.heads[-1]}, counting from 1.")

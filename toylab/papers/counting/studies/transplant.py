@@ -584,6 +584,7 @@ def _answer_conditions(context: Context, prefixes: Sequence[Example]) -> Conditi
             (labels | {"scope": scope, "layer": layer}, patch(scope, layer, donor_of_each))
             for layer in layers
             for scope in (NEAR_SCOPES if abs(offset) <= 1 else FAR_SCOPES)
+            if scope != "attention only" or layer in subject.attention_layers
         ]
     return conditions
 
