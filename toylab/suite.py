@@ -46,10 +46,10 @@ class Suite:
             if home not in studies:
                 raise unknown_name(f"study of the task {self.spec.name}, in the claim '{claim.text}':", home, studies)
             studies[home] = studies[home].judging(*studies[home].claims, claim)
-        ids = [claim.key for study in studies.values() for claim in study.claims]
-        for study in studies.values():
-            for claim in study.claims:
-                claim.check(study.name, {name: each.known_measures for name, each in studies.items()}, ids)
+        claims = [(study.name, claim) for study in studies.values() for claim in study.claims]
+        measures = {name: study.known_measures for name, study in studies.items()}
+        for home, claim in claims:
+            claim.check_among([claim for _, claim in claims], home, measures)
         return studies
 
     @property
@@ -138,7 +138,7 @@ def register_claim(claim: "Claim") -> None:
     suites = [Suite(spec) for spec in known_tasks().values()]
     forms = [studies[home] for suite in suites if suite._is_for(claim) and home in (studies := suite.as_declared())]
     if forms and all(form.declares_all_measures for form in forms):
-        claim.check(home, {home: {name: measure for form in forms for name, measure in form.measures.items()}})
+        claim.check(home, {name: measure for form in forms for name, measure in form.measures.items()})
     OWN_CLAIMS[claim.key] = claim
 
 

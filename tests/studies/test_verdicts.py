@@ -94,8 +94,9 @@ def test_a_claim_needs_that_of_another_study_in_the_same_seed():
     found = {"plain": results(thinking=[YES, NO]), "second": results("other", thinking=[YES, YES])}
     seeds = judge_studies(studies, found, found["plain"].runs).by_seed
     assert list(seeds["verdict"]) == ["holds", "does not hold", "holds", "not measured"]
-    (row,) = judge_studies(studies, {"second": found["second"]}, found["plain"].runs).summary.to_dict("records")
+    unrun, row = judge_studies(studies, {"second": found["second"]}, found["plain"].runs).summary.to_dict("records")
     assert row["verdict"] == "not measured" and "run study=plain" in row["remark"]
+    assert (unrun["verdict"], unrun["remark"]) == ("not measured", "run study=plain")
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
 from numbers import Real
@@ -209,27 +209,36 @@ class Claim(Rule):
         yield from (self, *self.also, *self.beyond)
         yield from (need for need in self.needs if not isinstance(need, Claim | str))
 
-    def check(self, home: str, measures: Mapping[str, Measures | None], ids: Collection[str] | None = None) -> None:
-        """Refuse what cannot be judged.
+    def check(self, home: str, measures: Measures | None) -> None:
+        """Refuse what its own study, `home`, does not declare. `measures` is None if that is known only after a run."""
+        self._check_quantities(home, {home: measures})
 
-        `measures` has those of each study, or None if they are known only once it has run. If the `ids` of a task's
-        claims are given, `measures` is all of that task's.
-        """
-        for quantity in (quantity for rule in self.rules() for quantity in rule.quantities):
-            study = quantity.study or home
-            if ids is not None and study not in measures:
-                raise unknown_name(f"study in the claim '{self.text}':", study, measures)
-            if (declared := measures.get(study)) is not None:
-                quantity.check(self.text, study, declared)
-        if ids is None:
-            return
-        if sum(key == self.key for key in ids) > 1:
-            raise UserError(f"Two claims are called '{self.key}'. Give one of them an id of its own.")
-        for need in self.needs:
-            if isinstance(need, Claim | str) and (key := need if isinstance(need, str) else need.key) not in ids:
+    def check_among(self, claims: Sequence["Claim"], home: str, measures: Mapping[str, Measures | None]) -> None:
+        """Refuse what cannot be judged, given all of a task's claims and the measures of each of its studies."""
+        for rule in self.rules():
+            for quantity in rule.quantities:
+                if quantity.study and quantity.study not in measures:
+                    raise unknown_name(f"study in the claim '{self.text}':", quantity.study, measures)
+        self._check_quantities(home, measures)
+        if sum(other.key == self.key or other.text == self.text for other in claims) > 1:
+            raise UserError(f"Another claim has the same text or id as '{self.text}'. Give each its own.")
+        ids = [other.key for other in claims]
+        for key in (id_of(need) for need in self.needs if isinstance(need, Claim | str)):
+            if key not in ids:
                 raise UserError(
                     f"The claim '{self.text}' needs '{key}', which is no claim of this task.{did_you_mean(key, ids)}"
                 )
+
+    def _check_quantities(self, home: str, measures: Mapping[str, Measures | None]) -> None:
+        for rule in self.rules():
+            for quantity in rule.quantities:
+                study = quantity.study or home
+                if (declared := measures.get(study)) is not None:
+                    quantity.check(self.text, study, declared)
+
+
+def id_of(claim: Claim | str) -> str:
+    return claim if isinstance(claim, str) else claim.key
 
 
 def _as_modes(mode: str | Sequence[str] | None) -> tuple[str, ...]:

@@ -218,7 +218,7 @@ class Study(ABC):
             cls.title = cls.name.replace("_", " ").capitalize()
         if cls.measures and cls.declares_all_measures and hasattr(cls, "name"):
             for claim in cls.claims:
-                claim.check(cls.name, {cls.name: cls.measures})
+                claim.check(cls.name, cls.measures)
 
     @abstractmethod
     def measure(self, context: Context) -> Tables:
@@ -285,7 +285,7 @@ class Study(ABC):
     def judging(self, *claims: Claim) -> Self:
         """The same study with these claims in place of its own."""
         for claim in claims:
-            claim.check(self.name, {self.name: self.known_measures})
+            claim.check(self.name, self.known_measures)
         study = copy(self)
         study.claims = claims
         return study

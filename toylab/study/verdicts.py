@@ -15,7 +15,7 @@ import pandas as pd
 from toylab.errors import UserError, unknown_name
 from toylab.methods.intervals import FEWEST_GROUPS, NO_DATA, Estimate, across_runs, binomial, difference
 from toylab.study import wording
-from toylab.study.claims import Claim, Quantity, Rule, Verdict
+from toylab.study.claims import Claim, Quantity, Rule, Verdict, id_of
 from toylab.study.measures import flat, flat_names
 from toylab.study.results import Results, RunLabel, as_estimate
 from toylab.study.study import Study
@@ -53,13 +53,14 @@ class Finding:
 
 
 def judge_studies(studies: Sequence[Study], found: Mapping[str, Results], runs: Sequence[RunLabel]) -> Verdicts:
-    """The verdicts on the claims of the studies that were run.
+    """The verdicts on the claims of the studies that were run. A user's claim gets a row in any case.
 
     `found` has their results by name: `Results.empty(runs)` for a study that was run and measured nothing.
     `studies` are all of the task's, because a claim may need one of a study that was not run.
     """
     judge = _Judge({study.name: study for study in studies}, found)
-    claims = [(study.name, claim) for study in studies if study.name in found for claim in study.claims]
+    claims = [(study.name, claim) for study in studies for claim in study.claims]
+    claims = [(home, claim) for home, claim in claims if home in found or not claim.paper]
     summary: list[Row] = []
     by_seed: list[Row] = []
     for variant in dict.fromkeys(run.variant for run in runs):
@@ -163,7 +164,7 @@ class _Judge:
         if not isinstance(need, Claim | str):
             return need, self.rule(need, home, seed)
         claims = {claim.key: (claim, name) for name, study in self.studies.items() for claim in study.claims}
-        claim, its_home = claims[need if isinstance(need, str) else need.key]
+        claim, its_home = claims[id_of(need)]
         return claim, self.claim(claim, its_home, seed, needed_by)
 
     def _rows(self, quantity: Quantity, study: str, run: RunLabel) -> pd.DataFrame:

@@ -51,7 +51,7 @@ def _by_variant(claims: pd.DataFrame) -> Table:
     seeds = claims.groupby("variant")["seeds"].max()
     names = judged["variant"].map(lambda variant: f"{variant or 'the others'}, n = {seeds[variant]}")
     cells = judged.assign(name=names).pivot(index="claim", columns="name", values="verdict")
-    cells = cells.reindex(index=judged["claim"].unique(), columns=names.unique()).rename_axis(index="claim")
+    cells = cells.reindex(index=judged["claim"].unique(), columns=names.unique()).rename_axis(index="claim").fillna("")
     return Table("The verdicts side by side", cells, "claims.csv", "n counts the seeds. The numbers are below.")
 
 
