@@ -114,7 +114,8 @@ def test_a_full_size_viewer_stays_under_two_megabytes(tmp_path):
     assert len(page(tmp_path, Attention("viewer", [str(h) for h in range(32)], [example] * 3))) < 2_000_000
 
 
-def test_workers_draw_the_same_files(tmp_path):
+def test_workers_draw_the_same_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("toylab.report.page.FIGURES_OF_A_WORKER", 1)
     written = []
     for workers in (1, 2):
         charts = [Chart(str(width), "", "", "a.csv", Figure(figsize=(width, 1))) for width in range(1, 5)]

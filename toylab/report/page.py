@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -15,6 +16,9 @@ from toylab.report.blocks import Block, Chart, Plain, Section
 from toylab.report.markup import render
 from toylab.report.panels import SAVING, svg_uri
 from toylab.workers import run_all
+
+FIGURES_OF_A_WORKER = 8
+"""Fewer are drawn before a worker has started."""
 
 
 def write_report(
@@ -58,6 +62,15 @@ def draw_blocks(
     return plain, files
 
 
+def current_style() -> dict[str, Any]:
+    """Matplotlib's settings. To ask for the back end would import pyplot."""
+    return {key: matplotlib.rcParams[key] for key in matplotlib.rcParams if key != "backend"}
+
+
+def _use_style(style: Any) -> None:
+    matplotlib.rcParams.update(style)
+
+
 def pdf_file(chart: str) -> str:
     return f"figures/{chart}.pdf"
 
@@ -69,7 +82,9 @@ def _check_distinct(kind: str, names: Iterable[str]) -> None:
 
 def _draw_all(figures: Sequence[Figure], workers: int) -> list[tuple[bytes, str]]:
     drawn: dict[int, tuple[bytes, str]] = {}
-    run_all([partial(_drawn, figure) for figure in figures], min(workers, len(figures) // 8), drawn.__setitem__)
+    jobs = [partial(_drawn, figure) for figure in figures]
+    workers = min(workers, len(jobs) // FIGURES_OF_A_WORKER)
+    run_all(jobs, workers, drawn.__setitem__, setup=[partial(_use_style, current_style())])
     return [drawn[index] for index in range(len(figures))]
 
 

@@ -11,7 +11,7 @@ import matplotlib
 from toylab.files import write_atomically
 from toylab.report import Block
 from toylab.report.blocks import Plain
-from toylab.report.page import draw_blocks, pdf_file
+from toylab.report.page import current_style, draw_blocks, pdf_file
 from toylab.report.palette import current_palette
 from toylab.study.own_files import OwnFiles, read_record
 
@@ -38,7 +38,7 @@ class Drawings:
     def add(self, name: str, inputs: object, make: Callable[[], Iterable[Block]]) -> None:
         """Make a part, unless it is kept with the same `inputs`, which must stand for all that `make` reads."""
         palette = current_palette()
-        style = [matplotlib.__version__, str(matplotlib.rcParams), palette.state()]
+        style = [matplotlib.__version__, current_style(), palette.state()]
         key = hashlib.sha256(json.dumps([self._code, style, inputs], default=str).encode()).hexdigest()
         kept = self._stored.get(name, {})
         if kept.get("key") == key and all(self._files.checksum(pdf) == crc for pdf, crc in kept["pdfs"].items()):
