@@ -24,11 +24,12 @@ from toylab.errors import NotMeasurable
 from toylab.model import AttentionRule, Hook
 from toylab.subject.backend import Mixing, skipping, with_forwards
 from toylab.subject.parts import Parts
-from toylab.subject.sites import SITES, Site
+from toylab.subject.sites import ATTENTION_SITES, SITES, Site
 
 IMPLEMENTATION = "toylab"
 INPUT_SITES = ("attn_input", "mlp_input", "neurons")
 """The sites that are a module's input. Not every family has a module for each."""
+MLP_SITES = ("mlp_input", "neurons", "mlp_out")
 
 Change = Callable[[Tensor], Tensor]
 Sites = Container[tuple[str, int]]
@@ -74,24 +75,27 @@ class TransformersBackend:
         self.config = self.decoder.config
         self.blocks = list(needed_part(self.decoder, "layers", "h").children())
         self.layers = len(self.blocks)
-        self.heads = self.config.num_attention_heads
+        self.heads = getattr(self.config, "num_attention_heads", 0)
         self.width = self.config.hidden_size
         self.vocabulary_size = self.config.vocab_size
         self.max_positions = max_positions
         self.device = model.device if model.device.type != "meta" else torch.device("cpu")
         self.sites: Mapping[str, Site] = SITES
         self.refused: dict[str, str] = {}
-        self.mixing: Mixing = "attention"
         self.state_size = 0
 
         self._layer_of = {module: layer for layer, block in enumerate(self.blocks, 1) for module in block.modules()}
         sharing = {layer for module, layer in self._layer_of.items() if getattr(module, "is_kv_shared_layer", False)}
         self.last_writer = min(sharing, default=self.layers + 1) - 1
-        self.can_skip = not sharing
         self.keys: dict[int, Tensor] = {}
         self.rules: Mapping[int, AttentionRule] = self._find_rules()
+        self.mixing: Mixing = "attention" if len(self.rules) == self.layers else "anywhere"
+        self.can_skip = self.mixing == "attention" and not sharing
         self._layouts = {layer: BlockLayout.of(block) for layer, block in enumerate(self.blocks, start=1)}
         self._modules = {layer: layout.site_modules() for layer, layout in self._layouts.items()}
+        for layer, layout in self._layouts.items():
+            if (layout.attention is None) == (layer in self.rules):
+                raise Unsupported(f"the attention of its layer {layer} cannot be found, or cannot be replaced")
         self._readout = Readout.of(model)
         self._fused_norms = fused_norms(self.decoder)
 
@@ -115,11 +119,15 @@ class TransformersBackend:
 
         positions = torch.arange(2, device=self.device)[None]
         self._run(positions, positions, note_rule)
-        if len(rules) < self.layers:
-            raise Unsupported(f"only {len(rules)} of its {self.layers} layers have attention that can be replaced")
         return rules
 
     def why_not(self, site: str, layer: int) -> str | None:
+        if site in ATTENTION_SITES and layer not in self.rules:
+            return "that layer has no attention"
+        if site in MLP_SITES and self._layouts[layer].mlp is None:
+            return "that layer has no MLP"
+        if site == "resid_mid" and self._layouts[layer].before_mlp is None:
+            return "that layer has only one part"
         if site in INPUT_SITES and site not in self._modules[layer]:
             return "its block has no single module that takes this as its input"
         return self.refused.get(site)
@@ -139,6 +147,8 @@ class TransformersBackend:
         return self._readout.logits(states)
 
     def parts(self) -> Parts:
+        if self.mixing != "attention":
+            raise NotMeasurable("its tokens also meet outside attention")
         if self.last_writer < self.layers or getattr(self.config, "hidden_size_per_layer_input", None):
             raise NotMeasurable("its layers share keys and values, or have embeddings of their own")
         try:
@@ -176,8 +186,8 @@ class TransformersBackend:
                 yield _after(module, visit)
             else:
                 yield _after(module, _as_added(visit, layout.residual_scale))
-        if ("resid_mid", layer) in sites:
-            yield from _after_attention_is_added(layout, modules["attn_out"], partial(hook.visit, "resid_mid", layer))
+        if ("resid_mid", layer) in sites and layout.before_mlp is not None:
+            yield from _after_attention_is_added(layout, layout.before_mlp, partial(hook.visit, "resid_mid", layer))
 
 
 def _before(module: nn.Module, change: Change) -> RemovableHandle:

@@ -27,6 +27,8 @@ def parts_of(decoder: nn.Module, layouts: Mapping[int, BlockLayout], readout: Re
 
 
 def _block(decoder: Any, layer: int, layout: BlockLayout, dtype: torch.dtype) -> BlockParts:
+    if layout.attention is None or layout.mlp is None:
+        raise Unsupported("one of its blocks lacks attention or an MLP")
     if layout.attention_norm is None:
         raise Unsupported("its attention reads the stream without a norm")
     if layout.expert_inputs:

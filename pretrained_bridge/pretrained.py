@@ -10,11 +10,11 @@ import torch
 import transformers
 
 from pretrained_bridge.checkpoint import Checkpoint
-from pretrained_bridge.layout import Unsupported, unembed
+from pretrained_bridge.layout import Unsupported
 from pretrained_bridge.models import audience_of
 from pretrained_bridge.self_check import check_continues_text, checked_backend
 from pretrained_bridge.settings import OF_THE_COMMAND, HfSettings
-from pretrained_bridge.stock_generator import StockGenerator
+from pretrained_bridge.stock_generator import HybridSubject, StockGenerator
 from pretrained_bridge.tokenizer import DATE, PretrainedChatTokenizer, asks_for_the_date, if_writable
 from toylab.devices import choose_device
 from toylab.errors import NoRoom, NotMeasurable, UserError, unknown_name
@@ -190,8 +190,6 @@ class Pretrained(TextModel):
         except Unsupported as reason:
             limit = f"{type(model).__name__} only generates here: {reason}."
         check_continues_text(model, self.name, self.tokenizer)
-        if model.dtype != torch.float32:  # Rounded logits would tie, and the first token would win.
-            model.get_output_embeddings().register_forward_hook(lambda module, inputs, _: unembed(module, *inputs))
         return StockGenerator(model, self.checkpoint.max_positions, journal, limit)
 
     def untrained(self) -> Subject:
@@ -208,4 +206,5 @@ class Pretrained(TextModel):
     def subject_of(self, model: transformers.PreTrainedModel, journal: Journal | None = None) -> Subject:
         """Other weights of this architecture, checked and ready for study."""
         backend = checked_backend(model, self.checkpoint.max_positions, self.tokenizer)
-        return Subject(backend, self._hf.memory_mb, journal)
+        kind = Subject if backend.mixing == "attention" else HybridSubject
+        return kind(backend, self._hf.memory_mb, journal)

@@ -20,6 +20,7 @@ from pretrained_bridge.layout import Unsupported
 from pretrained_bridge.tokenizer import if_writable
 from toylab.errors import UserError
 from toylab.subject import Add, Read, Replace, Subject
+from toylab.subject.sites import stream_after
 from toylab.tasks.example import Example
 
 TEXT = (
@@ -32,6 +33,8 @@ TOLERANCE = 1e-3
 TIMES_OWN_ROUNDING = 3
 MOST_NOISE = 0.25
 """Results that rounding moves by more than this say little about the weights, and would hide any fault."""
+KNOWN_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "conv", "mlp", "moe"}
+STREAM_SITES = ("attn_input", "attn_out", "resid_mid", "mlp_input", "mlp_out", "resid_post")
 LAYOUT_ERRORS = (TypeError, AttributeError, LookupError, ValueError)
 
 Results = Mapping[str, Tensor]
@@ -57,7 +60,8 @@ def checked_backend(
         # The second half runs on a cached prefix, beside another branch, as it does in a study.
         example = Example(tuple(tokens), len(tokens), {"later": [range(len(tokens) // 2, len(tokens))]}, {}, 0)
         _check_results(backend, example, trained)
-        _check_stream_sites(backend, example)
+        for layer in _one_layer_of_each_kind(backend):
+            _check_stream_sites(backend, example, layer)
         _check_mlp_sites(backend, example)
     except LAYOUT_ERRORS as error:
         raise Unsupported(f"its blocks are not laid out as expected ({type(error).__name__}: {error})") from error
@@ -93,7 +97,7 @@ def _tokens(tokenizer: Any, vocabulary_size: int) -> Sequence[int]:
 def _check_long_range(backend: TransformersBackend) -> None:
     config = backend.config
     layer_types = getattr(config, "layer_types", None) or ()
-    if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
+    if unknown := set(layer_types) - KNOWN_LAYERS:
         raise Unsupported(f"it has layers of the type {min(unknown)}")
     has_window = "sliding_attention" in layer_types if layer_types else getattr(config, "sliding_window", None)
     if has_window and not any(rule.window for rule in backend.rules.values()):
@@ -118,7 +122,7 @@ def _check_results(backend: TransformersBackend, example: Example, trained: bool
 
     subject = Subject(backend)
     logits = {"logits": Read("logits", "later")}
-    rows = {_rows_of(layer): Read("attention", "later", layer) for layer in subject.layers}
+    rows = {_rows_of(layer): Read("attention", "later", layer) for layer in subject.attention_layers}
     both = subject.run_each([example], rows | logits, [[], [Add("embed", "later", 0, _push(backend))]])
     ours = _with_predictions({name: values[0, 0] for name, values in both.items()})
     for name in judged:
@@ -160,7 +164,8 @@ def _own_pass(backend: TransformersBackend, example: Example, noise: torch.Gener
         tokens = torch.tensor([example.tokens], device=backend.device)
         output = backend.model(tokens, use_cache=False, output_attentions=True)
     later = example.positions("later")
-    results = {_rows_of(layer): x[0, :, later].transpose(0, 1) for layer, x in enumerate(output.attentions, start=1)}
+    patterns = zip(sorted(backend.rules), getattr(output, "attentions", None) or (), strict=True)
+    results = {_rows_of(layer): x[0, :, later].transpose(0, 1) for layer, x in patterns}
     results["logits"] = output.logits[0, later]
     return _with_predictions({name: values.float().cpu() for name, values in results.items()})
 
@@ -174,26 +179,40 @@ def _with_predictions(results: Results) -> Results:
     return {**results, "predictions": results["logits"].softmax(dim=-1).sqrt()}
 
 
-def _check_stream_sites(backend: TransformersBackend, example: Example) -> None:
-    """In the first block, the parts must add up to the stream, and each must read the stream."""
-    sites = ("attn_input", "attn_out", "resid_mid", "mlp_input", "mlp_out", "resid_post")
-    reads = {site: Read(site, "later", 1) for site in sites if not backend.why_not(site, 1)}
-    reads["embed"] = Read("embed", "later")
-    both = Subject(backend).run_each([example], reads, [[], [Add("resid_mid", "later", 1, _push(backend))]])
-    clean = {name: values[0, 0] for name, values in both.items()}
-    pushed_mlp_out = both["mlp_out"][1, 0]
+def _one_layer_of_each_kind(backend: TransformersBackend) -> list[int]:
+    first_with: dict[tuple[bool, ...], int] = {}
+    for layer in range(1, backend.layers + 1):
+        first_with.setdefault(tuple(backend.why_not(site, layer) is None for site in STREAM_SITES), layer)
+    return list(first_with.values())
+
+
+def _check_stream_sites(backend: TransformersBackend, example: Example, layer: int) -> None:
+    """In one block, the parts must add up to the stream, and each must read the stream."""
+    subject = Subject(backend)
+    reads = {site: Read(site, "later", layer) for site in STREAM_SITES if not backend.why_not(site, layer)}
+    site_before, layer_before = stream_after(layer - 1)
+    reads["resid_pre"] = Read(site_before, "later", layer_before)
+    clean = {name: values[0] for name, values in subject.run([example], reads).items()}
     allowed = _allowed_for_one_step(backend.model)
 
-    if not hasattr(backend.blocks[0], "layer_scalar"):  # Gemma 4 adds the token again, and scales the sum.
-        error = _error(clean["embed"] + clean["attn_out"] + clean["mlp_out"], clean["resid_post"])
+    outputs = [clean[site] for site in ("attn_out", "mlp_out") if site in clean]
+    # A recurrent part's output is no site, so there the sum starts after it.
+    start = clean["resid_mid" if "resid_mid" in clean and "attn_out" not in clean else "resid_pre"]
+    if outputs and not hasattr(backend.blocks[0], "layer_scalar"):  # Gemma 4 adds the token again, and scales the sum.
+        error = _error(sum(outputs, start), clean["resid_post"])
         if not error <= allowed:
             raise Unsupported(f"its residual sums differ from the model's own by {error:.2%}")
-    parallel = _error(pushed_mlp_out, clean["mlp_out"]) <= allowed and clean["mlp_out"].any()
-    if parallel:
-        backend.refused["resid_mid"] = "its MLP runs beside its attention, and not after it"
-        if "mlp_input" not in clean:
-            backend.refused["attn_input"] = "its attention and its MLP share one normalised input"
-    for site, stream in (("attn_input", "embed"), ("mlp_input", "embed" if parallel else "resid_mid")):
+
+    read_by_mlp = "resid_pre"
+    if "resid_mid" in clean:
+        pushed = subject.run([example], reads, [Add("resid_mid", "later", layer, _push(backend))])["mlp_out"][0]
+        if _error(pushed, clean["mlp_out"]) <= allowed and clean["mlp_out"].any():
+            backend.refused["resid_mid"] = "its MLP runs beside its attention, and not after it"
+            if "mlp_input" not in clean:
+                backend.refused["attn_input"] = "its attention and its MLP share one normalised input"
+        else:
+            read_by_mlp = "resid_mid"
+    for site, stream in (("attn_input", "resid_pre"), ("mlp_input", read_by_mlp)):
         if site in clean and not _error(clean[site], clean[stream]) <= allowed:
             backend.refused[site] = "what its block reads there is not the residual stream"
 

@@ -1,4 +1,4 @@
-"""Generation by transformers' own loop, for a model whose insides cannot be read."""
+"""Generation by transformers' own loop, for a model whose insides cannot be read or whose states cannot be kept."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,11 +7,15 @@ import torch
 import transformers
 from torch import Tensor
 
+from pretrained_bridge.backend import TransformersBackend
+from pretrained_bridge.layout import unembed
 from toylab.model.attention_rule import without_replanning
+from toylab.subject import Condition, Subject
+from toylab.subject.checks import checked_decoding, checked_examples, edit_list
 from toylab.subject.journal import Journal, Tensors
 from toylab.subject.sampling import choose_tokens, noise_names
 from toylab.tasks.example import Example
-from toylab.tasks.task import Decoding
+from toylab.tasks.task import Decoding, Task
 
 
 class StockGenerator:
@@ -44,7 +48,9 @@ class StockGenerator:
             return torch.zeros_like(logits).scatter(1, chosen.to(logits.device), 1)
 
         prompt = torch.tensor([example.tokens], device=self._model.device)
-        with without_replanning():
+        # Logits in half precision would tie, and the first token would win.
+        unembedding = self._model.get_output_embeddings()
+        with without_replanning(), unembedding.register_forward_hook(lambda module, x, _: unembed(module, *x)):
             generated = self._model.generate(  # type: ignore[operator]
                 prompt,
                 attention_mask=torch.ones_like(prompt),
@@ -54,3 +60,19 @@ class StockGenerator:
                 logits_processor=[choose],
             )
         return {"tokens": generated[0, start:].cpu()}
+
+
+class HybridSubject(Subject):
+    """With edits, a hybrid is run whole for each token that it writes. Without, its own cache is far faster."""
+
+    def __init__(self, backend: TransformersBackend, memory_mb: float | None, journal: Journal | None) -> None:
+        super().__init__(backend, memory_mb, journal)
+        self._unedited = StockGenerator(backend.model, backend.max_positions, journal, limit="")
+
+    def generate(
+        self, examples: Sequence[Example], decoding: Decoding, edits: Condition = (), *, task: Task | None = None
+    ) -> list[tuple[int, ...]]:
+        edits, decoding = edit_list(edits), checked_decoding(decoding)
+        if edits or decoding.force:
+            return super().generate(examples, decoding, edits, task=task)
+        return self._unedited.generate(checked_examples(examples, self.backend), decoding)

@@ -128,7 +128,6 @@ HYBRID = {"layer_types": ["conv", "full_attention", "conv"], "num_key_value_head
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("lfm2", HYBRID, "only 1 of its 3 layers"),
         ("llama", {"logits_scaling": 3.0}, "logits differ"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rotary angles"),
         ("bloom", {}, ""),

@@ -94,8 +94,8 @@ def test_weights_that_were_cut_short_are_named_as_the_cause(tmp_path):
         load_pretrained(tmp_path)
 
 
-def test_a_hybrid_generates_and_says_why_it_has_no_subject(tmp_path):
-    lm = load_pretrained(saved(tmp_path, "lfm2", layer_types=["conv", "full_attention", "conv"], num_key_value_heads=2))
+def test_a_model_that_cannot_be_read_generates_and_says_why_it_has_no_subject(tmp_path):
+    lm = load_pretrained(saved(tmp_path, "bloom"))
     assert lm.generate(TEXT, max_tokens=2)
     with pytest.raises(toylab.UserError, match="only generates"):
         _ = lm.subject

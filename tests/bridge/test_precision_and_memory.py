@@ -110,8 +110,10 @@ def test_logits_near_100_are_not_rounded_and_have_a_gradient(device, monkeypatch
 
 
 def test_a_model_that_only_generates_has_unrounded_logits_too(tmp_path):
-    hybrid = saved(tmp_path, "lfm2", layer_types=["conv", "full_attention", "conv"], num_key_value_heads=2)
-    logits = load_pretrained(hybrid, dtype="bfloat16").generator._model(torch.tensor([[5, 6]])).logits
+    lm, seen = load_pretrained(saved(tmp_path, "bloom"), dtype="bfloat16"), []
+    lm.generator._model.register_forward_hook(lambda _, __, output: seen.append(output.logits))
+    lm.generate("the", max_tokens=1)
+    (logits,) = seen
     assert logits.dtype == torch.float32 and not torch.equal(logits, logits.bfloat16().float())
 
 

@@ -69,11 +69,16 @@ def test_appendix_h_gets_head_ablation(model, tmp_path, question, mode):
     assert set(pd.read_csv(tmp_path / "ablation.csv")["role"]) == {"clean", "selected", "control"}
 
 
-def test_a_hybrid_gets_behaviour_and_is_otherwise_refused_by_name(tmp_path):
-    hybrid = saved(tmp_path / "model", "lfm2", layer_types=["conv", "full_attention", "conv"], num_key_value_heads=2)
-    analyze(f"hf.name={hybrid}", *SMALL, f"out={tmp_path}")
+def test_a_model_that_cannot_be_read_gets_behaviour_and_is_otherwise_refused_by_name(tmp_path):
+    analyze(f"hf.name={saved(tmp_path / 'model', 'bloom')}", *SMALL, f"out={tmp_path}")
     assert len(pd.read_csv(tmp_path / "behavior.csv")) == 12 and "heads" not in tables(tmp_path)
-    assert "Lfm2ForCausalLM only generates" in (tmp_path / "report.html").read_text()
+    assert "BloomForCausalLM only generates" in (tmp_path / "report.html").read_text()
+
+
+def test_a_hybrid_gets_head_scores_in_its_layers_with_attention(tmp_path):
+    hybrid = saved(tmp_path / "model", "lfm2", layer_types=["conv", "full_attention", "conv"], num_key_value_heads=2)
+    analyze(f"hf.name={hybrid}", *SMALL, "study=[heads,probes]", f"out={tmp_path}")
+    assert set(pd.read_csv(tmp_path / "heads.csv")["layer"]) == {2} and "probes_summary" in tables(tmp_path)
 
 
 def test_a_run_and_its_export_give_the_same_tables(tmp_path):
