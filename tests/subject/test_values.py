@@ -9,6 +9,7 @@ import torch
 
 import toylab
 from toylab import EVERYWHERE, Add, Decoding, Edit, Head, Onward, Read, Remove, Replace, Sampling, UserError
+from toylab.subject.journal import Journal
 
 RUN = toylab.load_run("reference/counting/thinking")
 SUBJECT, TASK = RUN.subject, RUN.task
@@ -123,6 +124,21 @@ def test_the_studies_functions_take_any_container():
     assert toylab.view_attention(SUBJECT, TASK, iter(EXAMPLES), Head(2, 1), "item_query").heads == ["L2H1"]
 
 
+def test_an_edit_with_its_own_init_keeps_its_state_in_generation_and_in_the_journal(tmp_path):
+    class Scale(Edit):
+        def __init__(self, factor=1.0):
+            super().__init__("z", "item_query", 2, 0.0)
+            self.factor = factor
+
+        def combine(self, old, value):
+            return self.factor * old
+
+    assert outputs(Scale(0.0)) == outputs(Replace("z", "item_query", 2, 0.0)) != outputs([])
+    journaled = toylab.Subject(SUBJECT.backend, journal=Journal(tmp_path / "journal.sqlite", "model"))
+    once, twice = (journaled.run(EXAMPLES, {"z": Read("z", "item_query", 2)}, Scale(n))["z"] for n in (1, 2))
+    close(twice, 2 * once)
+
+
 def test_a_stop_token_may_be_given_alone():
     (free,) = SUBJECT.generate(PROMPTS[3], Decoding(4))
     assert SUBJECT.generate(PROMPTS[3], Decoding(4, torch.tensor(free[1]))) == [free[:2]]
@@ -142,6 +158,12 @@ def used_up():
     edits = (edit for edit in toylab.zero_heads(SUBJECT.heads, "needle"))
     logits(edits)
     return edits
+
+
+def one_head_by_position(example):
+    """It has as many needles as the model has heads."""
+    second_head = read("z", "needle", 1, examples=example)[:, :, 1]
+    return read("logits", "answer_query", 0, Replace("z", "needle", 1, second_head, heads=2), example)
 
 
 def without_needles():
@@ -183,6 +205,10 @@ REFUSED = {
     "numbers, and these are": lambda: SUBJECT.unembed(read("z", "needle", 1)),
     "cannot be ranked": lambda: toylab.rank_heads(without_needles(), "B_h"),
     "4 of the examples": lambda: toylab.probe(SUBJECT, EXAMPLES, PROMPTS, "count", "needle"),
+    "or that of the heads": lambda: one_head_by_position(EXAMPLES[3]),
+    "a list of ranges": lambda: read("z", "it", 1, examples=replace(PROMPTS[0], spans={"it": [3, 4]})),
+    "cannot end at -2": lambda: EXAMPLES[0].through(-2),
+    "such as run.subject": lambda: toylab.evaluate(RUN, TASK, EXAMPLES),
     "ids are 0 to": lambda: RUN.spell([-1]),
 }
 

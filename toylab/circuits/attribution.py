@@ -10,6 +10,7 @@ once, at the midpoint of the two runs, so that no pass needs a copy of the strea
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -35,31 +36,39 @@ class Inlet(NamedTuple):
 
 def rank_edges(recording: Recording, steps: int, most: int) -> dict[Edge, float]:
     """The strongest edges first, each with the share of the metric's difference that it is estimated to carry."""
-    graph, subject = recording.graph, recording.subject
-    each = numbers_for_gradients(subject, recording.parts, len(recording.spans), int(recording.positions.max()))
-    totals: dict[tuple[Inlet, str], Tensor] = defaultdict(lambda: torch.zeros(()))
-    offsets = (0.5 + GOLDEN * torch.arange(len(recording), device=subject.device)) % 1
-    for pairs in subject.chunks(len(recording), each * len(recording.table) // len(recording)):
-        some = recording.only(pairs)
-        for key, scores in _scores(some, _mean_gradients(some, offsets[pairs], steps)):
-            totals[key] = totals[key] + scores.cpu()
-
+    totals = _summed_scores(recording, steps)
     clean, corrupted = recording.ends
     shares = torch.cat([scores.flatten() for scores in totals.values()]) / (clean - corrupted).sum()
     strongest = shares.abs().topk(min(most, int(shares.count_nonzero()))).indices
+
+    # There are too many edges to name them all, so each of the strongest is traced back to its matrix and its cell.
     starts = torch.tensor([0, *(scores.numel() for scores in totals.values())]).cumsum(dim=0)
-    tables = torch.searchsorted(starts, strongest, right=True) - 1
-    columns = (each.tolist() for each in (tables, strongest - starts[tables], shares[strongest]))
-    ends = [
-        (graph.senders(source)[: scores.shape[1]], _receivers(inlet, len(scores)), inlet.input)
+    matrices = torch.searchsorted(starts, strongest, right=True) - 1
+    cells = strongest - starts[matrices]
+    labels = [
+        (recording.graph.senders(source)[: scores.shape[1]], _receivers(inlet, len(scores)), inlet.input)
         for (inlet, source), scores in totals.items()
     ]
     ranked = {}
-    for table, cell, share in zip(*columns, strict=True):
-        senders, receivers, name = ends[table]
+    for matrix, cell, share in zip(matrices.tolist(), cells.tolist(), shares[strongest].tolist(), strict=True):
+        senders, receivers, input_name = labels[matrix]
         receiver, sender = divmod(cell, len(senders))
-        ranked[Edge(senders[sender], receivers[receiver], name)] = share
+        ranked[Edge(senders[sender], receivers[receiver], input_name)] = share
     return ranked
+
+
+def _summed_scores(recording: Recording, steps: int) -> dict[tuple[Inlet, str], Float[Tensor, "receiver sender"]]:
+    """`_scores` over all pairs, as many at a time as the memory budget allows."""
+    subject, length = recording.subject, int(recording.positions.max())
+    per_token = numbers_for_gradients(subject, recording.parts, len(recording.spans), length)
+    per_pair = per_token * len(recording.table) // len(recording)
+    offsets = (0.5 + GOLDEN * torch.arange(len(recording), device=subject.device)) % 1
+    totals: dict[tuple[Inlet, str], Tensor] = defaultdict(lambda: torch.zeros(()))
+    for pairs in subject.chunks(len(recording), per_pair):
+        batch = recording.only(pairs)
+        for key, scores in _scores(batch, _mean_gradients(batch, offsets[pairs], steps)):
+            totals[key] = totals[key] + scores.cpu()
+    return totals
 
 
 def _receivers(inlet: Inlet, count: int) -> list[Node]:
@@ -79,29 +88,35 @@ def with_everything_kept(recording: Recording) -> Float[Tensor, " pair"]:
 
 def _forward(recording: Recording, x: Float[Tensor, "token width"]) -> tuple[Tensor, dict[Inlet, Tensor]]:
     """The last token's final states from these embeddings, and each receiver's input as a tensor of its own."""
-    inlets, at = {}, (recording.pairs, recording.positions)
+    inlets = {}
+    at = (recording.pairs, recording.positions)
     for layer, block in recording.parts.blocks.items():
         normalised, rule = block.attention_norm(x), recording.subject.backend.rules[layer]
+        # Tokens before the first change are not run, and keep their recorded keys and values.
         k = recording.keys[layer].index_put(at, block.project("k", normalised, recording.positions))
         v = recording.values[layer].index_put(at, block.project("v", normalised, recording.positions))
-        spans, run = _heard(recording, layer)
+        spans, run = _reaching_logits(recording, layer)
         x = x[run]
         inlets[Inlet(layer, "q")] = q = block.project("q", normalised[run], recording.positions[run])
         outputs = []
-        for name, queries in zip(spans, q.split([len(recording.spans[name].pairs) for name in spans]), strict=True):
+        sizes = [len(recording.spans[name].pairs) for name in spans]
+        for name, queries in zip(spans, q.split(sizes), strict=True):
             tokens = recording.spans[name]
             keys, values = k[:, : tokens.reach], v[:, : tokens.reach]
             inlets[Inlet(layer, "k", name)], inlets[Inlet(layer, "v", name)] = keys, values
-            outputs.append(tokens.by_token(tokens.queries.attend(rule, tokens.by_pair(queries), keys, values)))
-        before, x = x, x + block.attention_output(torch.cat(outputs))
+            outputs.append(tokens.attend(rule, queries, keys, values))
+        before_attention = x
+        x = x + block.attention_output(torch.cat(outputs))
         if block.mlp:
-            inlets[Inlet(layer, MLP)] = read = (before if block.parallel else x)[:]
-            x = x + block.mlp(read)
+            stream = before_attention if block.parallel else x
+            mlp_input = stream[:]  # A view of its own, whose gradient is that of the MLP's path alone.
+            inlets[Inlet(layer, MLP)] = mlp_input
+            x = x + block.mlp(mlp_input)
     inlets[Inlet(len(recording.parts.blocks) + 1, LOGITS)] = x
     return x, inlets
 
 
-def _heard(recording: Recording, layer: int) -> tuple[list[str], slice]:
+def _reaching_logits(recording: Recording, layer: int) -> tuple[list[str], slice]:
     """The spans at which a layer's output can reach the logits, and their tokens."""
     if layer >= len(recording.parts.blocks):
         return [LAST], recording.spans[LAST].run
@@ -110,6 +125,7 @@ def _heard(recording: Recording, layer: int) -> tuple[list[str], slice]:
 
 @torch.enable_grad()
 def _mean_gradients(recording: Recording, offsets: Float[Tensor, " pair"], steps: int) -> dict[Inlet, Tensor]:
+    """The metric's gradient at each inlet, averaged along the line. `offsets` shift each pair's points on it."""
     start, end = recording.corrupted["resid_post", 0], recording.clean["resid_post", 0]
     means: dict[Inlet, Tensor] = {}
     for step in range(steps):
@@ -129,21 +145,23 @@ def _scores(
     for source, tokens in recording.spans.items():
         changes = _changes(recording, tokens.run).flatten(1)
         for layer in range(1, len(parts.blocks) + 2):
-            spans, run = _heard(recording, layer)
-            own = slice(tokens.run.start - (run.start or 0), tokens.run.stop - (run.start or 0))
+            spans, run = _reaching_logits(recording, layer)
+            first = run.start or 0
+            own = slice(tokens.run.start - first, tokens.run.stop - first)  # The source's, among this layer's tokens.
             for name in (MLP, LOGITS):
                 if source in spans and Inlet(layer, name) in gradients:
                     gradient = gradients[Inlet(layer, name)][own].reshape(1, -1)
                     yield (Inlet(layer, name, source), source), gradient @ changes[: graph.upstream(layer, name)].T
-            if layer in parts.blocks:
-                wanted = {Inlet(layer, "q", source): gradients[Inlet(layer, "q")][own]} if source in spans else {}
-                for inlet in (Inlet(layer, name, span) for name in "kv" for span in spans):
-                    if source in graph.sees[inlet.span]:
-                        reach = recording.spans[inlet.span].reach
-                        seen = (tokens.positions < reach)[:, None, None]
-                        wanted[inlet] = gradients[inlet][tokens.pairs, tokens.positions.clamp(max=reach - 1)] * seen
-                for inlet, gradient in _back_to_the_stream(recording, layer, tokens.run, wanted):
-                    yield (inlet, source), gradient.flatten(1) @ changes[: graph.upstream(layer, HEAD)].T
+            if layer not in parts.blocks:
+                continue
+            at_heads = {Inlet(layer, "q", source): gradients[Inlet(layer, "q")][own]} if source in spans else {}
+            readers = [span for span in spans if source in graph.sees[span]]
+            for name, reader in product(("k", "v"), readers):
+                inlet, reach = Inlet(layer, name, reader), recording.spans[reader].reach
+                is_seen = (tokens.positions < reach)[:, None, None]
+                at_heads[inlet] = gradients[inlet][tokens.pairs, tokens.positions.clamp(max=reach - 1)] * is_seen
+            for inlet, gradient in _back_to_the_stream(recording, layer, tokens.run, at_heads):
+                yield (inlet, source), gradient.flatten(1) @ changes[: graph.upstream(layer, HEAD)].T
 
 
 def _changes(recording: Recording, run: slice) -> Float[Tensor, "sender token width"]:
@@ -161,13 +179,15 @@ def _changes(recording: Recording, run: slice) -> Float[Tensor, "sender token wi
                 block.head_outputs(each["z", layer][run]) for each in (recording.clean, recording.corrupted)
             )
             rows.append(clean - corrupted)
-        rows += [change("mlp_out", layer)] if block.mlp else []
+        if block.mlp:
+            rows.append(change("mlp_out", layer))
     return torch.cat(rows)
 
 
 def _back_to_the_stream(
     recording: Recording, layer: int, run: slice, gradients: dict[Inlet, Float[Tensor, "token head dim"]]
 ) -> Iterator[tuple[Inlet, Float[Tensor, "head token width"]]]:
+    """Carries gradients at queries, keys or values back to each head's own copy of the stream."""
     block, before = recording.parts.blocks[layer], ("resid_post", layer - 1)
     midpoint = recording.clean[before][run].lerp(recording.corrupted[before][run], 0.5)
     with torch.enable_grad():

@@ -28,10 +28,13 @@ PORTS = {"q": -0.27, "k": 0.0, "v": 0.27}
 TINTS = ("#fdf1d9", "#e3f1fa", "#e5f4eb", "#f8e9f1", "#edeaf7", "#f5f5da", "#fae8df", "#e0f3f3")
 CORRUPTED = "#b2182b"
 LETTER, ARROW, ROW_NAMES = 0.062, 0.065, 0.55
+"""In inches: the width of a letter, the height of an arrow's tip, and the room left of the tokens."""
 MOST_NODES, LEAST_EFFECT = 24, 0.03
 OPENING = 6
 """So many of the first tokens are always shown, as they often pose the question."""
 Point = tuple[float, float]
+Cell = tuple[str, str, str]
+"""A token's span, its clean text, and its corrupted text if that differs."""
 
 
 def plot_circuit(circuit: Circuit, most_nodes: int = MOST_NODES, least_effect: float = LEAST_EFFECT) -> Figure:
@@ -99,6 +102,7 @@ def draw(
 
 
 def _edges_to_draw(nodes: pd.DataFrame, edges: pd.DataFrame, least_effect: float) -> pd.DataFrame:
+    """Between the nodes that are drawn: the strong edges, and the strongest into and out of each node."""
     named = {*nodes["node"], LOGITS}
     from_drawn = edges["sender"].isin(named) | edges["sender"].str.startswith(EMBEDDING)
     edges = edges[from_drawn & edges["receiver"].isin(named)].fillna({"effect": 0})
@@ -133,6 +137,7 @@ def _boxes(axes: Axes, layout: Layout, nodes: pd.DataFrame, answers: pd.Series) 
 
 
 def _edge(axes: Axes, layout: Layout, sender: Box, receiver: Box, name: str, effect: float) -> None:
+    """An arrow into the receiver's input `name`. Past any rows between the two, it rises in the sender's lane."""
     width, colour = 0.5 + 3 * min(abs(effect), 1) ** 0.75, INPUTS.get(name, INPUTS[""])[1]
     start = sender.x, layout.rows[sender.row][1]
     if receiver.row > sender.row + 1:
@@ -178,8 +183,8 @@ def _tokens(axes: Axes, layout: Layout, tokens: pd.DataFrame, tints: Mapping[str
         left += unit * width
 
 
-def _shortened(tokens: pd.DataFrame, letters: float) -> list[tuple[str, str, str]]:
-    """Each token's span and its clean and corrupted text, with as much of each run of one span as fits."""
+def _shortened(tokens: pd.DataFrame, letters: float) -> list[Cell]:
+    """The tokens' cells, with as much of each run of one span as fits."""
     every = [
         (row.span, visible(row.clean), visible(row.corrupted) if row.corrupted != row.clean else "")
         for row in tokens.itertuples()
@@ -192,11 +197,11 @@ def _shortened(tokens: pd.DataFrame, letters: float) -> list[tuple[str, str, str
     return cells
 
 
-def _ends_of(run: list[tuple[str, str, str]], most: int) -> list[tuple[str, str, str]]:
+def _ends_of(run: list[Cell], most: int) -> list[Cell]:
+    """Up to half of `most` cells from each end of a run, with an ellipsis for those between."""
     if len(run) <= most + 1:
         return run
-    return [
-        *run[: most // 2 + most % 2 * (most > 1)],
-        (run[0][0], "…", "…" * bool(run[0][2])),
-        *run[len(run) - most // 2 :],
-    ]
+    span, _, corrupted = run[0]
+    ellipsis = (span, "…", "…" if corrupted else "")
+    half = most // 2
+    return [*run[:half], ellipsis, *run[len(run) - half :]]

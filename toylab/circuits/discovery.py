@@ -20,7 +20,7 @@ from torch import Tensor
 from toylab.circuits.attribution import rank_edges, with_everything_kept
 from toylab.circuits.circuit import EDGE_COLUMNS, NODE_COLUMNS, Circuit
 from toylab.circuits.edge_patching import EdgePatcher
-from toylab.circuits.graph import HEAD, Edge, nodes_of
+from toylab.circuits.graph import EMBEDDING, HEAD, Edge, nodes_of
 from toylab.circuits.pairs import (
     LAST,
     Pairs,
@@ -141,7 +141,7 @@ def find_circuit(
         trials=table.assign(pair=table["pair"].map(dict(enumerate(unseen)))),
         example=_example_table(pairs, places),
         possible_nodes=len({*tested.graph.nodes(), *nodes_of(pruned.edges)}),
-        all_nodes=len(places) * (len(tested.graph.senders(LAST)) - 1),
+        all_nodes=len(places) * sum(node.kind != EMBEDDING for node in tested.graph.senders(LAST)),
         spans=spans,
         kept=pruned.edges,
         copies=copies,
@@ -189,6 +189,7 @@ def _random_half(units: Sequence[set[int]], rng: Random) -> list[int]:
 
 
 def _nothing_to_explain(gaps: Float[Tensor, " pair"], least_gap: float) -> str:
+    """Why the model cannot be said to do the task, or "" if it does."""
     require_a_difference(gaps)
     mean = float(gaps.mean())
     error = float(gaps.std()) / math.sqrt(len(gaps)) if len(gaps) > 1 else 0
@@ -206,11 +207,11 @@ def _node_table(
 ) -> pd.DataFrame:
     nodes, effects = nodes_of(edges), node_effects(trials)
     roles = describe_heads(recording, pairs, places, nodes)
-    rows = [
-        {"node": str(node), **node._asdict(), **vars(effects[str(node)]), **roles.get(node, {})}
-        | {"effect": effects[str(node)].value, "head": node.head if node.kind == HEAD else None}
-        for node in nodes
-    ]
+    rows = []
+    for node in nodes:
+        effect = effects[str(node)]
+        name = {"node": str(node), **node._asdict(), "head": node.head if node.kind == HEAD else None}
+        rows.append(name | {"effect": effect.value, "low": effect.low, "high": effect.high} | roles.get(node, {}))
     return pd.DataFrame(rows, columns=NODE_COLUMNS).astype({"head": "Int64"})
 
 

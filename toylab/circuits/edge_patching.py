@@ -17,6 +17,7 @@ from toylab.circuits.recording import Recording
 
 Stream = Float[Tensor, "token width"]
 Inputs = Mapping[tuple[str, str], tuple["_Change", ...]]
+"""The changes that a node receives, by the input and the span that they enter at."""
 
 
 class _Change:
@@ -27,6 +28,8 @@ class _Change:
 
 
 class Outcome(NamedTuple):
+    """What a run of a circuit gave."""
+
     metric: Float[Tensor, " pair"]
     faithfulness: float
     shortfall: float
@@ -36,6 +39,8 @@ class Outcome(NamedTuple):
 
 
 class EdgePatcher:
+    """Runs any circuit on the pairs of one recording."""
+
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         embedded = recording.clean["resid_post", 0] - recording.corrupted["resid_post", 0]
@@ -61,7 +66,8 @@ class EdgePatcher:
     @torch.no_grad()
     def _run(self, wiring: Wiring, like: Outcome | None) -> Outcome:
         recording, changes = self.recording, dict(self._embeddings)
-        earlier, memory = like.memory if like else {}, dict[object, _Change]()
+        earlier = like.memory if like else {}
+        memory: dict[object, _Change] = {}
         metric = recording.ends[1]
         for node in sorted(wiring):
             inputs = {
@@ -82,6 +88,7 @@ class EdgePatcher:
         return Outcome(metric, faithfulness, abs(1 - faithfulness) + error, memory)
 
     def _mlp(self, node: Node, inputs: Inputs) -> Stream:
+        """The change in an MLP's output, when these senders' changes enter it."""
         corrupted, run = self.recording.corrupted, self.recording.spans[node.span].run
         block, (senders,) = self.recording.parts.blocks[node.layer], inputs.values()
         assert block.mlp is not None
@@ -91,7 +98,9 @@ class EdgePatcher:
         return block.mlp(_plus(stream, senders)) - corrupted["mlp_out", node.layer][run]
 
     def _head(self, node: Node, inputs: Inputs) -> Stream:
-        recording, layer, one = self.recording, node.layer, slice(node.head - 1, node.head)
+        """The change in a head's output, when these senders' changes enter its queries, keys and values."""
+        recording, layer = self.recording, node.layer
+        one = slice(node.head - 1, node.head)
         tokens, block = recording.spans[node.span], recording.parts.blocks[layer]
         q = recording.corrupted["q", layer][tokens.run, one]
         seen = {"k": recording.keys[layer][:, :, one].clone(), "v": recording.values[layer][:, :, one].clone()}
@@ -104,7 +113,7 @@ class EdgePatcher:
                 seen[name][source.pairs, source.positions] = projected
         k, v = (each[:, : tokens.reach] for each in seen.values())
         rule = recording.subject.backend.rules[layer]
-        z = tokens.by_token(tokens.queries.attend(rule, tokens.by_pair(q), k, v, node.head))[:, 0]
+        z = tokens.attend(rule, q, k, v, node.head)[:, 0]
         before = recording.corrupted["z", layer][tokens.run, node.head - 1]
         gain, gain_before = self._gains[layer]
         if gain is None or gain_before is None:

@@ -23,6 +23,7 @@ class Node(NamedTuple):
 
     @property
     def part(self) -> str:
+        """Its name without the span."""
         return {HEAD: f"L{self.layer}H{self.head}", MLP: f"L{self.layer}MLP"}.get(self.kind, self.kind)
 
     def __str__(self) -> str:
@@ -67,13 +68,15 @@ class Graph:
         nodes = [Node(0, EMBEDDING, 0, span)]
         for layer, has_mlp in self.has_mlp.items():
             nodes += [Node(layer, HEAD, head, span) for head in range(1, self.heads + 1)]
-            nodes += [Node(layer, MLP, 0, span)] * has_mlp
+            if has_mlp:
+                nodes.append(Node(layer, MLP, 0, span))
         return nodes
 
     def upstream(self, layer: int, kind: str) -> int:
         """How many of a span's senders come before a receiver."""
         earlier = 1 + sum(self.heads + has_mlp for before, has_mlp in self.has_mlp.items() if before < layer)
-        return earlier + self.heads * (kind == MLP and layer not in self.parallel)
+        reads_own_heads = kind == MLP and layer not in self.parallel
+        return earlier + self.heads if reads_own_heads else earlier
 
     def nodes(self) -> list[Node]:
         """The heads and MLPs that lie on some path from a changed token to the logits."""
@@ -117,6 +120,7 @@ def wiring_of(edges: Iterable[Edge]) -> Wiring:
 
 def connected(edges: Iterable[Edge]) -> list[Edge]:
     """The edges that lie on a path from an embedding to the logits. No other can change the result."""
+    # Edges sort by their senders, so one sweep forwards and one backwards are enough.
     fed: list[Edge] = []
     reached: set[Node] = set()
     for edge in sorted(edges):
@@ -124,18 +128,19 @@ def connected(edges: Iterable[Edge]) -> list[Edge]:
             fed.append(edge)
             reached.add(edge.receiver)
     kept: list[Edge] = []
-    heard: set[Node] = set()
+    leading_to_logits: set[Node] = set()
     for edge in reversed(fed):
-        if edge.receiver.kind == LOGITS or edge.receiver in heard:
+        if edge.receiver.kind == LOGITS or edge.receiver in leading_to_logits:
             kept.append(edge)
-            heard.add(edge.sender)
+            leading_to_logits.add(edge.sender)
     return kept[::-1]
 
 
 def nodes_of(edges: Iterable[Edge]) -> list[Node]:
     """The heads and MLPs that these edges touch."""
-    return sorted({node for edge in edges for node in edge[:2] if node.kind in (HEAD, MLP)})
+    return sorted({node for edge in edges for node in (edge.sender, edge.receiver) if node.kind in (HEAD, MLP)})
 
 
 def without(edges: Iterable[Edge], node: Node) -> list[Edge]:
+    """What is left of a circuit once a node sends nothing."""
     return connected(edge for edge in edges if edge.sender != node)

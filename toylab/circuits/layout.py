@@ -7,6 +7,7 @@ columns only between rows, and none passes behind a box.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate, count, pairwise
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -15,6 +16,7 @@ from toylab.circuits.pairs import LAST
 
 BOX_WIDTH, HEAD_HEIGHT, MLP_HEIGHT = 0.94, 0.4, 0.22
 CELL, LANE, MARGIN, GAP = 1.0, 0.075, 0.07, 0.34
+"""The width given to a box and to a lane, the least margin of a column, and the height between two rows."""
 STRIP, SPAN_NAMES = 0.8, 0.26
 """The heights of the tokens, and of the spans' names above them."""
 LEAST_WIDTH = 6.5
@@ -46,20 +48,23 @@ class Layout:
         return self.rows[-1][1] + MARGIN
 
 
+class _Part(NamedTuple):
+    """Something that gets a box. Those of one `level`, which is a layer and a kind, share a row."""
+
+    name: str
+    span: str
+    level: tuple[int, str]
+
+
 def lay_out(nodes: pd.DataFrame, edges: pd.DataFrame, example: pd.DataFrame) -> Layout:
     """From the rows of a circuit's tables that are to be drawn."""
-    parts = [
-        (name, name.partition("@")[2], (0, EMBEDDING))
-        for name in edges["sender"].unique()
-        if name.startswith(EMBEDDING)
-    ]
-    parts += [(node.node, node.span, (node.layer, node.kind)) for node in nodes.sort_values("head").itertuples()]
-    parts += [(LOGITS, LAST, (1 + max(nodes["layer"], default=0), LOGITS))]
-    levels = sorted({level for *_, level in parts})
-    row_of = {name: levels.index(level) for name, _, level in parts}
+    parts = _parts(nodes, edges)
+    levels = sorted({part.level for part in parts})
+    row_of = {part.name: levels.index(part.level) for part in parts}
     middles = example.groupby("span")["position"].mean()
-    spans = sorted({span for _, span, _ in parts}, key=lambda span: (span == LAST, middles.get(span, 0), span))
+    spans = sorted({part.span for part in parts}, key=lambda span: (span == LAST, middles.get(span, 0), span))
 
+    # Each column is as wide as its fullest row and its lanes, and all share what is left of the least width.
     cells: dict[str, dict[int, list[str]]] = {span: {} for span in spans}
     for name, span, _ in parts:
         cells[span].setdefault(row_of[name], []).append(name)
@@ -77,14 +82,28 @@ def lay_out(nodes: pd.DataFrame, edges: pd.DataFrame, example: pd.DataFrame) -> 
         for row, names in cells[span].items():
             for index, name in enumerate(names):
                 x = gutter - box_room[span] / 2 + CELL * (index - (len(names) - 1) / 2)
-                boxes[name] = Box(x, row, gutter + LANE * (lanes[span][name] + 0.5) if name in lanes[span] else None)
+                lane = gutter + LANE * (lanes[span][name] + 0.5) if name in lanes[span] else None
+                boxes[name] = Box(x, row, lane)
     heights = [HEAD_HEIGHT if kind in (HEAD, LOGITS) else MLP_HEIGHT for _, kind in levels]
     bottoms = accumulate((height + GAP for height in heights), initial=STRIP + SPAN_NAMES)
     return Layout(boxes, columns, [(bottom, bottom + height) for bottom, height in zip(bottoms, heights, strict=False)])
 
 
+def _parts(nodes: pd.DataFrame, edges: pd.DataFrame) -> list[_Part]:
+    """The embeddings that send anything, the nodes, and the logits."""
+    embeddings = [name for name in edges["sender"].unique() if name.startswith(EMBEDDING)]
+    return [
+        *(_Part(name, name.partition("@")[2], (0, EMBEDDING)) for name in embeddings),
+        *(_Part(node.node, node.span, (node.layer, node.kind)) for node in nodes.sort_values("head").itertuples()),
+        _Part(LOGITS, LAST, (1 + max(nodes["layer"], default=0), LOGITS)),
+    ]
+
+
 def _lanes(rows: Mapping[int, list[str]], reach: Mapping[str, int]) -> dict[str, int]:
-    """Numbers the lanes of one column. The shortest lie innermost, and those that do not overlap share a number."""
+    """Numbers the lanes of one column. The shortest lie innermost, and those that do not overlap share a number.
+
+    `reach` has the highest row that each sender's output goes to.
+    """
     passed = {
         name: set(range(row + 1, reach[name] + 1))
         for row, names in rows.items()

@@ -15,14 +15,14 @@ from toylab.circuits.pairs import (
     before_answers,
     checked_examples,
     known_heads,
-    require_subject,
     spelled,
 )
 from toylab.circuits.rebuilding import agrees, not_a_sum, parts_of, require_direct_path, require_linear_readout
 from toylab.methods.readout import last_tokens
 from toylab.subject import Head, Read, Subject
-from toylab.subject.arguments import whole_number, whole_numbers
+from toylab.subject.arguments import require_subject, whole_number, whole_numbers
 from toylab.subject.parts import Parts
+from toylab.subject.sites import stream_after
 from toylab.tasks.example import Example
 
 MOST_TOKENS = 1024
@@ -123,14 +123,22 @@ def logit_lens(subject: Subject, examples: Sequence[Example], targets: TokenIds 
     metric = None if targets is None else Metric.of(subject, len(examples), targets, None, "targets")
     examples = before_answers(examples, metric)
     last = last_tokens(examples)
-    reads = {str(layer): Read("resid_post" if layer else "embed", last, layer) for layer in (0, *subject.layers)}
-    states, rows = torch.cat(list(subject.run(examples, reads).values()), dim=1), []
+    streams = [stream_after(layer) for layer in (0, *subject.layers)]
+    readings = subject.run(examples, {str(layer): Read(site, last, layer) for site, layer in streams})
+    states = torch.cat(list(readings.values()), dim=1)  # [example, layer, width]
+    rows = []
     for index, example in enumerate(examples):
         logits = subject.unembed(states[index])
-        followed = metric.tokens[index][metric.weights[index] > 0].unique() if metric else logits[-1].argmax()[None]
+        if logits.isnan().any():
+            raise Unpatchable("The model's logits are not finite, so no token has a rank. Use another checkpoint.")
+        if metric is None:
+            followed = logits[-1].argmax()[None]
+        else:
+            followed = metric.tokens[index][metric.weights[index] > 0].unique()
+        best = logits[:, followed].amax(dim=1, keepdim=True)
         columns = {
             "probability": logits.softmax(dim=1)[:, followed].sum(dim=1).tolist(),
-            "rank": (1 + (logits > logits[:, followed].amax(dim=1, keepdim=True)).sum(dim=1)).tolist(),
+            "rank": (1 + (logits > best).sum(dim=1)).tolist(),
             "top": spelled(example, logits.argmax(dim=1).tolist()),
         }
         rows.append(pd.DataFrame({"example": index, "layer": range(len(logits)), **columns}))
@@ -180,11 +188,12 @@ def head_tables(
     promoted = torch.tensor(ids, device=subject.device)
     require_linear_readout(parts, subject, finals, promoted.expand(len(finals), -1))
 
+    # Each token is embedded twice: as a key at position 0, and as a query `distance` later.
     embedded = subject.run(repeated, {"x": Read("embed", [[0, distance]] * len(ids))})["x"].to(subject.device)
     keys, queries = block.attention_norm(embedded).unbind(dim=1)
     start = torch.zeros(len(ids), dtype=torch.long, device=subject.device)
     q = block.project("q", queries, start + distance, number)[:, 0]
-    k, v = (block.project(site, keys, start, number)[:, 0] for site in "kv")
+    k, v = (block.project(site, keys, start, number)[:, 0] for site in ("k", "v"))
     z = v.new_zeros(len(ids), block.heads, v.shape[1])
     z[:, number - 1] = v
     unit = torch.ones_like(keys)  # A stream of unit size, whose mean is zero.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from toylab.errors import NotMeasurable, UserError, unknown_name
 from toylab.subject import Condition, Head, Subject
-from toylab.subject.arguments import example_list, is_many, listed, names, whole_numbers
+from toylab.subject.arguments import example_list, is_many, listed, names, require_subject, whole_numbers
 from toylab.subject.interventions import head_list
 from toylab.subject.places import padded
 from toylab.tasks.example import Example
@@ -68,6 +68,8 @@ class Metric:
 
 @dataclass(frozen=True)
 class Pairs:
+    """Clean and corrupted examples of equal lengths, which end where the metric is taken."""
+
     clean: Sequence[Example]
     corrupted: Sequence[Example]
     metric: Metric
@@ -80,6 +82,7 @@ class Pairs:
         if len(clean) != len(corrupted):
             raise Unpatchable(f"There are {len(clean)} clean examples and {len(corrupted)} corrupted. Pair them up.")
         metric = Metric.of(subject, len(clean), right, wrong)
+        corrupted = [_with_spans_of(one, other) for one, other in zip(clean, corrupted, strict=True)]
         clean, corrupted = before_answers(clean, metric), before_answers(corrupted)
         for index, (one, other) in enumerate(zip(clean, corrupted, strict=True)):
             if len(one.tokens) != len(other.tokens):
@@ -119,6 +122,7 @@ class Pairs:
 
 
 def require_a_difference(gaps: Float[Tensor, " pair"]) -> None:
+    """`gaps` are each pair's clean metric less its corrupted one."""
     if not math.isfinite(gaps.sum()):
         raise Unpatchable("The model's logits are not finite, so nothing can be patched. Use another checkpoint.")
     if gaps.abs().max() <= ROUNDING:
@@ -133,11 +137,6 @@ def checked_examples(subject: Subject, examples: Any, name: str = "examples") ->
     if not (found := listed(examples, name)):
         raise Unpatchable("There are no examples. Give at least one.")
     return example_list(found, name)
-
-
-def require_subject(subject: Subject) -> None:
-    if not isinstance(subject, Subject):
-        raise Unpatchable(f"Expected a Subject, such as run.subject or lm.subject, not a {type(subject).__name__}.")
 
 
 def before_answers(examples: Sequence[Example], metric: Metric | None = None) -> list[Example]:
@@ -159,6 +158,13 @@ def before_answers(examples: Sequence[Example], metric: Metric | None = None) ->
                 "after the token from which the prediction is made, with example.prompt() or example.through(position)."
             )
     return cut
+
+
+def _with_spans_of(clean: Example, corrupted: Example) -> Example:
+    """A corrupted example need have no spans, and must still be cut where its twin is."""
+    if corrupted.spans.get(Span.ANSWER) or len(corrupted.tokens) != len(clean.tokens) or not _is_finished(clean):
+        return corrupted
+    return replace(clean, tokens=corrupted.tokens)
 
 
 def _is_finished(example: Example) -> bool:
@@ -212,6 +218,7 @@ def _in_reading_order(places: SpanPositions) -> SpanPositions:
 
 
 def of_pairs(places: SpanPositions, rows: Sequence[int]) -> SpanPositions:
+    """The positions in some of the pairs alone."""
     return {span: [positions[row] for row in rows] for span, positions in places.items()}
 
 

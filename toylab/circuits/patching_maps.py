@@ -23,7 +23,6 @@ from toylab.methods import path_patching
 from toylab.methods.patching import read_layers
 from toylab.subject import EVERYWHERE, Edit, Head, Replace, Subject
 from toylab.subject.places import ABSENT, padded
-from toylab.subject.sites import HEAD_SITES
 from toylab.subject.values import taken_at
 from toylab.tasks.example import Example
 
@@ -118,8 +117,9 @@ def patch_heads(
     ['pair', 'block', 'layer', 'head', 'change', 'restored']
     """
     pairs = Pairs.checked(subject, clean, corrupted, right, wrong)
-    if site not in HEAD_SITES:
-        raise Unpatchable(f"The site '{site}' has no heads. Choose from: {', '.join(HEAD_SITES)}.")
+    head_sites = [name for name, each in subject.backend.sites.items() if each.axes == ("head", "dim")]
+    if site not in head_sites:
+        raise Unpatchable(f"The site '{site}' has no vector for each head. Choose from: {', '.join(head_sites)}.")
     positions = _positions(pairs, where)
     gap, before = _gap(subject, pairs)
     values = read_layers(subject, pairs.clean, site, positions)
@@ -186,6 +186,7 @@ def _gap(subject: Subject, pairs: Pairs) -> tuple[float, Float[Tensor, " pair"]]
 
 
 def _positions(pairs: Pairs, span: str | None) -> list[list[int]]:
+    """Of a span of the clean examples, of `last` or `rest`, or by default of every token."""
     if not isinstance(span, str | None):
         raise Unpatchable("where takes the name of one span. To patch other tokens, make them a span of the examples.")
     if span is None or span == EVERYWHERE:
@@ -198,5 +199,6 @@ def _positions(pairs: Pairs, span: str | None) -> list[list[int]]:
 
 
 def _table(pairs: Pairs, cells: Sequence[Mapping[str, Any]], **columns: Float[Tensor, "cell pair"]) -> pd.DataFrame:
+    """A row for each pair and cell."""
     rows = pairs.identify().merge(pd.DataFrame(cells), how="cross")
     return rows.assign(**{name: values.T.flatten().double().numpy() for name, values in columns.items()})

@@ -26,14 +26,16 @@ def plot_patching(table: pd.DataFrame) -> Figure:
     >>> figure = toylab.plot_patching(toylab.patch_heads(run.subject, *pairs.columns, where="last"))
     """
     _require(table, "patch_layers, patch_heads or patch_paths", "layer", "change")
-    share, across = "lost" if "lost" in table else "restored", "head" if "head" in table else "place"
+    share = "lost" if "lost" in table else "restored"
+    across = "head" if "head" in table else "place"
     cells = table.pivot_table(share, "layer", across, sort=False)
     if "token" in table:
         tokens = table.groupby("place")["token"].first()
         cells = cells.rename(columns=lambda place: f"{place}: {visible(tokens[place])}").rename_axis(columns="position")
     figure, ((axes,),) = charts.grid(1, 1, height=max(2.9, 0.2 * len(cells) + 1))
     figure.set_figwidth(min(max(4.2, 0.3 * cells.shape[1] + 2), 11))
-    _signed(axes, cells, f"share {share}", lean=across == "place")
+    _signed(axes, cells, f"share {share}", slanted=across == "place")
+    # Each share is a change divided by the gap, which the table does not hold itself.
     gap = abs(table["change"].abs().sum() / table[share].abs().sum()) if table[share].any() else float("nan")
     charts.label(axes, f"Clean and corrupted are {gap:.3g} logits apart (n = {table['pair'].nunique()})")
     return figure
@@ -60,7 +62,7 @@ def plot_attribution(table: pd.DataFrame) -> Figure:
     others = table[table["layer"] == 0].groupby("part")["logit"].mean()
     figure, ((axes,),) = charts.grid(1, 1, height=max(2.7, 0.2 * len(cells) + 1))
     figure.set_figwidth(min(max(4.2, 0.35 * cells.shape[1] + 2), 11))
-    _signed(axes, cells, "logits added", lean=False)
+    _signed(axes, cells, "logits added", slanted=False)
     charts.label(axes, ", ".join(f"{name} {value:+.2f}" for name, value in others.items()))
     return figure
 
@@ -106,6 +108,8 @@ def plot_head_tables(tables: tuple[pd.DataFrame, pd.DataFrame]) -> Figure:
     >>> run = toylab.load_run("reference/counting/thinking")
     >>> figure = toylab.plot_head_tables(toylab.head_tables(run.subject, toylab.Head(1, 1), range(8), run.task.spell))
     """
+    if isinstance(tables, pd.DataFrame):
+        raise UserError("This plot takes both of the tables that head_tables returns.")
     figure, (panels,) = charts.grid(1, 2, height=4.8)
     figure.set_figwidth(11)
     titles = {"attention logit": "QK: what each token looks for", "output logit": "OV: what attending to it promotes"}
@@ -123,12 +127,13 @@ def visible(token: str) -> str:
     return token.replace("\n", "\\n").replace("\t", "\\t").strip() or "␣"
 
 
-def _signed(axes: Axes, cells: pd.DataFrame, quantity: str, lean: bool) -> None:
+def _signed(axes: Axes, cells: pd.DataFrame, quantity: str, slanted: bool) -> None:
+    """A heat map of numbers of either sign. `slanted` is for long names under the columns."""
     charts.heatmap(axes, cells, numbers=True, quantity=quantity, signed=True, every_name=cells.shape[1] <= MOST_NAMES)
-    for name in axes.get_xticklabels() if lean else ():
+    for name in axes.get_xticklabels() if slanted else ():
         name.set(rotation=45, ha="right", rotation_mode="anchor")
 
 
 def _require(table: pd.DataFrame, source: str, *columns: str) -> None:
-    if not set(columns) <= set(table):
+    if not isinstance(table, pd.DataFrame) or not set(columns) <= set(table):
         raise UserError(f"This plot takes the table that {source} returns.")

@@ -13,8 +13,8 @@ from toylab.circuits.graph import Graph
 from toylab.circuits.pairs import LAST, Metric, Pairs, SpanPositions, Unpatchable
 from toylab.circuits.rebuilding import with_real_readout
 from toylab.errors import NoRoom
-from toylab.subject import Read, Subject
-from toylab.subject.parts import Parts, Queries
+from toylab.subject import EVERYWHERE, Read, Subject
+from toylab.subject.parts import AttentionRule, Parts, Queries
 from toylab.tasks.example import Example
 
 Activations = Mapping[tuple[str, int], Float[Tensor, "token *activation"]]
@@ -35,20 +35,29 @@ class SpanTokens:
         self._shape = (count, int(self._slots.max()) + 1)
         self.reach = int(positions.max()) + 1
         """How many positions they attend over."""
-        self.queries = Queries(self.by_pair(positions), self.reach)
+        self._queries = Queries(self.by_pair(positions), self.reach)
 
     def by_pair(self, values: Tensor) -> Tensor:
         """From `[token, ...]` to `[pair, slot, ...]`, padded with zeros."""
         return values.new_zeros(*self._shape, *values.shape[1:]).index_put((self.pairs, self._slots), values)
 
-    def by_token(self, values: Tensor) -> Tensor:
-        return values[self.pairs, self._slots]
+    def position_lists(self) -> list[list[int]]:
+        """For each pair, the positions of its tokens."""
+        return [self.positions[self.pairs == pair].tolist() for pair in range(self._shape[0])]
+
+    def attend(
+        self, rule: AttentionRule, q: Float[Tensor, "token head dim"], k: PerPosition, v: PerPosition, head: int = 0
+    ) -> Float[Tensor, "token head dim"]:
+        """These tokens' `z`, for one head, counting from 1, or by default for every head."""
+        return self._queries.attend(rule, self.by_pair(q), k, v, head)[self.pairs, self._slots]
 
 
 @dataclass(frozen=True)
 class Recording:
-    """Tokens are in the order of their spans, and within a span of their pairs. `keys` and `values` are the
-    corrupted run's, at every position.
+    """The activations of the clean and the corrupted run, as one row for each token that can differ.
+
+    Tokens are in the order of their spans, and within a span of their pairs. `keys` and `values` are the corrupted
+    run's, at every position.
     """
 
     subject: Subject
@@ -65,7 +74,8 @@ class Recording:
     @classmethod
     def of(cls, subject: Subject, parts: Parts, pairs: Pairs, places: SpanPositions) -> "Recording":
         changed = pairs.changed()
-        live = [range(first, len(example.tokens)) for (first, *_), example in zip(changed, pairs.clean, strict=True)]
+        lengths = [len(example.tokens) for example in pairs.clean]
+        live = [range(positions[0], length) for positions, length in zip(changed, lengths, strict=True)]
         table = torch.tensor(
             [
                 (span, pair, position, position in changed[pair])
@@ -75,19 +85,23 @@ class Recording:
                 if position in live[pair]
             ]
         )
-        picked = table[:, 1], table[:, 2] - torch.tensor([run.start for run in live])[table[:, 1]]
-        everywhere, device = [range(run.stop) for run in live], subject.device
+        _, pair_of, position_of, _ = table.unbind(dim=1)
+        slot_of = position_of - torch.tensor([run.start for run in live])[pair_of]
+        device = subject.device
 
         def read(examples: Sequence[Example], sites: Sequence[str]) -> dict[tuple[str, int], Tensor]:
             reads = {"resid_post 0": Read("embed", live, 0)}
             for layer, block in parts.blocks.items():
-                for site in (site for site in sites if site != "mlp_out" or block.mlp):
-                    reads[f"{site} {layer}"] = Read(site, everywhere if site in ("k", "v") else live, layer)
-            readings, found = subject.without_journal().run(examples, reads), {}
+                for site in sites:
+                    if site != "mlp_out" or block.mlp:
+                        reads[f"{site} {layer}"] = Read(site, EVERYWHERE if site in ("k", "v") else live, layer)
+            readings = subject.without_journal().run(examples, reads)
+            found = {}
             for name in reads:
                 site, number = name.split()
                 values = readings.pop(name)
-                found[site, int(number)] = (values.nan_to_num_() if site in ("k", "v") else values[picked]).to(device)
+                values = values.nan_to_num_() if site in ("k", "v") else values[pair_of, slot_of]
+                found[site, int(number)] = values.to(device)
             return found
 
         clean = read(pairs.clean, ["z", "mlp_out", "resid_post"])
@@ -102,6 +116,7 @@ class Recording:
         return len(self.metric.tokens)
 
     def only(self, pairs: slice) -> "Recording":
+        """The recording of a run of its pairs."""
         first, stop, _ = pairs.indices(len(self))
         kept = (self.table[:, 1] >= first) & (self.table[:, 1] < stop)
         table = self.table[kept] - self.table.new_tensor([0, first, 0, 0])
@@ -131,7 +146,10 @@ class Recording:
 
     @cached_property
     def graph(self) -> Graph:
+        """All the nodes and edges that these pairs could use."""
+
         def ends(tokens: SpanTokens, which: str, absent: int) -> Tensor:
+            """Each pair's first or last position in a span."""
             none = tokens.positions.new_full((len(self),), absent)
             return none.scatter_reduce(0, tokens.pairs, tokens.positions, which)
 
@@ -139,11 +157,11 @@ class Recording:
         lasts = {name: ends(tokens, "amax", -1) for name, tokens in self.spans.items()}
         blocks = self.parts.blocks
         return Graph(
-            blocks[1].heads,
-            {layer: block.mlp is not None for layer, block in blocks.items()},
-            {layer for layer, block in blocks.items() if block.parallel},
-            {span: [other for other in firsts if (firsts[other] <= lasts[span]).any()] for span in lasts},
-            [name for name, tokens in self.spans.items() if self.table[tokens.run, 3].any()],
+            heads=blocks[1].heads,
+            has_mlp={layer: block.mlp is not None for layer, block in blocks.items()},
+            parallel={layer for layer, block in blocks.items() if block.parallel},
+            sees={span: [other for other in firsts if (firsts[other] <= lasts[span]).any()] for span in lasts},
+            changed=[name for name, tokens in self.spans.items() if self.table[tokens.run, 3].any()],
         )
 
     def score(self, final: Float[Tensor, "pair width"]) -> Float[Tensor, " pair"]:
@@ -151,6 +169,7 @@ class Recording:
         return (self.parts.logits(final, self.metric.tokens) * self.metric.weights).sum(dim=1)
 
     def final(self, run: Activations) -> Float[Tensor, "pair width"]:
+        """The last token's state after the last layer, in the clean run or the corrupted one."""
         return run["resid_post", len(self.parts.blocks)][self.spans[LAST].run]
 
     @cached_property

@@ -16,7 +16,7 @@ from toylab.circuits.rebuilding import has_linear_readout
 from toylab.circuits.recording import Recording
 from toylab.methods.attention import Broad, HeadScore, Paired, score_heads
 from toylab.subject import Head, Read
-from toylab.subject.places import padded
+from toylab.subject.places import ABSENT, padded
 from toylab.tasks.example import Example
 from toylab.tasks.spans import Span
 
@@ -46,7 +46,7 @@ Row = dict[str, Any]
 
 
 def describe_heads(recording: Recording, pairs: Pairs, places: SpanPositions, nodes: Sequence[Node]) -> dict[Node, Row]:
-    """Measured on the first clean inputs."""
+    """The role of each head among the nodes, and the scores behind it, measured on the first clean inputs."""
     first = range(min(len(pairs), MOST_PAIRS))
     recording, pairs, places = recording.only(slice(MOST_PAIRS)), pairs.only(first), of_pairs(places, first)
     heads = [node for node in nodes if node.kind == HEAD and node.span in recording.spans]
@@ -62,11 +62,11 @@ def describe_heads(recording: Recording, pairs: Pairs, places: SpanPositions, no
             scores = {name: _mass(weights, mask, masks["seen"]) for name, mask in masks.items()}
             index = recording.subject.heads.index(Head(node.layer, node.head))
             for name, (values, chance) in retrieval.items():
-                if _asks_there(pairs.clean, RETRIEVAL[name].query, places[span]):
+                if _has_query_among(pairs.clean, RETRIEVAL[name].query, places[span]):
                     scores[name] = float(values[index]), chance
-            row = _looking(scores, [*places, FIRST])
+            row = _attention_role(scores, [*places, FIRST])
             if span == LAST and has_linear_readout(recording.parts, recording.final(recording.clean)):
-                row |= _promoting(recording, pairs.clean, node, weights[:, 0])
+                row |= _direct_effect(recording, pairs.clean, node, weights[:, 0])
                 if abs(row["direct"]) >= LEAST_DIRECT:
                     row["role"] += PROMOTES if row["direct"] > 0 else SUPPRESSES
             described[node] = row
@@ -84,14 +84,14 @@ def _retrieval(recording: Recording, examples: Sequence[Example]) -> dict[str, t
     return {name: (np.nanmean(each.values, axis=0), float(np.nanmean(each.chance))) for name, each in found.items()}
 
 
-def _asks_there(examples: Sequence[Example], query: str, positions: Sequence[Sequence[int]]) -> bool:
+def _has_query_among(examples: Sequence[Example], query: str, positions: Sequence[Sequence[int]]) -> bool:
+    """Whether a score's query span ends among these positions."""
     return any(set(example.ends(query)) & set(row) for example, row in zip(examples, positions, strict=True))
 
 
 def _queries(recording: Recording, span: str) -> list[list[int]]:
     """A few of the span's tokens in each pair, evenly spread."""
-    tokens = recording.spans[span]
-    rows = [tokens.positions[tokens.pairs == pair].tolist() for pair in range(len(recording))]
+    rows = recording.spans[span].position_lists()
     return [row[:: max(1, math.ceil(len(row) / MOST_QUERIES))] for row in rows]
 
 
@@ -99,21 +99,24 @@ def _masks(
     examples: Sequence[Example], queries: Sequence[Sequence[int]], places: SpanPositions
 ) -> dict[str, Bool[Tensor, "pair query key"]]:
     """The keys that each pattern and each span stands for, and all that are `seen`."""
-    tokens, at = padded([example.tokens for example in examples], -1), padded(queries, -1)
-    back = at[:, :, None] - torch.arange(tokens.shape[1])
-    same = (tokens.gather(1, at.clamp(min=0))[:, :, None] == tokens[:, None]) & (back > 0)
+    tokens = padded([example.tokens for example in examples], ABSENT)
+    positions = padded(queries, ABSENT)
+    distance = positions[:, :, None] - torch.arange(tokens.shape[1])
+    query_tokens = tokens.gather(1, positions.clamp(min=0))
+    is_copy = (query_tokens[:, :, None] == tokens[:, None]) & (distance > 0)
+    follows_copy = torch.cat([torch.zeros_like(is_copy[:, :, :1]), is_copy[:, :, :-1]], dim=2)
     masks = {
-        "previous_token": back == 1,
-        "duplicate_token": same,
-        "induction": torch.cat([torch.zeros_like(same[:, :, :1]), same[:, :, :-1]], dim=2) & (back > 0),
-        "own_token": back == 0,
-        "seen": back >= 0,
-        FIRST: (back == at[:, :, None]) & (back >= 0),
+        "previous_token": distance == 1,
+        "duplicate_token": is_copy,
+        "induction": follows_copy & (distance > 0),
+        "own_token": distance == 0,
+        "seen": distance >= 0,
+        FIRST: (distance == positions[:, :, None]) & (distance >= 0),
     }
     for span, rows in {**places, ALL_NEEDLES: [example.positions(Span.NEEDLE) for example in examples]}.items():
         inside = torch.zeros_like(tokens, dtype=torch.bool)
-        for row, positions in zip(inside, rows, strict=True):
-            row[positions] = True
+        for row, keys in zip(inside, rows, strict=True):
+            row[keys] = True
         masks[span] = inside[:, None] & masks["seen"] & ~masks[FIRST]
     return masks
 
@@ -124,7 +127,8 @@ def _mass(weights: Float[Tensor, "pair query key"], mask: Tensor, seen: Tensor) 
     return float((weights * mask).sum(dim=2)[real].mean()), float((mask.sum(dim=2) / seen.sum(dim=2))[real].mean())
 
 
-def _looking(scores: dict[str, tuple[float, float]], spans: Sequence[str]) -> Row:
+def _attention_role(scores: dict[str, tuple[float, float]], spans: Sequence[str]) -> Row:
+    """Names the pattern, or else the span, whose attention most exceeds chance. A score is a value and its chance."""
     excess = {name: value - chance for name, (value, chance) in scores.items()}
     if "B_h" in scores and scores["B_h"][0] < LEAST_EVENNESS * scores[ALL_NEEDLES][0]:
         excess["B_h"] = 0  # A head that looks at one needle of a few has some B_h too.
@@ -141,7 +145,7 @@ def _looking(scores: dict[str, tuple[float, float]], spans: Sequence[str]) -> Ro
     return {"role": role, **row, "attends_to": span, "attention": scores[span][0]}
 
 
-def _promoting(
+def _direct_effect(
     recording: Recording, examples: Sequence[Example], node: Node, weights: Float[Tensor, "pair key"]
 ) -> Row:
     """The head's direct effect on the logits, with the last norm held at each run's own scale."""
@@ -155,6 +159,7 @@ def _promoting(
 
     own, other = outputs()
     promoted = (own.to(parts.unembedding) @ parts.unembedding.T).argmax(dim=1).tolist()
+    # The first token is passed over, as idle attention rests there.
     attended = [example.tokens[1 + int(row[1:].argmax())] for example, row in zip(examples, weights, strict=True)]
     commonest = [token for token, _ in Counter(promoted).most_common(3)]
     return {

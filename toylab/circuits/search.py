@@ -21,6 +21,7 @@ MOST_TRIED = 200
 FEW_NODES = 64
 """With more, a trial is dear: nodes are tried only once, and half as many edges."""
 GROWTH = 1.3
+"""Each trial of the growing circuit has so many times the nodes of the last."""
 GROWN, NODES_HALF_PRUNED, NODES_PRUNED, EDGES_CHOSEN = 0.3, 0.55, 0.8, 0.87
 """How much of the tolerance may be used up after each stage."""
 
@@ -40,8 +41,10 @@ def search(patcher: EdgePatcher, ranked: Mapping[Edge, float], tolerance: float,
     nodes, shortfall = grow(patcher, rank_nodes(ranked)[:most_nodes], GROWN * tolerance)
     if not nodes:
         return Pruned([], {})
+    # What the grown circuit already falls short by is not held against the pruning.
     excess = max(0, shortfall - NODES_HALF_PRUNED * tolerance)
-    for stage in (NODES_HALF_PRUNED, NODES_PRUNED) if len(nodes) <= FEW_NODES else (NODES_PRUNED,):
+    stages = [NODES_HALF_PRUNED, NODES_PRUNED] if len(nodes) <= FEW_NODES else [NODES_PRUNED]
+    for stage in stages:
         nodes, _ = _prune(patcher.run_among, nodes, excess + stage * tolerance)
     edges = strongest_edges(patcher, ranked, nodes, excess + EDGES_CHOSEN * tolerance)
     count = MOST_TRIED if len(nodes) <= FEW_NODES else MOST_TRIED // 2
@@ -59,14 +62,19 @@ def rank_nodes(ranked: Mapping[Edge, float]) -> list[Node]:
 
 
 def grow(patcher: EdgePatcher, nodes: Sequence[Node], tolerance: float) -> tuple[list[Node], float]:
-    """As few of the first nodes as have a shortfall within the tolerance, of 0 or else of the least; and theirs."""
-    outcome, shortfalls, count = None, {0: 1.0}, 0
+    """The fewest of the first nodes whose shortfall is within the tolerance, and that shortfall.
+
+    If no number of them is enough, it is the fewest that come within the tolerance of the best.
+    """
+    outcome, count = None, 0
+    shortfalls = {0: 1.0}
     while count < len(nodes) and shortfalls[count] > tolerance:
         count = min(len(nodes), max(count + 1, round(GROWTH * count)))
         outcome = patcher.run_among(nodes[:count], outcome)
         shortfalls[count] = outcome.shortfall
     if shortfalls[count] > tolerance:
-        count = min(size for size, shortfall in shortfalls.items() if shortfall <= min(shortfalls.values()) + tolerance)
+        best = min(shortfalls.values())
+        count = min(size for size, shortfall in shortfalls.items() if shortfall <= best + tolerance)
     return list(nodes[:count]), shortfalls[count]
 
 
@@ -75,7 +83,11 @@ def strongest_edges(
 ) -> list[Edge]:
     """As few of the edges between these nodes as the tolerance allows, with the largest estimate first."""
     inside = set(nodes)
-    edges = [edge for edge in ranked if all(end in inside or end.kind in (EMBEDDING, LOGITS) for end in edge[:2])]
+
+    def is_inside(node: Node) -> bool:
+        return node in inside or node.kind in (EMBEDDING, LOGITS)
+
+    edges = [edge for edge in ranked if is_inside(edge.sender) and is_inside(edge.receiver)]
     edges = _fewest(partial(patcher.run, like=None), edges, tolerance)
     live = set(connected(edges))
     return [edge for edge in edges if edge in live]
@@ -83,7 +95,8 @@ def strongest_edges(
 
 def _prune(run: Run[Part], parts: Sequence[Part], tolerance: float) -> tuple[list[Part], dict[Part, float]]:
     """Tries the circuit without each part. Gives the parts that must stay, and the faithfulness that each adds."""
-    whole, moved, effects = run(parts, None), {}, {}
+    whole = run(parts, None)
+    moved, effects = {}, {}
     for part in parts:
         trial = run([other for other in parts if other != part], whole)
         moved[part] = float((whole.metric - trial.metric).abs().mean())

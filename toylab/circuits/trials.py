@@ -41,7 +41,8 @@ def control_trials(
     graph, possible, strongest = recording.graph, recording.graph.nodes(), rank_nodes(ranked)
     yield {"trial": EVERYTHING, "nodes": len(possible)}, with_everything_kept(recording)
     found = min(len(nodes), len(possible))
-    sizes = {2**power for power in range(found.bit_length() + 1) if 2**power < len(possible)}
+    powers_of_two = (2**power for power in range(found.bit_length() + 1))
+    sizes = {size for size in powers_of_two if size < len(possible)}
     for size in sorted(sizes | {found}):
         yield {"trial": STRONGEST, "nodes": size}, patcher.run_among(strongest[:size]).metric
         for draw in range(draws):
@@ -61,8 +62,8 @@ def control_trials(
 def trial_table(pairs: Pairs, recording: Recording, trials: Sequence[Trial]) -> pd.DataFrame:
     """A row for each trial and pair, with the metric of the clean run, the corrupted run and the trial."""
     clean, corrupted = (metric.double().numpy() for metric in recording.ends)
-    who = pairs.identify().assign(clean=clean, corrupted=corrupted)
-    table = pd.concat([who.assign(**about, metric=metric.double().numpy()) for about, metric in trials])
+    ends = pairs.identify().assign(clean=clean, corrupted=corrupted)
+    table = pd.concat([ends.assign(**about, metric=metric.double().numpy()) for about, metric in trials])
     columns = ["trial", "nodes", "node", "draw", "pair", "block", "clean", "corrupted", "metric"]
     return table.reindex(columns=columns).astype({"nodes": "Int64", "draw": "Int64"}).reset_index(drop=True)
 
@@ -99,11 +100,11 @@ def _knock_out(recording: Recording, nodes: Sequence[Node]) -> list[Edit]:
     groups: dict[tuple[str, int, str], list[int]] = {}
     for node in nodes:
         if node.span in recording.spans:
-            groups.setdefault(("z" if node.kind == HEAD else "mlp_out", node.layer, node.span), []).append(node.head)
+            site = "z" if node.kind == HEAD else "mlp_out"
+            groups.setdefault((site, node.layer, node.span), []).append(node.head)
     edits: list[Edit] = []
     for (site, layer, span), heads in groups.items():
         tokens = recording.spans[span]
-        where = [tokens.positions[tokens.pairs == pair].tolist() for pair in range(len(recording))]
         values = tokens.by_pair(recording.corrupted[site, layer][tokens.run])
-        edits.append(Replace(site, where, layer, values, heads=heads if site == "z" else None))
+        edits.append(Replace(site, tokens.position_lists(), layer, values, heads=heads if site == "z" else None))
     return edits

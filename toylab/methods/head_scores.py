@@ -10,7 +10,7 @@ import pandas as pd
 from toylab.errors import unknown_name
 from toylab.methods.attention import Broad, HeadScore, Paired, Scores, Total, favours, score_heads
 from toylab.subject import Condition, Head, Subject, Unreachable
-from toylab.subject.arguments import example_list
+from toylab.subject.arguments import example_list, require_subject
 from toylab.tasks.example import Example
 from toylab.tasks.spans import Span, background
 
@@ -54,6 +54,7 @@ def head_scores(subject: Subject, examples: Sequence[Example], edits: Condition 
     >>> list(scores["score"].unique())
     ['B_h', 'T_h', 'U_h']
     """
+    require_subject(subject)
     examples = example_list(examples)
     names = [name for name, score in SCORES.items() if any(e.spans.get(score.query) for e in examples)]
     if not names:

@@ -27,7 +27,7 @@ from toylab.study import (
     wording,
 )
 from toylab.subject import Condition, Generator, Subject
-from toylab.subject.arguments import example_list
+from toylab.subject.arguments import example_list, require_subject
 from toylab.subject.checks import edits_for_prompts
 from toylab.tasks.example import Example
 from toylab.tasks.spans import Span
@@ -85,6 +85,7 @@ def evaluate(subject: Subject, task: Task, examples: Sequence[Example], edits: C
     1      2  <2><EOS>
     2      3  <3><EOS>
     """
+    require_subject(subject)
     examples = [opened(task, example) for example in example_list(examples)]
     edits = edits_for_prompts(edits, examples, subject.backend)
     outputs = subject.generate([example.prompt() for example in examples], task.decoding, edits, task=task)

@@ -27,7 +27,7 @@ from toylab.study import (
     stack,
 )
 from toylab.subject import Subject
-from toylab.subject.arguments import example_list, whole_numbers
+from toylab.subject.arguments import example_list, require_subject, whole_numbers
 from toylab.tasks.example import Example
 from toylab.tasks.spans import Span
 
@@ -77,6 +77,7 @@ def probe(
     >>> scores.query("readout == 'position_only'")["value"].item()  # A trace's k-th item always stands in one place.
     1.0
     """
+    require_subject(subject)
     if kind not in get_args(Kind):
         raise unknown_name("kind of probe", kind, get_args(Kind))
     known = SpanEnds(example_list(fit, "fit"), span)

@@ -12,7 +12,7 @@ from toylab.errors import UserError
 from toylab.report import Attention, AttentionExample, charts
 from toylab.report.panels import Panels
 from toylab.subject import Condition, Head, Read, Subject
-from toylab.subject.arguments import example_list
+from toylab.subject.arguments import example_list, require_subject
 from toylab.subject.interventions import head_list
 from toylab.tasks.example import Example
 from toylab.tasks.spans import Span
@@ -54,6 +54,7 @@ def view_attention(
     >>> view_attention(run.subject, run.task, example, [toylab.Head(2, 1)], queries="item_query").heads
     ['L2H1']
     """
+    require_subject(subject)
     examples = example_list(examples)
     if not subject.heads:
         raise UserError("This model has no attention to view.")

@@ -68,6 +68,11 @@ def names(given: Any, name: str) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def require_subject(subject: object) -> None:
+    if not hasattr(subject, "run_each"):
+        raise BadRequest(f"Expected a Subject, such as run.subject or lm.subject, not a {type(subject).__name__}.")
+
+
 def example_list(examples: Any, name: str = "examples") -> list[Example]:
     found = listed(examples, name)
     if not found:

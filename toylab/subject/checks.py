@@ -1,6 +1,5 @@
 """Where a request enters: makes plain lists of its parts, and refuses what does not fit the model, before any work."""
 
-import copy
 import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -30,6 +29,8 @@ def checked_examples(examples: Any, backend: Backend, name: str = "examples") ->
         if not 0 < length <= backend.max_positions:
             raise BadRequest(f"An example has {length} tokens, and the model takes 1 to {backend.max_positions}.")
         token_ids([min(example.tokens), max(example.tokens)], "An example", backend.vocabulary_size)
+        if any(isinstance(runs, range) or (runs and isinstance(runs[0], int)) for runs in example.spans.values()):
+            raise BadRequest("An example's spans take a list of ranges for each name, as in {'name': [range(3, 5)]}.")
     return found
 
 
@@ -63,10 +64,8 @@ def checked_conditions(
 
     def fitted(edit: Edit) -> Edit:
         site = _checked_edit(edit, backend)
-        own = copy.copy(edit)
-        if type(edit).apply is Edit.apply:  # An edit with its own `apply` has its own shapes.
-            object.__setattr__(own, "value", values.fitted(edit, site))
-        return own
+        has_own_shapes = type(edit).apply is not Edit.apply
+        return edit.changed(value=edit.value if has_own_shapes else values.fitted(edit, site))
 
     return [edits if isinstance(edits, Fitted) else Fitted(map(fitted, edits)) for edits in lists]
 

@@ -4,6 +4,7 @@ A place is a span's name, for all of its tokens; or a list of positions for each
 for an edit, a rule that also reaches tokens not generated yet (`Onward`).
 """
 
+import copy
 import functools
 import math
 import re
@@ -11,7 +12,7 @@ import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -157,6 +158,12 @@ class Edit(ABC):
         if type(self) not in (Replace, Add, Remove):
             self._check_result(old, new)
         return new
+
+    def changed(self, **fields: Any) -> Self:
+        """A copy with other fields. Unlike `dataclasses.replace`, it suits a subclass with its own `__init__`."""
+        other = copy.copy(self)
+        _set(other, **fields)
+        return other
 
     @property
     def requires_grad(self) -> bool:

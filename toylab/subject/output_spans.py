@@ -159,7 +159,7 @@ class SpanFollower:
         def moved(place: Positions | Onward) -> Positions | Onward:
             return replace(place, start=alias_of(place.start, True)) if isinstance(place, Onward) else alias_of(place)
 
-        return replace(edit, where=moved(edit.where), keys=None if edit.keys is None else moved(edit.keys))
+        return edit.changed(where=moved(edit.where), keys=None if edit.keys is None else moved(edit.keys))
 
 
 def _common_start(outputs: Sequence[Output]) -> Output:

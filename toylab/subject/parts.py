@@ -183,8 +183,9 @@ class Queries:
             self._views[rule.window] = View(self._positions, self._keys, visible)
         if head and (bias := rule.bias) is not None:
             rule = replace(rule, bias=lambda distance: _of_head(bias(distance), head))
-        if head and rule.sinks is not None:
-            rule = replace(rule, sinks=rule.sinks[head - 1 : head])
+        if rule.sinks is not None:
+            sinks = rule.sinks[head - 1 : head] if head else rule.sinks
+            rule = replace(rule, sinks=sinks.to(q.device))
         return rule.attend(q, k, v, self._views[rule.window])
 
 

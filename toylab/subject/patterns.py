@@ -35,6 +35,7 @@ class Patterns:
     length: int
 
     def read(self, read: Read) -> Float[Tensor, "row query head key"]:
+        """The pattern at a read's tokens: for each key position, or summed within each span of `onto`."""
         values, view = self._at(read.site, self.stretch.columns(read.where))
         positions = view.key_positions[:, None]
         if read.onto is None:
@@ -59,6 +60,7 @@ class Patterns:
         return z
 
     def _at(self, site: str, columns: Int[Tensor, "row query"]) -> tuple[Pattern, View]:
+        """A site's pattern for these columns of each row, with all edits up to that site made."""
         view = self.mask.view(columns, self.rule.window).to(self.q.device)
         values = self._edited("attention_logits", self.rule.logits(pick(self.q, columns), self.k, view), columns, view)
         if site == "attention":
@@ -66,9 +68,11 @@ class Patterns:
         return values, view
 
     def _edited(self, site: str, values: Pattern, columns: Int[Tensor, "row query"], view: View) -> Pattern:
+        """An edit sees keys by their positions, so they are put in that order for it, and then back in the slots'."""
         if self.edits[site]:
             values = values.clone()
         for branch, edit in self.edits[site]:
+            # For each of these queries, its index within the edit's place, if it lies in it.
             indices = torch.full(self.q.shape[:2], ABSENT)
             row, column, index = self.stretch.locate(edit.where, branch)
             indices[row, column] = index

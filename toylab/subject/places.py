@@ -18,6 +18,7 @@ ABSENT = -1
 
 
 def padded(rows: Sequence[Sequence[int]], fill: int) -> Int[Tensor, "row column"]:
+    """Rows of any lengths as one tensor, with at least one column."""
     width = max(1, *(len(row) for row in rows))
     return torch.tensor([[*row, *[fill] * (width - len(row))] for row in rows])
 
@@ -76,15 +77,18 @@ class Places:
         if isinstance(place, Onward):
             return torch.arange(length) >= self.first(place)[:, None]
         table = self.table(place)
-        inside = torch.full((len(table), length + 1), isinstance(place, str) and place == EVERYWHERE)
-        return inside.scatter(1, table.where((table != ABSENT) & (table < length), length), True)[:, :length]
+        inside = torch.full((len(table), length + 1), place == EVERYWHERE)
+        spare = length  # Padding and later positions all go to one more column, which is dropped.
+        columns = table.where((table != ABSENT) & (table < length), spare)
+        return inside.scatter(1, columns, True)[:, :spare]
 
     def bounds(self, name: str) -> Int[Tensor, "2 example span"]:
         """Where each span of this name starts and stops; padded with empty spans."""
         if name not in self._bounds:
             spans = [example.spans.get(name, ()) for example in self.examples]
-            ends = [padded([[getattr(span, end) for span in row] for row in spans], 0) for end in ("start", "stop")]
-            self._bounds[name] = torch.stack(ends)
+            starts = padded([[span.start for span in row] for row in spans], 0)
+            stops = padded([[span.stop for span in row] for row in spans], 0)
+            self._bounds[name] = torch.stack([starts, stops])
         return self._bounds[name]
 
     def check_rule(self, rule: Onward, following: Iterable[Iterable[Sequence[int]]]) -> None:
@@ -92,8 +96,11 @@ class Places:
         if (self.first(rule) == NEVER).all():  # An awaited span, which is checked once it can be known.
             return
         for example, first, runs in zip(self.examples, self.first(rule).tolist(), following, strict=True):
-            if any(rule.after in (*example.tokens, *run)[max(first - 1, 0) : -1] for run in runs):
-                return
+            for run in runs:
+                # The token before the start counts, and the very last does not: nothing follows it.
+                followed = (*example.tokens, *run)[max(first - 1, 0) : -1]
+                if rule.after in followed:
+                    return
         raise Unreachable(f"No token follows the token {rule.after} in that place, so the edit changed nothing.")
 
     def _positions(self, place: Positions) -> Sequence[Sequence[int]]:

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import fields
 
 import torch
 from jaxtyping import Int
@@ -79,11 +78,10 @@ class Plan:
         requests: list[Read | Edit] = [*self.reads.values(), *self.edits()]
         for request in requests:
             add(type(request).__name__)
-            for field in fields(request):
-                value = getattr(request, field.name)
-                if field.name in ("where", "keys", "onto") and value is not None:
+            for name, value in vars(request).items():
+                if name in ("where", "keys", "onto") and value is not None:
                     add(("after", value.after) if isinstance(value, Onward) else isinstance(value, str) and value)
-                    value = self.places.bounds(value) if field.name == "onto" else self.places.table(value)
+                    value = self.places.bounds(value) if name == "onto" else self.places.table(value)
                 add(value)
         return digest.hexdigest()
 

@@ -46,11 +46,9 @@ SITES = {
     "logits": Site(("vocabulary",), in_blocks=False),
 }
 
-HEAD_SITES = tuple(name for name, site in SITES.items() if site.axes == ("head", "dim"))
-"""Sites with a vector for each head."""
 PATTERN_SITES = tuple(name for name, site in SITES.items() if site.axes == ("head", "key"))
 """Sites with a number for each head and key: before the softmax, and after it."""
-ATTENTION_SITES = ("attn_input", *HEAD_SITES, *PATTERN_SITES, "attn_out")
+ATTENTION_SITES = ("attn_input", "q", "k", "v", "z", *PATTERN_SITES, "attn_out")
 """The sites that a layer lacks if its tokens meet in another way."""
 
 

@@ -24,7 +24,8 @@ class Stretch:
         previous: Int[Tensor, "row branch token"],
     ) -> None:
         self.places, self.examples, self._start, self.lengths = places, examples, start, lengths
-        self._previous, (_, self.branches, self.width) = previous, previous.shape
+        self._previous = previous
+        _, self.branches, self.width = previous.shape
         self.positions = start[:, None] + torch.arange(self.width)
         self.real = self.positions < (start + lengths)[:, None]
         self.wanted: Bool[Tensor, "row branch"] | None = None

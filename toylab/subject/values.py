@@ -36,17 +36,25 @@ class Values:
     def __init__(self, places: Places) -> None:
         self._places = places
         self._lengths = torch.tensor([len(example.tokens) for example in places.examples])
-        self._extremes: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}  # Many edits may share a value.
+        self._paddings: dict[tuple[int, int, str], Tensor] = {}  # Many edits may share a value.
 
     def fitted(self, edit: Edit, site: Site) -> Tensor | float:
         """The edit's value, in a form that `Edit.apply` takes."""
-        value, token_axes = edit.value, getattr(edit.value, "ndim", 0) - len(site.axes)
+        value = edit.value
+        if not isinstance(value, Tensor):
+            _check_extremes(edit, value, value)
+            if math.isnan(value):
+                raise _misfit(edit, f"is NaN. {PADDING_HINT}")
+            return value
+        token_axes = max(0, value.ndim - len(site.axes))
         if token_axes > 2:
             raise _misfit(edit, f"has too many axes for [example, position, {', '.join(site.axes)}].")
-        if not isinstance(value, Tensor) or token_axes <= 0 or value.shape[:token_axes].numel() == 1:
+        if token_axes == 1 and site.has_heads:
+            self._check_second_axis_is_heads(edit, value)
+        if value.shape[:token_axes].numel() == 1:
             if self._padding(edit, 0).any():
                 raise _misfit(edit, f"holds NaN. {PADDING_HINT}")
-            return value[(0,) * token_axes] if isinstance(value, Tensor) and token_axes > 0 else value
+            return value.reshape(value.shape[token_axes:])
 
         table, padding = self._places.reached(edit.where), self._padding(edit, token_axes)
         if token_axes == 1:
@@ -64,19 +72,27 @@ class Values:
         return value
 
     def _padding(self, edit: Edit, token_axes: int) -> Tensor:
-        """Which of the value's activations hold NaN. Infinity would soon become NaN, so it is refused here."""
-        value, key = torch.as_tensor(edit.value), (id(edit.value), token_axes)
+        """Which of the value's activations hold NaN."""
+        value, key = torch.as_tensor(edit.value), (id(edit.value), token_axes, edit.site)
         if not value.numel():
             raise _misfit(edit, "is empty.")
-        if key not in self._extremes:
+        if key not in self._paddings:
             flat = value.detach().reshape(*value.shape[:token_axes], -1)
-            self._extremes[key] = value, flat.amin(dim=-1).cpu(), flat.amax(dim=-1).cpu()
-        _, least, most = self._extremes[key]
-        if most.isposinf().any() or (edit.site != "attention_logits" and least.isneginf().any()):
-            raise _misfit(edit, "holds infinity. Only attention_logits takes that, and only -inf.")
-        return most.isnan()
+            least, most = flat.amin(dim=-1).cpu().float(), flat.amax(dim=-1).cpu().float()
+            padding = self._paddings[key] = most.isnan()
+            _check_extremes(edit, float(least.masked_fill(padding, 0).min()), float(most.masked_fill(padding, 0).max()))
+        return self._paddings[key]
+
+    def _check_second_axis_is_heads(self, edit: Edit, value: Tensor) -> None:
+        """`read[:, :, head]` has positions where `[example, head, ...]` has heads."""
+        if value.shape[1] > 1 and value.shape[1] == self._places.reached(edit.where).shape[1]:
+            raise _misfit(
+                edit,
+                "could lack the axis of the positions, or that of the heads. Keep both, as in read[:, :, [head - 1]].",
+            )
 
     def _missing_axis(self, edit: Edit, rows: int, table: Tensor) -> int:
+        """For a value with one axis before the activation's: 0 if it lacks the examples, and 1 if the positions."""
         if len(table) == 1:
             return 0
         if rows == len(table) and table.shape[1] == 1:
@@ -88,6 +104,7 @@ class Values:
         )
 
     def _in_place_order(self, edit: Edit, value: PerToken, filled: Counts, table: Tensor) -> PerToken:
+        """`filled` is how many positions the value has for each example, before its padding."""
         present = table != ABSENT
         counts, edited = present.sum(dim=1), present.any(dim=1)
         covers_examples = bool((filled >= self._lengths).all())
@@ -129,6 +146,12 @@ class Values:
             row, position = value[example % len(value)], int(table[example, repeat])
             if not torch.equal(row[repeat], row[table[example].tolist().index(position)]):
                 raise _misfit(edit, f"has two values for position {position}, which its place names twice.")
+
+
+def _check_extremes(edit: Edit, least: float, most: float) -> None:
+    """Infinity would soon become NaN."""
+    if most == math.inf or (least == -math.inf and edit.site != "attention_logits"):
+        raise _misfit(edit, "holds infinity. Only attention_logits takes that, and only -inf.")
 
 
 def _matches(filled: Counts, counts: Counts) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
+from toylab.errors import UserError
+
 SHOWN_SPANS, SHOWN_CHARACTERS = 12, 40
 
 
@@ -88,6 +90,8 @@ class Example:
 
     def through(self, position: int) -> Self:
         """The example up to and including a position, with the spans that are complete by then."""
+        if position < 0:
+            raise UserError(f"Positions count from 0, so an example cannot end at {position}.")
         spans = {name: [span for span in spans if span[-1] <= position] for name, spans in self.spans.items()}
         return replace(self, tokens=self.tokens[: position + 1], spans=spans)
 
@@ -108,6 +112,7 @@ class Example:
         )
 
     def prompt(self) -> Self:
+        """The example without its output, and without the spans that lie in it."""
         return self.through(self.prompt_length - 1)
 
 

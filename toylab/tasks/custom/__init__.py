@@ -15,7 +15,7 @@ MOST_EXAMPLES = 100_000
 MOST_TRAINING_EXAMPLES = 1_000_000
 MOST_TOKENS = 100_000
 
-Tokens = str | Sequence[str]
+Words = str | Sequence[str]
 """A plain string is one token, and a list is several."""
 
 
@@ -37,8 +37,8 @@ class Problem:
     """
 
     prompt: Sequence[str]
-    answer: Tokens
-    trace: Sequence[Tokens] = ()
+    answer: Words
+    trace: Sequence[Words] = ()
     needles: Sequence[int] = ()
     spans: Mapping[str, Sequence[int]] = field(default_factory=dict)
     labels: Mapping[str, int] = field(default_factory=dict)
@@ -54,7 +54,7 @@ class Problem:
         return [_listed(step) for step in self.trace]
 
 
-def _listed(tokens: Tokens) -> list[str]:
+def _listed(tokens: Words) -> list[str]:
     return [tokens] if isinstance(tokens, str) else list(tokens)
 
 

@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from toylab.errors import UserError
-from toylab.tasks.custom import Problem, Tokens
+from toylab.tasks.custom import Problem, Words
 from toylab.tasks.spans import Span
 
 RESERVED_LABELS = {
@@ -87,5 +87,5 @@ def _places_are_inside(problem: Problem) -> bool:
     return all(0 <= place < len(problem.prompt) for place in chain(problem.needles, *problem.spans.values()))
 
 
-def _as_strings(tokens: object) -> Tokens:
+def _as_strings(tokens: object) -> Words:
     return list(map(str, tokens)) if isinstance(tokens, Sequence) and not isinstance(tokens, str) else str(tokens)
