@@ -127,7 +127,7 @@ def stored_model(folder, name, success, counts=(1, 2, 3), question="count"):
 
 
 def test_stored_models_make_one_report_with_their_medians(tmp_path, figures, monkeypatch, capsys):
-    monkeypatch.setattr(type(suite_of("needles").studies["behavior"]), "show", lambda *_: ())
+    monkeypatch.setattr("toylab.studies.behavior.Behavior.show", lambda *_: ())
     for name, success in {"a": 0.5, "b": 0.8, "c": 0.9}.items():
         stored_model(tmp_path / name, name, success, counts=(1, 2, 3, 4) if name == "c" else (1, 2, 3))
     shutil.copytree(tmp_path / "c", tmp_path / "c again")
@@ -140,6 +140,7 @@ def test_stored_models_make_one_report_with_their_medians(tmp_path, figures, mon
     assert medians["step success"].tolist() == pytest.approx([0.8, 0.64, 0.512], abs=1e-3)
     assert medians["step success, count held out"].tolist() == pytest.approx([0.8, 0.64, 0.512], abs=1e-3)
     assert medians.loc[0, ["lower_quartile", "upper_quartile"]].tolist() == pytest.approx([0.65, 0.85])
+    assert "How well each law predicts the medians" in (tmp_path / "analysis/report.html").read_text()
 
     (tmp_path / "b" / "behavior_by_run.csv").write_text("edited")
     with pytest.raises(UserError, match="have changed since"):
@@ -147,7 +148,7 @@ def test_stored_models_make_one_report_with_their_medians(tmp_path, figures, mon
 
 
 def test_a_model_analysed_twice_has_one_vote_and_unlike_questions_are_named(tmp_path, figures, monkeypatch, capsys):
-    monkeypatch.setattr(type(suite_of("needles").studies["behavior"]), "show", lambda *_: ())
+    monkeypatch.setattr("toylab.studies.behavior.Behavior.show", lambda *_: ())
     stored_model(tmp_path / "a", "a", 0.2, counts=(1,))
     stored_model(tmp_path / "b", "b", 0.8, counts=(1,))
     stored_model(tmp_path / "b later", "b", 0.9, counts=(1,), question="sum")
