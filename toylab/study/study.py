@@ -191,7 +191,7 @@ class Study(ABC):
     measures: ClassVar[Mapping[str, Any]] = {}
     """Each measure that `estimate` gives: a `Measure`, or just its words if it has no keys."""
     claims: Sequence[Claim] = ()
-    in_paper: Mapping[str, str] = {}
+    in_paper: ClassVar[Mapping[str, str]] = {}
     """The place in a paper of some of its figures, by the figure's name, for `cited`."""
 
     counts_needles: ClassVar[bool] = False
