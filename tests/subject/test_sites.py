@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import random_model, small_data, task_of
 
-from toylab import MLP, Add, Block, Decoder, Hook, ModelSettings, Read, Replace, Subject, UserError
+from toylab import MLP, Add, Block, Decoder, Example, Hook, ModelSettings, Read, Replace, Subject, UserError
 from toylab.subject.toy import ToyBackend
 
 TASK = task_of(small_data())
@@ -86,13 +86,26 @@ def shifted(distance):
     return lambda x: x + torch.nn.functional.pad(x, (0, 0, distance, 0))[:, : x.shape[1]]
 
 
-@pytest.mark.parametrize("mixed", [shifted(1), shifted(8), shifted(63), lambda x: x + x.roll(1, dims=0) - x.mean(0)])
-def test_tokens_that_meet_outside_attention_are_refused_at_any_distance(monkeypatch, mixed):
+def with_mixing(monkeypatch, mixed):
     embed = Decoder.embed
     monkeypatch.setattr(ModelSettings, "is_standard", False)
     monkeypatch.setattr(Decoder, "embed", lambda self, *arguments: mixed(embed(self, *arguments)))
-    with pytest.raises(UserError, match="Let tokens meet only"):
-        ToyBackend(model())
+    return model()
+
+
+@pytest.mark.parametrize("distance", [1, 8, 62])
+def test_tokens_that_meet_outside_attention_are_noticed_at_any_distance(monkeypatch, distance):
+    decoder = with_mixing(monkeypatch, shifted(distance))
+    tokens = torch.randint(len(TASK.vocabulary), (64,), generator=torch.Generator().manual_seed(0))
+    prompt = Example(tokens[:60], 60, {}, {}, 0)
+    score = Subject(ToyBackend(decoder)).score_each(prompt, [[tokens[60:]]], [[]])
+    plain = decoder(tokens[None])[0, 59:63].log_softmax(dim=1)[range(4), tokens[60:]].sum()
+    assert float(score) == pytest.approx(float(plain), abs=1e-3)
+
+
+def test_rows_that_meet_are_refused(monkeypatch):
+    with pytest.raises(UserError, match="other rows"):
+        ToyBackend(with_mixing(monkeypatch, lambda x: x + x.roll(1, dims=0)))
 
 
 def test_a_step_between_the_last_block_and_unembed_is_refused(monkeypatch):

@@ -127,15 +127,15 @@ def test_the_studies_functions_take_any_container():
 def test_an_edit_with_its_own_init_keeps_its_state_in_generation_and_in_the_journal(tmp_path):
     class Scale(Edit):
         def __init__(self, factor=1.0):
-            super().__init__("z", "item_query", 2, 0.0)
+            super().__init__("resid_post", "item_query", 2, 0.0)
             self.factor = factor
 
         def combine(self, old, value):
             return self.factor * old
 
-    assert outputs(Scale(0.0)) == outputs(Replace("z", "item_query", 2, 0.0)) != outputs([])
+    assert outputs(Scale(0.0)) == outputs(Replace("resid_post", "item_query", 2, 0.0)) != outputs([])
     journaled = toylab.Subject(SUBJECT.backend, journal=Journal(tmp_path / "journal.sqlite", "model"))
-    once, twice = (journaled.run(EXAMPLES, {"z": Read("z", "item_query", 2)}, Scale(n))["z"] for n in (1, 2))
+    once, twice = (journaled.run(EXAMPLES, {"x": Read("resid_post", "item", 2)}, Scale(n))["x"][:, 0] for n in (1, 2))
     close(twice, 2 * once)
 
 
