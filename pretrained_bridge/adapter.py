@@ -34,6 +34,8 @@ PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 @dataclass(frozen=True)
 class Adapter:
+    """`options` are those of its `adapter_config.json`."""
+
     source: Source
     options: dict[str, Any]
 

@@ -49,7 +49,7 @@ class Checkpoint:
         self.max_positions = self._set_context()
         self.device = _device(hf, device)
         self._quantization = self._find_quantization()
-        with torch.device("meta"):
+        with explained(self.name), torch.device("meta"):
             self._without_weights = self._family.from_config(copy.deepcopy(self.config))
         self.parameters: int = self._without_weights.num_parameters()
         if self._adapter:
@@ -93,7 +93,9 @@ class Checkpoint:
         if self._adapter:
             base = "the weights beside it" if self._weights == self._source else self._weights.name
             return f"{model}, a LoRA adapter merged into {base}"
-        return f"{model}, whose weights include the adapter beside them" if self._hf.adapter == "merged" else model
+        if self._hf.adapter and Adapter.found_in(self._source):
+            return f"{model}, whose weights include the adapter beside them"
+        return model
 
     def check_memory(self, tokens: int, shorter: str) -> None:
         """Refuse weights and an input of so many tokens that cannot fit. `shorter` is a remedy for the input."""
@@ -112,10 +114,10 @@ class Checkpoint:
             "hf.url, to ask a server": True,
         }
         settings = " or ".join(remedy for remedy, helps in remedies.items() if helps)
+        advice = f"{shorter}, or set {settings}" if weights < free else f"Set {settings}"
         raise UserError(
             f"{self.name} needs at least {(weights + one_input) / 1e9:.1f} GB for this, of which its weights take "
-            f"{weights / 1e9:.1f}, and {free / 1e9:.1f} GB are free. "
-            + (f"{shorter}, or set {settings}." if weights < free else f"Set {settings}.")
+            f"{weights / 1e9:.1f}, and {free / 1e9:.1f} GB are free. {advice}."
         )
 
     def load(self) -> transformers.PreTrainedModel:

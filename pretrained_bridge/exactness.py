@@ -1,4 +1,4 @@
-"""What keeps the conversion of a decoder to another library exact: it is refused unless it is."""
+"""Refuses to convert a decoder to another library unless the result is exact: by its settings, then by its logits."""
 
 from collections.abc import Callable
 from dataclasses import fields
@@ -19,6 +19,7 @@ TOLERANCE = 1e-4
 
 
 def check_settings(config: ModelSettings, library: str) -> None:
+    """A setting that the conversions have not heard of may change the model, and a user's own parts do."""
     for field in fields(config):
         if field.name not in (*CONVERTED, *INITIAL, *PARTS):
             raise UserError(
@@ -36,7 +37,8 @@ def check_settings(config: ModelSettings, library: str) -> None:
 def check_logits(model: Decoder, converted: Callable[[Tensor], Tensor], library: str) -> None:
     """This catches a change to the decoder's code that no setting shows."""
     length = min(model.config.max_positions, MOST_TOKENS)
-    tokens = torch.randint(model.embedding.num_embeddings, (1, length), generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(model.embedding.num_embeddings, (1, length), generator=generator)
     own = model(tokens.to(model.embedding.weight.device)).cpu()
     error = float((converted(tokens).cpu() - own).norm() / own.norm())
     if not error <= TOLERANCE:

@@ -40,7 +40,8 @@ def export_run(run: Run, folder: str | Path) -> None:
     folder = Path(folder).expanduser()
     if RunFolder(folder).exists():
         raise UserError(f"{folder} is a run's own folder. Export to a new one.")
-    if folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not is_export(folder)):
+    is_taken = folder.is_file() or (folder.is_dir() and any(folder.iterdir()))
+    if is_taken and not is_export(folder):
         raise UserError(
             f"{folder} is taken by files that are no export, and could be replaced. Export to a new folder."
         )
@@ -56,6 +57,8 @@ def export_run(run: Run, folder: str | Path) -> None:
 
 @dataclass(frozen=True)
 class Export:
+    """What an export's folder records of its run."""
+
     config: RunConfig
     task: Task
 
@@ -85,7 +88,8 @@ def stock_tokenizer(vocabulary: Vocabulary, max_positions: int) -> transformers.
     """Each tag, word or character is one token, and nothing is added: write `<BOS>` in the text."""
     tokens = vocabulary.tokens
     tokenizer = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}))
-    words = "|".join(re.escape(token) for token in sorted(tokens, key=len, reverse=True) if len(token) > 1)
+    longest_first = sorted((token for token in tokens if len(token) > 1), key=len, reverse=True)
+    words = "|".join(map(re.escape, longest_first))
     if vocabulary.spaced:
         tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(rf"{words}|\S"), "removed", invert=True)
     else:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pretrained_bridge.exactness import check_logits, check_settings
 from pretrained_bridge.export import stock_tokenizer
-from pretrained_bridge.stock_model import position_table
+from pretrained_bridge.stock_model import position_table, state_dict_of
 from toylab.errors import UserError
 from toylab.model import Block, Decoder
 from toylab.trained import Run
@@ -76,6 +76,7 @@ def lens_of(model: Decoder, tokenizer: Any = None) -> Any:
 
 
 def _weights(model: Decoder) -> dict[str, Tensor]:
+    """The decoder's weights, under TransformerLens's names."""
     config = model.config
     modules: dict[str, nn.Module] = {"tok_embed": model.embedding, "ln_out": model.final_norm}
     for index, block in enumerate(model.blocks):
@@ -91,7 +92,7 @@ def _weights(model: Decoder) -> dict[str, Tensor]:
         if config.mlp_ratio:
             own |= {"ln2": block.mlp_norm, "mlp.fc_in": block.mlp.up, "mlp.fc_out": block.mlp.down}
         modules |= {f"layers.{index}.{name}": module for name, module in own.items()}
-    weights = {f"{name}.{kind}": x for name, module in modules.items() for kind, x in module.state_dict().items()}
+    weights = state_dict_of(modules)
     if config.positions != "rope":
         weights["pos.weight"] = position_table(model)
     return weights | {"head.weight": model.unembedding()}

@@ -1,4 +1,4 @@
-"""A pretrained model whose weights run here."""
+"""Loads a pretrained model whose weights run here, and gives it the interface that a toy run has."""
 
 import warnings
 from dataclasses import replace
@@ -116,6 +116,7 @@ class Pretrained(TextModel):
         return Decoding(USUAL_REPLY, self.text_tokenizer.stop if self._hf.chat else frozenset(ends))
 
     def frame(self, text: str) -> tuple[str, str]:
+        """What is put before and after a text: the chat template's words, or only the tokenizer's opening."""
         before, after = self.text_tokenizer.frame(text)
         if self._hf.chat:
             return before, after
@@ -124,7 +125,8 @@ class Pretrained(TextModel):
 
     def token(self, text: str) -> int:
         """The id of the one token that writes this text in the middle of a line. A word needs its leading space."""
-        tokens = continuation(self.text_tokenizer, if_writable(self.tokenizer, "a\n"), text)
+        earlier_line = if_writable(self.tokenizer, "a\n")  # At the very start, a tokenizer may add a space.
+        tokens = continuation(self.text_tokenizer, earlier_line, text)
         if len(tokens) != 1:
             raise UserError(f"{text!r} is {len(tokens)} tokens for {self.name}: {self.spell(tokens)}. Choose another.")
         return tokens[0]
@@ -143,7 +145,7 @@ class Pretrained(TextModel):
         if self._mode not in task.modes:
             raise unknown_name(f"mode for {name}", self._mode, task.modes)
         model = Pretrained(replace(self._hf, chat=False), device=str(self._device)) if task.plain_text else self
-        parsed = parse_settings(task.Settings, {"name": name} | settings, "task")
+        parsed: Any = parse_settings(task.Settings, {"name": name} | settings, "task")
         posed = task.for_pretrained(parsed, self._mode, model.audience())
         for warning in posed.warnings:
             warnings.warn(warning, stacklevel=2)
@@ -156,8 +158,8 @@ class Pretrained(TextModel):
     def identity(self) -> str:
         """All that the model's outputs depend on. How much memory it gets, and on which GPUs, is no part of that."""
         hf, checkpoint = self._hf, self.checkpoint
-        numbers = (checkpoint.dtype, self._device.type, hf.quantize, hf.yarn, checkpoint.max_positions)
-        return f"{self.name} {checkpoint.version()} {numbers} {torch.__version__} {transformers.__version__}"
+        arithmetic = (checkpoint.dtype, self._device.type, hf.quantize, hf.yarn, checkpoint.max_positions)
+        return f"{self.name} {checkpoint.version()} {arithmetic} {torch.__version__} {transformers.__version__}"
 
     def facts(self) -> dict[str, str]:
         """What a report says of the model."""

@@ -56,6 +56,8 @@ class Server:
         self.notes: list[str] = []
 
     def generate(self, examples: Sequence[Example], decoding: Decoding) -> list[tuple[int, ...]]:
+        """Replies that the journal has are not asked for again."""
+
         def recalled(example: Example) -> Tensors:
             needed, preferred = self._request(example, decoding)
             return self._journal.recall(json.dumps([needed, preferred]), partial(self._ask, needed, preferred))
@@ -64,7 +66,8 @@ class Server:
         with self._client.connected(), ThreadPoolExecutor(self._hf.concurrency) as pool:
             for result in pool.map(recalled, examples):
                 outputs.append(tuple(result["tokens"].tolist()))
-                self.notes += [note for note in json.loads(_text(result["notes"].tolist())) if note not in self.notes]
+                notes = json.loads(_text(result["notes"].tolist()))
+                self.notes += [note for note in notes if note not in self.notes]
                 self._journal.on_progress(len(outputs), len(examples))
         self._check_thinking(outputs)
         return outputs
@@ -117,8 +120,8 @@ class Server:
         if self._mode == "thinking" and self._hf.thinking.needs_flag and not self._reasoned:
             raise UserError(
                 f"No reply from {self._hf.url} has any reasoning, so enable_thinking did nothing. Use mode=bullet, or "
-                "set hf.thinking.system, hf.thinking.name or hf.thinking.prompted=true. After changing the server, "
-                "use another out."
+                "set hf.thinking.system, hf.thinking.name or hf.thinking.prompted=true. After changing the "
+                "server's template, use another out."
             )
 
 

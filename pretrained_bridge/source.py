@@ -14,11 +14,13 @@ from toylab.errors import UserError
 HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?", re.ASCII)
 NO_SAFETENSORS = re.compile(r"file named model\.safetensors|safetensors conversion")
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
+TOKENIZERS = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
 @dataclass(frozen=True)
 class Source:
+    """A folder, or a name on the Hub with a branch, a tag or a commit."""
+
     name: str
     revision: str | None = None
 

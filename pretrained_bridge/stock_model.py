@@ -1,4 +1,7 @@
-"""A decoder as the stock transformers model that computes the same function."""
+"""A decoder as the stock transformers model that computes the same function.
+
+With rotary positions that is GPT-NeoX, or Persimmon if it has QK-norm. With learned positions or none, it is GPT-2.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -65,7 +68,7 @@ def position_table(model: Decoder) -> Float[Tensor, "position width"]:
 
 
 def _rotary(model: Decoder) -> tuple[str, dict[str, Any], Weights]:
-    """GPT-NeoX with a sequential residual; with QK-norm, Persimmon."""
+    """The family's name, the options of its configuration, and the weights under its names."""
     config = model.config
     options: dict[str, Any] = {
         "intermediate_size": config.mlp_ratio * config.width or 1,
@@ -74,19 +77,22 @@ def _rotary(model: Decoder) -> tuple[str, dict[str, Any], Weights]:
         "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_base, "partial_rotary_factor": 1.0},
     }
     if config.qk_norm:
-        family, options["qk_layernorm"] = "persimmon", True
+        family = "persimmon"
+        options["qk_layernorm"] = True
         embedding, attention, final_norm = "embed_tokens", "self_attn", "final_layernorm"
     else:
-        family, options["use_parallel_residual"] = "gpt_neox", False
+        family = "gpt_neox"
+        options["use_parallel_residual"] = False
         embedding, attention, final_norm = "embed_in", "attention", "final_layer_norm"
 
-    weights = _weights({embedding: model.embedding, final_norm: model.final_norm})
+    weights = state_dict_of({embedding: model.embedding, final_norm: model.final_norm})
     for index, block in enumerate(model.blocks):
         assert isinstance(block, Block)
-        attn, names = block.attn, ("post_attention_layernorm", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h")
-        own = _weights({"input_layernorm": block.attn_norm, f"{attention}.dense": attn.out} | _mlp(block, names))
-        norms = _weights({f"{attention}.q_layernorm": attn.query_norm, f"{attention}.k_layernorm": attn.key_norm})
-        own |= {name: _half_split(value, 1) for name, value in norms.items()}
+        attn = block.attn
+        mlp = _mlp(block, names=("post_attention_layernorm", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h"))
+        own = state_dict_of({"input_layernorm": block.attn_norm, f"{attention}.dense": attn.out} | mlp)
+        norms = state_dict_of({f"{attention}.q_layernorm": attn.query_norm, f"{attention}.k_layernorm": attn.key_norm})
+        own |= {name: _half_split(value, heads=1) for name, value in norms.items()}
         for kind in ("weight", "bias"):
             q, k, v = (getattr(linear, kind) for linear in (attn.query, attn.key, attn.value))
             parts = [_half_split(q, config.heads), _half_split(k, config.heads), v]
@@ -103,11 +109,12 @@ def _gpt2(model: Decoder) -> tuple[str, dict[str, Any], Weights]:
         "layer_norm_epsilon": model.final_norm.eps,
         **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
     }
-    weights = _weights({"wte": model.embedding, "ln_f": model.final_norm}) | {"wpe.weight": position_table(model)}
+    weights = state_dict_of({"wte": model.embedding, "ln_f": model.final_norm}) | {"wpe.weight": position_table(model)}
     for index, block in enumerate(model.blocks):
         assert isinstance(block, Block)
-        attn, names = block.attn, ("ln_2", "mlp.c_fc", "mlp.c_proj")
-        own = _weights({"ln_1": block.attn_norm, "attn.c_proj": attn.out} | _mlp(block, names))
+        attn = block.attn
+        mlp = _mlp(block, names=("ln_2", "mlp.c_fc", "mlp.c_proj"))
+        own = state_dict_of({"ln_1": block.attn_norm, "attn.c_proj": attn.out} | mlp)
         for kind in ("weight", "bias"):
             own[f"attn.c_attn.{kind}"] = torch.cat([getattr(x, kind) for x in (attn.query, attn.key, attn.value)])
         # GPT-2 keeps its matrices the other way round.
@@ -126,7 +133,8 @@ def _mlp(block: Block, names: tuple[str, str, str]) -> dict[str, nn.Module]:
     return dict(zip(names, silent, strict=True))
 
 
-def _weights(modules: Mapping[str, nn.Module]) -> Weights:
+def state_dict_of(modules: Mapping[str, nn.Module]) -> Weights:
+    """A state dict of these modules, under these names."""
     return {f"{name}.{kind}": value for name, module in modules.items() for kind, value in module.state_dict().items()}
 
 

@@ -13,6 +13,11 @@ import pytest
 from families import tiny_tokenizer
 from support import analyze, refusal_of
 
+from pretrained_bridge.client import Client
+from pretrained_bridge.models import RemoteModel
+from pretrained_bridge.settings import HfSettings
+from pretrained_bridge.signature import Signature
+
 gguf = pytest.importorskip("gguf")
 pytestmark = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp's llama-server is not on the PATH")
 
@@ -105,7 +110,15 @@ def test_replies_are_scored_only_under_the_name_of_the_model_that_gave_them(serv
     rows = pd.read_json(tmp_path / "behavior_outputs.jsonl", lines=True)
     assert list(rows["output"]) == ["Total: 2"] * 8 and list(rows["correct"]) == list(rows["count"] == 2)
     report = (tmp_path / "report.html").read_text()
-    assert "two.gguf" in report and "GLM" not in report and "does not take" not in report
+    assert "two.gguf" in report and "does not take" not in report and "does not say" not in report
+    assert report.count("GLM") == report.count("hf.name=zai-org/GLM")  # Only in the command that made it.
+
+
+def test_the_same_model_keeps_its_identity(served, tmp_path):
+    hf = HfSettings("two.gguf", url=served[1].removeprefix("hf.url="))
+    signature = Signature.asked_of(Client(hf, "two.gguf"))
+    assert all(signature.tokens) and signature.listed["n_params"]
+    assert len({RemoteModel(hf, "bullet", tmp_path / "journal").identity() for _ in range(2)}) == 1
 
 
 @pytest.mark.parametrize(
