@@ -11,9 +11,10 @@ from simulated_gpu import simulated_gpu
 
 from pretrained_bridge import Pretrained, load_pretrained, precision
 from pretrained_bridge.backend import TransformersBackend
+from pretrained_bridge.layout import Unsupported
 from pretrained_bridge.settings import HfSettings
 from toylab import Add, Read, UserError
-from toylab.errors import NoRoom
+from toylab.errors import NoRoom, NotMeasurable
 from toylab.model import Hook
 
 TEXT = "At dawn the baker mended a wooden gate"
@@ -132,11 +133,23 @@ def test_a_pass_and_its_logits_never_wait_for_the_gpu(family):
         assert backend.unembed(hook.activation).is_cuda
 
 
+def test_an_offloaded_unembedding_is_fetched_and_weights_on_two_devices_are_not_taken_apart(tmp_path):
+    model, states = tiny_model("llama").bfloat16(), torch.randn(3, 36)
+    backend = TransformersBackend(model, 100)
+    expected = backend.unembed(states)
+    with simulated_gpu(), pytest.raises(NotMeasurable, match="several devices"):
+        model.model.layers[2].to("cuda")
+        backend.parts()
+    placed = {"device_map": {"model": "cpu", "lm_head": "disk"}, "offload_folder": tmp_path / "offload"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(saved(tmp_path, "llama"), dtype=torch.bfloat16, **placed)
+    assert model.lm_head.weight.is_meta and torch.equal(TransformersBackend(model, 100).unembed(states), expected)
+
+
 def test_a_deep_untrained_baseline_is_read_although_it_magnifies_rounding(tmp_path):
     deep = {"num_hidden_layers": 42, "layer_types": ["sliding_attention", "full_attention"] * 21, "head_dim": 64}
     folder = saved(tmp_path, "gemma4_text", **deep, global_head_dim=64, hidden_size=64, sliding_window=512)
     lm = Pretrained(HfSettings(str(folder), dtype="bfloat16", chat=False))
-    with pytest.raises(Exception, match="rounding alone"):
+    with pytest.raises(Unsupported, match="rounding alone"):
         lm.subject_of(lm.checkpoint.untrained())
     example = lm.example(TEXT)
     ours = lm.untrained().run([example], {"state": Read("resid_post", "answer_query", 1)})["state"][0, 0]
