@@ -9,10 +9,11 @@ from torch import Tensor
 from benchmarks.harness import DEVICE, machine, median_seconds, preset
 from toylab.methods.path_patching import PositionLists, Receivers, patch_paths
 from toylab.model.decoder import Decoder, Hook
-from toylab.papers.boxes.studies.circuit import places
-from toylab.papers.boxes.studies.common import asked, object_tokens
+from toylab.papers.boxes.methods.answers import object_tokens
+from toylab.papers.boxes.studies.circuit import group_positions
 from toylab.papers.boxes.task.data import BoxesData
 from toylab.papers.boxes.task.task import BoxesTask
+from toylab.study import outcomes
 from toylab.subject import Head, Subject
 from toylab.subject.toy import ToyBackend
 from toylab.tasks.example import Example
@@ -75,7 +76,9 @@ def compare(name: str, trials: int, *overrides: str) -> None:
     config = preset("task=boxes", "mode=nonthinking", "task.worlds=10", *overrides)
     task = BoxesTask.from_record(BoxesData(config.task, config.modes[0]).record(), config.task, config.modes[0])
     model, drawn = config.untrained(task.vocabulary).to(DEVICE), task.trials("renamed_put", "selection", trials)
-    examples, counterfactuals = (asked(drawn.examples[role]) for role in ("original", "counterfactual"))
+    examples, counterfactuals = (
+        outcomes.through_answer_query(drawn.examples[role]) for role in ("original", "counterfactual")
+    )
     targets, last = object_tokens(task, [(name,) for name in drawn.objects["put"]]), config.model.layers
     receivers = {
         "A": None,
@@ -86,7 +89,8 @@ def compare(name: str, trials: int, *overrides: str) -> None:
     results = {}
 
     def search(who: str, method: Callable[..., Tensor]) -> None:
-        found = [method(examples, counterfactuals, at, receivers[g], targets) for g, at in places(examples).items()]
+        where = group_positions(examples)
+        found = [method(examples, counterfactuals, at, receivers[g], targets) for g, at in where.items()]
         results[who] = torch.stack(found)
 
     methods = {"toylab": partial(patch_paths, Subject(ToyBackend(model))), "plain": partial(plain_loop, model)}

@@ -11,11 +11,11 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from benchmarks.harness import machine, median_seconds
-from toylab.methods.probe_bank import ProbeBank
-from toylab.papers.boxes.studies.common import boxes_of, stories_of
-from toylab.papers.boxes.studies.probe_banks import Target
+from toylab.methods import ProbeBank, StoredStates
+from toylab.papers.boxes.methods.answers import boxes_task, stories_of
+from toylab.papers.boxes.methods.probing import Target
+from toylab.papers.boxes.methods.tags import tag_sample
 from toylab.papers.boxes.studies.state_probes import at_the_query
-from toylab.papers.boxes.studies.tags import tag_sample
 from toylab.study.study import StudySettings
 from toylab.trained import load_run
 
@@ -47,11 +47,12 @@ def compare(name: str, states: Tensor, target: Target, fitted: Tensor) -> None:
 if __name__ == "__main__":
     print(machine())
     context = load_run(sys.argv[1]).context(StudySettings())
-    task, stories, layer = boxes_of(context), stories_of(context, "selection"), context.subject.layers[-2]
+    task, stories, layer = boxes_task(context), stories_of(context, "selection"), context.subject.layers[-2]
     ProbeBank.fit(torch.randn(8, 2), torch.arange(8)[:, None] % 2, 2)  # The first fit imports much of torch.
     for sample, names in (
         (at_the_query(task, stories, [True] * len(stories)), ("local", "global")),
         (tag_sample(task, stories, "box_id"), ("box_id",)),
     ):
         for name in names:
-            compare(name, sample.states(context, [layer])[layer], sample.targets[name], sample.fitted())
+            states = StoredStates(context.subject, sample.examples, sample.positions, [layer])[layer]
+            compare(name, states, sample.targets[name], sample.fitted())

@@ -86,9 +86,6 @@ class Suite:
                 defined_here = isinstance(member, type) and member.__module__ == module.__name__
                 if defined_here and getattr(member, "name", None) == name and self._is_for(member):
                     found[name] = member()
-        if package and "suite" in _names_in(package):
-            listed = importlib.import_module(f"{package}.suite").BY_TASK[self.spec.name]
-            found |= {study.name: study for study in listed}
         return found
 
     def _is_for(self, definition: "Study | Claim") -> bool:

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -5,10 +7,12 @@ from sklearn.linear_model import LogisticRegression
 from support import random_model
 
 from benchmarks.path_patching import plain_loop
-from toylab.methods import erasure, readout, states
+from toylab.errors import NoRoom
+from toylab.methods import readout, states
 from toylab.methods.intervals import pooled_share, wilson
 from toylab.methods.path_patching import Receivers, patch_paths, up_to_the_knee
 from toylab.methods.probe_bank import ProbeBank
+from toylab.papers.boxes.methods import erasure
 from toylab.subject import Head, Read, Subject, zero_heads
 from toylab.subject.toy import ToyBackend
 from toylab.tasks.example import Example
@@ -82,6 +86,27 @@ def test_states_on_disk_are_those_of_one_pass():
     stored = states.StoredStates(Subject(SUBJECT.backend, memory_mb=0.002), examples(0), positions, [1, 3])
     whole = SUBJECT.run(examples(0), {"x": Read("resid_post", [list(range(9))] * 5, 3)})["x"]
     torch.testing.assert_close(stored[3], torch.cat([row[where] for row, where in zip(whole, positions, strict=True)]))
+
+
+@pytest.mark.parametrize(("room_for", "passes"), [(1, [[1], [2], [3]]), (4, [[1, 2], [3]]), (6, [[1, 2, 3]])])
+def test_a_small_disk_holds_a_few_layers_at_a_time_and_gives_the_same_states(room_for, passes, monkeypatch, tmp_path):
+    arguments = (SUBJECT, examples(0), [[0, 8], [], [3], [1, 2, 4], []], [1, 2, 3])
+    expected = dict(states.StoredStates(*arguments))
+    disk, seen, read_layers = room_for * expected[1].nbytes, [], states.read_layers
+
+    def used():
+        return sum(file.stat().st_size for file in tmp_path.glob("*/*"))
+
+    monkeypatch.setattr(states.tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(states.shutil, "disk_usage", lambda folder: SimpleNamespace(free=disk - used()))
+    monkeypatch.setattr(states, "read_layers", lambda *given: seen.append(given[-1]) or read_layers(*given))
+    for layer, found in states.StoredStates(*arguments).items():
+        assert found.equal(expected[layer]) and 0 < used() <= disk
+    assert seen == passes
+
+    disk = expected[1].nbytes - 1
+    with pytest.raises(NoRoom, match="One layer's states need"):
+        states.StoredStates(*arguments)[1]
 
 
 def test_ranks_and_log_probabilities_are_over_the_whole_vocabulary():

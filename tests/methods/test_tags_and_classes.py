@@ -3,10 +3,10 @@ import pytest
 import torch
 from sklearn.metrics import balanced_accuracy_score
 
-from toylab.methods.class_counts import Counts, balanced_share
-from toylab.methods.erasure import Erasure, pushed, pushed_aside
 from toylab.methods.intervals import balanced_accuracy
 from toylab.methods.probe_bank import ProbeBank
+from toylab.papers.boxes.methods.class_counts import Counts, balanced_share
+from toylab.papers.boxes.methods.erasure import Erasure, pushed, pushed_aside
 from toylab.papers.boxes.studies.tag_probes import structure
 
 

@@ -3,15 +3,16 @@
 import functools
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
 from planted import Circuit, found
 from support import TRACKING, random_model
 
-from toylab.errors import NotMeasurable
+from toylab.errors import NoRoom, NotMeasurable
 from toylab.model.decoder import ModelSettings
-from toylab.papers.boxes.studies.nulling import error_kind
+from toylab.papers.boxes.methods.nulling import error_kind
 from toylab.papers.boxes.task.data import BoxesData
 from toylab.papers.boxes.task.reading import read
 from toylab.papers.boxes.task.settings import BoxesSettings
@@ -298,6 +299,13 @@ def test_tags_are_read_where_they_were_planted():
     # With one operation, the counts of tokens give its tag away.
     assert result.value("balanced", target="box_id", readout="bag of tokens") > 0.7
     assert verdicts(result, "tag_probes")[1] == "confounded"
+
+
+@pytest.mark.parametrize("study", ["state_probes", "tag_probes"])
+def test_a_full_disk_is_not_blamed_on_the_model(study, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=100))
+    with pytest.raises(NoRoom, match="TMPDIR"):
+        TRACKING[study].run(boxes_tracker(examples=100))
 
 
 def test_an_untrained_model_decides_no_claim():

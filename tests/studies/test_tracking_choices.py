@@ -4,9 +4,9 @@ import pandas as pd
 import torch
 from support import random_model
 
-from toylab.papers.boxes.studies import probe_banks
-from toylab.papers.boxes.studies.common import over_guessing
-from toylab.papers.boxes.studies.nulling import at_the_best_layer
+from toylab.papers.boxes.methods import probe_scores, probing
+from toylab.papers.boxes.methods.baselines import over_guessing
+from toylab.papers.boxes.methods.nulling import at_the_best_layer
 from toylab.papers.boxes.studies.state_probes import at_the_query
 from toylab.papers.boxes.task.data import BoxesData
 from toylab.papers.boxes.task.settings import BoxesSettings
@@ -21,7 +21,7 @@ RECORD = BoxesData(SETTINGS, "nonthinking").record()
 
 def test_a_probes_layer_is_chosen_on_validation_data():
     rows = pd.DataFrame({"split": ["validation"] * 2 + ["evaluation"] * 2, "layer": [1, 2] * 2, "hits": [1, 2, 9, 0]})
-    assert probe_banks.chosen_layer(rows.assign(claimed=9, present=9)) == 2
+    assert probe_scores.chosen_layer(rows.assign(claimed=9, present=9)) == 2
 
 
 def test_the_lead_over_guessing_counts_each_story_once():
@@ -45,14 +45,12 @@ def test_random_labels_cannot_be_predicted_outside_the_fitted_rows():
     task = BoxesTask.from_record(RECORD, SETTINGS, "nonthinking")
     examples = task.examples("selection")
     labels = torch.randint(2, (len(examples), 50), generator=torch.Generator().manual_seed(0))
-    target = probe_banks.Target(labels, 2, {"all": torch.ones_like(labels, dtype=torch.bool)})
+    target = probing.Target(labels, 2, {"all": torch.ones_like(labels, dtype=torch.bool)})
     keys = pd.DataFrame({"block": [example.group for example in examples]})
-    sample = probe_banks.Sample(
-        examples, [[example.prompt_length - 1] for example in examples], keys, {"noise": target}
-    )
+    sample = probing.Sample(examples, [[example.prompt_length - 1] for example in examples], keys, {"noise": target})
     context = Context(Subject(ToyBackend(random_model(task.vocabulary, layers=1, width=64))), task)
-    rows = probe_banks.probe(context, sample, sample).query("readout == 'probe'")
-    accuracy = {split: probe_banks.accuracy(part, "all").value for split, part in rows.groupby("split")}
+    rows = probing.probe(context, [probing.Probing(sample, sample)]).query("readout == 'probe'")
+    accuracy = {split: probe_scores.accuracy(part, "all").value for split, part in rows.groupby("split")}
     assert accuracy["validation"] < 0.6 and accuracy["evaluation"] > 0.75
 
 

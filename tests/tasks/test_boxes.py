@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from pretrained_bridge.settings import HfSettings
 from pretrained_bridge.tokenizer import PretrainedChatTokenizer
 from toylab.errors import UserError
+from toylab.papers.boxes.methods.tags import tag_sample
 from toylab.papers.boxes.studies.rank_shift import RankShift
-from toylab.papers.boxes.studies.tags import tag_sample
 from toylab.papers.boxes.task.data import BoxesData
 from toylab.papers.boxes.task.designs import DESIGNS, SCENARIOS, draw_trial
 from toylab.papers.boxes.task.files import read_file

@@ -16,7 +16,7 @@ from toylab.methods.intervals import NO_DATA, paired_change, proportion, wilson
 from toylab.study.study import Context
 from toylab.study.tables import Row, identify, measured
 from toylab.subject import Condition
-from toylab.tasks import Example, Score, Span
+from toylab.tasks import AnyExample, Example, Score, Span
 
 AT_CHANCE = "the clean run is no better than chance"
 MOST_INVALID = 0.1
@@ -31,7 +31,7 @@ RATES = {
 T = TypeVar("T")
 
 
-def through_answer_query(examples: Sequence[Example]) -> list[Example]:
+def through_answer_query(examples: Sequence[AnyExample]) -> list[AnyExample]:
     """Each example that has an answer query, cut off after it."""
     prefixes = [example.through(ends[0]) for example in examples if (ends := example.ends(Span.ANSWER_QUERY))]
     if not prefixes:

@@ -298,8 +298,3 @@ class Study(ABC):
                 f"The study {self.name} cannot write a table called {name}. Call it {self.name}.csv, or {self.name}_ "
                 "with any ending but by_run and summary, and then .csv or .jsonl."
             )
-
-    def citing(self, **places: str) -> Self:
-        study = copy(self)
-        study.in_paper = {**self.in_paper, **places}
-        return study

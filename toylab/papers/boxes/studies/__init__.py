@@ -1,1 +1,1 @@
-"""The studies of "Do Language Models Track Entities Across State Changes?", on the boxes task."""
+"""The studies of "Do Language Models Track Entities Across State Changes?": one file each, with its claims."""

@@ -1,16 +1,20 @@
 """Does a remove tag give way to more force? Appendix H.11: several layers at once, and pushes past the boundary."""
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import ClassVar
 
-from toylab.methods.intervals import proportion
-from toylab.papers.boxes.studies.common import DesignedStudy, layer_ranges
-from toylab.papers.boxes.studies.erase import NAMES, OUTCOMES, Erase, single_operations
-from toylab.papers.boxes.studies.nulling import Conditions, Tagged, some_trials
-from toylab.papers.boxes.studies.tags import TOKEN_NAMES, TOKENS, TagProbes, Token, fit_tags
-from toylab.study import Block, Chart, Context, Results, Row, Tables, charts, measured
+from toylab.papers.boxes.methods import nulling
+from toylab.papers.boxes.methods.nulling import Tagged
+from toylab.papers.boxes.methods.tags import TOKEN_NAMES, TOKENS, Readers, Token, fit_readers
+from toylab.papers.boxes.methods.trials import DesignedStudy, layer_ranges
+from toylab.papers.boxes.studies.erase import OPERATION_NAMES, single_operations
+from toylab.study import Block, Chart, Conditions, Context, Measure, Results, Row, Tables, facets
 
+ROWS = "erase_variants.csv"
+SUMMARY = "erase_variants_summary.csv"
+KEYS = ["operation", "token", "method", "strength", "layer"]
 OPERATIONS = ("remove", "move_out")
 STRENGTHS = (1.0, 1.5, 2.0, 3.0)
 PUSHES = {
@@ -18,6 +22,7 @@ PUSHES = {
     "random push as large": ("random", -1),
     "exist tag boosted": ("other tag", 1),
 }
+"""Each is a method of nulling, and the sign of the push that follows it."""
 
 
 class EraseVariants(DesignedStudy):
@@ -26,69 +31,70 @@ class EraseVariants(DesignedStudy):
     draws: ClassVar = dict.fromkeys(OPERATIONS, 2)
     fits_tags = True
     spans = TOKENS
-    measures: ClassVar = {outcome: Erase.measures[outcome] for outcome in OUTCOMES}
+    measures: ClassVar = Measure.each(KEYS, **nulling.OUTCOMES)
 
     def measure(self, context: Context) -> Tables:
         layers = context.swept_layers(context.subject.reaching_layers)
-        sets, frames = single_operations(context, OPERATIONS, ["evaluation"]), []
+        solved = single_operations(context, OPERATIONS, ["evaluation"])
+        frames = []
         for token in TOKENS:
-            probes = fit_tags(context, token, layers)
-            for (operation, _), every in sets.items():
-                if not (tagged := every.known_to(context, probes)).cases:
+            readers = fit_readers(context, token, layers)
+            for (operation, _), candidates in solved.items():
+                tagged = candidates.known_to(context, readers)
+                if not tagged.cases:
                     continue
-                pushes = _pushes(tagged, token, probes) if operation == "remove" else []
-                rows = tagged.outcomes(context, [*_ranges(tagged, token, probes), *pushes])
-                frames.append(tagged.judged(rows).assign(operation=operation))
-                context.publish(frames[-1])
-        return {"erase_variants.csv": some_trials(frames)}
+                conditions = _in_ranges_of_layers(tagged, token, readers)
+                if operation == "remove":
+                    conditions += _pushes(tagged, token, readers)
+                rows = tagged.undone(context, conditions).assign(operation=operation)
+                context.publish(rows)
+                frames.append(rows)
+        return {ROWS: nulling.stack_trials(frames)}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
-        columns = ["operation", "token", "method", "strength", "layer"]
-        for values, rows in tables["erase_variants.csv"].groupby(columns, sort=False, dropna=False):
-            keys = dict(zip(columns, values, strict=True))
-            yield from (measured(outcome, proportion(rows[outcome], rows["trial"]), **keys) for outcome in OUTCOMES)
+        rows = tables[ROWS]
+        is_push = rows["strength"].notna()
+        yield from nulling.outcome_shares(rows[is_push], by=KEYS)
+        yield from nulling.outcome_shares(
+            rows[~is_push], by=["operation", "token", "method", "layer"], strength=math.nan
+        )
 
     def show(self, results: Results) -> Iterator[Block]:
         for index, group in enumerate(results.groups_with("success"), start=1):
-            rows = results.select("success", group=group)
-            ranges, pushes = rows[rows["strength"].isna()], rows[rows["strength"].notna()]
-            operations, methods = list(ranges["operation"].unique()), list(pushes["method"].unique())
-            figure, panels = charts.grid(len(TOKENS), len(operations) + len(methods), height=2.4)
-            for token, row in zip(TOKENS, panels, strict=True):
-                for operation, axes in zip(operations, row, strict=False):
-                    part = ranges[(ranges["token"] == token) & (ranges["operation"] == operation)]
-                    charts.lines(axes, part, "layer", "method")
-                    charts.label(axes, f"{NAMES[operation]}, nulled\n{TOKEN_NAMES[token]}", "layer", "success")
-                for method, axes in zip(methods, row[len(operations) :], strict=True):
-                    part = pushes[(pushes["token"] == token) & (pushes["method"] == method)]
-                    charts.lines(axes, part.astype({"strength": float}), "layer", "strength")
-                    charts.label(axes, f"{method}\n{TOKEN_NAMES[token]}", "layer", "success")
+            rows = results.select("success", group=group).drop(columns="group")
+            rows = rows.replace({"operation": OPERATION_NAMES, "token": TOKEN_NAMES})
+            nulled = rows[rows["strength"].isna()]
             yield Chart(
                 f"erase_variants_{index}",
-                f"Several layers, and pushes: {group} (the paper's Figures 36 and 37)",
-                "Success is that the removed object returns while the box's others stay. A push puts the state so "
-                "many times as far from the direction's null space as it was, after a REMOVE. Each token is "
-                "the other's positive control. The table has the two parts of success apart.",
-                "erase_variants_summary.csv",
-                figure,
+                f"Nulling a remove tag in several layers: {group} (the paper's Figures 36 and 37)",
+                "Success is that the removed object returns while the box's others stay. Each token is the other's "
+                "positive control. The table has the two parts of success apart.",
+                SUMMARY,
+                facets(nulled, "success", x="layer", hue="method", row="token", col="operation", share=True),
             )
+            if len(pushed := rows[rows["strength"].notna()]):
+                yield Chart(
+                    f"erase_variants_pushes_{index}",
+                    f"Pushing past the boundary: {group} (the paper's Figures 36 and 37)",
+                    "After a REMOVE, a push puts the state so many times as far from the direction's null space as it "
+                    "was. Success is as above.",
+                    SUMMARY,
+                    facets(pushed, "success", x="layer", hue="strength", row="token", col="method", share=True),
+                )
 
 
-def _ranges(tagged: Tagged, token: Token, probes: Mapping[int, TagProbes]) -> Conditions:
-    edits = {layer: tagged.edit(token, layer, own, "tag") for layer, own in probes.items()}
+def _in_ranges_of_layers(tagged: Tagged, token: Token, readers: Readers) -> Conditions:
+    edits = {layer: tagged.edit(token, layer, reader, "tag") for layer, reader in readers.items()}
     return [
-        ({"token": token, "layer": layer, "method": method, "strength": math.nan}, [edits[each] for each in among])
-        for method, layer, among in layer_ranges(list(probes))
+        ({"token": token, **labels, "strength": math.nan}, [edits[layer] for layer in edited])
+        for labels, edited in layer_ranges(list(readers))
     ]
 
 
-def _pushes(tagged: Tagged, token: Token, probes: Mapping[int, TagProbes]) -> Conditions:
-    return [
-        (
-            {"token": token, "layer": layer, "method": name, "strength": strength},
-            [tagged.edit(token, layer, own, method, sign * strength)],
-        )
-        for layer, own in probes.items()
-        for name, (method, sign) in PUSHES.items()
-        for strength in STRENGTHS
-    ]
+def _pushes(tagged: Tagged, token: Token, readers: Readers) -> Conditions:
+    conditions: Conditions = []
+    for layer, push, strength in itertools.product(readers, PUSHES, STRENGTHS):
+        method, sign = PUSHES[push]
+        edit = tagged.edit(token, layer, readers[layer], method, sign * strength)
+        conditions.append(({"token": token, "method": push, "layer": layer, "strength": strength}, [edit]))
+    return conditions

@@ -1,4 +1,4 @@
-"""How a PUT moves its object among the next tokens."""
+"""How does a PUT move its object among the next tokens? The experiment of `rank_shift.py`, with a PUT."""
 
 from typing import ClassVar
 
@@ -9,5 +9,8 @@ class PutShift(OperationShift):
     name = "put_shift"
     title = "Rank shifts after PUT"
     draws: ClassVar = {"put_pairs": 5}
-    operation, design, role = "PUT", "put_pairs", "put"
-    largest_shift, figures = 1000, "Figures 25 to 27"
+    operation = "PUT"
+    design = "put_pairs"
+    role = "put"
+    largest_shift = 1000
+    figures = "Figures 25 to 27"

@@ -1,4 +1,9 @@
-"""Does an operation move its object's logit in its box alone, or everywhere? Section 4.2.1, Appendices H.2 to H.5."""
+"""Does an operation move its object's logit in its box alone, or everywhere? Section 4.2.1, Appendices H.2 to H.5.
+
+A story is read with and without a last operation, on the queried box or on an irrelevant one. An object's shift is
+the change of its logit, or of its rank, as the answer's first token. The excess is the shift of the operation's own
+object less the mean of the others'.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -6,19 +11,13 @@ from typing import ClassVar
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
-from toylab.methods.intervals import bootstrap_mean, difference
-from toylab.methods.readout import Readout, read_out
-from toylab.methods.significance import same_distribution
-from toylab.papers.boxes.studies.common import (
-    DesignedStudy,
-    asked,
-    beside_guessing,
-    boxes_of,
-    nonthinking,
-    object_tokens,
-    weakness,
-)
+from toylab.methods import Readout, read_out, same_distribution
+from toylab.methods.intervals import Estimate, bootstrap_mean, difference
+from toylab.papers.boxes.methods.answers import beside_guessing, boxes_task, object_tokens
+from toylab.papers.boxes.methods.baselines import weakness
+from toylab.papers.boxes.methods.trials import DesignedStudy
 from toylab.papers.boxes.task.example import BoxExample, Trials
 from toylab.papers.boxes.task.world import Contents, Story
 from toylab.study import (
@@ -26,137 +25,144 @@ from toylab.study import (
     Chart,
     Claim,
     Context,
+    Measure,
     NotMeasurable,
+    Quantity,
     Results,
     Row,
     Rule,
     Table,
     Tables,
     charts,
+    estimates,
     matching,
     measured,
-    stack,
+    outcomes,
     wording,
 )
-from toylab.tasks.spans import Span
+from toylab.tasks import Span
 
 SCOPES = ("queried", "irrelevant")
+"""The box that the operation names."""
 SHIFTS = ("logit", "rank")
-SOLVED_COLUMNS = ["trial", "scope", "role", "logit", "rank"]
-
-
-def _first_token_right(examples: Sequence[BoxExample], names: Sequence[Contents], readout: Readout) -> np.ndarray:
-    likeliest = [
-        [name for name, rank in zip(own, ranks, strict=False) if rank == 1]
-        for own, ranks in zip(names, readout.rank[0].tolist(), strict=True)
-    ]
-    return np.array([bool(set(first) & set(e.story.answer)) for first, e in zip(likeliest, examples, strict=True)])
-
-
-def _places(story: Story) -> dict[str, int]:
-    """Where each object's box stands in the description, from 1."""
-    described = [phrase.target for phrase in story.phrases if phrase.kind == "description"]
-    return {name: described.index(phrase.boxes[0]) + 1 for phrase in story.phrases for name in phrase.objects}
+KEYS = ["scope", "of"]
+FOLLOWED = {"queried": "rest", "irrelevant": "removed"}
+"""Whose rank the figures by place follow: the bystanders of a REMOVE from the queried box, or another box's object."""
 
 
 class OperationShift(DesignedStudy):
-    """The logits and ranks of a story's objects, with a last phrase less without it."""
+    """The experiment for any operation. `RankShift` is that for REMOVE, and `PutShift` that for PUT."""
 
     spans = (Span.ANSWER_QUERY,)
     teacher_forced = True
-    measures: ClassVar[Mapping[str, str]] = {
-        "shift": "mean change, in stories that the model gets right",
-        "excess": "the operation's object's change minus the others', in stories that the model gets right",
-        "excess_in_all": "the operation's object's change minus the others', in all stories",
-        "shift_by_outcome": "mean change, by whether the first token is right",
-        "outcome_gap": "the operation's object's change where the first token is right minus where it is wrong",
+    measures: ClassVar[Mapping[str, Measure]] = {
+        "shift": Measure("mean change, in stories that the model gets right", by=[*KEYS, "role"]),
+        "shift_by_outcome": Measure("mean change, by whether the first token is right", by=[*KEYS, "role", "outcome"]),
+        **Measure.each(
+            KEYS,
+            excess="the operation's object's change minus the others', in stories that the model gets right",
+            excess_in_all="the operation's object's change minus the others', in all stories",
+            outcome_gap="the operation's object's change where the first token is right minus where it is wrong",
+        ),
     }
     operation: ClassVar[str]
     design: ClassVar[str]
     role: ClassVar[str]
-    """Of the operation's object, in the design and in the tables."""
+    """What the design and the tables call the operation's object."""
     phrases: ClassVar[tuple[str, ...]] = ("after",)
+    """The design's stories with a last phrase, each of which is held against the story without."""
     largest_shift: ClassVar[int]
+    """Changes of rank are clipped at so many places."""
     figures: ClassVar[str]
 
     def measure(self, context: Context) -> Tables:
-        task, frames = boxes_of(context), list[pd.DataFrame]()
+        task = boxes_task(context)
         trials = task.trials(self.design, "evaluation", 5 * task.settings.trials)
+        shifts: list[Row] = []
         for scope in SCOPES:
             with context.attempt(f"{self.operation} on the {scope} box"):
-                frames += self._shifts(context, trials, scope)
-        if not frames:
+                shifts += self._shifts(context, trials, scope)
+        if not shifts:
             raise NotMeasurable("The model is too weak: before the operation, it does no better than a guess.")
-        rows = stack(frames)
-        solved = matching(rows, {"phrase": "after", "correct": True})
-        return {f"{self.name}.csv": solved[SOLVED_COLUMNS], f"{self.name}_stories.csv": rows}
+        rows = pd.DataFrame(shifts)
+        solved = matching(rows, {"phrase": "after", "correct": True})[["trial", "scope", "role", *SHIFTS]]
+        return {f"{self.name}.csv": solved, f"{self.name}_stories.csv": rows}
 
-    def _shifts(self, context: Context, trials: Trials, scope: str) -> Iterator[pd.DataFrame]:
-        names = [example.story.mentioned for example in trials.examples[f"{scope} after"]]
-        tokens, plain = object_tokens(boxes_of(context), names), trials.examples[f"{scope} before"]
-        before = read_out(context.subject, asked(plain), tokens)
-        if reason := weakness(beside_guessing(plain, _first_token_right(plain, names, before))):
+    def _shifts(self, context: Context, trials: Trials, scope: str) -> Iterator[Row]:
+        """A row for each last phrase, trial and object of the story."""
+        objects = [example.story.mentioned for example in trials.examples[f"{scope} after"]]
+        tokens = object_tokens(boxes_task(context), objects)
+        without = trials.examples[f"{scope} before"]
+        before = read_out(context.subject, outcomes.through_answer_query(without), tokens)
+        if reason := weakness(beside_guessing(without, _first_token_right(without, objects, before))):
             raise NotMeasurable(reason)
+        query_places = [_places(example.story)[example.story.answer[0]] for example in without]
+
         for phrase in self.phrases:
             examples = trials.examples[f"{scope} {phrase}"]
-            after = read_out(context.subject, asked(examples), tokens)
-            right = _first_token_right(examples, names, after)
-            logits, ranks = (after.logit - before.logit)[0].tolist(), (after.rank - before.rank)[0].tolist()
-            rows = []
-            for trial, (example, own) in enumerate(zip(examples, trials.objects[self.role], strict=True)):
-                story, places = example.story, _places(example.story)
-                query_place = _places(plain[trial].story)[plain[trial].story.answer[0]]
-                keys = {
-                    "trial": trial,
-                    "scope": scope,
-                    "phrase": phrase,
-                    "correct": right[trial],
-                    "query_place": query_place,
-                }
-                for name, logit, rank in zip(names[trial], logits[trial], ranks[trial], strict=False):
-                    role = self.role if name == own else "target" if name in story.answer else "rest"
-                    rows.append(keys | {"place": places[name], "role": role, "logit": logit, "rank": rank})
-            yield pd.DataFrame(rows)
+            after = read_out(context.subject, outcomes.through_answer_query(examples), tokens)
+            right = _first_token_right(examples, objects, after)
+            logit_shifts = (after.logit - before.logit)[0].tolist()
+            rank_shifts = (after.rank - before.rank)[0].tolist()
+            for trial, example in enumerate(examples):
+                places = _places(example.story)
+                roles = dict.fromkeys(example.story.answer, "target") | {trials.objects[self.role][trial]: self.role}
+                for index, name in enumerate(objects[trial]):
+                    yield {
+                        "trial": trial,
+                        "scope": scope,
+                        "phrase": phrase,
+                        "correct": right[trial],
+                        "query_place": query_places[trial],
+                        "place": places[name],
+                        "role": roles.get(name, "rest"),
+                        "logit": logit_shifts[trial][index],
+                        "rank": rank_shifts[trial][index],
+                    }
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         for scope, rows in self._clipped(tables).groupby("scope", sort=False):
-            after = rows[rows["phrase"] == "after"]
-            solved = after[after["correct"]]
+            after = matching(rows, {"phrase": "after"})
+            by_outcome = {"right": after[after["correct"]], "wrong": after[~after["correct"]]}
             for of in SHIFTS:
                 keys = {"scope": scope, "of": of}
-                for role, part in self._by_role(solved).items():
-                    yield measured("shift", bootstrap_mean(part[of], part["trial"]), **keys, role=role)
-                yield self._excess_row("excess", solved, of, scope)
-                yield self._excess_row("excess_in_all", after, of, scope)
-                yield from self._by_outcome(after, of, scope)
+                shifts = {outcome: self._mean_shifts(part, of) for outcome, part in by_outcome.items()}
+                for role, shift in shifts["right"].items():
+                    yield measured("shift", shift, **keys, role=role)
+                yield self._mean_excess("excess", by_outcome["right"], **keys)
+                yield self._mean_excess("excess_in_all", after, **keys)
+                for outcome, by_role in shifts.items():
+                    for role, shift in by_role.items():
+                        yield measured("shift_by_outcome", shift, **keys, role=role, outcome=outcome)
+                yield measured(
+                    "outcome_gap", difference(shifts["right"][self.role], shifts["wrong"][self.role]), **keys
+                )
 
     def _clipped(self, tables: Tables) -> pd.DataFrame:
         rows = tables[f"{self.name}_stories.csv"]
         return rows.assign(rank=rows["rank"].clip(-self.largest_shift, self.largest_shift))
 
     def _by_role(self, rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
-        own = rows["role"] == self.role
-        return {self.role: rows[own], "target": rows[rows["role"] == "target"], "all other": rows[~own]}
+        is_own = rows["role"] == self.role
+        return {self.role: rows[is_own], "target": rows[rows["role"] == "target"], "all other": rows[~is_own]}
+
+    def _mean_shifts(self, rows: pd.DataFrame, of: str) -> dict[str, Estimate]:
+        return {role: bootstrap_mean(part[of], part["trial"]) for role, part in self._by_role(rows).items()}
 
     def _excess(self, rows: pd.DataFrame, of: str) -> pd.Series:
+        """For each trial."""
         roles = self._by_role(rows)
         return roles[self.role].set_index("trial")[of] - roles["all other"].groupby("trial")[of].mean()
 
-    def _excess_row(self, measure: str, rows: pd.DataFrame, of: str, scope: str) -> Row:
-        roles, excess = self._by_role(rows), self._excess(rows, of)
+    def _mean_excess(self, measure: str, rows: pd.DataFrame, scope: str, of: str) -> Row:
+        """With the paper's test as its detail."""
+        roles = self._by_role(rows)
         detail = f"p = {same_distribution(roles[self.role][of], roles['all other'][of]):.1g}" if len(rows) else None
+        excess = self._excess(rows, of)
         return measured(measure, bootstrap_mean(excess, excess.index), scope=scope, of=of, detail=detail)
 
-    def _by_outcome(self, rows: pd.DataFrame, of: str, scope: str) -> Iterator[Row]:
-        own = {}
-        for outcome, side in (("right", rows[rows["correct"]]), ("wrong", rows[~rows["correct"]])):
-            shifts = {role: bootstrap_mean(part[of], part["trial"]) for role, part in self._by_role(side).items()}
-            own[outcome] = shifts[self.role]
-            for role, shift in shifts.items():
-                yield measured("shift_by_outcome", shift, scope=scope, of=of, role=role, outcome=outcome)
-        yield measured("outcome_gap", difference(own["right"], own["wrong"]), scope=scope, of=of)
-
     def show(self, results: Results) -> Iterator[Block]:
+        # Each panel names its bars after its own numbers of stories.
         groups = results.groups_with("shift")
         figure, panels = charts.grid(len(groups), len(SHIFTS))
         for group, row in zip(groups, panels, strict=True):
@@ -164,9 +170,8 @@ class OperationShift(DesignedStudy):
                 rows = results.select("shift_by_outcome", group=group, of=of).dropna(subset="value")
                 sizes = rows.groupby(["scope", "outcome"])["n"].transform("min").map("{:,.0f}".format)
                 stories = rows["scope"] + " box, " + rows["outcome"] + " (" + sizes + ")"
-                charts.bars(
-                    axes, rows.assign(stories=stories, role=rows["role"] + " objects"), "stories", "role", False
-                )
+                rows = rows.assign(stories=stories, role=rows["role"] + " objects")
+                charts.bars(axes, rows, "stories", "role", share=False)
                 charts.label(axes, group, f"box of the {self.operation}, first token (stories)", f"change of {of}")
         yield Chart(
             self.name,
@@ -177,11 +182,11 @@ class OperationShift(DesignedStudy):
             f"{self.name}_summary.csv",
             figure,
         )
-        shown = ("excess", "excess_in_all", "over_mention", "outcome_gap", "nearness")
-        rows = pd.concat([results.select(measure) for measure in shown]).dropna(subset="value")
+        tabled = ("excess", "excess_in_all", "over_mention", "outcome_gap", "nearness")
+        rows = pd.concat(map(results.select, tabled)).dropna(subset="value")
         yield Table(
             f"The {self.role} object beside the others",
-            charts.readable(rows, ["group", "scope", "of", "detail"]),
+            charts.readable(rows, ["group", *KEYS, "detail"]),
             f"{self.name}_stories.csv",
             "Paired within each story. Each run's p is Mann and Whitney's, as in the paper; it takes a story's objects "
             "as independent, which the interval does not.",
@@ -189,19 +194,26 @@ class OperationShift(DesignedStudy):
 
 
 def _only_its_logit_falls(scope: str, results: Results, group: str) -> str:
-    """An object that led by far can lose many logits and few places, while the tail is reshuffled."""
-    rank, logit = (results.per_run("excess_in_all", group=group, scope=scope, of=of) for of in ("rank", "logit"))
+    """A caveat: an object that led by far can lose many logits and few places, while the tail is reshuffled."""
+    rank = results.per_run("excess_in_all", group=group, scope=scope, of="rank")
+    logit = results.per_run("excess_in_all", group=group, scope=scope, of="logit")
     if (rank["low"] > 0).all() or not (logit["high"] < 0).any():
         return ""
     return f"this is about its rank: its logit does fall, by {-logit['value'].item():.2g} more than the others'"
 
 
-def _suppresses(text: str, scope: str) -> Claim:
+def _suppresses(text: str, scope: str, id: str) -> Claim:
     """On all stories: among those that it gets right, even a model that ignores REMOVE has the object lower."""
-    specific = Rule("A mention that removes nothing lowers it less", nonthinking("over_mention", scope=scope), above=0)
-    excess = nonthinking("excess_in_all", scope=scope, of="rank")
+    specific = Rule("A mention that removes nothing lowers it less", Quantity("over_mention", scope=scope), above=0)
     return Claim(
-        text, excess, paper="Figure 6", above=0, beyond=(specific,), caveat=partial(_only_its_logit_falls, scope)
+        text,
+        Quantity("excess_in_all", scope=scope, of="rank"),
+        above=0,
+        beyond=(specific,),
+        caveat=partial(_only_its_logit_falls, scope),
+        mode="nonthinking",
+        id=id,
+        paper="Figure 6",
     )
 
 
@@ -209,40 +221,53 @@ class RankShift(OperationShift):
     name = "rank_shift"
     title = "Rank shifts after REMOVE"
     draws: ClassVar = {"removal_pairs": 5}
-    operation, design, role = "REMOVE", "removal_pairs", "removed"
-    largest_shift, figures = 20, "Figures 6 and 17"
+    operation = "REMOVE"
+    design = "removal_pairs"
+    role = "removed"
     phrases = ("after", "mentioned")
+    largest_shift = 20
+    figures = "Figures 6 and 17"
     measures: ClassVar = {
         **OperationShift.measures,
-        "over_mention": "the removed object's excess change of rank minus that after a PUT that changes nothing",
-        "shift_by_place": "mean change of rank, by the places of the queried box and of the object's",
-        "nearness": "change of rank in a box that is described next to the queried one minus in a farther one",
+        **Measure.each(
+            KEYS,
+            over_mention="the removed object's excess change of rank minus that after a PUT that changes nothing",
+            nearness="change of rank in a box that is described next to the queried one minus in a farther one",
+        ),
+        "shift_by_place": Measure(
+            "mean change of rank, by the places of the queried box and of the object's",
+            by=["scope", "query_place", "place"],
+        ),
     }
     claims = (
-        _suppresses("REMOVE suppresses its object in the queried box", "queried"),
-        _suppresses("It does so when another box is queried", "irrelevant"),
+        _suppresses("REMOVE suppresses its object in the queried box", "queried", id="remove_suppresses"),
+        _suppresses("It does so when another box is queried", "irrelevant", id="remove_is_global"),
     )
-    # Whose rank the figures by place follow: the bystanders of a REMOVE from the queried box, or another box's object.
-    FOLLOWED: ClassVar = {"queried": "rest", "irrelevant": "removed"}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         yield from super().estimate(tables)
         for scope, rows in self._clipped(tables).groupby("scope", sort=False):
-            after, mentioned = (self._excess(rows[rows["phrase"] == phrase], "rank") for phrase in self.phrases)
-            yield measured("over_mention", bootstrap_mean(after - mentioned, after.index), scope=scope, of="rank")
-            followed = matching(rows, {"phrase": "after", "correct": True, "role": self.FOLLOWED[scope]})
-            for (query_place, place), part in followed.groupby(["query_place", "place"]):
-                shift = bootstrap_mean(part["rank"], part["trial"])
-                yield measured("shift_by_place", shift, scope=scope, query_place=query_place, place=place)
-            near = (followed["place"] - followed["query_place"]).abs() == 1
-            shifts = (bootstrap_mean(part["rank"], part["trial"]) for part in (followed[near], followed[~near]))
-            yield measured("nearness", difference(*shifts), scope=scope, of="rank")
+            after_remove = self._excess(matching(rows, {"phrase": "after"}), "rank")
+            after_mention = self._excess(matching(rows, {"phrase": "mentioned"}), "rank")
+            over_mention = bootstrap_mean(after_remove - after_mention, after_remove.index)
+            yield measured("over_mention", over_mention, scope=scope, of="rank")
+
+            followed = matching(rows, {"phrase": "after", "correct": True, "role": FOLLOWED[scope]})
+            by = ["scope", "query_place", "place"]
+            yield from estimates(followed, {"shift_by_place": "rank"}, bootstrap_mean, by, blocks="trial", sort=True)
+            is_near = (followed["place"] - followed["query_place"]).abs() == 1
+            near, far = followed[is_near], followed[~is_near]
+            nearness = difference(
+                bootstrap_mean(near["rank"], near["trial"]), bootstrap_mean(far["rank"], far["trial"])
+            )
+            yield measured("nearness", nearness, scope=scope, of="rank")
 
     def findings(self, results: Results, group: str) -> Iterator[str]:
-        here, there = (results.select("excess_in_all", group=group, scope=scope, of="rank") for scope in SCOPES)
+        here = results.select("excess_in_all", group=group, scope="queried", of="rank")
+        there = results.select("excess_in_all", group=group, scope="irrelevant", of="rank")
         # A gold trace has already said what is left.
-        at_once = any(run.group == group and run.mode == "nonthinking" for run in results.runs)
-        if at_once and wording.has_value(here) and wording.has_value(there):
+        answers_at_once = any(run.group == group and run.mode == "nonthinking" for run in results.runs)
+        if answers_at_once and wording.has_value(here) and wording.has_value(there):
             yield (
                 f"After a REMOVE, its object sinks {wording.number(here, 1)} places further among the next tokens than "
                 f"the story's other objects if its box is queried, and {wording.number(there, 1)} if another box is."
@@ -250,7 +275,8 @@ class RankShift(OperationShift):
 
     def show(self, results: Results) -> Iterator[Block]:
         yield from super().show(results)
-        if not (groups := results.groups_with("shift_by_place")):
+        groups = results.groups_with("shift_by_place")
+        if not groups:
             return
         titles = {
             "queried": "other objects, REMOVE from the queried box",
@@ -271,3 +297,19 @@ class RankShift(OperationShift):
             "rank_shift_summary.csv",
             figure,
         )
+
+
+def _first_token_right(
+    examples: Sequence[BoxExample], objects: Sequence[Contents], readout: Readout
+) -> Bool[np.ndarray, " example"]:
+    """From a readout of each story's objects, whether the likeliest token is one of the answer's."""
+    right = []
+    for example, names, ranks in zip(examples, objects, readout.rank[0].tolist(), strict=True):
+        right.append(any(ranks[index] == 1 and name in example.story.answer for index, name in enumerate(names)))
+    return np.array(right)
+
+
+def _places(story: Story) -> dict[str, int]:
+    """Where each object's box stands in the description, from 1."""
+    described = [phrase.target for phrase in story.phrases if phrase.kind == "description"]
+    return {name: described.index(phrase.boxes[0]) + 1 for phrase in story.phrases for name in phrase.objects}

@@ -1,33 +1,25 @@
-"""Does a REMOVE say which object goes by its place in the description? Appendix H.14."""
+"""Does a REMOVE say which object goes by its place in the description? Appendix H.14.
+
+The states of the story's last phrase, a REMOVE, are replaced by a donor's, and we ask if the removed object returns.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
-import pandas as pd
-
+from toylab.methods import read_layers, read_out
 from toylab.methods.intervals import proportion
-from toylab.methods.patching import read_layers
-from toylab.methods.readout import read_out
-from toylab.papers.boxes.studies.common import (
-    DesignedStudy,
-    asked,
-    boxes_of,
-    layer_ranges,
-    object_tokens,
-    solved_trials,
-)
+from toylab.papers.boxes.methods.answers import boxes_task, object_tokens
+from toylab.papers.boxes.methods.trials import DesignedStudy, layer_ranges, solved_trials
 from toylab.papers.boxes.task.example import BoxExample, BoxSpan
-from toylab.study import Block, Chart, Context, Results, Row, Tables, charts, measured, stack
-from toylab.subject import Replace
-from toylab.tasks.spans import Span
+from toylab.study import Block, Chart, Context, Measure, Results, Row, Tables, estimates, facets, outcomes, stack, sweep
+from toylab.subject import Condition, Replace
+from toylab.tasks import Span
 
+ROWS = "remove_patching.csv"
+KEYS = ("donor", "part", "method", "layer")
 PARTS = {"object": BoxSpan.OBJECT, "box": BoxSpan.BOX_ID, "full stop": BoxSpan.PUNCTUATION, "phrase": BoxSpan.PHRASE}
 DONORS = {"reordered": "same object, other place", "counterfactual": "other object"}
-
-
-def _last(examples: Sequence[BoxExample], span: str) -> list[list[int]]:
-    """The REMOVE is the story's last phrase."""
-    return [list(example.spans[span][-1]) for example in examples]
+"""By their role in the design."""
 
 
 class RemovePatching(DesignedStudy):
@@ -36,44 +28,41 @@ class RemovePatching(DesignedStudy):
     draws: ClassVar = {"other_removal": 4}
     spans = (Span.ANSWER_QUERY,)
     teacher_forced = True
-    measures: ClassVar = {"returned": "share of trials in which the removed object is the likeliest token"}
+    measures: ClassVar = {
+        "returned": Measure("share of trials in which the removed object is the likeliest token", by=KEYS)
+    }
 
     def measure(self, context: Context) -> Tables:
         subject = context.subject
         layers = context.swept_layers(subject.reaching_layers)
         trials = solved_trials(context, "other_removal", "evaluation", ["original", *DONORS], times=2)
-        examples = asked(trials.examples["original"])
-        removed = object_tokens(boxes_of(context), [(name,) for name in trials.objects["removed"]])
-        ranges, frames = layer_ranges(layers), []
-        for donor in DONORS:
-            donors = [example.prompt() for example in trials.examples[donor]]
+        examples = outcomes.through_answer_query(trials.examples["original"])
+        removed = object_tokens(boxes_task(context), [(name,) for name in trials.objects["removed"]])
+
+        def returned(context: Context, examples: Sequence[BoxExample], edits: Sequence[Condition]) -> Iterator[Row]:
+            for ranks in read_out(context.subject, examples, removed, edits).rank:
+                yield {"trial": range(len(examples)), "returned": (ranks[:, 0] == 1).numpy()}
+
+        frames = []
+        for role, donor in DONORS.items():
+            donors = [example.prompt() for example in trials.examples[role]]
             for part, span in PARTS.items():
-                where = _last(examples, span)
-                states = read_layers(subject, donors, "resid_post", _last(donors, span), layers)
+                states = read_layers(subject, donors, "resid_post", _in_last_phrase(donors, span), layers)
+                where = _in_last_phrase(examples, span)
                 patches = {layer: Replace("resid_post", where, layer, states[layer]) for layer in layers}
-                conditions = [[patches[layer] for layer in among] for _, _, among in ranges]
-                ranks = read_out(subject, examples, removed, conditions).rank[:, :, 0]
-                for (method, layer, _), rank in zip(ranges, ranks, strict=True):
-                    keys = {"donor": DONORS[donor], "part": part, "method": method, "layer": layer}
-                    frames.append(pd.DataFrame({"trial": range(len(rank)), **keys, "returned": (rank == 1).numpy()}))
-        return {"remove_patching.csv": stack(frames)}
+                conditions = [
+                    ({"donor": donor, "part": part, **labels}, [patches[layer] for layer in edited])
+                    for labels, edited in layer_ranges(layers)
+                ]
+                frames.append(sweep(context, examples, conditions, outcome=returned))
+        return {ROWS: stack(frames)[["trial", *KEYS, "returned"]]}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
-        columns = ["donor", "part", "method", "layer"]
-        for values, rows in tables["remove_patching.csv"].groupby(columns, sort=False):
-            keys = dict(zip(columns, values, strict=True))
-            yield measured("returned", proportion(rows["returned"], rows["trial"]), **keys)
+        return estimates(tables[ROWS], "returned", proportion, by=KEYS, blocks="trial")
 
     def show(self, results: Results) -> Iterator[Block]:
         for index, group in enumerate(results.groups_with("returned"), start=1):
-            methods = results.select("returned", group=group)["method"].unique()
-            figure, panels = charts.grid(len(DONORS), len(methods), height=2.4)
-            for donor, row in zip(DONORS.values(), panels, strict=True):
-                for method, axes in zip(methods, row, strict=True):
-                    charts.lines(
-                        axes, results.select("returned", group=group, donor=donor, method=method), "layer", "part"
-                    )
-                    charts.label(axes, f"{method}\ndonor: {donor}", "layer", "share that return")
+            rows = results.select("returned", group=group).drop(columns="group")
             yield Chart(
                 f"remove_patching_{index}",
                 f"Patching the tokens of a REMOVE: {group} (the paper's Figure 40)",
@@ -81,5 +70,9 @@ class RemovePatching(DesignedStudy):
                 "names a place, the other object goes, and the removed one returns. Below is the positive control, "
                 "whose donor does remove the other object. With Thinking, the original's gold trace is given.",
                 "remove_patching_summary.csv",
-                figure,
+                facets(rows, "returned", x="layer", hue="part", row="donor", col="method", share=True),
             )
+
+
+def _in_last_phrase(examples: Sequence[BoxExample], span: str) -> list[list[int]]:
+    return [list(example.spans[span][-1]) for example in examples]

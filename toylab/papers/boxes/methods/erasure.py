@@ -1,4 +1,4 @@
-"""Taking a probe's direction out of a state, and what to hold that against."""
+"""The edit that takes a probe's direction out of a state, and its control: a random push that is as large."""
 
 from dataclasses import dataclass
 
@@ -13,6 +13,7 @@ Vectors = Float[Tensor, "example width"]
 
 
 def along(states: Vectors, directions: Vectors) -> Vectors:
+    """The projection of each state onto its direction."""
     unit = F.normalize(directions, dim=1)
     return (states * unit).sum(dim=1, keepdim=True) * unit
 
@@ -50,10 +51,12 @@ class Erasure(Edit):
     alone: bool = False
 
     def apply(self, old: Tensor, example: Tensor, slot: Tensor) -> Tensor:
-        every, states = torch.as_tensor(self.value), old.float()
-        directions = every[example.to(every.device)].to(states)
+        states = old.float()
+        of_all_examples = torch.as_tensor(self.value)
+        directions = of_all_examples[example.to(of_all_examples.device)].to(states)
         if self.seed is not None:
-            noise = torch.randn(every.shape, generator=torch.Generator().manual_seed(self.seed))
+            # Drawn for all examples, so that each gets the same noise in any batch.
+            noise = torch.randn(of_all_examples.shape, generator=torch.Generator().manual_seed(self.seed))
             return pushed_aside(states, directions, noise[example.cpu()].to(states), self.strength).to(old)
         return self.combine(states, directions).to(old)
 

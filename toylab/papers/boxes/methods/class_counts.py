@@ -1,4 +1,4 @@
-"""Balanced accuracy from counts, for more predictions than a table could list."""
+"""Balanced accuracy and its interval from counts, for more predictions than a table could list."""
 
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -39,15 +39,17 @@ def balanced_share(counts: Counts, minus: Counts | None = None) -> Estimate:
         return NO_DATA
     groups = np.unique(np.concatenate([side.groups for side in sides]))
     resamples = resampling_counts(len(groups)) if len(groups) >= FEWEST_GROUPS else np.empty((0, len(groups)))
-    weights = np.vstack([np.ones(len(groups)), resamples])
+    weights = np.vstack([np.ones(len(groups)), resamples])  # The first row is the sample itself.
     totals = [side.totals(groups, classes) for side in sides]
     with np.errstate(invalid="ignore"):  # A resample that misses a class is dropped.
         shares = [((right.T @ weights.T) / (size.T @ weights.T)).mean(axis=0) for right, size in totals]
     values = shares[0] if minus is None else shares[0] - shares[1]
-    sizes = totals[0][1].sum(axis=0)
-    estimate = percentile_estimate(values[0], values[1:], int(sizes.sum()))
+    _, size = totals[0]
+    class_sizes = size.sum(axis=0)
+    estimate = percentile_estimate(values[0], values[1:], int(class_sizes.sum()))
     if minus is not None or np.isnan(estimate.low):
         return estimate
     # Groups that all agree would claim certainty. The rarest class limits how many trials this is worth.
-    widest = wilson(np.full(round(len(classes) ** 2 / (1 / sizes).sum()), estimate.value))
+    effective_trials = round(len(classes) ** 2 / (1 / class_sizes).sum())
+    widest = wilson(np.full(effective_trials, estimate.value))
     return replace(estimate, low=min(estimate.low, widest.low), high=max(estimate.high, widest.high))
