@@ -123,7 +123,9 @@ def test_the_command_and_python_run_it_on_a_pretrained_model(tmp_path, undrawn):
     tables = {path.stem for path in (tmp_path / "out").glob("*.csv")}
     assert {"behavior", "heads", "ablation", "sources", "probes", "patching"} <= tables
     summary = pd.read_csv(tmp_path / "out/behavior_summary.csv")  # A label called length makes no grid of needles.
-    assert set(summary["length"].dropna()) == {1, 2} and "accuracy_by_cell" not in set(summary["measure"])
+    assert set(summary.query("label == 'length'")["level"]) == {1, 2} and "accuracy_by_cell" not in set(
+        summary["measure"]
+    )
 
     lm = load_pretrained(model, chat=True)
     task = lm.task("sums", examples=50)
