@@ -82,12 +82,19 @@ def test_a_row_becomes_an_example_with_its_spans_and_labels(posed):
 
 @pytest.mark.parametrize(
     "written",
-    [{}, {"sep": ";", "lineterminator": "\r\n"}, {"sep": "\t", "index": True}, {"header": str.upper, "bom": True}],
+    [
+        {"numbers": "%.1e"},
+        {"sep": ";", "lineterminator": "\r\n"},
+        {"sep": "\t", "index": True},
+        {"header": str.upper, "bom": True},
+    ],
 )
 def test_a_table_gives_the_same_task_however_it_was_saved(written, posed):
     options = {"index": False} | written
     table = pd.json_normalize(ROWS).astype({"labels.size": float}).rename(columns=options.pop("header", str))
-    saved_text = "\ufeff" * options.pop("bom", False) + table.to_csv(**options) + "\n"
+    saved_text = (
+        "\ufeff" * options.pop("bom", False) + table.to_csv(float_format=options.pop("numbers", None), **options) + "\n"
+    )
     assert contents(posed(saved_text).task) == contents(posed(jsonl(ROWS), ".jsonl").task)
 
 
@@ -190,6 +197,8 @@ def test_rows_that_make_no_pair_are_named(posed):
         ("prompt,answer,wrong\na,1, 1\n", "row 1 .*same as its answer"),
         ("prompt,answer,labels.n\na,1,3\nb,1,N/A\n", "row 2 .*label n is 'N/A'"),
         ("prompt,answer,labels.n\na,1,0.5\n", "row 1 .*label n is '0.5'"),
+        ("prompt,answer,labels.n\na,1,3.000\n", "row 1 .*label n is '3.000'"),
+        ("prompt,answer,labels.kind\na,1,ABBA\nb,1,abba.\n", "row 2 .*Spell them alike"),
         ("prompt,answer,spans.who\nAnn met Bo,1,Cy\n", "row 1 .*'Cy' is not in the text"),
         ("clean,correct_idx,incorrect_idx\na,999999,1\n", "row 1 .*no token 999999"),
         ("clean,corrupted,correct_idx\na,b,45\n", "no column answer.*clean, corrupted, correct_idx"),
@@ -200,7 +209,7 @@ def test_rows_that_make_no_pair_are_named(posed):
         ("prompt,answer\ncaf\xe9,1\n".encode("latin-1"), "not UTF-8"),
         ('{"prompt": "a", "answer": "1"}\n{"prompt": "b",\n', r"row 2 \(line 2\).*not whole JSON"),
         ('{"prompt": "a", "answer": ["1", "2"]}\n', "row 1 .*not text"),
-        ('[{"prompt": "a", "answer": "1"}]', "not one JSON object"),
+        ('[{"prompt": "a", "answer": "1"}]', "is a JSON array"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_row_and_the_cause(written, cause, posed):

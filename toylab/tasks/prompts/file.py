@@ -11,6 +11,7 @@ import hashlib
 import io
 import json
 import re
+import unicodedata
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -35,8 +36,8 @@ EAP_IG = {"prompt": "clean", "answer": "correct_idx", "wrong": "incorrect_idx"}
 ID_SUFFIXES = ("_idx", "_id")
 CHANGED = "changed"
 """The span of a pair's tokens that differ."""
-WHOLE_NUMBER = re.compile(r"[+-]?\d{1,18}(\.0*)?", re.ASCII)
-"""pandas and spreadsheets write 3.0 for 3."""
+NUMBER = re.compile(r"[+-]?[\d.,]*\d[.,]?(e[+-]?\d+)?", re.IGNORECASE)
+LARGEST_WHOLE_NUMBER = 10**15
 
 Cells = dict[str, Any]
 Answer = str | int
@@ -196,6 +197,8 @@ class PromptFile:
         return header
 
     def _json_rows(self, text: str) -> Iterator[tuple[int, Cells]]:
+        if text.lstrip().startswith("["):
+            raise UserError(f"{self.path} is a JSON array. Save it as JSONL: an object on each line, and no brackets.")
         lines = ((line, written) for line, written in enumerate(text.split("\n"), start=1) if written.strip())
         for number, (line, written) in enumerate(lines, start=1):
             with self.blaming(number, line):
@@ -246,9 +249,19 @@ class PromptFile:
         """A label is text if none of its values is a number. Among numbers, text is more likely a missing value."""
         categories = {}
         for name, column in self._labels.items():
-            values = {_trimmed(cells.get(column)) for _, cells in table}
-            if not any(re.fullmatch(r"[+-]?[\d.,]*\d[\d.,]*", value) for value in values):
-                categories[name] = sorted(values)
+            values = [_trimmed(cells.get(column)) for _, cells in table]
+            if any(map(NUMBER.fullmatch, values)):
+                continue
+            spellings: dict[str, str] = {}
+            for number, ((line, _), value) in enumerate(zip(table, values, strict=True), start=1):
+                first = spellings.setdefault(unicodedata.normalize("NFKC", value).casefold().rstrip("."), value)
+                if first != value:
+                    with self.blaming(number, line):
+                        raise UserError(
+                            f"Its label {name} is {value!r}, and an earlier row's is {first!r}. Spell them alike, "
+                            "or if they differ, give that label numbers."
+                        )
+            categories[name] = sorted(spellings.values())
         return categories
 
     # From cells to a row.
@@ -289,18 +302,20 @@ class PromptFile:
                 raise UserError(f"Its {role} has several lines. Give one.")
             return text
         written = _trimmed(value)
-        if not WHOLE_NUMBER.fullmatch(written) or written.startswith("-"):
+        token = _whole_number(written)
+        if token is None or token < 0:
             raise UserError(f"Its {column} is {written[:60]!r}, and no token's id. For text, add task.answers=text.")
-        return int(written.partition(".")[0])
+        return token
 
     def _label(self, name: str, written: str) -> int:
         if not written:
             raise UserError(f"It has no value for the label {name}. Fill that in, or remove the row.")
         if name in self.categories:
             return bisect_left(self.categories[name], written)
-        if not WHOLE_NUMBER.fullmatch(written):
+        label = _whole_number(written)
+        if label is None:
             raise UserError(f"Its label {name} is {written[:60]!r}. Give all rows a whole number, or all a word.")
-        return int(written.partition(".")[0])
+        return label
 
 
 def _by_column(header: Sequence[str], cells: Sequence[str]) -> Cells:
@@ -359,6 +374,17 @@ def _text(value: Any, role: str) -> str:
     if len(str(value)) > LONGEST_TEXT:
         raise UserError(f"Its {role} has over {LONGEST_TEXT:,} characters, which is the limit. Shorten it.")
     return str(value)
+
+
+def _whole_number(written: str) -> int | None:
+    """pandas and spreadsheets write 3 as 3.0 too. "3.000" is refused, as it is three thousand in much of the world."""
+    if re.search(r"\.\d{3}$", written):
+        return None
+    try:
+        number = float(written)
+    except ValueError:
+        return None
+    return int(number) if number.is_integer() and abs(number) <= LARGEST_WHOLE_NUMBER else None
 
 
 def _trimmed(value: Any) -> str:

@@ -202,6 +202,7 @@ class PromptsTask(Task):
 
     def contrasts(self, split: Split, count: int) -> list[Contrast]:
         examples = self.examples(split)
+        candidates: Iterator[Pair | None]
         if any(example.corrupted for example in self._all):
             partner, candidates = "the row's own", map(self._own_pair, examples)
             if not any(map(self._wrong_of, self._all)):
