@@ -10,7 +10,10 @@ from pydantic import Field
 from toylab.errors import UserError
 from toylab.settings import Seed, settings
 from toylab.tasks.data import Curriculum, Use, use_of
+from toylab.tasks.task import Mode
+from toylab.tasks.vocabulary import COMMON_TAGS
 
+TAGS = (*COMMON_TAGS, "<Sep>", "<Think>", "</Think>", "<Ans>")
 MOST_EXAMPLES = 100_000
 MOST_TRAINING_EXAMPLES = 1_000_000
 MOST_TOKENS = 100_000
@@ -52,6 +55,15 @@ class Problem:
     def steps(self) -> list[list[str]]:
         """The tokens of each step of the trace."""
         return [_listed(step) for step in self.trace]
+
+
+def parts_of(problem: Problem, mode: Mode) -> tuple[list[str], list[str], list[str]]:
+    """The prompt with the output's first tag, the rest of the trace, and the rest of the answer."""
+    answer = [*problem.answer_tokens, "<EOS>"]
+    if mode == "nonthinking":
+        return ["<BOS>", *problem.prompt, "<Ans>"], [], answer
+    trace = [token for step in problem.steps for token in ("<Sep>", *step)]
+    return ["<BOS>", *problem.prompt, "<Think>"], [*trace, "</Think>", "<Ans>"], answer
 
 
 def _listed(tokens: Words) -> list[str]:

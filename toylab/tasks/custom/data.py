@@ -11,9 +11,8 @@ import torch
 
 from toylab.errors import UserError
 from toylab.tasks.batch import FIRST_COMPONENT, PROMPT, Batch
-from toylab.tasks.custom import Problem
+from toylab.tasks.custom import TAGS, Problem, parts_of
 from toylab.tasks.custom.problems import Problems, choose
-from toylab.tasks.custom.task import TAGS, parts_of
 from toylab.tasks.data import Levels, TrainingData, Use
 from toylab.tasks.task import SPLITS, Mode
 from toylab.tasks.vocabulary import Vocabulary

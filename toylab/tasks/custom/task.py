@@ -9,7 +9,7 @@ from typing import Any
 
 from toylab.errors import UserError, did_you_mean
 from toylab.settings import plain, settings
-from toylab.tasks.custom import CustomTask, Growth, Problem
+from toylab.tasks.custom import TAGS, CustomTask, Growth, Problem, parts_of
 from toylab.tasks.custom.as_text import TextTask
 from toylab.tasks.custom.checks import is_reserved_label
 from toylab.tasks.custom.problem_task import BLOCK, CustomExample, ProblemTask
@@ -18,9 +18,8 @@ from toylab.tasks.data import Record, TrainingData
 from toylab.tasks.example import AnyExample, Example
 from toylab.tasks.spans import Span
 from toylab.tasks.task import Audience, Decoding, Mode, Posed, Score
-from toylab.tasks.vocabulary import BOS, COMMON_TAGS, EOS, LETTERS, Vocabulary, VocabularyTokenizer, tagged_spans
+from toylab.tasks.vocabulary import BOS, EOS, LETTERS, Vocabulary, VocabularyTokenizer, tagged_spans
 
-TAGS = (*COMMON_TAGS, "<Sep>", "<Think>", "</Think>", "<Ans>")
 SPARE_TOKENS = 14
 """An output may be so much longer than the longest gold one before it is cut off."""
 PASSED_ON = ("usual", "followed", "studies", "paper", "presets")
@@ -156,12 +155,3 @@ def _check_grows(custom: Any) -> None:
         )
     if is_reserved_label(custom.grows):
         raise UserError(f"The tables keep the column '{custom.grows}' for their own use. Rename that setting.")
-
-
-def parts_of(problem: Problem, mode: Mode) -> tuple[list[str], list[str], list[str]]:
-    """The prompt with the output's first tag, the rest of the trace, and the rest of the answer."""
-    answer = [*problem.answer_tokens, "<EOS>"]
-    if mode == "nonthinking":
-        return ["<BOS>", *problem.prompt, "<Ans>"], [], answer
-    trace = [token for step in problem.steps for token in ("<Sep>", *step)]
-    return ["<BOS>", *problem.prompt, "<Think>"], [*trace, "</Think>", "<Ans>"], answer
