@@ -14,9 +14,9 @@ import yaml
 from support import ROOT, STUDIES, TRACKING, lost_since_release
 
 from toylab.model.decoder import Decoder, ModelSettings
+from toylab.papers.counting.task.layout import CountingVocabulary
 from toylab.papers.counting.task.settings import CountingSettings
 from toylab.papers.counting.task.task import CountingTask
-from toylab.papers.counting.task.vocabulary import CountingVocabulary
 from toylab.study.results import Results, RunLabel, as_estimate
 from toylab.study.study import Context, StudySettings
 from toylab.study.tables import matching

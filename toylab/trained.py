@@ -118,7 +118,7 @@ class Run(TextModel):
         ([8, 9, 10], '<Sep>a<Sep>c<Sep>a<Sep>b</Think><Ans><4><EOS>')
         """
         typed = super().example(text, spans, output)
-        own = self.task.recognise(typed.tokens)
+        own = self.task.recognise(typed.tokens)  # With the task's spans and labels, and the right output if known.
         if solved and (own is None or not own.output):
             raise UserError(
                 "The task knows no right output for this text: it is not in the task's form, or its answer is beyond "
@@ -126,7 +126,7 @@ class Run(TextModel):
             )
         if own is None:
             return typed
-        if len(typed.tokens) < own.prompt_length and not solved:
+        if len(typed.tokens) < own.prompt_length and not solved:  # The tag that starts the output was not typed.
             own = replace(own.through(len(typed.tokens) - 1), prompt_length=len(typed.tokens))
         elif not solved:
             own = self.task.with_output(own, typed.tokens[own.prompt_length :])

@@ -32,7 +32,9 @@ def code_of(file):
     return "\n".join(cell.source for cell in nbformat.read(file, 4).cells if cell.cell_type == "code")
 
 
-@pytest.mark.parametrize("name", [*(f"{name}.py" for name in SCRIPTS), "tour.ipynb", "hops.py", "logit_lens.py"])
+@pytest.mark.parametrize(
+    "name", [*(f"{name}.py" for name in SCRIPTS), "tour.ipynb", "hops.py", "parity.py", "logit_lens.py"]
+)
 def test_an_example_is_a_page_of_public_names(name):
     code = code_of(EXAMPLES / name)
     assert len(code.splitlines()) <= 66

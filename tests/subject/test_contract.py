@@ -13,7 +13,7 @@ from support import random_model, small_data, task_of
 from pretrained_bridge.self_check import checked_backend
 from toylab.errors import UserError
 from toylab.model import Hook
-from toylab.papers.counting.task.vocabulary import SEP
+from toylab.papers.counting.task.layout import SEP
 from toylab.subject import EVERYWHERE, Add, Head, Onward, Read, Replace, Subject, knock_out, zero_heads
 from toylab.subject.sites import PATTERN_SITES
 from toylab.subject.toy import ToyBackend

@@ -9,7 +9,7 @@ from planted import targeted_counter
 
 from toylab import evaluate
 from toylab.errors import NotMeasurable
-from toylab.papers.counting.task.vocabulary import SEP
+from toylab.papers.counting.task.layout import SEP
 from toylab.subject import EVERYWHERE, Add, Head, Onward, Read, Unreachable, knock_out, zero_heads
 from toylab.tasks.example import Example
 

@@ -18,12 +18,11 @@ from toylab.papers.boxes.task.data import BoxesData
 from toylab.papers.boxes.task.designs import DESIGNS, SCENARIOS, draw_trial
 from toylab.papers.boxes.task.files import read_file
 from toylab.papers.boxes.task.generator import Worlds, initial_state
-from toylab.papers.boxes.task.nouns import NOUNS
 from toylab.papers.boxes.task.reading import read
 from toylab.papers.boxes.task.replies import read_reply
 from toylab.papers.boxes.task.settings import BoxesSettings
 from toylab.papers.boxes.task.task import BoxesTask, Reader, text_task
-from toylab.papers.boxes.task.wording import tell
+from toylab.papers.boxes.task.wording import NOUNS, tell
 from toylab.papers.boxes.task.words import WordTokenizer
 from toylab.papers.boxes.task.world import EXISTS, REMOVED, IllegalPhrase, Story, after
 from toylab.tasks.batch import FIRST_COMPONENT

@@ -11,9 +11,9 @@ from support import letters, small_data, task_of
 
 from toylab.errors import UserError
 from toylab.papers.counting.task.data import CountingData, split_regions
+from toylab.papers.counting.task.layout import END_THINK, SEP
 from toylab.papers.counting.task.sampler import WindowSampler, maximum_entropy
 from toylab.papers.counting.task.settings import CountingSettings
-from toylab.papers.counting.task.vocabulary import END_THINK, SEP
 from toylab.tasks.corpus import (
     OCCURRENCES,
     SHAKESPEARE_SHA256,

@@ -5,9 +5,9 @@ from itertools import takewhile
 import numpy as np
 import pytest
 
+from toylab.papers.counting.task.layout import CountingVocabulary
 from toylab.papers.counting.task.settings import CountingSettings
 from toylab.papers.counting.task.task import CountingTask
-from toylab.papers.counting.task.vocabulary import CountingVocabulary
 
 
 def task_of(mode, trace="paper"):

@@ -62,7 +62,8 @@ class TokenTask(ProblemTask):
         self.opening = self.vocabulary.ids["<Think>" if mode == "thinking" else "<Ans>"]
         selection = [Problem(**row) for row in record["selection"]]
         evaluation = [Problem(**row) for row in record["evaluation"]]
-        # Where every gold answer or step is a single token, whatever follows that token is no part of it.
+        # The patterns of an answer and of a step, in the letters of `tagged_spans`. Where every gold one is a single
+        # token, whatever follows that token is no part of it.
         problems = selection + evaluation
         self._answer = "n" if all(isinstance(problem.answer, str) for problem in problems) else "n+"
         self._content = "n" if all(isinstance(step, str) for p in problems for step in p.trace) else "n+"
@@ -73,7 +74,8 @@ class TokenTask(ProblemTask):
         return self.vocabulary.spell(tokens)
 
     def with_output(self, example: AnyExample, output: Sequence[int]) -> AnyExample:
-        tokens, start = example.tokens[: example.prompt_length] + tuple(output), example.prompt_length - 1
+        tokens = example.tokens[: example.prompt_length] + tuple(output)
+        start = example.prompt_length - 1
         item = f"s(?:{self._content}|[^s])" if self.mode == "thinking" else None
         found = tagged_spans(self._letters(tokens[start:]), start, item, self._answer)
         return replace(example, tokens=tokens, spans={**example.spans, **found})
@@ -103,11 +105,13 @@ class TokenTask(ProblemTask):
         return [self.vocabulary.spell(example.tokens[span.start : span.stop]) for span in example.spans[name]]
 
     def _letters(self, tokens: Sequence[int]) -> str:
-        return "".join(LETTERS.get(t, "?") if t in TAGS else "n" for t in self.vocabulary.spell(tokens))
+        """A letter for each tag, and n for each of the task's own tokens."""
+        return "".join(LETTERS.get(word, "?") if word in TAGS else "n" for word in self.vocabulary.spell(tokens))
 
     def _example(self, problem: Problem, index: int) -> CustomExample:
         prompt, trace, answer = map(self.vocabulary.encode, parts_of(problem, self.mode))
         places = {**problem.spans, Span.NEEDLE: problem.needles, Span.ITEM_SOURCE: problem.needles}
+        # <BOS> moves every place on by one.
         spans = {name: [range(place + 1, place + 2) for place in each] for name, each in places.items()}
         spans[Span.PASSAGE] = [range(1, len(prompt) - 1)]
         labels = {"count": len(problem.needles), **problem.labels, "solution": answer[0], "input": index}

@@ -25,11 +25,15 @@ class Kind:
     def contrast(self, trials: Trials, mode: Mode, first_token: Mapping[str, int]) -> Contrast:
         step = self.step if mode == "thinking" else None
         pairs = []
-        for stories in zip(trials.examples["original"], trials.examples["counterfactual"], strict=True):
-            (clean, right), (corrupted, wrong) = (_cut(example, step) for example in stories)
+        for original, counterfactual in zip(
+            trials.examples["original"], trials.examples["counterfactual"], strict=True
+        ):
+            clean, right_objects = _cut(original, step)
+            corrupted, wrong_objects = _cut(counterfactual, step)
             if len(clean.tokens) == len(corrupted.tokens):
-                tokens = [tuple(first_token[name] for name in names) for names in (right, wrong)]
-                pairs.append(Pair(_with_due_objects(clean, right), corrupted, *tokens))
+                right = tuple(first_token[name] for name in right_objects)
+                wrong = tuple(first_token[name] for name in wrong_objects)
+                pairs.append(Pair(_with_due_objects(clean, right_objects), corrupted, right, wrong))
         predicted = {None: "the answer", 0: "the trace's first step", -1: "the trace's last step"}[step]
         spans = (*NODES, Span.TRACE) if any(pair.clean.spans.get(Span.TRACE) for pair in pairs) else NODES
         description = f"{self.change}. The prediction is the first object of {predicted}."

@@ -39,7 +39,9 @@ class BoxesData(TrainingData):
             if getattr(task, key) != idle:
                 raise UserError(f"task.{key} is for pretrained models, and cannot apply to training. Leave it out.")
         self.task, self.mode, self.vocabulary = task, mode, Words.build(task)
-        statements = task.boxes + (task.boxes + 2 * task.operations + 4) * (mode == "thinking")
+        # An upper bound: no phrase, answer or step of a trace has more than four tokens beside its objects.
+        steps = task.boxes + 2 * task.operations + 4 if mode == "thinking" else 0
+        statements = task.boxes + steps
         phrases = task.boxes + max(task.operations, 2)
         self.longest_sequence = 1 + (phrases + statements) * (task.max_objects + 4)
         self.levels = Levels("level", (IN_ORDER, DESCRIPTIONS, WHOLE_TASK))
@@ -51,7 +53,8 @@ class BoxesData(TrainingData):
 
     def length_at(self, level: int) -> int:
         """A phrase, and a query with its answer, each have about four tokens."""
-        return 4 * (2 * self.task.boxes + self.task.operations * (level == WHOLE_TASK))
+        operations = self.task.operations if level == WHOLE_TASK else 0
+        return 4 * (2 * self.task.boxes + operations)
 
     def batch_at(self, level: int, seed: int, step: int, size: int) -> Batch:
         """At first boxes are described in order. A box's place then hints at its number, which starts off binding."""
@@ -95,7 +98,9 @@ class BoxesData(TrainingData):
         return to_come
 
     def _phrases(self, worlds: Worlds, use: Use) -> tuple[Phrase, ...]:
-        if (index := int(worlds.rng.random() / SCENARIO_SHARE)) < len(self.task.scenarios):
+        """Each of `task.scenarios` gets its share of the stories, and the rest are ordinary."""
+        index = int(worlds.rng.random() / SCENARIO_SHARE)
+        if index < len(self.task.scenarios):
             return draw_trial(self.task.scenarios[index], worlds, use).stories["original"].phrases
         return worlds.world(use, worlds.rng.randint(0, self.task.operations))
 

@@ -58,12 +58,14 @@ def _short_stories(worlds: Worlds) -> Iterator[Story]:
 
 
 def no_operation(worlds: Worlds) -> Trial:
+    """A description alone, with one object in each box."""
     return Trial({"original": Story(_one_in_each(worlds), _two_boxes(worlds)[0])}, {})
 
 
 def renamed_put(worlds: Worlds) -> Trial:
     """Appendix G.2: one PUT into the queried box, and the same story with other objects."""
-    phrases, (query, _) = _one_in_each(worlds), _two_boxes(worlds)
+    phrases = _one_in_each(worlds)
+    query, _ = _two_boxes(worlds)
     put = worlds.rng.choice(worlds.unused(phrases))
     phrases += (Phrase("put", (put,), target=query),)
     stories = {"original": Story(phrases, query), "counterfactual": Story(_renamed(worlds, phrases), query)}
@@ -76,7 +78,8 @@ def reordered_puts(worlds: Worlds) -> Trial:
     Its answers are the `content` labels. What the original has in their places are the `order` labels. The control,
     `same order`, has the counterfactual's objects and the original's boxes.
     """
-    described, (query, other) = _one_in_each(worlds), _two_boxes(worlds)
+    described = _one_in_each(worlds)
+    query, other = _two_boxes(worlds)
     names = worlds.rng.sample(worlds.unused(described), 2)
     boxes = worlds.rng.sample([query, other], 2)
     puts = tuple(Phrase("put", (name,), target=box) for name, box in zip(names, boxes, strict=True))
@@ -104,7 +107,8 @@ def removal_pairs(worlds: Worlds) -> Trial:
     query, other = _two_boxes(worlds)
     here = worlds.description({query: 2})
     there = _with_contents(here, {query: _held(here, other), other: _held(here, query)})
-    removed, stories = _held(here, query)[0], {}
+    removed = _held(here, query)[0]
+    stories = {}
     for scope, phrases, box in (("queried", here, query), ("irrelevant", there, other)):
         stories[f"{scope} before"] = Story(phrases, query)
         stories[f"{scope} after"] = Story((*phrases, Phrase("remove", (removed,), source=box)), query)
@@ -114,8 +118,10 @@ def removal_pairs(worlds: Worlds) -> Trial:
 
 def put_pairs(worlds: Worlds) -> Trial:
     """Appendix H.5: a new object is put into the queried box, or into another."""
-    phrases, (query, other) = _one_in_each(worlds), _two_boxes(worlds)
-    put, stories = worlds.rng.choice(worlds.unused(phrases)), {}
+    phrases = _one_in_each(worlds)
+    query, other = _two_boxes(worlds)
+    put = worlds.rng.choice(worlds.unused(phrases))
+    stories = {}
     for scope, box in (("queried", query), ("irrelevant", other)):
         stories[f"{scope} before"] = Story(phrases, query)
         stories[f"{scope} after"] = Story((*phrases, Phrase("put", (put,), target=box)), query)
@@ -168,7 +174,8 @@ def lone_operation(worlds: Worlds) -> Trial:
 
 def single_operation(operation: str, worlds: Worlds) -> Trial:
     """Section 4.2.3: one object enters or leaves the queried box, and at least one other stays in it."""
-    (query, other), most = _two_boxes(worlds), worlds.task.max_objects
+    query, other = _two_boxes(worlds)
+    most = worlds.task.max_objects
     if operation == "put":
         phrases = _one_in_each(worlds)
         last = Phrase("put", (worlds.rng.choice(worlds.unused(phrases)),), target=query)
@@ -223,6 +230,9 @@ DESIGNS: dict[str, Callable[[Worlds], Trial]] = {
 
 def draw_trial(design: str, worlds: Worlds, use: Use) -> Trial:
     """Its first story is of a world for this use."""
-    return draw_for(
-        use, partial(DESIGNS[design], worlds), lambda trial: initial_state(next(iter(trial.stories.values())).phrases)
-    )
+
+    def world_of(trial: Trial) -> str:
+        first_story, *_ = trial.stories.values()
+        return initial_state(first_story.phrases)
+
+    return draw_for(use, partial(DESIGNS[design], worlds), world_of)

@@ -40,7 +40,8 @@ def read_file(path: Path) -> list[Told]:
     stories = []
     for number, line in enumerate(text.split("\n"), start=1):
         try:
-            stories += [_read_row(line)] if line.strip() else []
+            if line.strip():
+                stories.append(_read_row(line))
         except ValueError as error:
             cause = " ".join(str(error).split())
             raise UserError(f"Cannot use line {number} of {path}: {cause}. Correct or remove that line.") from None

@@ -20,6 +20,8 @@ def initial_state(phrases: Sequence[Phrase]) -> str:
 
 @dataclass(frozen=True)
 class Worlds:
+    """Draws descriptions of boxes, and legal operations on them, from one random stream."""
+
     task: BoxesSettings
     nouns: Sequence[str]
     rng: Random
@@ -34,6 +36,7 @@ class Worlds:
         return tuple(Phrase("description", tuple(next(names) for _ in range(counts[b])), target=b) for b in boxes)
 
     def size(self, most: int) -> int:
+        """A Poisson number of objects, clipped to between 1 and `most`."""
         mean, left = self.task.mean_objects, self.rng.random()
         for size in range(most):
             left -= math.exp(-mean) * mean**size / math.factorial(size)
@@ -42,6 +45,7 @@ class Worlds:
         return most
 
     def unused(self, phrases: Sequence[Phrase]) -> list[str]:
+        """The nouns that these phrases do not name."""
         mentioned = {name for phrase in phrases for name in phrase.objects}
         return [name for name in self.nouns if name not in mentioned]
 
@@ -61,14 +65,15 @@ class Worlds:
     def _operation(self, phrases: Sequence[Phrase], state: State) -> Phrase | None:
         """None if the draw is illegal. A PUT brings one object that the story has not named."""
         rng, most = self.rng, self.task.max_objects
-        kind, (box, other) = rng.choice(self.task.kinds), rng.sample(range(self.task.boxes), 2)
+        kind = rng.choice(self.task.kinds)
+        box, other = rng.sample(range(self.task.boxes), 2)
         held = state[box]
         if kind == "put":
             new = self.unused(phrases)
             return Phrase(kind, (rng.choice(new),), target=box) if new and len(held) < most else None
         if not held:
             return None
-        subset = rng.randrange(1, 2 ** len(held))
+        subset = rng.randrange(1, 2 ** len(held))  # A bit for each object, and not all of them 0.
         taken = tuple(name for index, name in enumerate(held) if subset >> index & 1)
         if kind == "remove":
             return Phrase(kind, taken, source=box)

@@ -65,7 +65,10 @@ def read(text: str) -> Told:
         raise ValueError("it does not end by asking what a box contains")
     context = text[: query.start()].rstrip()
     phrases: list[Phrase] = []
-    whole, objects, boxes, punctuation = (list[range]() for _ in range(4))
+    whole: list[range] = []
+    objects: list[range] = []
+    boxes: list[range] = []
+    punctuation: list[range] = []
     state: State = {}
     position = 0
     while position < len(context):
@@ -78,7 +81,8 @@ def read(text: str) -> Told:
         whole.append(range(match.start("phrase"), match.end("mark" if match["mark"] else "phrase")))
         objects += [range(*name.span()) for name in names]
         boxes += [range(*match.span(role)) for role in ("source", "target") if role in match.re.groupindex]
-        punctuation += [range(*match.span("mark"))] if match["mark"] else []
+        if match["mark"]:
+            punctuation.append(range(*match.span("mark")))
         position = match.end()
     _check_labels(text)
     story = Story(tuple(phrases), _box(query["target"]))

@@ -121,5 +121,7 @@ def _statement(text: str, start: int, stop: int, nouns: Container[str]) -> State
 def _letter(part: re.Match[str], word: str, nouns: Container[str]) -> str:
     """n is a known object, t an article, x any other word, 0 a word for none, and a comma joins items."""
     if part.lastgroup == "word":
-        return "n" if word in nouns else "t" if word in _ARTICLES else "x"
+        if word in nouns:
+            return "n"
+        return "t" if word in _ARTICLES else "x"
     return "0" if part.lastgroup == "empty" else ","

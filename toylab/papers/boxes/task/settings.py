@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from toylab.papers.boxes.task.nouns import NOUNS
+from toylab.papers.boxes.task.wording import NOUNS
 from toylab.tasks import Curriculum, Share, UserError, settings
 
 Operation = Literal["put", "remove", "move"]

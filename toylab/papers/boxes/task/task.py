@@ -13,12 +13,11 @@ from toylab.papers.boxes.task.designs import draw_trial
 from toylab.papers.boxes.task.example import BoxExample, BoxSpan, Trials
 from toylab.papers.boxes.task.files import MOST_NOUNS, Rows, read_file, split_stories
 from toylab.papers.boxes.task.generator import Worlds
-from toylab.papers.boxes.task.nouns import NOUNS
 from toylab.papers.boxes.task.prompts import frame
 from toylab.papers.boxes.task.reading import Told, read
 from toylab.papers.boxes.task.replies import Reply, Statement, answer_text, prose_trace, read_reply, trace_text
 from toylab.papers.boxes.task.settings import BoxesSettings
-from toylab.papers.boxes.task.wording import tell
+from toylab.papers.boxes.task.wording import NOUNS, tell
 from toylab.papers.boxes.task.words import Words, WordTokenizer, story_in
 from toylab.papers.boxes.task.world import Story
 from toylab.tasks import (
@@ -131,7 +130,8 @@ class BoxesTask(Task):
         own: Sequence[Told] = (),
     ) -> None:
         self.settings, self.mode, self.nouns = task, mode, nouns
-        self.boxes = 1 + max(max(t.story.query, *t.story.states[-1]) for t in own) if own else task.boxes
+        named_boxes = [box for told in own for box in (told.story.query, *told.story.states[-1])]
+        self.boxes = max(named_boxes) + 1 if own else task.boxes
         self.tokenizer = reader.tokenizer
         self.generated = self
         """The same task without a user's file."""
@@ -154,8 +154,12 @@ class BoxesTask(Task):
         thinking, prose = self.mode == "thinking", self._reader.prose
         operations = max((len(story.local_operations) for story in own), default=self.settings.operations)
         objects = max((len(held) for story in own for held in story.history()), default=self.settings.max_objects)
-        # In English an object has "and", "the" and a few pieces, and a step also quotes its operation.
-        statement = 6 * objects + (6 * objects + 24) * thinking if prose else objects + 1
+        if not prose:
+            statement = objects + 1
+        elif not thinking:
+            statement = 6 * objects  # In English an object has "and", "the" and a few pieces.
+        else:
+            statement = 12 * objects + 24  # A step also quotes its operation.
         endings = (".", "\n") if thinking and prose else (".", "\n", " Box")
         ends = [spelling[-1] for ending in endings if (spelling := self._reader.tokens_of(ending))]
         budget = statement * (operations + 2 if thinking else 1)
@@ -164,9 +168,9 @@ class BoxesTask(Task):
     def examples(self, split: Split) -> Sequence[BoxExample]:
         if split not in self._examples:
             # Odd and even numbers keep the splits' inputs and blocks apart.
-            side = split == "evaluation"
+            odd = 1 if split == "evaluation" else 0
             made = [
-                self._example(read(text), 2 * index + side, 2 * (world % BLOCKS) + side)
+                self._example(read(text), 2 * index + odd, 2 * (world % BLOCKS) + odd)
                 for index, (world, text) in enumerate(self._rows(split))
             ]
             self._examples[split] = sorted(made, key=lambda example: example.group)
@@ -214,6 +218,7 @@ class BoxesTask(Task):
         encoded, reply = Encoded.of_pieces(output, pieces), self._read(pieces)
 
         def queries(statements: Sequence[Statement]) -> list[range]:
+            """The token from which each statement's first object is predicted."""
             firsts = [start + bisect_right(encoded.stops, s.due) for s in statements if s.due is not None]
             return [range(first - 1, first) for first in firsts]
 
@@ -247,16 +252,17 @@ class BoxesTask(Task):
 
     def score(self, example: Example, output: Sequence[int]) -> Score:
         assert isinstance(example, BoxExample)
-        reply, due = self.reply(output), set(example.story.answer)
-        said, history = reply.answer.objects, list(map(set, example.story.history()))
+        reply = self.reply(output)
+        given, due = reply.answer.objects, set(example.story.answer)
+        history = list(map(set, example.story.history()))
         exact = [step.objects for step in reply.trace] == history if self.mode == "thinking" else None
         errors = {
-            "missed": said is not None and bool(due - said),
-            "extra": bool(said and said - due),
-            "malformed": said is None,
-            "not_a_list": said is None and bool(reply.answer.nouns),
+            "missed": given is not None and bool(due - given),
+            "extra": bool(given and given - due),
+            "malformed": given is None,
+            "not_a_list": given is None and bool(reply.answer.nouns),
         }
-        return Score(said == due, _spelt(said), exact, errors)
+        return Score(given == due, _spelt(given), exact, errors)
 
     def item(self, example: Example, index: int) -> str | None:
         """A step of the trace may list its objects in any order."""
@@ -268,7 +274,7 @@ class BoxesTask(Task):
         prompt = before + told.context + self._between + told.query
         in_prose = self._reader.prose and self.mode == "thinking"
         trace = prose_trace(told) if in_prose else trace_text(story.history(), self.mode)
-        encoded = self._reader.tokenizer.encode(prompt + trace + answer_text(story.answer))
+        encoded = self.tokenizer.encode(prompt + trace + answer_text(story.answer))
         spans = _prompt_spans(told, encoded, len(before), len(prompt) - len(told.query))
         length = encoded.covering(range(len(prompt))).stop
         labels = {"input": index} | _labels(story)

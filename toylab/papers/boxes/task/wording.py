@@ -1,8 +1,17 @@
-"""From stories to English, in the paper's wording."""
+"""The nouns that name objects, and the paper's wording of a story."""
 
 from collections.abc import Sequence
 
 from toylab.papers.boxes.task.world import Contents, Phrase, Story
+
+_LIST = """
+pen cup map ball book coin drum egg fork hat key lamp mask nail pot ring shoe tent watch apple bag bell belt bone
+boot bottle bowl brick brush cake camera candle cap card chain chair cheese clock coat comb cookie crown desk dish
+doll dress fan feather flag flower glass glove guitar hammer hook jacket jar knife ladder leaf lemon letter lock
+magnet medal mirror needle net onion paper pearl pencil phone piano pillow pipe plate potato radio rope rose ruler
+saddle shell shirt soap sock spoon stamp stick stone sword ticket tomato towel toy tube wallet wheel wire
+"""
+NOUNS = tuple(_LIST.split())
 
 
 def listing(contents: Contents) -> str:

@@ -7,8 +7,8 @@ tokens  <BOS> pen cup 0 , map 1 . move pen 0 1 . 1 contains
 import re
 from collections.abc import Sequence
 
-from toylab.papers.boxes.task.nouns import NOUNS
 from toylab.papers.boxes.task.settings import BoxesSettings
+from toylab.papers.boxes.task.wording import NOUNS
 from toylab.papers.boxes.task.world import Phrase, Story
 from toylab.tasks import COMMON_TAGS, Encoded, UserError, Vocabulary
 
@@ -64,6 +64,6 @@ def story_in(words: Sequence[str]) -> Story | None:
             phrases.append(Phrase(verb, objects, int(first), int(second) if second else None))
         else:
             phrases.append(Phrase("put" if verb else "description", objects, target=int(first)))
-    kinds = [phrase.kind == "description" for phrase in phrases]
-    in_order = kinds[0] and kinds == sorted(kinds, reverse=True)
-    return Story(tuple(phrases), int(whole["query"])) if in_order else None
+    describes = [phrase.kind == "description" for phrase in phrases]
+    descriptions_come_first = describes[0] and describes == sorted(describes, reverse=True)
+    return Story(tuple(phrases), int(whole["query"])) if descriptions_come_first else None

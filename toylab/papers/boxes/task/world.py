@@ -83,10 +83,13 @@ class Story:
 
     def history(self, box: int | None = None) -> list[Contents]:
         """A box, by default the queried one, as described and after each operation that names it."""
-        box, history = self.query if box is None else box, [Contents()]
+        box = self.query if box is None else box
+        history: list[Contents] = [()]
         for phrase, state in zip(self.phrases, self.states, strict=True):
-            if box in phrase.boxes:
-                history[0 if phrase.kind == "description" else len(history) :] = [state[box]]
+            if box in phrase.boxes and phrase.kind == "description":
+                history = [state[box]]
+            elif box in phrase.boxes:
+                history.append(state[box])
         return history
 
     def object_mentions(self) -> Iterator[tuple[int, str]]:

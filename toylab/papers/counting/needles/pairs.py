@@ -21,7 +21,9 @@ def needles_contrasts(task: "NeedlesTask", examples: Sequence[Example], count: i
     def contrast(name: str, description: str, pair: Callable[["NeedlesTask", Example], Pair | None]) -> Contrast:
         shuffled = Random(0).sample(list(examples), len(examples))
         pairs = filter(None, (pair(task, example) for example in shuffled))
-        spans = (CHANGED, Span.NEEDLE, Span.PASSAGE, *[Span.ITEM] * (task.mode != "nonthinking"))
+        spans = [CHANGED, Span.NEEDLE, Span.PASSAGE]
+        if task.mode != "nonthinking":
+            spans.append(Span.ITEM)
         return Contrast(name, description, tuple(map(str, spans)), list(islice(pairs, count)))
 
     if task.mode != "nonthinking":
@@ -51,8 +53,8 @@ def _item(task: "NeedlesTask", example: Example) -> Pair | None:
     return _renamed(task, example, index, example.spans[Span.ITEM_CONTENT][index])
 
 
-def _renamed(task: "NeedlesTask", example: Example, index: int, said: range) -> Pair | None:
-    """The `index`-th record under a name of as many tokens. The output names that record at `said`."""
+def _renamed(task: "NeedlesTask", example: Example, index: int, mention: range) -> Pair | None:
+    """The `index`-th record under a name of as many tokens. The output names that record at `mention`."""
     records, needle = task.question_of(example).records, example.spans[Span.NEEDLE][index]
     old = records[index]
 
@@ -62,13 +64,13 @@ def _renamed(task: "NeedlesTask", example: Example, index: int, said: range) -> 
             task.tokenizer, "".join(pieces[:CONTEXT]), "".join(pieces[CONTEXT:]).replace(old.name, name)
         )
 
-    if any(with_name(span, old.name) != example.tokens[span.start : span.stop] for span in (needle, said)):
+    if any(with_name(span, old.name) != example.tokens[span.start : span.stop] for span in (needle, mention)):
         return None
     unused = [name for name in NAMES[old.domain] if name not in {record.name for record in records}]
     for name in Random(example.labels["input"]).sample(unused, len(unused)):
         if len(changed := with_name(needle, name)) == len(needle):
-            due = with_name(said, old.name), with_name(said, name)
-            return _pair(example.through(said.start - 1), needle, changed, *due)
+            due = with_name(mention, old.name), with_name(mention, name)
+            return _pair(example.through(mention.start - 1), needle, changed, *due)
     return None
 
 

@@ -1,4 +1,10 @@
-"""Finds the answer and the items in free text, after Appendix E.1 of the counting paper."""
+"""Finds the answer and the items in free text, after Appendix E.1 of the counting paper.
+
+1. The answer is the last line such as `Total: 4` after any reasoning.
+2. The text before it is cut into parts: the lines of lists, and the sentences of prose.
+3. A part that names a record is an item, with its score and its running index if those are written.
+4. A model may list the records several times. One episode or list is taken for its trace: see `ItemFinder.items`.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -56,7 +62,8 @@ class Item:
 
     def gives_away(self, index: int, text: str) -> bool:
         """Whether its line, as the `index`-th item's, holds a running index in figures or in words."""
-        start, stop = text.rfind("\n", 0, self.whole.start) + 1, f"{text}\n".find("\n", self.whole.stop)
+        start = text.rfind("\n", 0, self.whole.start) + 1
+        stop = f"{text}\n".find("\n", self.whole.stop)
         words = [CARDINALS[index - 1], ORDINALS[index - 1]] if 1 < index <= len(CARDINALS) else []
         cue = re.compile(rf"\b(?:{'|'.join([f'{index}(?:st|nd|rd|th)?', *words])})\b", re.IGNORECASE)
         return self.rank is not None or bool(cue.search(text, start, stop))

@@ -61,10 +61,14 @@ class PassageBuilder:
         text, needles, labels, used = "", [], [], 0
         for index, (place, record) in enumerate(zip(places, slots, strict=True)):
             content = str(record) if index < active else self._ordinary(source, record, [seed, 4, index])
-            text, used = text + source[used:place], place
-            start, stop = len(text) + len(before), len(text) + len(before) + len(content)
-            needles += [range(start, stop)] * (index < active)
-            labels += [range(len(text), start), range(stop, stop + len(after))] * labelled
+            text += source[used:place]
+            used = place
+            start = len(text) + len(before)
+            stop = start + len(content)
+            if index < active:
+                needles.append(range(start, stop))
+            if labelled:
+                labels += [range(len(text), start), range(stop, stop + len(after))]
             text += before + content + after
         return Passage(self._cut(text + source[used:], length, len(text)), needles, labels)
 
@@ -83,6 +87,7 @@ class PassageBuilder:
         )
 
     def _ordinary(self, source: str, record: Record, seed: Sequence[int]) -> str:
+        """A stretch of the background with as many tokens as the record."""
         place = np.random.RandomState(seed).randint(max(1, len(source) - SPARE_CHARACTERS))
         start = max(place, source.find(" ", place, place + LONGEST_WORD) + 1)
         return self._cut(source[start : start + SPARE_CHARACTERS], len(self.encode(str(record)).tokens), keep=1)

@@ -66,7 +66,9 @@ class Wording:
         return f"{record.name}|{record.score}"
 
     def reply(self, question: Question, reasoning: tuple[str, str]) -> str:
-        line = f"{self.answer_prefix}{' ' * (self.task.question != 'kth')}{self.answer(question)}"
+        """A whole right output. `reasoning` is what the model writes before its reasoning, and after it."""
+        space = "" if self.task.question == "kth" else " "
+        line = f"{self.answer_prefix}{space}{self.answer(question)}"
         items = "\n".join(f"{self._marker} {record.name}: {record.score}" for record in question.records)
         opening, closing = reasoning if self.mode == "thinking" else ("", "\n")
         return line if self.mode == "nonthinking" else f"{opening}{items}{closing}{line}"

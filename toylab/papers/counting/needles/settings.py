@@ -64,7 +64,8 @@ class NeedlesSettings:
     @property
     def slots(self) -> int:
         """The most records in a passage."""
-        return max(self.counts) + (self.question == "category")
+        other_kind = 1 if self.question == "category" else 0
+        return max(self.counts) + other_kind
 
     @property
     def studied_length(self) -> int:

@@ -149,7 +149,8 @@ class NeedlesTask(HaystackTask):
         """The fullest passages, longest first, so that any that cannot be built or cannot fit is refused at once."""
         task = self.settings
         kinds = [(length, False) for length in sorted({min(task.lengths), max(task.lengths)}, reverse=True)]
-        kinds += [(task.studied_length, True)] * mechanisms
+        if mechanisms:
+            kinds.append((task.studied_length, True))
         first = task.all_seeds[: max(1, CHECKED_TOKENS // max(task.lengths))]
         for seed in sorted({*first, task.all_seeds[-1]}):  # The last may draw on another part of the haystack.
             for length, mechanism in kinds:
@@ -175,6 +176,7 @@ class NeedlesTask(HaystackTask):
             yield self.with_output(prompt, continuation(tokenizer, text[-20:], reply) + tokenizer.end_of_turn)
 
     def _number(self, seed: int, count: int, length: int, kind: int) -> int:
+        """The label `input`: the place of an example in the grid."""
         task = self.settings
         place = (seed - FIRST_SEED, task.lengths.index(length), task.counts.index(count), kind)
         return int(np.ravel_multi_index(place, (task.seeds, len(task.lengths), len(task.counts), len(self._kinds))))
@@ -185,7 +187,9 @@ class NeedlesTask(HaystackTask):
         if task.question == "category":
             flowers = draw_records(seed, "flower", task.slots)
             order = np.random.RandomState([seed, 5]).permutation(task.slots)
-            for slot in order[task.slots - count if kind else count :]:
+            # `count` records are of the kind that is asked about: the task's domain if `kind` is 0, or else flowers.
+            not_flowers = count if kind == 0 else task.slots - count
+            for slot in order[not_flowers:]:
                 records[slot] = flowers[slot]
         return Question(records, self._kinds[kind], count)
 
@@ -244,7 +248,8 @@ class NeedlesTask(HaystackTask):
             return Score(correct, answer, None, errors)
         scores = {record.name: record.score for record in self.question_of(example).records}
         # With another score, it is a record that the passage does not have.
-        due, listed = list(scores), [item.name if item.score in (None, scores.get(item.name)) else "" for item in items]
+        listed = [item.name if item.score in (None, scores.get(item.name)) else "" for item in items]
+        due = list(scores)
         finished = match is not None or not truncated
         return Score(correct, answer, finished and listed == due, errors | trace_errors(due, listed))
 
@@ -276,10 +281,14 @@ class NeedlesTask(HaystackTask):
         """Drop the last background tokens, or say them twice."""
         if not by:
             return example
-        if len(last := background(example)[-abs(by) :]) < abs(by):
+        last = background(example)[-abs(by) :]
+        if len(last) < abs(by):
             raise NotMeasurable("The passage has too little background to align two items.")
-        kept = [position for position in range(len(example.tokens)) if by > 0 or position not in last]
-        return example.rearranged(kept if by < 0 else [*kept[: last[-1] + 1], *last, *kept[last[-1] + 1 :]])
+        positions = range(len(example.tokens))
+        if by < 0:
+            return example.rearranged([position for position in positions if position not in last])
+        end = last[-1] + 1
+        return example.rearranged([*positions[:end], *last, *positions[end:]])
 
 
 def _passage_spans(passage: Passage, encoded: Encoded, start: int) -> dict[str, list[range]]:

@@ -10,15 +10,15 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from toylab.papers.counting.task.layout import LONGEST_GAP, Layout
+from toylab.papers.counting.task.layout import FILLER, LONGEST_GAP, CountingVocabulary, Layout
 from toylab.papers.counting.task.pool import choose_pool
 from toylab.papers.counting.task.render import COMPONENTS, Inputs, render
 from toylab.papers.counting.task.sampler import Draw, WindowSampler
 from toylab.papers.counting.task.settings import CountingSettings
-from toylab.papers.counting.task.vocabulary import FILLER, CountingVocabulary
 from toylab.tasks import Batch, Levels, Mode, TrainingData, UserError
 
 MONITORED_BLOCKS = 10
+DRAWS_FOR_A_BLOCK = 200
 # Independent random streams, so that no training batch repeats a held-out draw's randomness.
 TRAINING, MONITORING, HELD_OUT = range(3)
 
@@ -95,38 +95,40 @@ class CountingData(TrainingData):
         return self.fixtures() | {"selection": rows[:edge], "evaluation": rows[edge:]}
 
     def _held_out(self) -> list[dict[str, Any]]:
-        """Blocks of one input for each count from the test region. No two share a source or an input."""
+        """Blocks of one input for each count, from the test region."""
         generator = _generator(HELD_OUT, self.task.seed)
-        counts = self.task.drawn_counts
-        rows: list[dict[str, Any]] = []
         seen: set[tuple[str, int | str]] = set()
-        for block in range(self.task.selection_blocks + self.task.evaluation_blocks):
-            found: dict[int, dict[str, Any]] = {}
-            for _ in range(200):
-                draw, inputs = self._draw("test", torch.arange(len(counts)), generator)
-                for index, count in enumerate(counts):
-                    members = self._text(self.pool[draw.target_set[index]])
-                    start = self.regions["test"].start + int(draw.start[index])
-                    window = self._text(inputs.window[index])
-                    if count not in found and seen.isdisjoint(keys := {(members, start), (members, window)}):
-                        seen |= keys
-                        found[count] = {
-                            "block": block,
-                            "count": count,
-                            "query": self._text(inputs.query[index]),
-                            "window": window,
-                            "start": start,
-                            "gaps": inputs.gaps[index].tolist(),
-                        }
-                if len(found) == len(counts):
-                    break
-            else:
-                raise UserError(
-                    f"The corpus is too short: its test region has only {block} distinct inputs with a count "
-                    f"of {min(set(counts) - set(found))}. Use a longer text, or lower task.evaluation_blocks."
-                )
-            rows += [found[count] for count in counts]
-        return rows
+        blocks = range(self.task.selection_blocks + self.task.evaluation_blocks)
+        return [row for block in blocks for row in self._block(block, generator, seen)]
+
+    def _block(self, block: int, generator: torch.Generator, seen: set[tuple[str, int | str]]) -> list[dict[str, Any]]:
+        """No two inputs share their target set and also their place in the corpus or their window. `seen` has those."""
+        counts = self.task.drawn_counts
+        found: dict[int, dict[str, Any]] = {}
+        for _ in range(DRAWS_FOR_A_BLOCK):
+            draw, inputs = self._draw("test", torch.arange(len(counts)), generator)
+            for index, count in enumerate(counts):
+                members = self._text(self.pool[draw.target_set[index]])
+                start = self.regions["test"].start + int(draw.start[index])
+                window = self._text(inputs.window[index])
+                keys = {(members, start), (members, window)}
+                if count in found or keys & seen:
+                    continue
+                seen |= keys
+                found[count] = {
+                    "block": block,
+                    "count": count,
+                    "query": self._text(inputs.query[index]),
+                    "window": window,
+                    "start": start,
+                    "gaps": inputs.gaps[index].tolist(),
+                }
+            if len(found) == len(counts):
+                return [found[count] for count in counts]
+        raise UserError(
+            f"The corpus is too short: its test region has only {block} distinct inputs with a count "
+            f"of {min(set(counts) - set(found))}. Use a longer text, or lower task.evaluation_blocks."
+        )
 
     def _draw(self, region: str, counts: Int[Tensor, " batch"], generator: torch.Generator) -> tuple[Draw, Inputs]:
         sampler, rows = self.samplers[region], len(counts)

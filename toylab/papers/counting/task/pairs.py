@@ -70,15 +70,16 @@ def _one_needle_fewer(task: "CountingTask", example: Example, rng: Random) -> Tw
     # With a trace it is the last needle, so that the shorter trace is the start of the longer.
     gone = needles[-1] if task.layout.mode == "thinking" else rng.choice(needles)
     fewer = _without(task, example, gone, rng)
-    (at,), (later,) = fewer.ends(Span.ANSWER_QUERY), example.ends(Span.ANSWER_QUERY)
+    (at,) = fewer.ends(Span.ANSWER_QUERY)
+    (later,) = example.ends(Span.ANSWER_QUERY)
     more = _shortened(task, example, later - at)
     return _marked(more, fewer, changed=gone), _marked(fewer, more, changed=gone), at
 
 
 def _due_needle_gone(task: "CountingTask", example: Example, rng: Random) -> Twins | None:
-    if not (turns := _turns(example)) or not background(example):
+    if not (changing := _changing_items(example)) or not background(example):
         return None
-    index = rng.choice(turns)
+    index = rng.choice(changing)
     gone, following = example.positions(Span.NEEDLE)[index : index + 2]
     fewer = _without(task, example, gone, rng)
     named = {CHANGED: gone, FOLLOWING: following}
@@ -86,18 +87,18 @@ def _due_needle_gone(task: "CountingTask", example: Example, rng: Random) -> Twi
 
 
 def _one_item_on(task: "CountingTask", example: Example, rng: Random) -> Twins | None:
-    if not (turns := _turns(example)):
+    if not (changing := _changing_items(example)):
         return None
-    index = rng.choice(turns)
+    index = rng.choice(changing)
     at, later = example.ends(Span.ITEM_QUERY)[index : index + 2]
     further = _shortened(task, example, later - at)
     return _marked(further, example), _marked(example, further), at
 
 
-def _turns(example: Example) -> list[int]:
+def _changing_items(example: Example) -> list[int]:
     """The items whose character differs from the next item's."""
-    said = [example.tokens[position] for position in example.positions(Span.ITEM_CONTENT)]
-    return [index for index in range(len(said) - 1) if said[index] != said[index + 1]]
+    listed = [example.tokens[position] for position in example.positions(Span.ITEM_CONTENT)]
+    return [index for index in range(len(listed) - 1) if listed[index] != listed[index + 1]]
 
 
 def _shortened(task: "CountingTask", example: Example, by: int) -> Example:

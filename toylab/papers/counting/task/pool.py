@@ -33,6 +33,7 @@ def choose_pool(text: Int[np.ndarray, " character"], task: CountingSettings) -> 
             )
         )
     bins = np.ceil((total[allowed] - floor) / (cap - floor) * BINS).clip(1, BINS) - 1
+    # The bin in which each of `pool_size` evenly spaced points falls.
     quotas = np.bincount((2 * np.arange(task.pool_size) + 1) * BINS // (2 * task.pool_size), minlength=BINS)
 
     taken = np.zeros(len(allowed), dtype=bool)

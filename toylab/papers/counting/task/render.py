@@ -7,8 +7,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from toylab.papers.counting.task.layout import LONGEST_GAP, Layout
-from toylab.papers.counting.task.vocabulary import ANS, COUNT_CHAR, END_THINK, SEP, THINK
+from toylab.papers.counting.task.layout import ANS, COUNT_CHAR, END_THINK, LONGEST_GAP, SEP, THINK, Layout
 from toylab.tasks import BOS, EOS, FIRST_COMPONENT, PAD, PROMPT, UNSUPERVISED, Batch
 
 COMPONENTS = ("count", "marker", "structure")

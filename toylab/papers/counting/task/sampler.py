@@ -70,14 +70,16 @@ class WindowSampler:
 
     def draw(self, count_index: Int[Tensor, " batch"], generator: torch.Generator) -> Draw:
         """A set and a window for each count, given by its index among the task's drawn counts."""
-        u, v = torch.rand(2, len(count_index), generator=generator, dtype=torch.float64)
+        for_set, for_window = torch.rand(2, len(count_index), generator=generator, dtype=torch.float64)
         cdf = self._set_cdf[count_index]
-        target_set = (cdf <= u[:, None] * cdf[:, -1:]).sum(dim=1)
+        target_set = (cdf <= for_set[:, None] * cdf[:, -1:]).sum(dim=1)
         cell = (target_set, count_index)
+        # All windows are numbered by cell and then by place. Draw a number in the cell, and find its stretch.
         before = self._windows_before.flatten()
-        rank = self._windows_before[..., 0][cell] + (v * self._cell_size[cell]).long()
+        rank = self._windows_before[..., 0][cell] + (for_window * self._cell_size[cell]).long()
         entry = torch.searchsorted(before, rank, right=True) - 1
         first = entry % self._windows_before.shape[2] * STRETCH
+        # Count through the stretch to the window with that number.
         in_cell = self._counts(first, target_set) == self._drawn_counts[count_index, None]
         return Draw(target_set, first + (in_cell.cumsum(dim=1) <= (rank - before[entry])[:, None]).sum(dim=1))
 

@@ -50,9 +50,14 @@ def score_output(layout: Layout, needles: Sequence[int], output: Sequence[int]) 
 
 
 def _letters(layout: Layout, output: Sequence[int]) -> str:
+    """An output with one letter for each token, so that a pattern can describe its form."""
     vocabulary = layout.vocabulary
-    kinds = {"c": vocabulary.characters, "n": vocabulary.counts, "f": (vocabulary.filler,)}
-    return "".join(
-        LETTERS.get(vocabulary.tokens[token]) or next((letter for letter, ids in kinds.items() if token in ids), "?")
-        for token in output
-    )
+
+    def letter(token: int) -> str:
+        if token in vocabulary.characters:
+            return "c"
+        if token in vocabulary.counts:
+            return "n"
+        return "f" if token == vocabulary.filler else LETTERS.get(vocabulary.tokens[token], "?")
+
+    return "".join(map(letter, output))

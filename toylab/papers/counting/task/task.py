@@ -9,11 +9,10 @@ from typing import Any, Literal
 import numpy as np
 
 from toylab.papers.counting.counts import PATHWAY, Budgets, HaystackTask
-from toylab.papers.counting.task.layout import Layout
+from toylab.papers.counting.task.layout import ANS, COUNT_CHAR, END_THINK, SEP, THINK, CountingVocabulary, Layout
 from toylab.papers.counting.task.pairs import counting_contrasts
 from toylab.papers.counting.task.scoring import find_spans, score_output
 from toylab.papers.counting.task.settings import CountingSettings
-from toylab.papers.counting.task.vocabulary import ANS, COUNT_CHAR, END_THINK, SEP, THINK, CountingVocabulary
 from toylab.tasks import (
     BOS,
     EOS,
@@ -108,10 +107,10 @@ class CountingTask(HaystackTask):
         return self._examples[split]
 
     def with_output(self, example: Example, output: Sequence[int]) -> Example:
-        tokens, start = example.tokens[: example.prompt_length] + tuple(output), example.prompt_length - 1
-        return replace(
-            example, tokens=tokens, spans={**example.spans, **find_spans(self.layout, tokens[start:], start)}
-        )
+        tokens = example.tokens[: example.prompt_length] + tuple(output)
+        opening = example.prompt_length - 1
+        found = find_spans(self.layout, tokens[opening:], opening)
+        return replace(example, tokens=tokens, spans={**example.spans, **found})
 
     def score(self, example: Example, output: Sequence[int]) -> Score:
         needles = [example.tokens[position] for position in example.positions(Span.NEEDLE)]
@@ -201,11 +200,13 @@ class CountingTask(HaystackTask):
             tags = 4  # <Think> is part of the prompt, and <Ans>, the count and <EOS> are still to come.
             return filler if len(output) < self.layout.longest_output - tags else None
         items, gaps = output.count(SEP), self.gaps(example)
-        since_item = output[::-1].index(SEP) - 1 if items else len(output)
-        return filler if items < len(gaps) and 0 <= since_item < gaps[items] else None
+        # An item is <Sep> and one character, so this is -1 while the character is still due.
+        fillers_so_far = output[::-1].index(SEP) - 1 if items else len(output)
+        return filler if items < len(gaps) and 0 <= fillers_so_far < gaps[items] else None
 
 
 def _spare(example: Example, to_drop: int) -> list[int]:
+    """The positions of the background, if there are enough of them."""
     if len(positions := background(example)) < max(to_drop, 1):
         raise NotMeasurable("The passage has too few characters beside its needles to change its length.")
     return positions
