@@ -25,6 +25,7 @@ from toylab.tasks.task import (
     Task,
     Workload,
     contrasts_of,
+    presets_in,
 )
 from toylab.tasks.text import REASONING_STYLES, ChatTokenizer, Encoded, Tokenizer, continuation, tokens_before
 from toylab.tasks.vocabulary import BOS, COMMON_TAGS, EOS, LETTERS, PAD, Vocabulary, VocabularyTokenizer, tagged_spans
@@ -40,7 +41,7 @@ __all__ = [  # noqa: RUF022
     # Its examples.
     "Example", "AnyExample", "Span", "background", "Pair", "Contrast", "contrasts_of", "TYPED",
     # For a model that is trained here.
-    "TrainingData", "Record", "Levels", "Curriculum", "Use", "draw_for", "ATTEMPTS", "reported",
+    "TrainingData", "Record", "Levels", "Curriculum", "Use", "draw_for", "ATTEMPTS", "reported", "presets_in",
     "Batch", "UNSUPERVISED", "PROMPT", "FIRST_COMPONENT",
     "Vocabulary", "VocabularyTokenizer", "COMMON_TAGS", "PAD", "BOS", "EOS", "LETTERS", "tagged_spans",
     # For a pretrained model.

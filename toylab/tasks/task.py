@@ -4,7 +4,10 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar, Literal
+
+import yaml
 
 from toylab.errors import NotMeasurable, UserError, did_you_mean
 from toylab.settings import parse_settings, plain
@@ -184,7 +187,7 @@ class Task:
     """Whether it has `training_data` and `from_record`."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """For each `experiment=`, the settings that it changes: `{"long": {"train": {"steps": 9000}}}`. They are laid over
-    the shared preset of that name, or else over the shared `standard`."""
+    the shared preset of that name, or else over the shared `standard`, unless they have Hydra's `defaults`."""
     shared_presets: ClassVar[str] = "custom"
     """Its shared presets are the files `conf/preset/NAME_*.yaml`."""
     level_name: ClassVar[str] = "level"
@@ -384,6 +387,11 @@ class Task:
     def variants(self) -> Mapping[str, "Task"]:
         """The same inputs in other words, by name."""
         return {}
+
+
+def presets_in(folder: Path) -> dict[str, Any]:
+    """For `Task.presets`: each YAML file of a folder, by its name."""
+    return {file.stem: yaml.safe_load(file.read_bytes()) for file in sorted(folder.glob("*.yaml"))}
 
 
 def contrasts_of(task: Task, split: Split, count: int) -> list[Contrast]:

@@ -44,6 +44,7 @@ from toylab.tasks import (
     TrainingData,
     UserError,
     continuation,
+    presets_in,
 )
 
 BLOCKS = 100
@@ -88,7 +89,7 @@ class BoxesTask(Task):
     studies = "toylab.papers.boxes.studies"
     paper = "“Do Language Models Track Entities Across State Changes?”"
     trainable = True
-    shared_presets = "boxes"
+    presets = presets_in(Path(__file__).parents[1] / "presets")
     plain_text = True
     shorter = "Use shorter stories or a shorter task.prompt"
 

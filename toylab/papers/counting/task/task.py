@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -31,6 +32,7 @@ from toylab.tasks import (
     UserError,
     VocabularyTokenizer,
     background,
+    presets_in,
 )
 
 
@@ -48,7 +50,7 @@ class CountingTask(HaystackTask):
     followed = ("behavior", "heads", "geometry")
     studies = "toylab.papers.counting.studies"
     trainable = True
-    shared_presets = "counting"
+    presets = presets_in(Path(__file__).parents[1] / "presets")
     level_name = "window"
     resizable = True
     vocabulary: CountingVocabulary

@@ -1,4 +1,3 @@
-# @package _global_
 defaults:
   - counting_standard
   - _self_

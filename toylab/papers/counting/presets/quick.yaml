@@ -1,4 +1,3 @@
-# @package _global_
 defaults:
   - /corpus: letters
   - /model: quick

@@ -1,4 +1,3 @@
-# @package _global_
 defaults:
   - /model: standard
   - /optim: boxes
