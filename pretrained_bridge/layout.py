@@ -80,9 +80,16 @@ class BlockLayout:
     def _of_one_part(cls, block: nn.Module, part: nn.Module) -> "BlockLayout":
         """In Nemotron-H and Mamba, a block has a norm and one part: attention, an MLP or a state-space layer."""
         norm, kind = needed_part(block, "norm"), getattr(block, "block_type", None)
-        attention = (norm, part) if kind == "full_attention" else (None, None)
-        mlp = (norm, part) if kind in ("mlp", "moe") else (None, None)
-        return cls(block, *attention, None, *mlp, None)
+        is_attention, is_mlp = kind == "full_attention", kind in ("mlp", "moe")
+        return cls(
+            block,
+            attention_norm=norm if is_attention else None,
+            attention=part if is_attention else None,
+            attention_output_norm=None,
+            mlp_norm=norm if is_mlp else None,
+            mlp=part if is_mlp else None,
+            mlp_output_norm=None,
+        )
 
     @property
     def before_mlp(self) -> nn.Module | None:
