@@ -28,7 +28,8 @@ if __name__ == "__main__":
         for run in find_runs(out):
             summary = run.summary()
             print(
-                f"seed {run.config()['seed']}: {summary['accuracy']:.1%} after {summary['steps']} steps; "
+                f"seed {run.config()['seed']}: {summary['accuracy']:.1%} after {summary['steps']} steps, "
+                f"validation loss {summary['validation/loss']:.8f}; "
                 f"{summary['train_seconds']:.0f} s of training, of which {summary['step_seconds']:.0f} in steps "
                 f"and {summary['evaluation_seconds']:.0f} in evaluation"
             )
