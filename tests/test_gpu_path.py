@@ -26,7 +26,7 @@ GROWING = [*SMALL, "task.curriculum=1.0", "train.precision=fp32", "train.lm_step
 GRAPHED = partial(gpu_check.graphed_steps, steps=4, allowed=1e-4)
 CHECKS = {
     "gradients": partial(gpu_check.gradients, precision="bf16", settings=[*SMALL, "model.positions=alibi"]),
-    "training": partial(gpu_check.training, settings=GATED, steps=10),
+    "training": partial(gpu_check.training, settings=GATED, steps=20),
     "graphs": partial(GRAPHED, settings=GROWING, steps=10, allowed=0.02),
     "dropout": partial(GRAPHED, settings=[*SMALL, "model.block=dropping", "train.precision=fp32"]),
     "unrecordable": partial(GRAPHED, settings=[*SMALL, "model.block=peeking"], records=False),

@@ -23,11 +23,21 @@ def rotate(x: Heads, angles: Angles) -> Heads:
     """Turn each pair of neighbouring coordinates by its angle."""
     pairs = x.float().unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():  # The compiler fuses real arithmetic only.
-        (a, b), cos, sin = pairs.unbind(-1), angles.cos(), angles.sin()
-        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1)
+        cos, sin = _cos_and_sin(angles[..., None])
+        signs = 2 * torch.arange(2, device=x.device) - 1
+        turned = pairs * cos + pairs.flip(-1) * (sin * signs)
     else:
         turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.polar(angles.new_ones(()), angles))
     return turned.flatten(-2).type_as(x)
+
+
+@torch.library.custom_op("toylab::cos_and_sin", mutates_args=())
+def _cos_and_sin(angles: Tensor) -> tuple[Tensor, Tensor]:
+    """Closed to the compiler, which would work both out again for every row and head."""
+    return angles.cos(), angles.sin()
+
+
+_cos_and_sin.register_fake(lambda angles: (torch.empty_like(angles), torch.empty_like(angles)))
 
 
 def looking_back(distance: int, config: ModelSettings) -> tuple[Float[Tensor, " dim"], Float[Tensor, " dim"]]:
