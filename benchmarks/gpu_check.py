@@ -262,7 +262,7 @@ def grouped_and_windowed(check: Check, width: int, length: int) -> None:
 
 PAPER, STANDARD = ("experiment=paper", "task.evaluation_blocks=5"), ("experiment=standard", "task.evaluation_blocks=5")
 GROWING = (*STANDARD, "task.curriculum=1.0", "train.precision=fp32")
-FIXED = (*STANDARD, "task.curriculum=0", "train.compile=false")
+FIXED = (*STANDARD, "task.curriculum=0", "train.compile=false", "train.precision=fp32")
 CHECKS: dict[str, Callable[[Check], None]] = {
     "training: gradients of standard, float32": partial(gradients, precision="fp32", settings=STANDARD),
     "training: gradients of paper, bfloat16, compiled if possible": partial(
@@ -287,6 +287,9 @@ CHECKS: dict[str, Callable[[Check], None]] = {
         graphed_steps, settings=[*FIXED, "model.block=peeking"], steps=10, allowed=1e-3, records=False
     ),
     "graphs: resuming standard": partial(resuming, settings=[*QUIET, *STANDARD, "train.steps=300"]),
+    "graphs: resuming at the paper's length": partial(
+        resuming, settings=[*QUIET, *STANDARD, "task.curriculum=0", "task.window=256", "train.steps=200"]
+    ),
     "analysis: reads, edits and generation": partial(toy_experiments, count=20),
     "analysis: the studies of counting": partial(studies, run="reference/counting", settings=["study.blocks=5"]),
     "analysis: the studies of boxes": partial(studies, run="reference/boxes", settings=["study.blocks=5"]),

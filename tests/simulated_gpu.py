@@ -152,7 +152,7 @@ class Autocast(torch.autocast):
 
 
 class Stream:
-    def __init__(self, device=None):
+    def __init__(self, device=None, priority=0):
         pass
 
     def wait_stream(self, other):

@@ -145,8 +145,8 @@ class Job:
     def run(self) -> Summary | None:
         """Train to the end and return the summary, or save and return None once asked to stop."""
         keep_freed_memory()
-        trainer = self._trainer()
         with cpu_threads(self.threads), self.stop.listening():
+            trainer = self._trainer()
             if not self.hardware.leads:
                 return {} if trainer.run() else None
             with self.folder.held():

@@ -7,12 +7,15 @@ A graph holds shapes, addresses and Python's values fixed, so whatever changes b
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from toylab.devices import waiting_forbidden
 from toylab.errors import UserError
+
+Step = Callable[..., Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -35,40 +38,44 @@ class Graphed:
     Both ways run the same kernels, so no result depends on which is taken.
     """
 
-    def __init__(self, function: Callable[..., Sequence[Tensor]]) -> None:
+    def __init__(self) -> None:
         self.recordings: dict[Hashable, Recording] = {}
-        self._function = function
         self._seen: set[Hashable] = set()
         self._can_record = True
         # Graphs run one at a time, so they can share their memory.
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+        # Freeing a graph frees the scratch memory of all that were recorded on its stream. torch hands its streams
+        # out again and again, but those of each priority apart, so generation's graphs never get this one.
+        self._stream = torch.cuda.Stream(priority=-1)
 
-    def __call__(self, *tensors: Tensor, **constants: Hashable) -> Sequence[Tensor]:
+    def __call__(self, function: Step, *tensors: Tensor, **constants: Hashable) -> Sequence[Tensor]:
+        """It is always the same function. Keeping a method would make a cycle, and free the graphs at any moment."""
+        function = partial(function, **constants)
         key = (*(tensor.shape for tensor in tensors), *constants.items())
         if key in self._seen and key not in self.recordings and self._can_record and _has_room():
             try:
-                self.recordings[key] = self._record(tensors, constants)
+                self.recordings[key] = self._record(function, tensors)
             except RuntimeError as error:
                 self._give_up(error)
         if key in self.recordings:
             return self.recordings[key].replay(tensors)
         self._seen.add(key)
-        return self._call_plainly(tensors, constants)
+        return self._call_plainly(function, tensors)
 
-    def _call_plainly(self, tensors: Sequence[Tensor], constants: dict[str, Hashable]) -> Sequence[Tensor]:
+    def _call_plainly(self, function: Step, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """On the stream that records, as autograd would go back to another if a block kept one of its tensors."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            outputs = self._function(*tensors, **constants)
+            outputs = function(*tensors)
         torch.cuda.current_stream().wait_stream(self._stream)
         return outputs
 
-    def _record(self, tensors: Sequence[Tensor], constants: dict[str, Hashable]) -> Recording:
+    def _record(self, function: Step, tensors: Sequence[Tensor]) -> Recording:
         """Nothing is run while it is recorded."""
         graph, inputs = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in tensors]
         # Only this thread is held to the rules of recording: another may be writing a checkpoint.
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"), waiting_forbidden():
-            outputs = self._function(*inputs, **constants)
+            outputs = function(*inputs)
         return Recording(graph, inputs, outputs)
 
     def _give_up(self, error: RuntimeError) -> None:
@@ -77,6 +84,7 @@ class Graphed:
             raise UserError(f"This model's step {failure}. Resume in a new process, with train.cuda_graphs=false.")
         print(f"Note: this model's step {failure}, so it is slower.", file=sys.stderr)
         self._can_record = False
+        self.recordings.clear()  # The failed graph takes their scratch memory with it.
 
 
 def _has_room() -> bool:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from toylab.devices import cpu_threads
 from toylab.errors import UserError
 from toylab.model.decoder import Decoder
 from toylab.runs import RunFolder, TensorFile
@@ -96,6 +97,7 @@ class Trainer:
         self._block_parameters = sum(parameter.numel() for parameter in self.model.blocks.parameters())
         self._interval, self._saver = Interval(), Saver(folder)
         self._next_batch: Batch | None = None
+        self._threads = torch.get_num_threads()
 
     @property
     def schedule(self) -> Schedule:
@@ -122,8 +124,12 @@ class Trainer:
         if self.hardware.leads:
             self.folder.drop_metrics_after(step)
         self.callbacks.begin(max(step, 0))
+        # A GPU's steps need threads only to draw batches. With one on every core, they would all wait for
+        # whichever shares its core with the writing of a checkpoint.
+        threads = max(1, self._threads // 4) if self.hardware.device.type == "cuda" else self._threads
         try:
-            return self._train_from(step)
+            with cpu_threads(threads):
+                return self._train_from(step)
         finally:
             self._saver.wait()
 
@@ -257,7 +263,7 @@ class Trainer:
     def _evaluating(self, step: int) -> Iterator[None]:
         """In evaluation mode dropout is off, and a BatchNorm learns nothing from held-out inputs."""
         self.model.eval()
-        with torch.no_grad(), seeded(self.hardware.device, self.seed, step, "evaluation"):
+        with torch.no_grad(), cpu_threads(self._threads), seeded(self.hardware.device, self.seed, step, "evaluation"):
             yield
         self.model.train()
 

@@ -1,11 +1,13 @@
-"""Seeds whatever a user's block may draw, such as dropout's masks."""
+"""Makes a run follow from its seed: what a user's block draws, and the order in which a GPU adds up."""
 
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+import torch.utils.deterministic
 
 
 @contextmanager
@@ -27,3 +29,18 @@ def seeded(device: torch.device, *key: object) -> Iterator[None]:
     finally:
         random.setstate(of_python)
         np.random.set_state(of_numpy)
+
+
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """Otherwise a GPU sums attention's gradients as they come, and a run's last bits depend on what else it runs."""
+    options: Any = torch.utils.deterministic
+    mode = torch.get_deterministic_debug_mode()
+    filled = options.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode("error")
+    options.fill_uninitialized_memory = False  # That would be one more kernel for each tensor.
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        options.fill_uninitialized_memory = filled

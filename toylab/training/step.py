@@ -17,6 +17,7 @@ from toylab.training.cuda_graphs import Graphed
 from toylab.training.hardware import STEPS_THAT_REPAY_COMPILING, Hardware
 from toylab.training.objective import full_sequence_objective, task_objective, teacher_force
 from toylab.training.optimizers import Optimizers, OptimSettings
+from toylab.training.randomness import repeatable
 from toylab.training.settings import TrainSettings
 
 BUCKET = 16
@@ -41,8 +42,10 @@ class Stepper:
     ) -> None:
         self.model, self.train, self.optim, self.hardware = model.train(), train, optim, hardware
         self.optimizers = Optimizers(model, optim)
-        self.graphed = Graphed(self._learn) if hardware.cuda_graphs else None
+        self.graphed = Graphed() if hardware.cuda_graphs else None
         self._weights = [train.loss_weights[name] for name in components]
+        # A user's operations may have no repeatable kernel, and the compiler's are its own.
+        self._repeats = hardware.device.type == "cuda" and model.config.is_standard and not hardware.compile
         self._module: nn.Module = model
         if hardware.processes > 1:
             self._module = DistributedDataParallel(model, find_unused_parameters=not model.config.is_standard)
@@ -58,7 +61,8 @@ class Stepper:
             return self.backward(batch, first_phase), self.optimizers.step(share)
         padded = batch if self.hardware.fixed_shapes else bucketed(batch, self.model.config.max_positions)
         tensors = padded.tokens, padded.roles, torch.full((), share, device=self.hardware.device)
-        losses, predicted, norm = self.graphed(*tensors, output_from=padded.output_from, first_phase=first_phase)
+        constants = {"output_from": padded.output_from, "first_phase": first_phase}
+        losses, predicted, norm = self.graphed(self._learn, *tensors, **constants)
         padding = padded.tokens.shape[1] - batch.tokens.shape[1]
         return Outcome(losses, predicted[:, : predicted.shape[1] - padding]), norm
 
@@ -86,7 +90,8 @@ class Stepper:
                 total += losses.detach()
                 predicted.append(logits.argmax(dim=2))
                 # DistributedDataParallel averages over processes, and the weights call for a sum.
-                (losses[0] * self.hardware.processes).backward()
+                with repeatable() if self._repeats else nullcontext():
+                    (losses[0] * self.hardware.processes).backward()
         return Outcome(total, torch.cat(predicted))
 
     def _forward(self, first_phase: bool) -> Callable[..., tuple[Tensor, Tensor]]:
