@@ -157,7 +157,7 @@ def resuming(check: Check, settings: Sequence[str]) -> None:
     assert job(Interrupted, *settings, out=broken).run() is None, "The run did not stop."
     weights = []
     for out in (broken, whole):
-        job(Job, *settings, out=out).run()
+        assert job(Job, *settings, out=out).run(), "A signal stopped the run."
         weights.append(parameters_to_vector(toylab.load_run(out, device="cpu").model.parameters()))
     check.agree(weights[:1], weights[1:], allowed=0)
 
