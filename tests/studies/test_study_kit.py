@@ -1,6 +1,9 @@
 """The kit, as a user has it: a study, a claim and a figure of one's own."""
 
+import ast
+import importlib
 import json
+import re
 import shutil
 from typing import ClassVar
 
@@ -8,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from planted import broad_counter
+from support import ROOT
 
 import toylab
 from toylab.errors import UserError
@@ -15,6 +19,8 @@ from toylab.report import page
 from toylab.study import Measure, estimates, facets, identify, intervals, outcomes, sweep
 from toylab.study.measures import flat_names
 from toylab.study.study import StudySettings
+from toylab.suite import own_names, suite_of
+from toylab.tasks.registry import known_tasks
 
 FEW = {"study.blocks": 5}
 
@@ -85,7 +91,7 @@ def test_flat_names_follow_the_declared_keys_and_not_the_columns():
 @pytest.mark.parametrize(
     ("measures", "file", "message"),
     [
-        ({"size": Measure("size")}, "mine.csv", r"by count\. Declare it as Measure\(\.\.\., by=\['count'\]\)"),
+        ({"size": "size"}, "mine.csv", r"by count\. Declare it as Measure\(\.\.\., by=\['count'\]\)"),
         ({"sizes": "size"}, "mine.csv", "not among its measures. Did you mean sizes"),
         ({"size": Measure("size", by="count")}, "behavior.csv", "cannot write a table called behavior.csv"),
     ],
@@ -109,6 +115,23 @@ def test_facets_give_each_group_a_panel_and_refuse_a_key_that_is_not_shown():
     assert [list(line.get_ydata()) for line in figure.axes[1].lines] == [[6, 7, 8], [9, 10, 11]]
     with pytest.raises(UserError, match="also differ in part"):
         facets(rows, "m", x="layer")
+
+
+@pytest.mark.parametrize("task", ["counting", "boxes", "needles"])
+def test_each_file_of_a_paper_is_a_study_and_each_claim_has_an_id(task):
+    spec = known_tasks()[task]
+    same_paper = [name for name, other in known_tasks().items() if other.studies == spec.studies]
+    assert set(own_names(spec)) <= {name for each in same_paper for name in suite_of(each).studies}
+    assert all(claim.id and claim.paper for study in suite_of(task).studies.values() for claim in study.claims)
+
+
+def test_the_papers_import_only_names_that_are_exported():
+    for file in (ROOT / "toylab" / "papers").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and re.match(r"toylab(?!\.papers)", node.module):
+                module = importlib.import_module(node.module)
+                public = getattr(module, "__all__", [name for name in vars(module) if not name.startswith("_")])
+                assert {alias.name for alias in node.names} <= set(public), (file, node.module)
 
 
 def test_a_claim_of_ones_own_is_judged_in_each_mode_from_the_stored_tables(folder):
@@ -138,7 +161,7 @@ def test_a_claim_of_ones_own_is_judged_in_each_mode_from_the_stored_tables(folde
         ({"measure": "behavior/acuracy"}, "behavior has no measure acuracy. Did you mean accuracy"),
         ({"measure": "behaviour/accuracy"}, "Did you mean behavior"),
         ({"measure": "accuracy"}, "must say whose measure"),
-        ({"measure": "behavior/accuracy_by_count/3/4"}, "is told apart by count"),
+        ({"measure": "behavior/accuracy/3"}, "has no keys"),
         ({"measure": toylab.Quantity("behavior/accuracy_by_count", cuont=3)}, "is told apart by count"),
         ({"measure": "behavior/accuracy", "minus": "haeds/picks"}, "Did you mean heads"),
         ({"measure": "behavior/accuracy", "needs": ["nothing"]}, "needs 'nothing', which is no claim"),

@@ -12,7 +12,7 @@ import pandas as pd
 
 from toylab.errors import UserError, did_you_mean, unknown_name
 from toylab.methods.intervals import Estimate
-from toylab.study.measures import Measure, Measures, flat, flat_names, keys_of
+from toylab.study.measures import Measures, flat, flat_names, keys_of
 from toylab.study.results import Results
 from toylab.study.tables import matching
 
@@ -77,8 +77,8 @@ class Quantity:
                 f"The claim '{claim}': {study} has no measure {self.measure}.{did_you_mean(self.measure, measures)} "
                 f"Choose from: {', '.join(measures)}."
             )
-        keys = keys_of(measure := measures[self.measure])
-        if isinstance(measure, Measure) and (set(self.keys) - set(keys) or len(self.values) > len(keys)):
+        keys = keys_of(measures[self.measure])
+        if set(self.keys) - set(keys) or len(self.values) > len(keys):
             has = f"is told apart by {', '.join(keys)}" if keys else "has no keys"
             raise UserError(f"The claim '{claim}': {study}/{self.measure} {has}. Name no others.")
 

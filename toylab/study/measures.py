@@ -74,8 +74,6 @@ def check_declared(estimates: pd.DataFrame, measures: Measures, study: str) -> N
         if name not in measures:
             hint = did_you_mean(str(name), measures)
             raise UserError(f"The study {study} estimates '{name}', which is not among its measures.{hint}")
-        if isinstance(measures[name], str):
-            continue
         if undeclared := [key for key in keys.index[keys] if key not in keys_of(measures[name])]:
             by = [*keys_of(measures[name]), *undeclared]
             raise UserError(
