@@ -209,6 +209,10 @@ REFUSED = {
     "a list of ranges": lambda: read("z", "it", 1, examples=replace(PROMPTS[0], spans={"it": [3, 4]})),
     "cannot end at -2": lambda: EXAMPLES[0].through(-2),
     "such as run.subject": lambda: toylab.evaluate(RUN, TASK, EXAMPLES),
+    "function gave a": lambda: toylab.probe(SUBJECT, EXAMPLES[:2], EXAMPLES[2:], lambda _: "a", layers=1),
+    "name of one label": lambda: toylab.probe(SUBJECT, EXAMPLES[:2], EXAMPLES[2:], [1, 2]),
+    "that head_scores returns": lambda: toylab.rank_heads(pd.DataFrame(), "B_h"),
+    "'nedle' to mark": lambda: toylab.view_attention(SUBJECT, TASK, EXAMPLES[0], marked="nedle"),
     "ids are 0 to": lambda: RUN.spell([-1]),
 }
 

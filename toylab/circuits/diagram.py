@@ -55,6 +55,8 @@ def plot_circuit(circuit: Circuit, most_nodes: int = MOST_NODES, least_effect: f
     >>> circuit = toylab.find_circuit(run.subject, *pairs.columns, spans=[], most_nodes=8, controls=0)
     >>> figure = toylab.plot_circuit(circuit)
     """
+    if not isinstance(circuit, Circuit):
+        raise UserError("This plot takes the circuit that find_circuit returns.")
     if not circuit:
         raise UserError(f"There is no circuit to draw. {circuit.reason}")
     tables = circuit.nodes, circuit.edges, circuit.example

@@ -80,10 +80,11 @@ class SpanEnds:
 
 def _values(label: Label, example: Example, runs: int) -> Sequence[float]:
     if callable(label):
-        given = np.asarray(label(example), dtype=float)
-        if given.shape not in ((), (runs,)) or not np.isfinite(given).all():
+        given = np.asarray(label(example))
+        is_number = given.dtype.kind in "biuf"
+        if given.shape not in ((), (runs,)) or not is_number or not np.isfinite(given).all():
             raise UserError(f"The label's function gave {given}. Give one number, or one for each of {runs} spans.")
-        return np.broadcast_to(given, runs).tolist()
+        return np.broadcast_to(given.astype(float), runs).tolist()
     if label in example.labels:
         return [example.labels[label]] * runs
     if label == INDEX:

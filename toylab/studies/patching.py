@@ -55,6 +55,7 @@ class Patching(Study):
                 f"patching_{about.contrast}",
                 f"Patching the residual stream: {charts.words(about.contrast)}",
                 f"{about.description} The corrupted run gets the clean run's states at one span, after one layer. "
+                "Each span is patched whole, so spans may share tokens, the last one among them. "
                 "At 0 it is unchanged, and at 1 it prefers the clean prediction as much as the clean run does.",
                 "patching_summary.csv",
                 facets(results, "restored", x="layer", hue="place", where=where, ylabel="share restored"),

@@ -78,6 +78,10 @@ def probe(
     1.0
     """
     require_subject(subject)
+    if untrained is not None:
+        require_subject(untrained)
+    if not isinstance(span, str) or not (isinstance(label, str) or callable(label)):
+        raise UserError("A probe takes the name of one label, or a function of an example, and the name of one span.")
     if kind not in get_args(Kind):
         raise unknown_name("kind of probe", kind, get_args(Kind))
     known = SpanEnds(example_list(fit, "fit"), span)

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from toylab.errors import UserError
 from toylab.report import Attention, AttentionExample, charts
 from toylab.report.panels import Panels
-from toylab.subject import Condition, Head, Read, Subject
+from toylab.subject import EVERYWHERE, Condition, Head, Read, Subject
 from toylab.subject.arguments import example_list, require_subject
 from toylab.subject.interventions import head_list
 from toylab.tasks.example import Example
@@ -61,6 +61,9 @@ def view_attention(
     heads = subject.heads if heads is None else head_list(heads) or subject.heads
     if unknown := [head for head in heads if head not in subject.heads]:
         raise UserError(f"The model has no head {unknown[0]}. Its last is {subject.heads[-1]}, counting from 1.")
+    if marked != Span.NEEDLE and not any(example.spans.get(marked) for example in examples):
+        raise UserError(f"No example has a span '{marked}' to mark. Name another as marked.")
+    queries = None if queries == EVERYWHERE else queries
     asked = [example.positions(queries) if queries else list(range(len(example.tokens))) for example in examples]
     if not all(asked):
         raise UserError(f"An example has no span '{queries}' to attend from. Name another as queries.")

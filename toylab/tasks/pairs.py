@@ -26,7 +26,8 @@ class Contrast:
 
     `description` is a sentence for the report: what is changed, and what is predicted. `spans` names the spans at
     which a head or an MLP is a node of its own. A token in several belongs to the first of them. Whatever is
-    named, the last token is the span `last`, and the tokens left over are the span `rest`.
+    named, the last token is the span `last`, and the tokens left over are the span `rest`. `patch_layers` patches each
+    of the named spans whole.
 
     >>> task = toylab.load_run("reference/counting/thinking").task
     >>> [contrast.name for contrast in task.contrasts("selection", 2)]
