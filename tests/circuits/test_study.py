@@ -14,6 +14,7 @@ from toylab.studies.discovery import Discovery
 from toylab.study import wording
 from toylab.study.results import Results, RunLabel
 from toylab.study.study import StudySettings
+from toylab.tasks.task import Task
 
 SMALL = StudySettings(pairs=8, controls=1)
 
@@ -103,4 +104,4 @@ def test_a_boxes_circuit_is_found_at_the_punctuation_where_no_paper_looks():
 
 def test_a_task_without_pairs_is_refused():
     with pytest.raises(NotMeasurable, match="no aligned pairs"):
-        run(broad_counter(), task=object())
+        run(broad_counter(), task=Task())

@@ -7,7 +7,7 @@ from itertools import takewhile
 import numpy as np
 import pandas as pd
 
-from toylab.errors import unknown_name
+from toylab.errors import UserError, unknown_name
 from toylab.methods.attention import Broad, HeadScore, Paired, Scores, Total, favours, score_heads
 from toylab.subject import Condition, Head, Subject, Unreachable
 from toylab.subject.arguments import example_list, require_subject
@@ -128,9 +128,11 @@ def taking_part(scores: pd.DataFrame, score: str) -> list[Head]:
 
 
 def rows_of(scores: pd.DataFrame, score: str) -> pd.DataFrame:
-    rows = scores[scores["score"].isin([score])]
+    if not isinstance(scores, pd.DataFrame) or "score" not in scores:
+        raise UserError("scores takes the table that head_scores returns.")
+    rows = scores[scores["score"].isin([str(score)])]
     if rows.empty:
-        raise unknown_name("score for these examples", score, scores["score"].unique())
+        raise unknown_name("score for these examples", str(score), scores["score"].unique())
     return rows
 
 
