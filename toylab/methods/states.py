@@ -54,14 +54,16 @@ class StoredStates(Mapping[int, Tensor]):
     def _store(self, layers: Sequence[int]) -> None:
         for layer in layers:
             self._file(layer).touch()
-        # Examples are grouped as if all layers were read, so that the groups do not depend on the disk.
         numbers_each = len(self._layers) * self._subject.width * max(map(len, self._positions), default=0)
         for rows in self._subject.chunks(len(self._examples), numbers_each):
             where = self._positions[rows]
             lengths = torch.tensor([len(positions) for positions in where])
             if not lengths.any():  # A read that reaches nothing is refused.
                 continue
-            for layer, states in read_layers(self._subject, self._examples[rows], "resid_post", where, layers).items():
+            # Every pass reads all layers. A shorter one rounds differently, and results would depend on the disk.
+            read = read_layers(self._subject, self._examples[rows], "resid_post", where, self._layers)
+            for layer in layers:
+                states = read[layer]
                 is_real = torch.arange(states.shape[1]) < lengths[:, None]
                 with self._file(layer).open("ab") as file:
                     file.write(states[is_real].numpy().tobytes())
