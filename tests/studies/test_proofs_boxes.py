@@ -306,6 +306,12 @@ def test_wrong_objects_after_nulling_are_shared_out_by_kind_and_drawn():
     assert "erase_errors" in [getattr(block, "name", None) for block in TRACKING["erase"].show(results)]
 
 
+def test_repairs_are_drawn_for_each_scenario():
+    charts = {getattr(block, "name", None): block for block in TRACKING["failures"].show(failures()()["failures"])}
+    (axes,) = charts["failures_repair"].figure.axes
+    assert [bar.get_height() for bar in axes.patches] == pytest.approx([0.7] * 6)
+
+
 @pytest.mark.parametrize(("rank", "logit", "said"), [(-1, -3.0, True), (-1, 0.0, False), (5, -3.0, False)])
 def test_a_verdict_on_rank_says_so_where_only_the_logit_falls(rank, logit, said):
     row = verdict_on(shifts(queried=rank, logit=logit)(), "REMOVE suppresses its object in the queried box", TRACKING)
