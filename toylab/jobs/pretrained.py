@@ -192,9 +192,9 @@ class Job:
                 self._cases = [self._posed_case(task_class, mode) for mode in dict.fromkeys(config.mode)]
 
     def run(self) -> Path:
-        analysis = Analysis(
-            self._cases, self._store, self._fingerprint(), self._suite.paper, self._name, self._request.command
-        )
+        with working(f"identifying {self._name}"):  # A server is asked a few questions for this.
+            inputs = self._fingerprint()
+        analysis = Analysis(self._cases, self._store, inputs, self._suite.paper, self._name, self._request.command)
         analysis = with_own_code(analysis, self._config.study.over)
         if to_do := [study for study in self._studies if not analysis.is_done(study)]:
             mechanisms = [study for study in to_do if study.name not in ONLY_GENERATE]
