@@ -21,8 +21,6 @@ def parts_of(decoder: nn.Module, layouts: Mapping[int, BlockLayout], readout: Re
     """Raises `Unsupported` if a part cannot be found."""
     blocks = {layer: _block(decoder, layer, layout, readout.dtype) for layer, layout in layouts.items()}
     weight, bias = _linear(readout.unembedding)
-    if any(block.output_weight.device != weight.device for block in blocks.values()):
-        raise Unsupported("hf.device_map has spread its weights over several devices")
     # A scale on the logits goes into the norm, since the unembedding is never copied.
     final_norm = _in_float32(readout.dtype, readout.norm, scale=readout.scale)
     return Parts(blocks, final_norm, weight, None if bias is None else readout.scale * bias, readout.softcap)

@@ -14,7 +14,7 @@ from pretrained_bridge.backend import TransformersBackend
 from pretrained_bridge.layout import Unsupported
 from pretrained_bridge.settings import HfSettings
 from toylab import Add, Read, UserError
-from toylab.errors import NoRoom, NotMeasurable
+from toylab.errors import NoRoom
 from toylab.model import Hook
 
 TEXT = "At dawn the baker mended a wooden gate"
@@ -133,13 +133,10 @@ def test_a_pass_and_its_logits_never_wait_for_the_gpu(family):
         assert backend.unembed(hook.activation).is_cuda
 
 
-def test_an_offloaded_unembedding_is_fetched_and_weights_on_two_devices_are_not_taken_apart(tmp_path):
+def test_an_offloaded_unembedding_is_fetched(tmp_path):
     model, states = tiny_model("llama").bfloat16(), torch.randn(3, 36)
     backend = TransformersBackend(model, 100)
     expected = backend.unembed(states)
-    with simulated_gpu(), pytest.raises(NotMeasurable, match="several devices"):
-        model.model.layers[2].to("cuda")
-        backend.parts()
     placed = {"device_map": {"model": "cpu", "lm_head": "disk"}, "offload_folder": tmp_path / "offload"}
     model = transformers.AutoModelForCausalLM.from_pretrained(saved(tmp_path, "llama"), dtype=torch.bfloat16, **placed)
     assert model.lm_head.weight.is_meta and torch.equal(TransformersBackend(model, 100).unembed(states), expected)

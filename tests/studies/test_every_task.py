@@ -59,4 +59,6 @@ def test_patching_follows_the_count_from_the_changed_needle_to_the_last_token():
     restored = rows.pivot(index="place", columns="layer", values="value")
     assert restored.loc["changed"].tolist() == pytest.approx([1, 1, 0, 0], abs=0.02)
     assert restored.loc["last"].tolist() == pytest.approx([0, 0, 1, 1], abs=0.02)
-    assert restored.loc[["needle", "rest"]].abs().max(axis=None) < 0.02
+    # Each twin is the clean one in turn, so the changed token is one of the needles in half of the pairs.
+    assert restored.loc["needle"].tolist() == pytest.approx([0.5, 0.5, 0, 0], abs=0.05)
+    assert restored.loc["rest"].abs().max() < 0.02
