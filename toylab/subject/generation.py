@@ -7,6 +7,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import torch
@@ -67,8 +68,12 @@ class Writer:
 
     def write(self, batches: Iterable[list[int]], read: ReadPrompts, most_rows: int) -> Iterator[list[Row]]:
         """After each batch of prompts and each step, yields the rows that have just finished."""
-        waiting = deque(batches)
-        stepper = Stepper()
+        with closing(Stepper()) as stepper:
+            yield from self._write(deque(batches), read, most_rows, stepper)
+
+    def _write(
+        self, waiting: deque[list[int]], read: ReadPrompts, most_rows: int, stepper: Stepper
+    ) -> Iterator[list[Row]]:
         pool = None
         self.rows = []
         while True:

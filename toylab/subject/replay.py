@@ -52,7 +52,8 @@ class Stepper:
         pool.queue_next(tokens)
         if self._model_waits or pool.plan.backend.mixing != "attention" or not on_one_gpu(pool):
             return pool.run_queued(writing)
-        self._graphs = {edited: graph for edited, graph in self._graphs.items() if graph.fits(pool)}
+        if not all(graph.fits(pool) for graph in self._graphs.values()):
+            self.close()
         edited = _edited_rows(pool)
         if edited in self._graphs:
             return self._graphs[edited].replay(pool)
@@ -70,6 +71,12 @@ class Stepper:
             return pool.run_queued(writing)
         self._graphs[edited] = graph
         return states
+
+    def close(self) -> None:
+        """Free all graphs together: one that is freed takes with it a workspace of cuBLAS that the others use."""
+        for graph in self._graphs.values():
+            graph.free()
+        self._graphs = {}
 
 
 class ModelWaits(Exception):
@@ -187,6 +194,9 @@ class FixedStep(Hook):
         self._replay()
         pool.cache.set_length(len(pool.slots))
         return self._states
+
+    def free(self) -> None:
+        del self._replay
 
     def _load(self, pool: Branches) -> None:
         end = len(pool.slots)
