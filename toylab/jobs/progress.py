@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from toylab.reporting import clock
 
-SECONDS_BETWEEN_LINES = 25
+SECONDS_BETWEEN_LINES = 20
 
 
 class Bar:
