@@ -10,9 +10,11 @@ import pytest
 from support import ROOT
 
 import toylab
+from toylab.jobs.overrides import compose
+from toylab.papers.boxes.task.settings import BoxesSettings
 from toylab.tasks import contrasts_of
 from toylab.tasks.custom.problems import Problems
-from toylab.tasks.registry import TASKS
+from toylab.tasks.registry import TASKS, task_named
 from toylab.tasks.vocabulary import PAD
 
 pytestmark = pytest.mark.usefixtures("forget_registered")
@@ -253,3 +255,18 @@ def test_a_rule_that_ignores_the_prompt_holds_nothing_out_and_is_refused(monkeyp
     held_out = {example.prompt().tokens for split in ("selection", "evaluation") for example in task.examples(split)}
     trained = set(prompts(data, [1], 3000))
     assert len(held_out) + len(trained) == len(held_out | trained) == 6**3
+
+
+def test_a_whole_task_class_is_registered_as_the_papers_are():
+    class Mine(task_named("boxes")):
+        @toylab.tasks.settings
+        class Settings(BoxesSettings):
+            name: str = "mine"
+
+    assert toylab.register(Mine) is task_named("mine")
+    composed = compose("train", ["task=mine", "experiment=smoke"])
+    assert (composed["task"]["name"], composed["task"]["boxes"]) == ("mine", 3)
+    with pytest.raises(toylab.UserError, match="cannot be called 'boxes'"):
+        toylab.register(type("Boxes", (Mine,), {}))
+    with pytest.raises(toylab.UserError, match="needs a class Settings"):
+        toylab.register(type("Bare", (toylab.Task,), {}))
