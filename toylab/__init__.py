@@ -42,6 +42,7 @@ if TYPE_CHECKING:
         Remove,
         Replace,
         Subject,
+        Swap,
         knock_out,
         zero_heads,
     )
@@ -50,7 +51,9 @@ if TYPE_CHECKING:
     from toylab.tasks.pairs import Contrast
     from toylab.tasks.spans import Span
     from toylab.tasks.task import Decoding, Sampling, Score, Task
+    from toylab.tasks.variable import Variable
     from toylab.trained import Run, load_run
+    from toylab.variables import find_variable
 
 _HOMES = {
     "circuits": (
@@ -72,14 +75,16 @@ _HOMES = {
     "study.views": ("head_map", "view_attention"),
     "subject": (
         *("Subject", "Head", "Read", "EVERYWHERE", "Onward"),
-        *("Edit", "Add", "Remove", "Replace", "knock_out", "zero_heads"),
+        *("Edit", "Add", "Remove", "Replace", "Swap", "knock_out", "zero_heads"),
     ),
     "tasks.custom": ("CustomTask", "Problem"),
     "tasks.example": ("Example",),
     "tasks.pairs": ("Contrast",),
     "tasks.spans": ("Span",),
     "tasks.task": ("Decoding", "Sampling", "Score", "Task"),
+    "tasks.variable": ("Variable",),
     "trained": ("Run", "load_run"),
+    "variables": ("find_variable",),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 __all__ = sorted(_HOME_OF)

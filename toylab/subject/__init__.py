@@ -13,6 +13,7 @@ from toylab.subject.interventions import (
     Read,
     Remove,
     Replace,
+    Swap,
     knock_out,
     zero_heads,
 )
@@ -33,6 +34,7 @@ __all__ = [
     "Remove",
     "Replace",
     "Subject",
+    "Swap",
     "Unreachable",
     "knock_out",
     "zero_heads",

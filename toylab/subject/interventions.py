@@ -155,7 +155,7 @@ class Edit(ABC):
                 raise BadRequest(f"Neurons count from 1 to {old.shape[1]}, so {list(units)} cannot be edited.")
             named = torch.isin(torch.arange(1, old.shape[1] + 1), torch.tensor(units, dtype=torch.long))
             new = new.where(named.view(-1, *[1] * (old.ndim - 2)).to(old.device), old)
-        if type(self) not in (Replace, Add, Remove):
+        if type(self) not in (Replace, Add, Remove, Swap):
             self._check_result(old, new)
         return new
 
@@ -259,6 +259,21 @@ class Remove(Edit):
     def _fixed_projections(self) -> list[tuple[Tensor, Tensor]]:
         """Each call of a subject works on a copy of the edit, so these last for one call."""
         return self._projections()
+
+
+@dataclass(frozen=True, eq=False)
+class Swap(Remove):
+    """Takes the part in a subspace from `value`, and keeps the rest: h + P (value - h), an interchange intervention.
+
+    Args:
+        basis: Rows over the flattened activation that span the subspace, of any lengths and at any angles; or one
+            direction. It follows the arguments of `Edit`.
+
+    >>> Swap("resid_post", "needle", 1, 7.0, torch.eye(3)[:1]).combine(torch.ones(1, 3), torch.full((3,), 7.0))
+    tensor([[7., 1., 1.]])
+    """
+
+    instead: None = field(default=None, init=False, repr=False)
 
 
 def _projection(rows: Float[Tensor, "direction feature"]) -> tuple[Tensor, Float[Tensor, "feature direction"]]:

@@ -28,6 +28,7 @@ from toylab.tasks.task import (
     presets_in,
 )
 from toylab.tasks.text import REASONING_STYLES, ChatTokenizer, Encoded, Tokenizer, continuation, tokens_before
+from toylab.tasks.variable import Variable
 from toylab.tasks.vocabulary import BOS, COMMON_TAGS, EOS, LETTERS, PAD, Vocabulary, VocabularyTokenizer, tagged_spans
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ __all__ = [  # noqa: RUF022
     "Task", "Mode", "Split", "SPLITS", "Decoding", "Sampling", "Score", "settings", "Share",
     "UserError", "NotMeasurable",
     # Its examples.
-    "Example", "AnyExample", "Span", "background", "Pair", "Contrast", "contrasts_of", "TYPED",
+    "Example", "AnyExample", "Span", "background", "Pair", "Contrast", "contrasts_of", "TYPED", "Variable",
     # For a model that is trained here.
     "TrainingData", "Record", "Levels", "Curriculum", "Use", "draw_for", "ATTEMPTS", "reported", "presets_in",
     "Batch", "UNSUPERVISED", "PROMPT", "FIRST_COMPONENT",

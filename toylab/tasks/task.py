@@ -16,6 +16,7 @@ from toylab.tasks.example import Example
 from toylab.tasks.pairs import Contrast
 from toylab.tasks.spans import Span
 from toylab.tasks.text import ChatTokenizer, Encoded, Tokenizer
+from toylab.tasks.variable import Variable
 from toylab.tasks.vocabulary import Vocabulary
 
 Mode = Literal["thinking", "nonthinking"]
@@ -306,6 +307,10 @@ class Task:
 
         Both splits have the same kinds, with the one about the final answer first.
         """
+        return ()
+
+    def causal_variables(self) -> Sequence[Variable]:
+        """What rival algorithms for the task would hold, for `study=variables` to look for."""
         return ()
 
     # Text that a user types.

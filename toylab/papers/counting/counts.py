@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from toylab.tasks import Example, NotMeasurable, Score, Span, Task
+from toylab.papers.counting.variables import index_variable
+from toylab.tasks import Example, NotMeasurable, Score, Span, Task, Variable
 
 PATHWAY = ("restoration", "steering", "removal", "serial")
 
@@ -51,6 +52,9 @@ class HaystackTask(Task):
     def shifted(self, example: Example, by: int) -> Example:
         """The example with all that follows the passage moved, by changing the end of its background."""
         raise NotImplementedError
+
+    def causal_variables(self) -> list[Variable]:
+        return [index_variable(self)] if self.counts_needles else []
 
     def answer_budget(self, prefixes: Sequence[Example]) -> int:
         return self.budgets.answer

@@ -11,6 +11,7 @@ from toylab.errors import UserError
 from toylab.settings import Seed, settings
 from toylab.tasks.data import Curriculum, Use, use_of
 from toylab.tasks.task import Mode
+from toylab.tasks.variable import Variable
 from toylab.tasks.vocabulary import COMMON_TAGS
 
 TAGS = (*COMMON_TAGS, "<Sep>", "<Think>", "</Think>", "<Ans>")
@@ -135,6 +136,10 @@ class CustomTask:
         By default, held-out problems of equal length are paired with each other.
         """
         return None
+
+    def causal_variables(self, mode: Mode) -> Iterable[Variable]:
+        """For `study=variables`: what rival algorithms would hold in this mode. Their functions work on `Problem`s."""
+        return ()
 
     def as_text(self, problem: Problem) -> Problem:
         """For pretrained models: the same problem with pieces of text for its tokens, to be joined with nothing."""

@@ -15,6 +15,7 @@ from toylab.tasks.example import Example
 from toylab.tasks.pairs import Contrast, Pair
 from toylab.tasks.spans import Span
 from toylab.tasks.task import TYPED, Mode, Split, Task
+from toylab.tasks.variable import Variable
 
 BLOCK = 10
 """Examples in a group."""
@@ -79,6 +80,18 @@ class ProblemTask(Task):
         if self.mode == "thinking":
             contrasts.append(contrast("step", Span.ITEM_CONTENT, "traces"))
         return contrasts
+
+    def causal_variables(self) -> list[Variable]:
+        return [self._on_examples(variable) for variable in self.settings.causal_variables(self.mode)]
+
+    def _on_examples(self, variable: Variable) -> Variable:
+        """A variable whose functions take and give problems, as one of examples and tokens."""
+
+        def then(example: CustomExample, step: int, value: object) -> Sequence[int] | None:
+            problem = variable.then(example.problem, step, value)
+            return None if problem is None else self.example(problem).output
+
+        return replace(variable, value=lambda example, step: variable.value(example.problem, step), then=then)
 
     def _partners(self, examples: Sequence[CustomExample]) -> Iterator[tuple[Example, Example]]:
         """Each example with the task's own corruption of it, or else with the most similar of another answer."""

@@ -17,6 +17,7 @@ from toylab.papers.boxes.task.prompts import frame
 from toylab.papers.boxes.task.reading import Told, read
 from toylab.papers.boxes.task.replies import Reply, Statement, answer_text, prose_trace, read_reply, trace_text
 from toylab.papers.boxes.task.settings import BoxesSettings
+from toylab.papers.boxes.task.variables import box_variables
 from toylab.papers.boxes.task.wording import NOUNS, tell
 from toylab.papers.boxes.task.words import Words, WordTokenizer, story_in
 from toylab.papers.boxes.task.world import Story
@@ -43,6 +44,7 @@ from toylab.tasks import (
     Tokenizer,
     TrainingData,
     UserError,
+    Variable,
     continuation,
     presets_in,
 )
@@ -197,6 +199,9 @@ class BoxesTask(Task):
         removes = self.settings.operations > 0 and "remove" in self.settings.kinds
         kinds = [kind for kind in KINDS if removes or kind.name != "removal"]
         return [kind.contrast(task.trials(kind.design, split, count), self.mode, task.first_token) for kind in kinds]
+
+    def causal_variables(self) -> list[Variable]:
+        return box_variables(self.tokenizer, self.mode, self._reader.prose)
 
     def recognise(self, tokens: Sequence[int]) -> BoxExample | None:
         """A story that a user has typed for a model that was trained here, in English or in its own words."""

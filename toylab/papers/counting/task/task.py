@@ -14,6 +14,7 @@ from toylab.papers.counting.task.layout import ANS, COUNT_CHAR, END_THINK, SEP, 
 from toylab.papers.counting.task.pairs import counting_contrasts
 from toylab.papers.counting.task.scoring import find_spans, score_output
 from toylab.papers.counting.task.settings import CountingSettings
+from toylab.papers.counting.variables import count_variable
 from toylab.tasks import (
     BOS,
     EOS,
@@ -30,6 +31,7 @@ from toylab.tasks import (
     Split,
     TrainingData,
     UserError,
+    Variable,
     VocabularyTokenizer,
     background,
     presets_in,
@@ -120,6 +122,9 @@ class CountingTask(HaystackTask):
 
     def contrasts(self, split: Split, count: int) -> list[Contrast]:
         return counting_contrasts(self, split, count)
+
+    def causal_variables(self) -> list[Variable]:
+        return [*super().causal_variables(), count_variable(self)]
 
     def gaps(self, example: Example) -> list[int]:
         """The fillers before each item of a jittered trace, and after the last."""

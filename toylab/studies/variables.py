@@ -1,0 +1,325 @@
+"""Which algorithm does the model run? Each variable that the task states is looked for, swapped, and followed.
+
+1. Draw pairs that tell the variable from its rivals: from the selection split to learn and to choose, and from the
+   evaluation split to report.
+2. Learn a subspace for each site, place, layer and rank, and choose one.
+3. Hold it against the controls, and see that a swap between inputs of the same value leaves all else as it was.
+4. Swap once, and let the model write on.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+import pandas as pd
+import torch
+
+from toylab.errors import UserError
+from toylab.methods import class_mean_directions
+from toylab.report.panels import Panels
+from toylab.reporting import doing
+from toylab.study import (
+    Block,
+    Chart,
+    Claim,
+    Context,
+    Measure,
+    NotMeasurable,
+    Results,
+    Row,
+    Study,
+    Table,
+    Tables,
+    charts,
+    estimates,
+    facets,
+    intervals,
+    matching,
+    measured,
+    stack,
+    wording,
+)
+from toylab.study.claims import Verdict
+from toylab.subject import Subject
+from toylab.tasks import Example, Variable
+from toylab.variables import evidence, writing_on
+from toylab.variables.alignment import (
+    RANKS,
+    Spot,
+    Subspace,
+    base_states,
+    gives_expected,
+    search,
+    source_states,
+)
+from toylab.variables.drawing import Drawer, Drawn
+
+__all__ = ["Variables", "is_carried", "is_held", "is_recomputed"]
+
+TRIALS, SEARCH, ALIKE = "variables.csv", "variables_search.csv", "variables_alike.csv"
+WRITING, STATES, CHOSEN = "variables_writing.csv", "variables_states.csv", "variables_chosen.jsonl"
+VERDICTS, SUMMARY = "variables_verdicts.csv", "variables_summary.csv"
+SITES = ("resid_post", "state")
+TO_LEARN, TO_CHOOSE, TO_REPORT = 6, 2, 3
+"""How many pairs each takes, in multiples of `study.pairs`."""
+MOST_COLOURS = 12
+
+
+def is_held(variable: str, text: str, **claim: Any) -> Claim:
+    """The claim that the model holds a variable. The keywords are those of `Claim`."""
+    main, *rivals = evidence.rules(variable)
+    return Claim(text, main.measure, above=main.above, beyond=rivals, **claim)
+
+
+def is_carried(variable: str, text: str, **claim: Any) -> Claim:
+    """The claim that a swapped value lasts beyond the next step, in the state and not only in the text."""
+    lasts, in_state, _ = writing_on.rules(variable)
+    return Claim(text, lasts.measure, above=lasts.above, beyond=[in_state], **claim)
+
+
+def is_recomputed(variable: str, text: str, **claim: Any) -> Claim:
+    """The claim that the step after a swapped one goes back to the input's own value."""
+    *_, undone = writing_on.rules(variable)
+    return Claim(text, undone.measure, above=undone.above, **claim)
+
+
+class Variables(Study):
+    name = "variables"
+    title = "Causal variables"
+    selection_tables = (SEARCH,)
+    measures: ClassVar = {
+        **evidence.MEASURES,
+        **writing_on.MEASURES,
+        **Measure.each(
+            ["variable"],
+            stays_put="share of right predictions that outlast a swap from another input with the same value",
+            chosen_layer="layer of the chosen subspace",
+            chosen_rank="rank of the chosen subspace",
+        ),
+    }
+
+    def check(self, context: Context) -> None:
+        context.subject  # noqa: B018  A model that only generates says so first.
+        names = [variable.name for variable in context.task.causal_variables()]
+        if not names:
+            raise NotMeasurable("The task states no variable. Give it a method causal_variables.")
+        if len(set(names)) < len(names):
+            raise UserError(f"The task's variables are {', '.join(names)}. Give each a name of its own.")
+
+    def measure(self, context: Context) -> Tables:
+        splits = [*_divided(context.examples("selection")), context.examples("evaluation")]
+        found: list[Tables] = []
+        for variable in context.task.causal_variables():
+            with doing(variable.name), context.attempt(f"The variable {variable.name}"):
+                tables = _examined(context, variable, splits)
+                found.append({name: rows.assign(variable=variable.name) for name, rows in tables.items()})
+        if not found:
+            raise NotMeasurable(" ".join(context.notes))
+        return {name: stack([tables[name] for tables in found if len(tables[name])]) for name in found[0]}
+
+    def estimate(self, tables: Tables) -> Iterator[Row]:
+        for chosen in tables[CHOSEN].to_dict("records"):
+            own = {"variable": chosen["variable"]}
+            yield from evidence.estimates_of(matching(tables[TRIALS], own), chosen["variable"], chosen["is_output"])
+            yield measured("chosen_layer", intervals.without_interval(chosen["layer"]), **own)
+            yield measured("chosen_rank", intervals.without_interval(chosen["rank"]), **own)
+        yield from estimates(tables.get(ALIKE, pd.DataFrame()), "stays_put", intervals.proportion, by="variable")
+        yield from writing_on.estimates_of(tables.get(WRITING, pd.DataFrame()))
+
+    def derive(self, results: Results) -> Tables:
+        return {VERDICTS: _verdicts(results)}
+
+    def findings(self, results: Results, group: str) -> Iterator[str]:
+        runs = [run.name for run in results.runs if run.group == group]
+        verdicts = _verdicts(results)
+        for variable, own in verdicts[verdicts["run"].isin(runs)].groupby("variable", sort=False):
+            accuracy = wording.percent(results.select("interchange_accuracy", group=group, variable=variable))
+            text, held = own["text"].iloc[0], own[own["verdict"] == Verdict.HOLDS]
+            if held.empty:
+                verdict = " or ".join(own["verdict"].unique())
+                yield f"No subspace was shown to hold {text}: the best swap works in {accuracy} of pairs ({verdict})."
+                continue
+            seeds = f" in {len(held)} of {len(own)} seeds" if len(own) > 1 else ""
+            where = " or ".join(f"rank {row.rank} of {row.spot}" for row in held.drop_duplicates("spot").itertuples())
+            fates = " or ".join(fate for fate in held["after_the_swap"].unique() if fate not in tuple(Verdict))
+            then = f" The swapped value is {fates}." if fates else ""
+            yield f"The model holds {text}{seeds}, in {where}: a swap there works in {accuracy} of pairs.{then}"
+
+    def show(self, results: Results) -> Iterator[Block]:
+        verdicts = _verdicts(results)
+        shown = verdicts[["run", "text", "spot", "rank", "verdict", "after_the_swap"]].astype(str)
+        yield Table(
+            "What each model holds",
+            shown.rename(columns={"text": "variable", "spot": "where"}).rename(columns=charts.words),
+            VERDICTS,
+            "A variable holds if swapping its subspace gives what the algorithm expects in over half of the held-out "
+            "pairs, and no control explains that as well.",
+            remarks=list(verdicts["remark"]),
+        )
+        yield Chart(
+            "variables_controls",
+            "The learnt subspace, and its controls",
+            "Each bar is the share of held-out pairs that give what the algorithm expects. The natural change moves "
+            "the state only as real states move: if it fails, the subspace may wake a pathway that the model never uses.",
+            SUMMARY,
+            facets(_beside_controls(results), "accuracy", "control", row="variable", kind="bars", share=True),
+        )
+        yield Chart(
+            "variables_search",
+            "Interchange accuracy by layer and rank",
+            "On the selection pairs, as a mean over seeds. The smallest rank within 0.02 of the best is chosen, at its "
+            "earliest layer.",
+            SEARCH,
+            _search_figure(results),
+        )
+        yield Chart(
+            "variables_states",
+            "The states in the chosen subspace, coloured by the variable",
+            "Held-out inputs, in each group's first run, along the subspace's two main axes. For rank 1, the second "
+            "axis is the main one outside it. Values that are no numbers are numbered, the commonest first.",
+            STATES,
+            _states_figure(results),
+        )
+        if len(results.select("next_step")):
+            shares = {name: charts.words(name) for name in writing_on.SHARES}
+            yield Chart(
+                "variables_writing",
+                "Writing on after one swap",
+                "The first bar is the share of next steps that follow the swap, and the others are shares of those. A "
+                "state that is carried goes on, and one that is worked out anew goes back. Text alone forces the "
+                "same next step with no swap.",
+                SUMMARY,
+                facets(results, shares, "measure", col="variable", kind="bars", share=True, xlabel=" ", ylabel="share"),
+            )
+        if len(rows := results.select("stays_put")):
+            yield Table("Whether all else stays put", charts.readable(rows, ["group", "variable"]), SUMMARY)
+
+
+# Measuring.
+
+
+def _divided(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
+    """Three quarters to learn on, and a quarter to choose on: whole groups, if there are enough."""
+    groups = list(dict.fromkeys(example.group for example in examples))
+    numbers = [groups.index(example.group) for example in examples] if len(groups) >= 4 else range(len(examples))
+    numbered = list(zip(numbers, examples, strict=True))
+    return [each for number, each in numbered if number % 4], [each for number, each in numbered if not number % 4]
+
+
+def _examined(context: Context, variable: Variable, splits: Sequence[Sequence[Example]]) -> Tables:
+    subject, size = context.subject, context.settings.pairs
+    learning, choosing, reporting = (Drawer(context.task, variable, examples) for examples in splits)
+    training, evaluation = learning.differing(TO_LEARN * size), reporting.differing(TO_REPORT * size)
+    subspace, tried = search(subject, training, choosing.differing(TO_CHOOSE * size), _spots(context, variable), RANKS)
+    spot, rank = subspace.spot, len(subspace.basis)
+
+    of_means = {"mean_difference": _between_means(subject, subspace, training)}
+    trials = evidence.trials(subject, subspace, training, evaluation, of_means)
+    if context.untrained and not context.brief:
+        with context.attempt("The control of the untrained model"):
+            trials["untrained"] = evidence.relearnt(context.untrained(), spot, rank, training, evaluation)
+    chosen = {"text": variable.text, "is_output": variable.is_output, **spot._asdict(), "rank": rank}
+    return {
+        TRIALS: trials,
+        SEARCH: tried,
+        CHOSEN: pd.DataFrame([chosen | {"basis": subspace.basis.tolist()}]),
+        ALIKE: _stays_put(subject, subspace, reporting.alike(TO_REPORT * size)),
+        STATES: _coordinates(subject, subspace, evaluation),
+        WRITING: writing_on.write_on(subject, context.task, subspace, evaluation),
+    }
+
+
+def _spots(context: Context, variable: Variable) -> list[Spot]:
+    """The stream after the last layer reaches no later token, and holds the output in any model."""
+    subject = context.subject
+    return [
+        Spot(site, place, layer)
+        for site in SITES
+        for place, offset in variable.places.items()
+        for layer in context.swept_layers()
+        if layer in subject.layers_with(site)
+        if (site, layer) != ("resid_post", subject.layers[-1])
+        or (offset == max(variable.offsets) and not variable.is_output)
+    ]
+
+
+def _between_means(subject: Subject, subspace: Subspace, pairs: Sequence[Drawn]) -> Subspace:
+    """As many of the main directions between the mean states of the variable's values."""
+    spot, basis = subspace
+    states = torch.cat([read(subject, pairs, [spot])[spot] for read in (base_states, source_states)]).flatten(1)
+    values = pd.Series([*(pair.base_value for pair in pairs), *(pair.source_value for pair in pairs)])
+    return Subspace(spot, class_mean_directions(states, torch.tensor(values.factorize()[0]), len(basis)))
+
+
+def _stays_put(subject: Subject, subspace: Subspace, pairs: Sequence[Drawn]) -> pd.DataFrame:
+    if not pairs:
+        return pd.DataFrame()
+    swap = subspace.swap(pairs, source_states(subject, pairs, [subspace.spot])[subspace.spot])
+    clean, swapped = gives_expected(subject, pairs, [[], [swap]]).numpy()
+    return pd.DataFrame({"block": [pair.block for pair in pairs], "stays_put": swapped})[clean]
+
+
+def _coordinates(subject: Subject, subspace: Subspace, pairs: Sequence[Drawn]) -> pd.DataFrame:
+    """The sources' states along the subspace's two main axes; or along its only one, and the main one outside it."""
+    spot, basis = subspace
+    states = source_states(subject, pairs, [spot])[spot].flatten(1)
+    states = states - states.mean(dim=0)
+    inside = states @ basis.T @ basis
+    axes = [_main_axes(inside)[: len(basis)], _main_axes(states - inside)]
+    x, y = torch.cat(axes)[:2] @ states.T
+    return pd.DataFrame({"value": [str(pair.source_value) for pair in pairs], "x": x, "y": y}).drop_duplicates()
+
+
+def _main_axes(centred: torch.Tensor) -> torch.Tensor:
+    return torch.linalg.svd(centred, full_matrices=False).Vh
+
+
+# Showing.
+
+
+def _verdicts(results: Results) -> pd.DataFrame:
+    """A row for each run and variable."""
+    rows = []
+    for chosen in results.table(CHOSEN).to_dict("records"):
+        keys = {"run": chosen["run"], "variable": chosen["variable"]}
+        found = matching(results.estimates, keys)
+        verdict, remark = evidence.verdict(found)
+        if chosen["is_output"]:
+            remark += " It is what is written next, so no pair tells it from a copy of the source's output."
+        spot = Spot(chosen["site"], chosen["place"], chosen["layer"])
+        about = {"text": chosen["text"], "spot": str(spot), "rank": chosen["rank"]}
+        fate = writing_on.fate(found) if verdict == Verdict.HOLDS else Verdict.NOT_MEASURED.value
+        rows.append(keys | about | {"verdict": verdict.value, "after_the_swap": fate, "remark": remark.strip()})
+    columns = ["run", "variable", "text", "spot", "rank", "verdict", "after_the_swap", "remark"]
+    return pd.DataFrame(rows, columns=columns)
+
+
+def _beside_controls(results: Results) -> pd.DataFrame:
+    learnt = results.select("interchange_accuracy").assign(control="learnt subspace")
+    return pd.concat([learnt, results.select("control_accuracy")]).assign(measure="accuracy")
+
+
+def _search_figure(results: Results) -> Panels:
+    rows = results.table(SEARCH)
+    rows = rows.assign(group=rows["run"].map({run.name: run.group for run in results.runs}))
+    parts = list(rows.groupby(["group", "variable", "site", "place"], sort=False))
+    figure, panels = charts.wrapped_grid(len(parts))
+    for axes, ((group, variable, site, place), own) in zip(panels, parts, strict=True):
+        cells = own.pivot_table(index="rank", columns="layer", values="accuracy")
+        charts.heatmap(axes, cells, top=1, numbers=True, quantity="interchange accuracy")
+        charts.label(axes, f"{group}: {variable}\n{site} at {place}")
+    return figure
+
+
+def _states_figure(results: Results) -> Panels:
+    groups = {run.name: run.group for run in results.first_runs()}
+    rows = results.table(STATES)
+    parts = list(rows[rows["run"].isin(groups)].groupby(["run", "variable"], sort=False))
+    figure, panels = charts.wrapped_grid(len(parts), height=3.2)
+    for axes, ((run, variable), own) in zip(panels, parts, strict=False):
+        label = pd.to_numeric(own["value"], errors="coerce")
+        if label.isna().any():
+            commonest = own["value"].value_counts().index[:MOST_COLOURS]
+            label = own["value"].map({value: number for number, value in enumerate(commonest, start=1)})
+        charts.classes(axes, own.assign(label=label).dropna(subset="label"), "x", "y")
+        charts.label(axes, f"{groups[str(run)]}: {variable}", "first axis", "second axis")
+    return figure

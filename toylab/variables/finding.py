@@ -1,0 +1,251 @@
+"""`find_variable`: checks a user's pairs, holds some out, searches on the rest, and judges what it found."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+import pandas as pd
+
+from toylab.circuits.pairs import Metric, TokenIds, before_answers
+from toylab.errors import UserError
+from toylab.methods.intervals import FEWEST_GROUPS
+from toylab.study import as_estimate
+from toylab.study.claims import Verdict
+from toylab.subject import EVERYWHERE, Positions, Read, Subject
+from toylab.subject.arguments import is_many, listed, require_subject, token_ids, whole_numbers
+from toylab.subject.checks import checked_examples, checked_reads
+from toylab.subject.places import Places
+from toylab.subject.sites import PATTERN_SITES
+from toylab.tasks.example import Example
+from toylab.variables.alignment import RANKS, Basis, Interchange, Spot, search
+from toylab.variables.evidence import estimates_of, trials, verdict
+
+EVALUATION_SHARE, SELECTION_SHARE = 0.25, 0.15
+FEWEST_PAIRS = 20
+OUTPUT_SHARE = 0.8
+"""If sources give what is expected by themselves in so many pairs, the hypothesis is about the output itself."""
+
+Passage = tuple[int, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class FoundVariable:
+    """The subspace that a search chose, and how it did on pairs that the search did not see."""
+
+    site: str
+    layer: int
+    rank: int
+    basis: Basis
+    """Orthonormal rows, as `Swap` takes them."""
+    accuracy: float
+    interval: tuple[float, float]
+    verdict: Verdict
+    remark: str
+    controls: dict[str, float]
+    """The accuracy of each control, on the same pairs."""
+    search: pd.DataFrame
+    """A row for each layer and rank, with its `accuracy` on the pairs that chose among them."""
+    trials: pd.DataFrame
+    """A row for each held-out `pair`: whether the `learned` swap gave what was expected, and each control."""
+
+    def __repr__(self) -> str:
+        low, high = self.interval
+        lines = [
+            f"Rank {self.rank} in {self.site} of L{self.layer}: {self.verdict}. {self.remark}".strip(),
+            f"interchange accuracy  {self.accuracy:.2f} [{low:.2f}, {high:.2f}] on {len(self.trials)} held-out pairs",
+            *(f"{name.replace('_', ' '):20}  {accuracy:.2f}" for name, accuracy in self.controls.items()),
+        ]
+        return "\n".join(lines)
+
+
+def find_variable(
+    subject: Subject,
+    base: Iterable[Example],
+    source: Iterable[Example],
+    expected: TokenIds,
+    where: Positions = "answer_query",
+    site: str = "resid_post",
+    layers: Iterable[int] | int | None = None,
+    ranks: Iterable[int] | int | None = None,
+) -> FoundVariable:
+    """Find the smallest subspace that holds a variable, by distributed alignment search.
+
+    A quarter of the pairs are held out, and no subspace is learnt on any of their prompts. The variable holds if the
+    swap works in over half of them, and is confounded if a control explains that as well.
+
+    Args:
+        subject: The model.
+        base: The inputs that are edited, each cut after the token from which the prediction is made. One that holds
+            its whole output is cut at its answer query. A few hundred make a good search.
+        source: For each, the input that gives its value of the variable, cut likewise. It may have another length.
+        expected: For each pair, the token id that base should give once it has source's value; or several in a row.
+        where: A span's name, for the last token that has it in each input. Or positions for each pair, in both.
+        site: The activation to search.
+        layers: By default, all that have the site.
+        ranks: By default 1, 2, 3, 4, 8 and 16.
+
+    Returns:
+        The `layer`, the `rank` and the `basis`; the held-out `accuracy`, by the argmax over the whole vocabulary; the
+        `verdict`; and the `controls`.
+
+    >>> run = toylab.load_run("reference/counting/nonthinking")
+    >>> examples = run.task.examples("evaluation")[:200]
+    >>> base, source = examples[:100], examples[:99:-1]
+    >>> counts = [example.output[0] for example in source]
+    >>> found = toylab.find_variable(run.subject, base, source, counts, layers=4, ranks=4)
+    >>> found.basis.shape, found.accuracy > found.controls["random_subspace"]
+    (torch.Size([4, 64]), True)
+    """
+    require_subject(subject)
+    pairs = _checked_pairs(subject, base, source, expected, where)
+    (place,) = pairs[0].in_base
+    spots = [Spot(site, place, layer) for layer in _checked_layers(subject, site, layers)]
+    rows = _split(pairs)
+    training, selection, evaluation = ([pairs[row] for row in part] for part in rows)
+
+    subspace, tried = search(subject, training, selection, spots, _checked_ranks(subject, pairs[0], spots[0], ranks))
+    tested = trials(subject, subspace, training, evaluation)
+    is_output = bool(tested["source_alone"].mean() >= OUTPUT_SHARE)
+    table = pd.DataFrame(estimates_of(tested, "", is_output))
+    of_controls = table["control"].notna()
+    outcome, remark = verdict(table)
+    if is_output:
+        remark += " The sources give what is expected by themselves, so the variable cannot be told from the output."
+    accuracy = as_estimate(table[table["measure"] == "interchange_accuracy"])
+    return FoundVariable(
+        site=site,
+        layer=subspace.spot.layer,
+        rank=len(subspace.basis),
+        basis=subspace.basis,
+        accuracy=accuracy.value,
+        interval=(accuracy.low, accuracy.high),
+        verdict=outcome,
+        remark=remark.strip(),
+        controls=table[of_controls].set_index("control")["value"].to_dict(),
+        search=tried,
+        trials=tested.assign(pair=rows[2]),
+    )
+
+
+def _checked_pairs(subject: Subject, base: Any, source: Any, expected: Any, where: Any) -> list[Interchange]:
+    bases, sources = (
+        checked_examples(base, subject.backend, "base"),
+        checked_examples(source, subject.backend, "source"),
+    )
+    due = listed(expected, "expected") if is_many(expected) else [expected] * len(bases)
+    if not len(bases) == len(sources) == len(due):
+        raise UserError(f"There are {len(bases)} bases, {len(sources)} sources and {len(due)} expected. Pair them up.")
+    if len(bases) < FEWEST_PAIRS:
+        raise UserError(f"{len(bases)} pairs are too few to hold some out. Give {FEWEST_PAIRS}, or better hundreds.")
+    due = [tuple(token_ids(tokens, "expected", subject.vocabulary_size)) for tokens in due]
+    if not all(due):
+        raise UserError(f"expected[{due.index(())}] is empty. Give each pair a token id, or several in a row.")
+
+    bases = before_answers(bases, Metric.of(subject, len(bases), [tokens[0] for tokens in due], None, "expected"))
+    sources = before_answers(sources)
+    where = Read("embed", where).where
+    place = str(where) if isinstance(where, str) else "the given positions"
+    columns = (
+        bases,
+        sources,
+        due,
+        _positions(bases, where, "base"),
+        _positions(sources, where, "source"),
+        _blocks(bases),
+    )
+    return [
+        Interchange(base, source, tokens, {place: in_base}, {place: in_source}, block)
+        for base, source, tokens, in_base, in_source, block in zip(*columns, strict=True)
+    ]
+
+
+def _positions(examples: Sequence[Example], where: Any, name: str) -> list[list[int]]:
+    if where == EVERYWHERE or not isinstance(where, str | Sequence):
+        raise UserError("A variable is looked for at a span's name, or at positions for each pair.")
+    rows = [[position for position in row if position >= 0] for row in Places(examples).table(where).tolist()]
+    if not all(rows):
+        raise UserError(f"{name}[{rows.index([])}] has no token at that place. Leave out such pairs.")
+    if isinstance(where, str):
+        return [[max(row)] for row in rows]
+    if len({len(row) for row in rows}) > 1:
+        raise UserError("where must give every pair the same number of positions.")
+    return rows
+
+
+def _blocks(bases: Sequence[Example]) -> list[int]:
+    """The bases' own groups, if the held-out pairs will have enough for an interval; or else one for each prompt."""
+    if len({base.group for base in bases}) >= 2 * FEWEST_GROUPS / EVALUATION_SHARE:
+        return [base.group for base in bases]
+    numbers: dict[Passage, int] = {}
+    return [numbers.setdefault(_passage(base), len(numbers)) for base in bases]
+
+
+def _checked_layers(subject: Subject, site: str, layers: Any) -> list[int]:
+    if site in (*PATTERN_SITES, "logits"):
+        raise UserError(f"The site '{site}' has no subspace to swap. Use one such as resid_post, z or neurons.")
+    if layers is None:
+        # A site that no layer has is still asked for, so that it is refused with the reason.
+        layers = (subject.layers_with(site) if isinstance(site, str) else []) or [1]
+    chosen = sorted(set(whole_numbers(layers, "layers")))
+    if not chosen:
+        raise UserError("layers is empty. Name at least one, or leave it out for all.")
+    checked_reads({str(layer): Read(site, EVERYWHERE, layer) for layer in chosen}, subject.backend)
+    return chosen
+
+
+def _checked_ranks(subject: Subject, pair: Interchange, spot: Spot, ranks: Any) -> Sequence[int]:
+    if ranks is None:
+        return RANKS
+    chosen = sorted(set(whole_numbers(ranks, "ranks")))
+    size = subject.run([pair.base], {"state": Read(spot.site, [[0]], spot.layer)})["state"].numel()
+    if not chosen or not 1 <= chosen[0] <= chosen[-1] <= size:
+        raise UserError(f"The site '{spot.site}' has {size} numbers, so ranks go from 1 to {size}, unlike {chosen}.")
+    return chosen
+
+
+def _split(pairs: Sequence[Interchange]) -> tuple[list[int], list[int], list[int]]:
+    """The pairs to learn on, to choose on and to report on. The first and the last have no prompt in common.
+
+    A pair with only one of its prompts held out fits neither, and so helps to choose.
+    """
+    ends = [(_passage(pair.base), _passage(pair.source)) for pair in pairs]
+    touching = defaultdict(list)
+    for row, passages in enumerate(ends):
+        for passage in set(passages):
+            touching[passage].append(row)
+
+    held_out: set[Passage] = set()
+    evaluation: list[int] = []
+    for passage in _neighbours_first(ends, touching):
+        if len(evaluation) >= EVALUATION_SHARE * len(pairs):
+            break
+        held_out.add(passage)
+        evaluation += [row for row in touching[passage] if held_out.issuperset(ends[row])]
+
+    training = [row for row, passages in enumerate(ends) if held_out.isdisjoint(passages)]
+    selection = sorted(set(range(len(pairs))).difference(training, evaluation))
+    Random(0).shuffle(training)
+    lacking = max(0, round(SELECTION_SHARE * len(pairs)) - len(selection))
+    if len(training) - lacking < FEWEST_PAIRS // 4:
+        raise UserError(
+            "The pairs share their prompts so much that, with some held out, too few are left to learn on. "
+            "Use more different bases and sources."
+        )
+    return training[lacking:], selection + training[:lacking], sorted(evaluation)
+
+
+def _neighbours_first(ends: Sequence[tuple[Passage, Passage]], touching: dict[Passage, list[int]]) -> Iterator[Passage]:
+    """The prompts in a fixed random order, but each followed by those it is paired with, so that few pairs are cut."""
+    waiting = Random(0).sample(list(touching), len(touching))
+    given = set()
+    while waiting:
+        if (passage := waiting.pop()) not in given:
+            given.add(passage)
+            yield passage
+            waiting += [other for row in touching[passage] for other in ends[row]]
+
+
+def _passage(example: Example) -> Passage:
+    return example.tokens[: example.prompt_length]
