@@ -159,7 +159,7 @@ class Variables(Study):
             "variables_controls",
             "The learnt subspace, and its controls",
             "Each bar is the share of held-out pairs that give what the algorithm expects. The natural change moves "
-            "the state only as real states move: if it fails, the subspace may wake a pathway that the model never uses.",
+            "the state only as real states move: if it fails, the subspace may wake a dormant pathway.",
             SUMMARY,
             facets(_beside_controls(results), "accuracy", "control", row="variable", kind="bars", share=True),
         )
