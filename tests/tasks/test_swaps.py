@@ -1,0 +1,100 @@
+"""Swaps against a row of real cups, and the measures that no single length can flatter."""
+
+import re
+from random import Random
+
+import pandas as pd
+import pytest
+from families import tiny_tokenizer
+
+import toylab
+from pretrained_bridge.models import audience_of
+from pretrained_bridge.settings import HfSettings, ThinkingSettings
+from pretrained_bridge.tokenizer import PretrainedChatTokenizer
+from toylab.papers.swaps.task import Swaps, posed
+from toylab.suite import suite_of
+from toylab.tasks.registry import task_named
+
+PLACES = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+
+
+def played(start, swaps):
+    """Moves every cup, and after each swap lifts them all to find the ball."""
+    row = ["ball" if place == start else "empty" for place in PLACES]
+    found = []
+    for swap in swaps:
+        if swap != "pass":
+            left, right = map(PLACES.index, swap)
+            row[left], row[right] = row[right], row[left]
+        found.append(PLACES[row.index("ball")])
+    return found
+
+
+def assert_is_played_right(problem):
+    start, *swaps = problem.prompt
+    found = played(start, swaps)
+    assert problem.steps == [[swap, cup] for swap, cup in zip(swaps, found, strict=True)]
+    assert problem.answer == found[-1]
+    assert [problem.prompt[needle] for needle in problem.needles] == swaps
+
+
+@pytest.mark.parametrize("cups", [2, 3, 5, 26])
+def test_problems_and_their_corruptions_agree_with_a_row_of_cups(cups):
+    rng = Random(0)
+    for length in range(1, 49):
+        task = Swaps(cups=cups, length=length)
+        problem = task.sample(rng)
+        other = task.corrupted(problem, rng)
+        assert_is_played_right(problem)
+        assert_is_played_right(other)
+        assert len(problem.prompt) == length + 1 and set(problem.prompt) <= set(task.tokens())
+        assert sum(a != b for a, b in zip(problem.prompt, other.prompt, strict=True)) == 1
+        assert other.answer != problem.answer
+
+
+def test_two_cups_are_parity():
+    problems = [Swaps(cups=2, length=9).sample(Random(seed)) for seed in range(40)]
+    assert all((each.answer != each.prompt[0]) == each.prompt.count("AB") % 2 for each in problems)
+    assert {each.answer != each.prompt[0] for each in problems} == {True, False}
+
+
+@pytest.mark.parametrize("setting", ["task.cups=1", "task.cups=27", "task.length=0"])
+def test_a_game_that_cannot_be_played_is_refused(setting, tmp_path):
+    with pytest.raises(toylab.UserError, match=setting.partition("=")[0]):
+        toylab.train(["task=swaps", "experiment=smoke", setting], out=tmp_path / "run")
+
+
+@pytest.mark.parametrize("chat", [True, False])
+@pytest.mark.parametrize("mode", ["nonthinking", "thinking"])
+def test_the_text_alone_gives_the_answer(mode, chat):
+    hf = HfSettings("tiny", chat=chat, thinking=ThinkingSettings(prompted=True))
+    audience = audience_of(hf, mode, PretrainedChatTokenizer(tiny_tokenizer(), hf, mode))
+    task = task_named("swaps").for_pretrained(Swaps(length=4, examples=10), mode, audience).task
+
+    def texts(example, span):
+        pieces = example.spell(example.tokens)
+        return ["".join(pieces[each.start : each.stop]).strip() for each in example.spans[span]]
+
+    for example in task.examples("evaluation"):
+        start = re.search(r"under the cup at (\w)", texts(example, "passage")[0])[1]
+        swaps = [re.fullmatch(r"Swap (\w) and (\w)\.", line).groups() for line in texts(example, "needle")]
+        found = played(start, swaps)
+        assert texts(example, "answer") == found[-1:] and task.score(example, example.output).correct
+        assert mode == "nonthinking" or texts(example, "item_content") == found
+
+
+def test_a_reply_is_right_only_if_it_names_the_one_cup():
+    task, problem = Swaps(), posed("C", ["AC"])
+    for reply in ("A", "A.", "**A**", "place A.", "the cup at A", "A. Swap A and B."):
+        assert task.judge_text(problem, reply), reply
+    for reply in ("C", "A or B", "A, B, C", "A ball is at C.", "At C", "a", "AC", ""):
+        assert not task.judge_text(problem, reply), reply
+
+
+def test_one_bad_length_is_not_hidden_by_the_mean():
+    rows = pd.DataFrame({"length": list(range(1, 31)) * 20, "solution": 0, "block": 0, "answer": "A"})
+    rows["correct"] = rows["length"] != 21
+    found = suite_of("swaps").studies["behavior"].estimate({"behavior.csv": rows})
+    values = {row["measure"]: row["value"] for row in found}
+    assert values["accuracy"] > 0.95
+    assert (values["worst_accuracy"], values["longest_mastered"], values["long_accuracy"]) == (0, 20, 0.9)

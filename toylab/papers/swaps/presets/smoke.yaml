@@ -1,0 +1,3 @@
+task:
+  length: 4
+  examples: 100
