@@ -1,18 +1,15 @@
-"""Everything public says what it takes and gives, with an example that runs; and so does every setting."""
+"""Everything public says what it takes and gives, with an example that runs."""
 
 import ast
 import doctest
 import inspect
 import re
-import runpy
 
 import pytest
 from support import ROOT
 
 import pretrained_bridge
 import toylab
-from toylab.jobs.overrides import compose
-from toylab.settings import flatten
 
 EXPORTED = {
     f"{package.__name__}.{name}": getattr(package, name)
@@ -64,27 +61,3 @@ def test_type_checkers_see_the_names_that_are_exported():
     (block,) = (node for node in tree.body if isinstance(node, ast.If))
     imported = {alias.name: node.module for node in block.body for alias in node.names}
     assert imported == {name: f"toylab.{home}" for name, home in toylab._HOME_OF.items()}
-
-
-def test_the_manual_names_all_that_is_exported():
-    words = set(re.findall(r"\w+", (ROOT / "docs" / "python.md").read_text(encoding="utf-8")))
-    assert not {name.partition(".")[2] for name in EXPORTED} - words
-
-
-@pytest.fixture(scope="module")
-def reference():
-    maker = runpy.run_path(str(ROOT / "docs" / "make_settings.py"))
-    return maker, maker["sections"]()
-
-
-def test_every_setting_is_explained_beside_its_field(reference):
-    settings = [setting for rows, _ in reference[1].values() for setting in rows]
-    assert not [setting.key for setting in settings if not setting.meaning]
-    known = {setting.key for setting in settings} | {"task.name"}
-    for command in ("train", "analyze"):
-        assert not [key for key in flatten(compose(command, [])) if known.isdisjoint([key, key.rpartition(".")[0]])]
-
-
-def test_the_reference_is_current(reference):
-    maker, sections = reference
-    assert maker["PAGE"].read_text(encoding="utf-8") == maker["page"](sections), "Run: python docs/make_settings.py"

@@ -61,7 +61,8 @@ def test_a_files_block_and_decoder_are_trained_loaded_and_studied(tmp_path, forg
 
 
 def test_the_manuals_block_has_a_window_in_its_odd_layers(forget_registered):
-    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "models.md").read_text(), re.DOTALL)[0], {})
+    tutorial = (ROOT / "docs" / "tutorials" / "6-model.md").read_text()
+    exec(re.findall(r"```python\n(.*?)```", tutorial, re.DOTALL)[0], {})
     subject = toylab.Subject(ToyBackend(random_model(small_data().vocabulary, block="local", init_std=0.02)))
     read = subject.read_all([toylab.Example(tuple(range(12)), 12, {}, {}, 0)], sites="attention")
     assert [int(pattern[0, -1, 0].count_nonzero()) for pattern in read.values()] == [8, 12, 8]

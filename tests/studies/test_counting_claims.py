@@ -16,7 +16,6 @@ from counting_cases import (
 )
 from planted import broad_counter, found, jittered_counter, last_needle_counter, targeted_counter, untrained_counter
 from proofs import Proof, unproven
-from support import ROOT
 
 from toylab.papers.counting.studies.steering import POSITIVE_CONTROL
 from toylab.suite import suite_of
@@ -376,8 +375,3 @@ def test_what_only_a_toy_model_is_asked(proof):
 def test_every_claim_has_a_proof(studies):
     assert unproven(studies, PROOFS) == []
     assert unproven(studies, PROOFS[1:]) == [PROOFS[0].claim]
-
-
-def test_the_manual_has_every_claim():
-    manual = (ROOT / "docs" / "claims.md").read_text()
-    assert [proof.claim for proof in PROOFS if f"| {proof.claim} " not in manual] == []

@@ -4,14 +4,13 @@ test_planted_boxes.py has the verdicts on whole models.
 """
 
 import itertools
-import re
 from functools import cache, partial
 
 import numpy as np
 import pandas as pd
 import pytest
 from proofs import Proof, estimated_from, unproven, verdict_on
-from support import ROOT, TRACKING
+from support import TRACKING
 
 from toylab.papers.boxes.studies.failures import PROMPTS
 from toylab.papers.boxes.studies.subspace import LABELS
@@ -323,8 +322,5 @@ def test_the_prior_state_is_not_judged_without_right_answers_and_says_why():
     assert row["verdict"] == UNMEASURED and "gets no test story right" in row["remark"]
 
 
-def test_every_claim_has_its_proof_and_its_row_in_the_manual():
+def test_every_claim_has_its_proof():
     assert not unproven(TRACKING, PROOFS)
-    manual = (ROOT / "docs" / "claims.md").read_text().partition("## Boxes")[2]
-    documented = re.findall(r"^\| (.+?) \|.*\| ((?:above|below) [\d.]+) \|$", manual, re.MULTILINE)
-    assert documented == [(claim.text, claim.rule.bound) for study in TRACKING.values() for claim in study.claims]

@@ -1,4 +1,9 @@
-"""Says what each head of a circuit does at its span: where it looks, and what its output promotes."""
+"""Says what each head of a circuit does at its span: where it looks, and what its output promotes.
+
+A head's role is the pattern that most exceeds even attention, or else the span that does. At the last token, `direct`
+is the share of the metric's difference that it writes straight to the logits. `promotes` lists the tokens that its
+output most often favours, and `copies` is how often that is the token it attends to most.
+"""
 
 import math
 from collections import Counter

@@ -4,6 +4,10 @@
 2. Zero each head alone, to find those that only keep the output's format. No control set includes one.
 3. Remove the top k heads, by zeroing and by their mean. Controls have as many heads in each layer.
 4. See whether later heads make up for the loss, and whether the successor-like head does work of its own.
+
+The means are over the selection split. The measures `bank_*` are of the largest bank whose heads all show some
+retrieval, as the top head is taken to, and whose control sets share no head with it. In a model of over 64 heads, banks
+double in size, and only the top heads are tried alone.
 """
 
 from collections import Counter

@@ -1,4 +1,7 @@
-"""Can the model do the task? Free-running accuracy, by every label; exact traces, kinds of error, and other lengths."""
+"""Can the model do the task? Free-running accuracy, by every label; exact traces, kinds of error, and other lengths.
+
+Another length keeps an input's needles, and drops or repeats background at random.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain

@@ -1,4 +1,8 @@
-"""When does each mechanism appear? Other studies, over all checkpoints or live during training."""
+"""When does each mechanism appear? Other studies, over all checkpoints or live during training.
+
+Each study leaves out its baselines and side experiments, and chooses its top head anew at each step. Every checkpoint
+is tested on the full task, so under a curriculum an onset also marks when the model first saw such inputs.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

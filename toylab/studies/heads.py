@@ -3,6 +3,10 @@
 1. Score every head on both splits, and in the run's initial weights.
 2. For each score, choose the top head on the selection split, and measure it on the evaluation split.
 3. Keep the attention on a few inputs, for the report's viewers.
+
+Coverage is the effective number of needles attended to, over the number that there are. Picks is how often the right
+needle gets more attention than any other. An input with one needle leaves no choice, so it counts in T_h, but not in
+its excess, in picks or in coverage.
 """
 
 import math

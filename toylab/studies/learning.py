@@ -1,4 +1,8 @@
-"""How did training go? Learning curves, and the steps, tokens and compute that learning took, from the run's log."""
+"""How did training go? Learning curves, and the steps, tokens and compute that learning took, from the run's log.
+
+Accuracies and losses are on the full task, wherever the curriculum stood. The cost to 90% is that of the first
+evaluation to reach it, so it is only as fine as `train.evaluations`.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -3,6 +3,9 @@
 1. Stop halfway through the trace, to ask for the next needle; and at the answer query, to ask for the answer.
 2. Block one source: zero its tokens' states in every layer. As a control, block as many tokens of background.
 3. A source is read if blocking it costs more accuracy than its control does.
+
+For the answer, `whole trace` spares the trace's opening and closing tags, and `trace and tags` blocks them too.
+Outputs that never reach the answer are left out, and the report counts them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
