@@ -2,7 +2,8 @@ import pytest
 import torch
 from support import random_model, small_data, task_of
 
-from toylab.subject import Add, Onward, Read, Replace, Subject
+from toylab import UserError
+from toylab.subject import EVERYWHERE, Add, Edit, Onward, Read, Replace, Subject
 from toylab.subject.journal import Journal
 from toylab.subject.sampling import choose_tokens
 from toylab.subject.toy import ToyBackend
@@ -55,6 +56,25 @@ def test_requests_that_differ_in_anything_are_not_confused(tmp_path):
         for edit in edits:
             kept, fresh = (each.run(EXAMPLES, reads, [edit])["x"].nan_to_num(-1) for each in (journaled, plain))
             assert torch.equal(kept, fresh)
+
+
+def test_what_a_users_function_decides_is_never_recalled(tmp_path):
+    class Scale(Edit):
+        def combine(self, old, value):
+            return number * old
+
+    def force(example, output):
+        return torch.tensor(number)
+
+    plain, journaled = Subject(Counted()), Subject(Counted(), journal=Journal(tmp_path / "j", ""))
+    reads, edit = {"y": Read("logits", "answer_query")}, Scale("resid_post", EVERYWHERE, 3, 0.0)
+    for number in (1, 0):
+        assert torch.equal(*(each.run(EXAMPLES, reads, edit)["y"] for each in (journaled, plain)))
+        assert journaled.generate(EXAMPLES, Decoding(2), edit) == plain.generate(EXAMPLES, Decoding(2), edit)
+        assert journaled.generate(EXAMPLES[0], Decoding(2, {0}, force)) == [(1, 1) if number else (0,)]
+    number = -1
+    with pytest.raises(UserError, match="force gave has the token -1"):
+        plain.generate(EXAMPLES, Decoding(1, force=force))
 
 
 @pytest.mark.parametrize(

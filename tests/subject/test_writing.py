@@ -256,18 +256,15 @@ def test_a_stopped_job_repeats_no_finished_output_whatever_its_new_budget(tmp_pa
         if done > 0.6 * total:
             raise Stop
 
-    shares, started = [], []
+    shares, decoding = [], Decoding(MOST)
     with pytest.raises(Stop):
-        Subject(backend_of("toy"), journal=Journal(tmp_path / "j", "", stop_late)).generate(EXAMPLES, DECODING)
+        Subject(backend_of("toy"), journal=Journal(tmp_path / "j", "", stop_late)).generate(EXAMPLES, decoding)
     assert shares == sorted(shares) and len(set(shares)) > len(EXAMPLES)  # It reports between outputs too.
 
-    def noting(example, output):
-        started.extend([example] * (not output))
-        return DECODING.force(example, output)
-
-    resumed = Subject(backend_of("toy"), memory_mb=0.01, journal=Journal(tmp_path / "j", ""))
-    assert resumed.generate(EXAMPLES, replace(DECODING, force=noting)) == alone("toy", "clean")
-    assert 0 < len(started) <= len(EXAMPLES) // 2 + 2
+    whole, resumed = backend_of("toy"), backend_of("toy")
+    outputs = Subject(resumed, memory_mb=0.01, journal=Journal(tmp_path / "j", "")).generate(EXAMPLES, decoding)
+    assert outputs == Subject(whole, memory_mb=0.01).generate(EXAMPLES, decoding)
+    assert 0 < len(resumed.passes) < 0.7 * len(whole.passes)
 
 
 def test_logits_that_are_not_numbers_are_never_scored():

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from toylab.subject.arguments import token_ids, whole_number
 from toylab.subject.backend import Backend
 from toylab.subject.branches import Branches, LastStates
 from toylab.subject.errors import NotFinite
@@ -107,6 +108,10 @@ class Writer:
         """The unfinished rows, each counted by the share of its limit that it has written."""
         return sum(row.length / row.limit for row in self.rows if row.writing)
 
+    def _checked(self, forced: object) -> int:
+        (token,) = token_ids(whole_number(forced, "force"), "What force gave", self._backend.vocabulary_size)
+        return token
+
     def _new_row(self, example: int, branches: int) -> Row:
         known = self.known.get(example, ())
         room = self._backend.max_positions + 1 - len(self._examples[example].tokens)
@@ -139,7 +144,7 @@ class Writer:
             for branch in row.writing:
                 output = row.outputs[branch]
                 forced = force(self._examples[row.example], output) if force else None
-                output.append(tokens[branch] if forced is None else forced)
+                output.append(tokens[branch] if forced is None else self._checked(forced))
             row.length += 1
             unstopped = [branch for branch in row.writing if row.outputs[branch][-1] not in stop]
             row.writing = unstopped if row.length < row.limit else []

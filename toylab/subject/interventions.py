@@ -135,7 +135,7 @@ class Edit(ABC):
 
     @abstractmethod
     def combine(self, old: Tensor, value: Tensor) -> Tensor:
-        """The new activations `[token, ...]`."""
+        """The new activations `[token, ...]`, each from its own old one: tokens come in batches of any examples."""
 
     def apply(self, old: Tensor, example: Int[Tensor, " token"], slot: Int[Tensor, " token"]) -> Tensor:
         """New activations for some tokens, given each one's example and its index among that example's positions."""

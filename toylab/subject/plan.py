@@ -56,6 +56,9 @@ class Plan:
     def edits(self) -> Iterator[Edit]:
         return (edit for condition in self.conditions for edit in condition)
 
+    def has_users_edits(self) -> bool:
+        return any(not type(edit).__module__.startswith("toylab.") for edit in self.edits())
+
     def site_of(self, request: Read | Edit) -> tuple[str, int]:
         return stream_after(self.backend.layers) if request.site == "logits" else (request.site, request.layer)
 

@@ -1,11 +1,12 @@
 """Carries out a plan, batch by batch, and leaves out whatever a journal has already.
 
 The journal keeps results by example and condition, and not by batch. So a job that comes back with another memory
-budget, or on a fuller device, still repeats nothing.
+budget, or on a fuller device, still repeats nothing. It keeps nothing that depends on a user's function, such as
+an edit's `combine` or a decoding's `force`: no hash can see the variables that one reads.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
 import torch
@@ -19,7 +20,6 @@ from toylab.subject.plan import Plan
 from toylab.subject.prefix import Prefix, Prefixes, PromptMemory
 from toylab.subject.schedule import schedule, schedule_writing, tokens_at_once
 from toylab.subject.sequential import branches_of
-from toylab.tasks.task import Decoding
 
 Work = Callable[[Branches], Tensors]
 """What is done with some conditions on some examples. Each result is `[branch, row, ...]`."""
@@ -51,7 +51,7 @@ class Runner:
 
     def _parts(self, purpose: str, work: Work) -> Iterator[tuple[list[int], slice, Tensors]]:
         plan = self.plan
-        journal = None if torch.is_grad_enabled() else self.journal
+        journal = None if torch.is_grad_enabled() or plan.has_users_edits() else self.journal
         request = f"{purpose} {plan.digest()}" if journal else ""
         done = torch.zeros(len(plan.conditions), len(plan.examples), dtype=torch.bool)
         for part in journal.parts(request) if journal else ():
@@ -73,8 +73,9 @@ class Runner:
 
     def write(self, writer: Writer, examples: Sequence[int]) -> dict[tuple[int, int], Output]:
         """The output for each condition and each of these examples."""
-        plan, journal, decoding = self.plan, self.journal, writer.decoding
-        request = f"{purpose_of(decoding)} {writer.known} {plan.digest()}" if journal else ""
+        plan, decoding = self.plan, writer.decoding
+        journal = None if decoding.force or plan.has_users_edits() else self.journal
+        request = f"generate {decoding} {writer.known} {plan.digest()}" if journal else ""
         outputs: dict[tuple[int, int], Output] = {}
         for part in journal.parts(request) if journal else ():
             outputs |= zip(map(tuple, part[PLACE].tolist()), unpadded(part["tokens"]), strict=True)
@@ -114,7 +115,3 @@ class Runner:
             kept[batch[0]] = prefix
         branches = branches_of(prefix, group)
         return branches, branches.run_examples()
-
-
-def purpose_of(decoding: Decoding) -> str:
-    return f"generate {replace(decoding, force=None)} {decoding.force is None}"

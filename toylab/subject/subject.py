@@ -31,7 +31,7 @@ from toylab.subject.output_spans import SpanFollower
 from toylab.subject.places import ABSENT, Places, padded, unpadded
 from toylab.subject.plan import Plan
 from toylab.subject.prefix import Prefix, PromptMemory
-from toylab.subject.runner import Runner, Work, purpose_of
+from toylab.subject.runner import Runner, Work
 from toylab.subject.schedule import is_large, schedule
 from toylab.subject.sequential import branches_of
 from toylab.tasks.example import Example
@@ -275,7 +275,8 @@ class Subject:
             return {"states": followed.transpose(0, 1).float().cpu(), "tokens": outputs[None]}
 
         plan = self._plan(examples, [[]], {}, max(table.shape[1], min(decoding.max_tokens, USUAL_OUTPUT)))
-        results = self._gather(plan, f"{purpose_of(decoding)} {table.tolist()}", both)
+        subject = self.without_journal() if decoding.force else self
+        results = subject._gather(plan, f"generate {decoding} {table.tolist()}", both)
         return unpadded(results["tokens"][0]), results["states"][0]
 
     @torch.no_grad()
