@@ -69,11 +69,16 @@ class Run(TextModel):
         self._vocabulary = self._stored_task.vocabulary
         self.warnings = self._code_warnings()
         self.skipped: list[str] = []
+        self._layout: object = None
         self.step, self.model = self._latest_readable(step)
 
-    @cached_property
+    @property
     def subject(self) -> Subject:
-        return Subject(ToyBackend(self.model))
+        """It is made and checked again once the model has other modules or other hooks."""
+        layout = [(module, *module._forward_hooks, *module._forward_pre_hooks) for module in self.model.modules()]
+        if layout != self._layout:
+            self._subject, self._layout = Subject(ToyBackend(self.model)), layout
+        return self._subject
 
     @property
     def metrics(self) -> pd.DataFrame:

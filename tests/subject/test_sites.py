@@ -1,10 +1,12 @@
 """A site exists wherever a decoder calls `hook.visit`; and a decoder that a study would get wrong is refused."""
 
+import itertools
+
 import pytest
 import torch
 from support import random_model, small_data, task_of
 
-from toylab import MLP, Add, Block, Decoder, Example, Hook, ModelSettings, Read, Replace, Subject, UserError
+from toylab import MLP, Add, Block, Decoder, Example, Hook, ModelSettings, Read, Replace, Subject, UserError, load_run
 from toylab.subject.toy import ToyBackend
 
 TASK = task_of(small_data())
@@ -112,4 +114,74 @@ def test_a_step_between_the_last_block_and_unembed_is_refused(monkeypatch):
     run = Decoder.run
     monkeypatch.setattr(Decoder, "run", lambda self, *arguments: run(self, *arguments).relu())
     with pytest.raises(UserError, match="into `unembed`"):
+        ToyBackend(model())
+
+
+def assert_plain_logits(subject, decoder):
+    """Under conditions that share a pass and skip blocks, for examples of several lengths."""
+    examples = [example.through(example.ends("answer_query")[0]) for example in EXAMPLES]
+    nothing = [Add("resid_post", "answer_query", 2, 0.0)]
+    found = subject.run_each(examples, {"y": Read("logits", "answer_query")}, [nothing] * 3)["y"][-1, :, 0]
+    plain = torch.stack([decoder(torch.tensor([example.tokens]), hook=Hook())[0, -1] for example in examples])
+    torch.testing.assert_close(found, plain, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "places",
+    [lambda given: given[0], lambda given: given[:, :1] + torch.arange(given.shape[1]), lambda given: given.view(-1)],
+    ids=["of the first row", "counted on from the first", "as one row"],
+)
+def test_a_block_may_take_positions_to_be_those_of_training(monkeypatch, places):
+    forward = Block.forward
+
+    def with_waves(self, x, positions, hook):
+        return forward(self, x + (places(positions)[..., None] * torch.arange(32)).sin(), positions, hook)
+
+    monkeypatch.setattr(ModelSettings, "is_standard", False)
+    monkeypatch.setattr(Block, "forward", with_waves)
+    decoder = model()
+    assert_plain_logits(Subject(ToyBackend(decoder)), decoder)
+
+
+def test_a_hook_on_a_block_that_is_skipped_acts_once():
+    decoder = model()
+    decoder.blocks[0].register_forward_hook(lambda _, __, x: x + torch.linspace(-1, 2, 32))
+    decoder.blocks[0].register_forward_pre_hook(lambda _, given: (given[0].flip(2), *given[1:]))
+    assert_plain_logits(Subject(ToyBackend(decoder)), decoder)
+
+
+def test_a_runs_subject_follows_its_model():
+    run = load_run("reference/counting/nonthinking")
+    first = run.subject
+    assert run.subject is first
+    run.model.blocks[0].register_forward_hook(lambda _, __, x: shifted(1)(x))
+    assert run.subject.backend.mixing == "anywhere"
+    run.model = model()
+    assert run.subject.backend.model is run.model
+
+
+def test_a_decoder_that_loops_is_read_after_its_last_round_or_refused(monkeypatch):
+    def looped(visited_rounds):
+        def run(self, tokens, positions, hook):
+            x = hook.visit("embed", 0, self.embed(tokens, positions, hook))
+            for turn, (layer, block) in itertools.product((1, 2), enumerate(self.blocks, start=1)):
+                x = block(x, positions, hook)
+                x = hook.visit("resid_post", layer, x) if turn in visited_rounds else x
+            return x
+
+        monkeypatch.setattr(Decoder, "run", run)
+        return model()
+
+    monkeypatch.setattr(ModelSettings, "is_standard", False)
+    with pytest.raises(UserError, match="only the last time"):
+        ToyBackend(looped({1, 2}))
+    subject = Subject(ToyBackend(decoder := looped({2})))
+    assert_plain_logits(subject, decoder)
+    assert "attention" not in subject.sites
+
+
+def test_an_unembed_that_reads_other_tokens_is_refused(monkeypatch):
+    unembed = Decoder.unembed
+    monkeypatch.setattr(Decoder, "unembed", lambda self, x: unembed(self, x.cumsum(dim=-2)))
+    with pytest.raises(UserError, match="each state by itself"):
         ToyBackend(model())

@@ -1,7 +1,8 @@
 """The little that a model must offer. Caching, masking, reading and editing are written once, above it."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Literal, Protocol
 
 import torch
@@ -78,21 +79,33 @@ class Backend(Protocol):
         """The pieces that read and write the stream. Raises `NotMeasurable` if they cannot be found."""
 
 
-def skipping(blocks: Iterable[nn.Module]) -> AbstractContextManager[None]:
-    """Within this, the blocks return the stream that they are given."""
-    return with_forwards(dict.fromkeys(blocks, lambda stream, *_, **__: stream))
+@contextmanager
+def skipping(blocks: Iterable[nn.Module]) -> Iterator[None]:
+    """Within this, the blocks return the stream that they are given, which a user's hooks have changed already."""
+    with ExitStack() as stack:
+        for block in blocks:
+            stack.enter_context(_with_attributes(block, forward=lambda stream, *_, **__: stream))
+            stack.enter_context(_with_attributes(block, _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict()))
+        yield
 
 
 @contextmanager
 def with_forwards(forwards: Mapping[nn.Module, Callable[..., Tensor]]) -> Iterator[None]:
     """Within this, each module calls the given function in place of its `forward`."""
-    own = {module: vars(module).get("forward") for module in forwards}  # accelerate gives a module one of its own.
-    try:
+    with ExitStack() as stack:
         for module, forward in forwards.items():
-            vars(module)["forward"] = forward
+            stack.enter_context(_with_attributes(module, forward=forward))
+        yield
+
+
+@contextmanager
+def _with_attributes(module: nn.Module, **attributes: object) -> Iterator[None]:
+    own = vars(module)
+    before = {name: own[name] for name in attributes if name in own}  # accelerate gives a module its own `forward`.
+    try:
+        own.update(attributes)
         yield
     finally:
-        for module, before in own.items():
-            vars(module).pop("forward", None)
-            if before is not None:
-                vars(module)["forward"] = before
+        for name in attributes:
+            del own[name]
+        own.update(before)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Container, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from itertools import islice, pairwise
@@ -20,6 +20,7 @@ from toylab.model.recurrence import Recurrence
 from toylab.subject.backend import Mixing, skipping
 from toylab.subject.parts import BlockParts, Parts, Projection, StreamMap
 from toylab.subject.sites import ATTENTION_SITES, PATTERN_SITES, SITES, Site, stream_after
+from toylab.subject.stretch import pick
 
 TOLERANCE = 1e-3
 CHECKED_TOKENS, CHECKED_TOKENS_OF_OWN_PARTS = 40, 2048
@@ -54,7 +55,7 @@ class _Survey(Hook):
         return activation
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, rule: AttentionRule) -> Heads:
-        self.faults.update({(site, layer): None for site in PATTERN_SITES})
+        self.faults.update({(site, layer): self._fault(site, layer, q) for site in PATTERN_SITES})
         self.rules[layer] = rule
         self.keys[layer] = k[0, 0]
         return super().attend(layer, q, k, v, rule)
@@ -72,6 +73,20 @@ class _Survey(Hook):
         if activation.shape[:2] != (1, self._tokens):
             return "what its code visits there is not [batch, token, ...]"
         return None
+
+
+class _Shuffled(Hook):
+    """For rows whose tokens stand in any order. It lets them meet in the order of their `positions`."""
+
+    def __init__(self, positions: Tensor) -> None:
+        self._positions, self._columns = positions, positions.argsort(dim=1)
+
+    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, rule: AttentionRule) -> Heads:
+        q, k, v = (pick(each, self._columns) for each in (q, k, v))
+        return pick(rule.attend_causally(q, k, v), self._positions)
+
+    def recur(self, layer: int, recurrence: Recurrence, x: Tensor) -> Tensor:
+        return pick(recurrence(pick(x, self._columns)), self._positions)
 
 
 class ToyBackend:
@@ -168,6 +183,11 @@ class ToyBackend:
                 "This decoder's `run` does not return what it visits as the last resid_post, so studies would see "
                 "other logits than training did. Put what follows the last block into `unembed`."
             )
+        if fault := survey.faults.get(stream_after(self.layers), "its code never visits that site there"):
+            raise UserError(
+                f"Studies take the logits from resid_post of layer {self.layers}, and {fault}. "
+                "If this decoder runs its blocks several times, visit resid_post only the last time."
+            )
         return survey
 
     @torch.no_grad()
@@ -175,6 +195,7 @@ class ToyBackend:
         """Run two rows as training does, and then one of them in parts with a cache, as a study would like to.
 
         A token that reads another at any distance, or reads its own index, gets something else in a part by itself.
+        One that reads another's position gets something else when rows are shuffled, as branches and padding do.
         Such a model is run whole. One whose tokens depend on later tokens, or on other rows, is refused.
         """
         most = CHECKED_TOKENS if self.model.config.is_standard else CHECKED_TOKENS_OF_OWN_PARTS
@@ -185,19 +206,27 @@ class ToyBackend:
         ends = sorted({length // 2 + 1, length - 1, length} - {0})
 
         def run(start: int, stop: int, hook: Hook) -> Tensor:
-            return self.model.unembed(self.model.run(tokens[1:, start:stop], positions[:, start:stop], hook))[0]
+            states = self.model.run(tokens[1:, start:stop], positions[:, start:stop], hook)
+            return self.model.unembed(states.transpose(0, 1))[:, 0]  # Studies unembed each state by itself.
+
+        def shuffled() -> Tensor:
+            order = torch.rand(2, length, generator=generator).argsort(dim=1).to(self.device)
+            states = self.model.run(pick(tokens, order), order, _Shuffled(order))
+            return self.model.unembed(pick(states, order.argsort(dim=1)))[1]
 
         with self._without_dropout():
             trained = self.model(tokens)[1]
             kept = KVCache()
             in_parts = torch.cat([run(start, stop, kept) for start, stop in pairwise([0, *ends])])
-            if not _error(in_parts, trained) > TOLERANCE:
-                return True
+            with suppress(RuntimeError):  # A block may take one row of positions for granted.
+                if not (_error(in_parts, trained) > TOLERANCE or _error(shuffled(), trained) > TOLERANCE):
+                    return True
             error = max(_error(run(0, stop, Hook()), trained[:stop]) for stop in ends)
         if error > TOLERANCE:
             raise UserError(
                 f"This decoder's logits change by {error:.1%} when a sequence is run alone or cut short, so generation "
-                "and studies would be wrong. Let no token see later ones or other rows, and change no tensor in place."
+                "and studies would be wrong. Let no token see later ones or other rows, change no tensor in place, "
+                "and let `forward` be `run` and then `unembed`, which takes each state by itself."
             )
         return False
 
