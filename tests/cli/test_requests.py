@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import time
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -18,6 +19,7 @@ from toylab.errors import NoRoom
 from toylab.jobs import progress
 from toylab.jobs.finding import Found
 from toylab.jobs.grouping import comparable, compared_keys
+from toylab.jobs.in_memory import has_edited_model
 from toylab.runs import RunFolder
 from toylab.studies.behavior import Behavior
 from toylab.tasks.registry import known_tasks
@@ -109,6 +111,22 @@ def test_a_model_that_was_changed_in_memory_is_studied_as_it_is(folder):
     hooked.task = hooked.task_with(window=20)
     with pytest.raises(toylab.UserError, match="test_on"):
         toylab.analyze(hooked)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.blocks[0].attn, "rule", replace(model.blocks[0].attn.rule, window=3)),
+        lambda model: setattr(model.blocks[0].attn, "config", replace(model.config, positions="none")),
+        lambda model: model.untied.copy_(model.untied.flip(0)),
+    ],
+    ids=["a rule", "the settings", "a buffer that is not saved"],
+)
+def test_a_change_that_no_checkpoint_would_hold_is_seen(change):
+    run = toylab.load_run("reference/counting/nonthinking")
+    assert not has_edited_model(run)
+    change(run.model)
+    assert has_edited_model(run)
 
 
 def test_a_model_that_has_only_been_used_is_not_taken_for_an_edited_one(tmp_path):
