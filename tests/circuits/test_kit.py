@@ -158,6 +158,10 @@ def test_a_tasks_own_examples_are_read_where_the_answer_is_predicted():
     for lens in (circuits.logit_lens, circuits.attribute_logits):
         pd.testing.assert_frame_equal(lens(subject, iter(whole), pd.Series(answers)), lens(subject, cut, answers))
     assert circuits.logit_lens(subject, whole, answers).query("layer == 3")["rank"].tolist() == [1, 1, 1]
+    unended = [example.through(example.ends("answer")[0]) for example in whole]  # As a file's prompts are.
+    for targets in (answers, None):
+        pd.testing.assert_frame_equal(*(circuits.logit_lens(subject, each, targets) for each in (unended, cut)))
+    assert circuits.logit_lens(subject, unended, EOS).query("layer == 3")["rank"].tolist() == [1, 1, 1]
     with pytest.raises(UserError, match="not their answers"):
         circuits.logit_lens(subject, whole, [example.output[0] for example in whole])
 

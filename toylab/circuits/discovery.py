@@ -74,7 +74,7 @@ def find_circuit(
 
     Args:
         subject: The model, toy or pretrained.
-        clean: Examples that end with the token from which the prediction is made. One that goes on beyond its answer,
+        clean: Examples that end with the token from which the prediction is made. One that holds its answer already,
             as a task's own do, is cut at its answer query.
         corrupted: For each, an example of as many tokens, after which something else is due.
         right: For each pair, the token id that is due after the clean example, or several.

@@ -40,7 +40,7 @@ def attribute_logits(
 
     Args:
         subject: The model.
-        examples: They end with the token from which the prediction is made. One that goes on beyond its answer, as a
+        examples: They end with the token from which the prediction is made. One that holds its answer already, as a
             task's own do, is read at its answer query.
         right: For each example, a token id, or several whose logits are averaged.
         wrong: If given, the logit of these is subtracted.
@@ -105,7 +105,7 @@ def logit_lens(subject: Subject, examples: Sequence[Example], targets: TokenIds 
 
     Args:
         subject: The model.
-        examples: They end with the token from which the prediction is made. One that goes on beyond its answer, as a
+        examples: They end with the token from which the prediction is made. One that holds its answer already, as a
             task's own do, is read at its answer query.
         targets: For each example, the token id to follow, or several. By default, the model's own prediction.
 

@@ -83,7 +83,9 @@ class Pairs:
             raise Unpatchable(f"There are {len(clean)} clean examples and {len(corrupted)} corrupted. Pair them up.")
         metric = Metric.of(subject, len(clean), right, wrong)
         corrupted = [_with_spans_of(one, other) for one, other in zip(clean, corrupted, strict=True)]
-        clean, corrupted = before_answers(clean, metric), before_answers(corrupted)
+        clean = before_answers(clean, metric)
+        twins = zip(clean, corrupted, before_answers(corrupted), strict=True)
+        corrupted = [whole if len(whole.tokens) == len(one.tokens) else cut for one, whole, cut in twins]
         for index, (one, other) in enumerate(zip(clean, corrupted, strict=True)):
             if len(one.tokens) != len(other.tokens):
                 raise Unpatchable(
@@ -140,24 +142,34 @@ def checked_examples(subject: Subject, examples: Any, name: str = "examples") ->
 
 
 def before_answers(examples: Sequence[Example], metric: Metric | None = None) -> list[Example]:
-    """Cuts any example that goes on beyond its answer, as a task's own do, after the token that predicts the answer.
+    """Cuts any example that holds its answer, as a task's own do, after the token that predicts the answer.
 
-    What follows a finished output means nothing. After a trace, though, the trace's first token could be meant as
-    well, so there the metric must be about the answer.
+    What follows a finished output means nothing. But after a trace, the trace's first token could be meant, and if an
+    example ends with its answer, the next token could. So those are cut only if the metric is about the answers.
     """
     finished = [index for index, example in enumerate(examples) if _is_finished(example)]
     cut = list(examples)
     for index in finished:
         cut[index] = examples[index].through(examples[index].ends(Span.ANSWER_QUERY)[0])
-    traced = [index for index in finished if cut[index].output]
-    if metric is not None and traced:
-        answers = {examples[index].tokens[len(cut[index].tokens)] for index in traced}
-        if answers.isdisjoint(metric.tokens[traced][metric.weights[traced] != 0].tolist()):
-            raise Unpatchable(
-                "These examples hold their whole outputs, and the tokens to follow are not their answers. Cut each "
-                "after the token from which the prediction is made, with example.prompt() or example.through(position)."
-            )
-    return cut
+
+    def is_about_other_tokens(rows: list[int]) -> bool:
+        if metric is None or not rows:
+            return False
+        answers = {examples[index].tokens[len(cut[index].tokens)] for index in rows}
+        return answers.isdisjoint(metric.tokens[rows][metric.weights[rows] != 0].tolist())
+
+    at_the_answer = [index for index in finished if examples[index].ends(Span.ANSWER)[-1] == _last(examples[index])]
+    left_whole = set(at_the_answer if is_about_other_tokens(at_the_answer) else ())
+    if is_about_other_tokens([index for index in finished if cut[index].output and index not in left_whole]):
+        raise Unpatchable(
+            "These examples hold their whole outputs, and the tokens to follow are not their answers. Cut each "
+            "after the token from which the prediction is made, with example.prompt() or example.through(position)."
+        )
+    return [example if index in left_whole else cut[index] for index, example in enumerate(examples)]
+
+
+def _last(example: Example) -> int:
+    return len(example.tokens) - 1
 
 
 def _with_spans_of(clean: Example, corrupted: Example) -> Example:
@@ -169,8 +181,8 @@ def _with_spans_of(clean: Example, corrupted: Example) -> Example:
 
 def _is_finished(example: Example) -> bool:
     answer = example.positions(Span.ANSWER)
-    is_in_output = bool(answer) and example.prompt_length <= max(answer) < len(example.tokens) - 1
-    return is_in_output and bool(example.spans.get(Span.ANSWER_QUERY))
+    is_in_output = bool(answer) and example.prompt_length <= max(answer) <= _last(example)
+    return is_in_output and any(end < _last(example) for end in example.ends(Span.ANSWER_QUERY)[:1])
 
 
 def span_order(examples: Sequence[Example], spans: Sequence[str] | None) -> list[str]:
