@@ -42,6 +42,12 @@ def test_a_substring_stands_for_whole_words(tokenizer):
         marked(tokenizer, "Box 12", "Box 1")
 
 
+def test_a_word_takes_in_its_decimals_and_its_accents():
+    assert marked(LETTERS, "1.5 2.1 1. 0,1,2", "1") == [8, 13]
+    assert marked(LETTERS, "cafe\u0301 cafe", "cafe") == [6]
+    assert marked(LETTERS, "कमी कम।", "कम") == [4]
+
+
 def test_a_pattern_may_match_within_a_word_but_not_within_a_token():
     assert marked(LETTERS, "12 7", re.compile(r"\d")) == [0, 1, 3]
     with pytest.raises(UserError, match="only a part of a token in '12'"):

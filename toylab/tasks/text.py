@@ -13,8 +13,12 @@ from toylab.tasks.example import Example
 from toylab.tasks.spans import Span
 
 _WORD = re.compile(r"\w+")
-_LETTER = r"[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]"
+_MARK = r"[\u0300-\u036f\u064b-\u065f\u0900-\u0963\u0966-\u0dff]"
+"""Accents and the vowel signs of Arabic and of India's scripts, which are in words and yet no letters to `re`."""
+_LETTER = rf"(?:[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]|{_MARK})"
 """A letter or a digit of a script that puts spaces between words: not Thai, Lao, Japanese or Chinese."""
+_NOT_WITHIN_A_NUMBER = r"(?!(?<=\d)\.\d)(?!(?<=\d\.)\d)"
+"""Holds at any place but beside the point of "1.5"."""
 
 
 @dataclass(frozen=True)
@@ -195,7 +199,7 @@ def _find(marker: Marker, text: str, start: int, encoded: Encoded) -> list[range
 def _pattern_of(substring: str, whole_words: bool) -> re.Pattern[str]:
     pattern = re.escape(substring)
     if whole_words and re.match(_LETTER, substring[:1]):
-        pattern = f"(?<!{_LETTER}){pattern}"
+        pattern = f"(?<!{_LETTER}){_NOT_WITHIN_A_NUMBER}{pattern}"
     if whole_words and re.match(_LETTER, substring[-1:]):
-        pattern = f"{pattern}(?!{_LETTER})"
+        pattern = f"{pattern}{_NOT_WITHIN_A_NUMBER}(?!{_LETTER})"
     return re.compile(pattern)
