@@ -9,13 +9,13 @@ from pretrained_bridge.pretrained import Pretrained
 from pretrained_bridge.settings import HfSettings
 from toylab.errors import UserError
 
-NUMBER = r"(?P<digits>\d+(?:[_,]\d{3}(?![\da-z]))*(?:\.\d+)?(?:e\d+)?)(?P<unit>[a-z]*)"
+NUMBER = r"(?P<digits>\d+(?:[_,]\d{3}(?![\da-z]))*(?:\.\d+)?(?:e\d+)?)(?:[\W_](?=[km](?![a-z\d])))?(?P<unit>[a-z]*)"
 STEP_PATTERNS = (
-    rf"(?:steps?|iter(?:ation)?s?)[\W_]?{NUMBER}",
-    rf"(?:checkpoint|ckpt)[\W_]?{NUMBER}",
+    rf"(?<!\d)(?<!\d[km])(?:step|iter(?:ation)?)[\W_]?{NUMBER}",
+    rf"(?<!\d)(?<!\d[km])(?:steps|iter(?:ation)?s|checkpoint|ckpt)[\W_]?{NUMBER}",
     rf"^{NUMBER}$",
 )
-"""The first that matches is used, so `checkpoint-3-step-500` is step 500."""
+"""The first that matches is used, so `checkpoint-3-step-500` is step 500. It must match only once."""
 UNITS = {"": 1, "k": 10**3, "m": 10**6}
 
 
@@ -43,10 +43,10 @@ def step_of(name: str) -> int:
     >>> [step_of(name) for name in ("out/checkpoint-500", "step-20k", "step1000-tokens5B")]
     [500, 20000, 1000]
     """
-    matches = (re.search(pattern, Path(name).name.lower()) for pattern in STEP_PATTERNS)
-    found = next(filter(None, matches), None)
-    if found and found["unit"] in UNITS:
-        step = Decimal(re.sub("[_,]", "", found["digits"])) * UNITS[found["unit"]]
+    matches = (set(re.findall(pattern, Path(name).name.lower())) for pattern in STEP_PATTERNS)
+    (digits, unit), *others = next(filter(None, matches), [("", None)])
+    if unit in UNITS and not others:
+        step = Decimal(re.sub("[_,]", "", digits)) * UNITS[unit]
         if step == int(step):
             return int(step)
     raise UserError(

@@ -120,7 +120,8 @@ def test_checkpoints_may_be_adapters(tmp_path, base):
         *{"step-20k": 20_000, "step1.5K": 1500, "1M": 10**6, "step_20_000": 20_000, "step1e4": 10_000}.items(),
         *{"iter_0001000": 1000, "global_step7": 7, "checkpoint-3-step-500": 500, "epoch=3-step=40": 40}.items(),
         *{"stage1-step1000-tokens5B": 1000, "step500_105b": 500, "step9/checkpoint-8": 8, "300": 300}.items(),
-        *dict.fromkeys(("step-20b", "step1.5", "final", "run2")).items(),
+        *{"step-20-k": 20_000, "warmup_steps_100-step_500": 500, "steps_40": 40, "1000steps-checkpoint-5": 5}.items(),
+        *dict.fromkeys(("step-20b", "step1.5", "final", "run2", "5000steps_1", "maxsteps9-checkpoint-5")).items(),
     ],
 )
 def test_a_name_gives_its_step_or_is_refused(name, step):
