@@ -10,7 +10,9 @@ from planted import planted_task
 from support import random_model
 
 import toylab
+from toylab.errors import NoRoom
 from toylab.studies.behavior import Behavior
+from toylab.studies.heads import Heads
 from toylab.studies.probes import Probes
 from toylab.study.function_study import FunctionStudy
 from toylab.study.results import Results, RunLabel
@@ -83,6 +85,17 @@ def test_the_study_gives_what_the_function_gives():
     _, estimates = Probes().run(Context(SUBJECT, TASK, settings, untrained=lambda: SUBJECT))
     direct = toylab.probe(SUBJECT, FIT, HELD_OUT, "index", "needle", layers=[2], untrained=SUBJECT)
     pd.testing.assert_frame_equal(estimates[direct.columns], direct)
+
+
+@pytest.mark.parametrize("study", [Probes(), Heads()], ids=["probes", "heads"])
+def test_an_untrained_model_that_does_not_fit_costs_only_its_baseline(study):
+    def too_large():
+        raise NoRoom("It does not fit.")
+
+    context = Context(SUBJECT, TASK, StudySettings(blocks=5, labels=("count",), layers=(2,)), untrained=too_large)
+    _, estimates = study.run(context)
+    assert estimates["value"].notna().any() and "untrained" not in set(estimates.get("readout", ()))
+    assert ["It does not fit." in note for note in context.notes] == [True]
 
 
 def test_accuracy_is_broken_down_by_any_label(monkeypatch):
