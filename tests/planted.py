@@ -118,11 +118,12 @@ class Circuit:
 
 
 @functools.cache
-def broad_counter(backup=False):
+def broad_counter(backup=False, decoy=False):
     """Non-thinking. L2H2 attends evenly to the needles and to <BOS>, and the answer is read off <BOS>'s share.
 
     L1H1 marks the passage, L1H2 is a linear counter that the answer does not use, and L2H4 adds a constant
-    without which <Ans> is repeated. The `backup`, L3H1, turns to the needles once L2H2 is silent.
+    without which <Ans> is repeated. The `backup`, L3H1, turns to the needles once L2H2 is silent. The
+    `decoy`, L3H2, gives the needles all its attention, and writes their letters where nothing reads them.
     """
     circuit = Circuit()
     circuit.head(1, 1, [({"one": 1}, {"<BOS>": 20, "<Sep>": 40})], [({"<Sep>": 1}, {"in passage": 1})])
@@ -130,6 +131,8 @@ def broad_counter(backup=False):
     circuit.relu(1, {"a": 1, "b": 1, "c": 1, "in passage": 1, "one": -1}, {"needle": 1})
     circuit.head(2, 2, [({"one": 1}, {"needle": 20, "<BOS>": 20})], [({"<BOS>": 1}, {"share": 1})])
     circuit.head(2, 4, [({"one": 1}, {"<BOS>": 20})], [({"one": 1}, {"ready": 1})])
+    if decoy:
+        circuit.head(3, 2, [({"one": 1}, {"needle": 20})], [({"a": 1}, {"unread": 1})])
     if backup:
         circuit.head(3, 1, [({"one": 1}, {"<BOS>": 10}), ({"one": 1, "share": -12}, {"needle": 30})], [])
     for count in TASK.counts:
@@ -155,13 +158,14 @@ def last_needle_counter():
 
 
 @functools.cache
-def targeted_counter(needs_successor=False, guesses=False, diffuse=False):
+def targeted_counter(needs_successor=False, guesses=False, diffuse=False, decoy=False):
     """Thinking. L3H3 attends from the k-th query to the k-th needle.
 
     Layer 1 counts needles and separators. L2H2 looks one token back, and tells each query which needle is next.
     The answer is the number of separators, so it reads the trace and not the prompt. With
     `needs_successor`, the trace ends at any item to which L2H2 does not bring its separator. A model that `guesses`
     keeps the format when it finds no needle or no count. A `diffuse` L3H3 attends to all needles alike.
+    The `decoy`, L3H1, attends just as L3H3 does, and writes nothing.
     """
     circuit = Circuit()
     circuit.counter(1, 1, "abc", "index", offset=-3)
@@ -184,6 +188,8 @@ def targeted_counter(needs_successor=False, guesses=False, diffuse=False):
     if guesses:
         circuit.relu(1, {"<Sep>": 1}, {"say x": 5})
         circuit.relu(1, {"<Ans>": 1}, {"say <1>": 5})
+    if decoy:
+        circuit.head(3, 1, matches, [])
     circuit.head(3, 3, matches, [({letter: 1}, {f"say {letter}": 50}) for letter in "abc"])
     return circuit.context("thinking")
 

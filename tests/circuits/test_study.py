@@ -80,8 +80,14 @@ def test_a_role_recurs_whether_or_not_its_head_writes_straight_to_the_logits(end
 
 def test_the_report_draws_the_circuit_and_states_its_figures():
     results = results_of(a=broad())
-    charts = [block.name for block in Discovery().show(results) if isinstance(block, Chart)]
+    blocks = [*Discovery().highlights(results), *Discovery().show(results)]
+    charts = [block.name for block in blocks if isinstance(block, Chart)]
     assert charts == ["discovery_count_nonthinking", "discovery_tests_count_nonthinking"]
+    (explanation,) = Discovery().explanation(results, "nonthinking")
+    assert "a circuit of 3 heads and MLPs gives 100%" in explanation
+    assert "L2H2 at the last token (broad retrieval)" in explanation
+    (of_seeds,) = Discovery().explanation(results_of(a=broad(), b=broad()), "nonthinking")
+    assert "in 2 of 2 seeds" in of_seeds and "“broad retrieval” at the last token" in of_seeds and "L2" not in of_seeds
     (finding,) = Discovery().findings(results, "nonthinking")
     assert "a circuit of 3 nodes, 7% of those" in finding
     assert f"with shuffled heads {wording.number(results.select('other_heads'))}." in finding
@@ -94,6 +100,8 @@ def test_an_untrained_model_gets_no_circuit_and_no_figure():
     assert notes[0].startswith("No circuit for 'count'. The model does not do this task")
     assert list(Discovery().findings(results, "nonthinking")) == ["There is no circuit for 'count'."]
     assert not any(isinstance(block, Chart) for block in Discovery().show(results))
+    assert not [*Discovery().explanation(results, "nonthinking"), *Discovery().highlights(results)]
+    assert list(Discovery().doubts(results, "nonthinking")) == ["No circuit was found for “count”."]
 
 
 def test_a_boxes_circuit_is_found_at_the_punctuation_where_no_paper_looks():

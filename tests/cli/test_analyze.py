@@ -118,7 +118,7 @@ def test_the_report_opens_with_the_task_an_example_in_each_mode_and_what_was_mea
         assert sum(len(text) for text, is_needle in example.prompt if is_needle) == own["count"]
         assert f"{own['output']} <span" in opening and example.correct == own["correct"]
     accuracy = outputs.query("not run.str.startswith('thinking')")["correct"].mean()
-    assert f"right in {accuracy:.0%}" in opening.partition("Non-thinking: what was found")[2]
+    assert f"right in {accuracy:.0%}" in opening.partition("Non-thinking: how it does the task")[2]
 
 
 def test_the_viewer_opens_on_the_retrieval_head_at_a_trace_query(analysis):

@@ -113,12 +113,17 @@ def rank_by_excess(scores: pd.DataFrame, score: str) -> list[Head]:
 
 def retrieval_ranking(scores: pd.DataFrame, score: str) -> list[Head]:
     """`rank_heads`, but heads that beat their control come first: an even head can outscore one that retrieves."""
+    first = set(retrieving(scores, score))
+    return sorted(_best_first(_means(scores, score)["value"]), key=lambda head: head not in first)
+
+
+def retrieving(scores: pd.DataFrame, score: str) -> list[Head]:
+    """The heads whose score beats its control by enough to be called retrieval."""
     means = _means(scores, score)
     retrieves = means["excess"] > LEAST_EXCESS.get(score, np.inf)
     if score == "B_h":
         retrieves &= means["value"] > 2 * means["control"]
-    retrieving = set(means.index[retrieves])
-    return sorted(_best_first(means["value"]), key=lambda head: head not in retrieving)
+    return _best_first(means.loc[retrieves, "value"])
 
 
 def taking_part(scores: pd.DataFrame, score: str) -> list[Head]:

@@ -223,7 +223,20 @@ class Findings:
         return {"kind": "findings", **vars(self)}
 
 
-Block = Note | Chart | Table | Attention | Transcript | Findings
+@dataclass(frozen=True)
+class Account:
+    """A paragraph, and then what it leaves uncertain. A sentence comes with the section of its evidence, or with ""."""
+
+    title: str
+    sentences: Sequence[tuple[str, str]]
+    doubts: Sequence[tuple[str, str]] = ()
+    folded: bool = False
+
+    def plain(self) -> Plain:
+        return {"kind": "account", **vars(self)}
+
+
+Block = Note | Chart | Table | Attention | Transcript | Findings | Account
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@
 2. Zero each head alone, to find those that only keep the output's format. No control set includes one.
 3. Remove the top k heads, by zeroing and by their mean. Controls have as many heads in each layer.
 4. See whether later heads make up for the loss, and whether the successor-like head does work of its own.
+5. In a small model, hold each head at its mean, to find those that are needed wherever they look. A head is
+   needed if that costs a tenth of the selection split's cases, and the evaluation split confirms a loss.
 
 The means are over the selection split. The measures `bank_*` are of the largest bank whose heads all show some
 retrieval, as the top head is taken to, and whose control sets share no head with it. In a model of over 64 heads, banks
@@ -21,8 +23,9 @@ import pandas as pd
 from torch import Tensor
 
 from toylab.methods import control_heads, last_tokens, mean_ablate, mean_activations, score_heads
-from toylab.methods.head_scores import SCORES, head_scores, rank_heads, retrieval_ranking, taking_part
+from toylab.methods.head_scores import SCORES, head_scores, rank_heads, retrieval_ranking, retrieving, taking_part
 from toylab.methods.intervals import NO_DATA, bootstrap_mean, proportion
+from toylab.studies import _needed_heads as needed_heads
 from toylab.studies.behavior import score_outputs
 from toylab.study import (
     Block,
@@ -53,7 +56,7 @@ from toylab.subject import Condition, Head, Onward, zero_heads
 from toylab.subject.interventions import Positions
 from toylab.tasks import Example, Span, Split, Task, background
 
-__all__ = ["METHODS", "Ablation"]
+__all__ = ["METHODS", "Ablation", "needed_heads"]
 
 BANKS = "ablation.csv"
 FORMAT = "ablation_format.csv"
@@ -74,7 +77,9 @@ class Ablation(Study):
     name = "ablation"
     title = "Head ablation"
     spans = (Span.NEEDLE, Span.ANSWER_QUERY)
+    explains = "which heads are needed"
     measures: ClassVar = {
+        **needed_heads.MEASURES,
         **Measure.each(["assay", "method", "k", "role"], **outcomes.RATES),
         "effect": Measure("accuracy without control heads minus without the top k", by=["assay", "method", "k"]),
         **Measure.each(
@@ -99,6 +104,8 @@ class Ablation(Study):
         tables = {}
         with context.attempt("Ablation of the top heads"):
             tables[BANKS], tables[FORMAT] = ablations.banks()
+        if ablations.is_small and not context.brief:
+            tables[needed_heads.FILE] = ablations.alone()
         with context.attempt("Self-repair"):
             tables[REPAIR] = ablations.repair()
         if context.has(Span.ITEM) and context.has(Span.ITEM_QUERY):
@@ -116,6 +123,32 @@ class Ablation(Study):
             yield from _repair_estimates(tables[REPAIR])
         if SUCCESSOR in tables:
             yield from _successor_estimates(tables[SUCCESSOR])
+        if needed_heads.FILE in tables:
+            yield from needed_heads.estimate(tables[needed_heads.FILE])
+
+    def explanation(self, results: Results, group: str) -> Iterator[str]:
+        counts = results.per_run("needed_heads", group=group)
+        for assay in counts["assay"].unique() if len(counts) else ():
+            yield from needed_heads.explanation(results, group, assay)
+        # Where no single head is needed, or none was tried alone, the top heads may still be needed together.
+        for bank in results.select("bank_effect", group=group, method="mean").dropna(subset="value").itertuples():
+            if not (matching(counts, {"assay": bank.assay})["value"] > 0).any():
+                keys = {"group": group, "method": "mean"}
+                left, control = (wording.percent(results.select("bank_accuracy", role=role, **keys)) for role in ROLES)
+                heads = bank.detail if bank.runs == 1 else "each seed's own"
+                yield (
+                    f"Without the heads that attention ranks first ({heads}), the {bank.assay} is right in {left} of "
+                    f"cases, against {control} without as many others."
+                )
+
+    def doubts(self, results: Results, group: str) -> Iterator[str]:
+        if wording.has_value(results.select("needed_heads", group=group)):
+            yield (
+                "“Without” a head means with its output held at its mean where the model is asked. That misses heads "
+                "that work at earlier tokens, or that stand in for each other."
+            )
+        elif wording.has_value(results.select("bank_effect", group=group, method="mean")):
+            yield "Heads were chosen by their attention and held at their mean. Others may matter more."
 
     def findings(self, results: Results, group: str) -> Iterator[str]:
         keys = {"group": group, "method": "zero"}
@@ -138,6 +171,7 @@ class Ablation(Study):
         yield sentence
 
     def show(self, results: Results) -> Iterator[Block]:
+        yield from needed_heads.show(results)
         if groups := results.groups_with("accuracy"):
             yield _dose_chart(results, groups, self.cited("ablation", "Removing the top heads"))
             shown = ("bank_effect", "bank_wrong_effect", "bank_final_effect", "bank_invalid")
@@ -195,6 +229,10 @@ def _assay_for(context: Context) -> Assay:
     if context.has(Span.ITEM_CONTENT) and context.has(Span.ITEM_SOURCE):
         prefixes = _through_last_retrieval if context.task.lists_every_needle else _through_middle_retrieval
         return Assay("next needle", "T_h", (8, 128), prefixes, outcomes.next_needles, _from_the_query_on)
+    return _answer_assay(context)
+
+
+def _answer_assay(context: Context) -> Assay:
     where = last_tokens if context.task.answer_settled_at_query else _from_the_query_on
     return Assay("answer", "B_h", (4, 32), _through_answer_query, outcomes.answers, where)
 
@@ -260,6 +298,31 @@ class HeadAblations:
         each_head = self._each_head(evaluation, tested, constants)
         each_head["kind"] = each_head["head"].map(kinds)
         return self._top_heads(evaluation, format_only), each_head
+
+    def alone(self) -> pd.DataFrame:
+        """Each head held at its mean. After a trace, the answer may need other heads than the next needle does."""
+        answer = _answer_assay(self.context)
+        frames = []
+        for assay in [self.assay] if self.assay.name == answer.name else [self.assay, answer]:
+            with self.context.attempt(f"Each head's part in the {assay.name}"):
+                chosen_on, rows = (self._at_their_means(assay, split) for split in ("selection", "evaluation"))
+                shares = chosen_on.groupby("head")[["clean_correct", "correct"]].mean()
+                rows["selection_loss"] = rows["head"].map(shares["clean_correct"] - shares["correct"]).round(9)
+                rows["is_top"] = (rows["head"] == str(self.top[0])) & (assay is self.assay)
+                rows["retrieves"] = rows["head"].isin(map(str, retrieving(self.scores, assay.score)))
+                frames.append(rows.assign(assay=assay.name))
+        return stack(frames)
+
+    def _at_their_means(self, assay: Assay, split: Split) -> pd.DataFrame:
+        prefixes = assay.prefixes(self.context.task, self.context.own_examples(split))
+        means = mean_activations(self.subject, self.selection, "z", SCORES[assay.score].query)
+        where = assay.where(prefixes)
+        conditions = [({"head": str(head)}, mean_ablate([head], where, means)) for head in self.subject.heads]
+
+        def against_clean(rows: pd.DataFrame, clean: pd.DataFrame) -> Row:
+            return {"clean_correct": clean["correct"]}
+
+        return sweep(self.context, prefixes, conditions, assay.outcome, against_clean)
 
     def repair(self) -> pd.DataFrame:
         """With the top k heads zeroed, the summed score of the heads that could react: those in later layers."""
@@ -422,7 +485,8 @@ def _bank_estimates(rows: pd.DataFrame) -> Iterator[Row]:
         bank = matching(usable, {"k": largest, "method": method})
         selected = _with_role(bank, "selected")
         control = _with_role(bank, "control")
-        heads = _listed(selected["heads"].iloc[0].split()) if largest <= MOST_LISTED else f"the top {largest} heads"
+        names = selected["heads"].iloc[0].split()
+        heads = wording.listed(names) if largest <= MOST_LISTED else f"the top {largest} heads"
         for row in outcomes.damage(selected, control, informative, "bank_", **keys):
             yield {"detail": heads} | row
         if "final_correct" in rows:
@@ -432,11 +496,6 @@ def _bank_estimates(rows: pd.DataFrame) -> Iterator[Row]:
         for role in ROLES:
             accuracy = next(outcomes.rates(_with_role(bank, role), **keys, role=role))
             yield accuracy | {"measure": "bank_accuracy"}
-
-
-def _listed(names: list[str]) -> str:
-    *others, last = names
-    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _format_estimates(rows: pd.DataFrame) -> Iterator[Row]:

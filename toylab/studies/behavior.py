@@ -229,7 +229,7 @@ class Behavior(Study):
         if WINDOWS in tables:
             yield from estimates(tables[WINDOWS], {"accuracy_by_window": "correct"}, wilson, by="window", blocks=None)
 
-    def findings(self, results: Results, group: str) -> Iterator[str]:
+    def explanation(self, results: Results, group: str) -> Iterator[str]:
         accuracy = results.select("accuracy", group=group)
         exact = results.select("exact_trace", group=group)
         if wording.has_value(accuracy):

@@ -63,6 +63,10 @@ LEAST_FOLLOWED = 0.03
 LEAST_EFFECT = 0.05
 """A run has a role if the effects of its heads with that role add up to this much."""
 MOST_FOLLOWED = 10
+FAITHFUL = 0.8
+MOST_NAMED = 3
+MOST_OPENING_DIAGRAMS = 4
+PLACES = {"last": "the last token", "changed": "the changed token", "rest": "other tokens"}
 SCORES = ("B_h", "T_h", "previous_token", "duplicate_token", "induction", "direct", "copies")
 
 
@@ -70,6 +74,7 @@ class Discovery(Study):
     name = "discovery"
     title = "The circuit, found and tested"
     teacher_forced = True
+    explains = "which heads and MLPs suffice, and how they connect"
     measures: ClassVar = {
         **Measure.each(
             ["contrast"],
@@ -123,6 +128,43 @@ class Discovery(Study):
 
     def show(self, results: Results) -> Iterator[Block]:
         return _blocks(results)
+
+    def explanation(self, results: Results, group: str) -> Iterator[str]:
+        seeds = sum(run.group == group for run in results.runs)
+        for found in results.select("faithfulness", group=group).dropna(subset="value").itertuples():
+            nodes = results.select("nodes", group=group, contrast=found.contrast)["value"].item()
+            circuit = f"a circuit of {nodes:.0f} heads and MLPs"
+            if seeds > 1:
+                circuit = f"in {found.runs} of {seeds} seeds, a circuit of on average {nodes:.0f} heads and MLPs"
+            parts = (_recurring_roles if seeds > 1 else _strongest_heads)(results, group, found.contrast)
+            yield (
+                f"For “{charts.words(found.contrast)}”, {circuit} gives {found.value:z.0%} of the model's "
+                f"response to a changed input{parts}."
+            )
+
+    def doubts(self, results: Results, group: str) -> Iterator[str]:
+        rows = results.per_run("faithfulness", group=group)
+        for contrast, own in rows.groupby("contrast", sort=False) if len(rows) else ():
+            random = results.per_run("random_nodes", group=group, contrast=contrast)
+            faults = {
+                "No circuit was found": own["value"].isna().sum(),
+                f"The circuit was not shown to give {FAITHFUL:.0%} of the response": (
+                    own["value"].notna() & ~(own["low"] > FAITHFUL)
+                ).sum(),
+                "Random heads and MLPs may do as well as the circuit": (
+                    random["high"] >= random["run"].map(own.set_index("run")["low"])
+                ).sum(),
+            }
+            for fault, count in faults.items():
+                if count:
+                    seeds = f", in {count} of {len(own)} seeds" if len(own) > 1 else ""
+                    yield f"{fault} for “{charts.words(contrast)}”{seeds}."
+        if wording.has_value(rows):
+            yield "A circuit has only the parts that respond to one change in the input."
+
+    def highlights(self, results: Results) -> Iterator[Block]:
+        for keys, group in _in_the_opening(results):
+            yield _diagram(results, keys, group)
 
     def findings(self, results: Results, group: str) -> Iterator[str]:
         for contrast in results.select("faithfulness", group=group)["contrast"]:
@@ -260,6 +302,43 @@ def _roles(results: Results) -> pd.DataFrame:
 # The report.
 
 
+def _place(span: str) -> str:
+    return PLACES.get(span, f"the {charts.words(span)}")
+
+
+def _strongest_heads(results: Results, group: str, contrast: str) -> str:
+    """Of a group's only run, from the first layer to the last."""
+    run = next(run.name for run in results.runs if run.group == group)
+    heads = matching(results.table(NODES), {"run": run, "contrast": contrast, "kind": HEAD})
+    heads = heads[(heads["effect"] >= LEAST_EFFECT) & (heads["low"] > 0)].nlargest(MOST_NAMED, "effect")
+    named = [
+        f"{head.node.partition('@')[0]} at {_place(head.span)} ({charts.words(head.role.removesuffix(PROMOTES))})"
+        for head in heads.sort_values("layer", kind="stable").itertuples()
+    ]
+    return f"; its strongest {'heads are' if len(named) > 1 else 'head is'} {wording.listed(named)}" if named else ""
+
+
+def _recurring_roles(results: Results, group: str, contrast: str) -> str:
+    """Those that help in most of the seeds that have a circuit."""
+    roles = matching(_roles(results), {"group": group, "contrast": contrast})
+    if len(roles):
+        roles = roles[(2 * roles["runs"] > roles["runs_with_a_circuit"]) & (roles["effect"] > 0)].head(MOST_NAMED)
+    named = [
+        f"“{charts.words(role.role)}” at {_place(role.span)} ({wording.counted(role.runs, 'seed')})"
+        for role in roles.itertuples()
+    ]
+    return f"; most have a head with the role {wording.listed(named)}" if named else ""
+
+
+def _in_the_opening(results: Results) -> list[tuple[dict[str, str], str]]:
+    """The first circuit of each group's first run."""
+    shown = []
+    for run in results.first_runs()[:MOST_OPENING_DIAGRAMS]:
+        if len(nodes := matching(results.table(NODES), {"run": run.name})):
+            shown.append(({"run": run.name, "contrast": nodes["contrast"].iloc[0]}, run.group))
+    return shown
+
+
 def _blocks(results: Results) -> Iterator[Block]:
     figures = results.pooled[~results.pooled["measure"].isin(["by_size", "onset"])]
     yield Note(
@@ -281,26 +360,36 @@ def _blocks(results: Results) -> Iterator[Block]:
         yield Table("Roles that recur across seeds", shown.drop(columns="runs_with_a_circuit"), ROLES, caption)
 
 
-def _one_circuit(results: Results, keys: dict[str, str], group: str) -> Iterator[Block]:
-    nodes, edges, example, rows, history = (
-        matching(results.table(name), keys) for name in (NODES, EDGES, EXAMPLES, TRIALS, CHECKPOINTS)
-    )
-    if nodes.empty:
-        return
-    name = re.sub(r"\W+", "_", f"{keys['contrast']}_{group}")
-    title = f"'{keys['contrast']}' in {keys['run']}"
+def _figure_name(keys: dict[str, str], group: str) -> str:
+    return re.sub(r"\W+", "_", f"{keys['contrast']}_{group}")
+
+
+def _diagram(results: Results, keys: dict[str, str], group: str) -> Chart:
+    nodes, edges, example, about = (matching(results.table(name), keys) for name in (NODES, EDGES, EXAMPLES, CONTRASTS))
     faithfulness = results.per_run("faithfulness", **keys)["value"].item()
-    possible = matching(results.table(CONTRASTS), keys)["possible_nodes"].item()
-    yield Chart(
-        f"discovery_{name}",
-        f"The circuit for {title}",
+    return Chart(
+        f"discovery_{_figure_name(keys, group)}",
+        f"The circuit for '{keys['contrast']}' in {keys['run']}",
+        f"{about['description'].item()} "
         "Columns are spans, and layers rise from the tokens of one held-out pair, whose corrupted tokens are in red. "
         "A node shows its role and the faithfulness lost without it. An edge's width is its real effect, and its "
         "colour the input that it enters. Grey lanes carry outputs past the layers between. Heads differ "
         "between seeds, so each group's first run is drawn.",
         EDGES,
-        draw(nodes, edges, example, faithfulness, possible),
+        draw(nodes, edges, example, faithfulness, about["possible_nodes"].item()),
     )
+
+
+def _one_circuit(results: Results, keys: dict[str, str], group: str) -> Iterator[Block]:
+    nodes, edges, rows, history = (matching(results.table(name), keys) for name in (NODES, EDGES, TRIALS, CHECKPOINTS))
+    if nodes.empty:
+        return
+    name = _figure_name(keys, group)
+    title = f"'{keys['contrast']}' in {keys['run']}"
+    if (keys, group) in _in_the_opening(results):
+        yield Note(f"The circuit for {title} is drawn in the report's opening.")
+    else:
+        yield _diagram(results, keys, group)
     yield Table(f"The nodes for {title}", _readable_nodes(nodes), NODES, folded=True)
 
     figure, (panels,) = charts.grid(1, 3 if len(history) else 2)

@@ -170,7 +170,7 @@ class Heads(Study):
         lead = "looks at the needles" if retrieves.all() else "comes closest to singling out the needles"
         yield (
             f"From the answer query, head {head} {lead}: its broad score B_h is {wording.number(top)}, against "
-            f"{wording.number(control)} for as much ordinary text."
+            f"{wording.number(control)} for as much ordinary text. That does not show that the answer needs it."
         )
 
     def highlights(self, results: Results) -> Iterator[Block]:
@@ -463,7 +463,8 @@ def _side_by_side(results: Results) -> Chart | None:
         f"Where the heads look, on one input{'' if same else ' for each mode'}",
         "The input with the most needles in the first evaluation block. A diagonal is a head that reads one needle for "
         "each step of the trace, and an even row is one that reads all at once. Beside each row is its weight on all "
-        "the needles together. Heads were chosen on other inputs.",
+        "the needles together. Heads were chosen on other inputs, and by their attention alone: a head "
+        "can look at the needles and yet not be needed.",
         VIEWS,
         figure,
     )

@@ -40,6 +40,7 @@ NEEDLES = "prompt needles"
 LATEST = "latest item"
 TRACE = "whole trace"
 TAGGED = "trace and tags"
+SLIGHT_LOSS = 0.05
 
 
 def _needles(example: Example) -> list[int]:
@@ -112,6 +113,28 @@ class Sources(Study):
                     yield from outcomes.rates(trials, assay=assay, source=source, role=role)
                 yield from outcomes.damage(blocked, control, informative, assay=assay, source=source)
                 yield outcomes.effect("loss", clean, blocked, informative, assay=assay, source=source)
+
+    def explanation(self, results: Results, group: str) -> Iterator[str]:
+        # Only a trace gives the answer two sources to choose from. A seed at chance has no loss.
+        losses = _of_the_answer(results, group, "loss", TRACE)["value"]
+        if losses.empty or losses.isna().any():
+            return
+        left = {
+            source: wording.share(_of_the_answer(results, group, "accuracy", source, role="blocked")["value"].mean())
+            for source in (NEEDLES, TRACE)
+        }
+        lead = "no longer needs the prompt's needles: it is" if _is_spare(results, group, NEEDLES) else "is"
+        yield (
+            f"Once the trace is written, the answer {lead} right in {left[NEEDLES]} of cases with the needles "
+            f"blocked, and in {left[TRACE]} with the trace's items blocked."
+        )
+
+    def doubts(self, results: Results, group: str) -> Iterator[str]:
+        if _is_spare(results, group, NEEDLES) and _is_spare(results, group, TRACE):
+            yield (
+                "The answer survives the loss of the needles, and of the items. It may use whichever is left, the "
+                "token that closes the trace, or the trace's length, which blocking keeps."
+            )
 
     def findings(self, results: Results, group: str) -> Iterator[str]:
         def select(measure: str, source: str, role: str = "blocked") -> pd.DataFrame:
@@ -190,3 +213,13 @@ def _blockings(context: Context, prefixes: Sequence[Example], sources: Sequence[
             context.notes.append(f"The prompts have so little background that the control for '{source}' is smaller.")
         conditions += [blocking(source, "blocked", blocked), blocking(source, "control", control)]
     return conditions
+
+
+def _of_the_answer(results: Results, group: str, measure: str, source: str, **keys: str) -> pd.DataFrame:
+    return results.per_run(measure, group=group, assay="answer", source=source, **keys)
+
+
+def _is_spare(results: Results, group: str, source: str) -> bool:
+    """Whether blocking a source is shown to cost the answer next to nothing, in every seed."""
+    losses = _of_the_answer(results, group, "loss", source)["high"]
+    return bool(len(losses) and (losses < SLIGHT_LOSS).all())

@@ -85,6 +85,7 @@ def is_recomputed(variable: str, text: str, **claim: Any) -> Claim:
 class Variables(Study):
     name = "variables"
     title = "Causal variables"
+    explains = "which variables the model holds"
     selection_tables = (SEARCH,)
     measures: ClassVar = {
         **evidence.MEASURES,
@@ -128,21 +129,34 @@ class Variables(Study):
     def derive(self, results: Results) -> Tables:
         return {VERDICTS: _verdicts(results)}
 
-    def findings(self, results: Results, group: str) -> Iterator[str]:
-        runs = [run.name for run in results.runs if run.group == group]
-        verdicts = _verdicts(results)
-        for variable, own in verdicts[verdicts["run"].isin(runs)].groupby("variable", sort=False):
-            accuracy = wording.percent(results.select("interchange_accuracy", group=group, variable=variable))
-            text, held = own["text"].iloc[0], own[own["verdict"] == Verdict.HOLDS]
-            if held.empty:
-                verdict = " or ".join(own["verdict"].unique())
-                yield f"No subspace was shown to hold {text}: the best swap works in {accuracy} of pairs ({verdict})."
+    def explanation(self, results: Results, group: str) -> Iterator[str]:
+        for variable, own in _of_group(results, group):
+            if (held := own[own["verdict"] == Verdict.HOLDS]).empty:
                 continue
-            seeds = f" in {len(held)} of {len(own)} seeds" if len(own) > 1 else ""
-            where = " or ".join(f"rank {row.rank} of {row.spot}" for row in held.drop_duplicates("spot").itertuples())
-            fates = " or ".join(fate for fate in held["after_the_swap"].unique() if fate not in tuple(Verdict))
-            then = f" The swapped value is {fates}." if fates else ""
-            yield f"The model holds {text}{seeds}, in {where}: a swap there works in {accuracy} of pairs.{then}"
+            accuracies = results.per_run("interchange_accuracy", variable=variable).set_index("run")["value"]
+            works = wording.share(accuracies[held["run"]].mean())
+            spots = held[["rank", "spot"]].drop_duplicates()
+            where = f"{wording.counted(spots['rank'].iloc[0], 'dimension')} of {spots['spot'].iloc[0]}"
+            if len(spots) > 1:
+                where = f"at most {wording.counted(spots['rank'].max(), 'dimension')}, chosen for each seed"
+            yield (
+                f"It holds {own['text'].iloc[0]}{_in_seeds(len(held), len(own))}, in {where}: swapping that in from "
+                f"another input changes the output as expected in {works} of pairs."
+            )
+            for fate, count in held["after_the_swap"].value_counts().items():
+                if fate not in tuple(Verdict):
+                    yield f"The swapped value is {fate}{_in_seeds(count, len(own))}."
+
+    def doubts(self, results: Results, group: str) -> Iterator[str]:
+        for _, own in _of_group(results, group):
+            text, is_held = own["text"].iloc[0], own["verdict"] == Verdict.HOLDS
+            if len(others := own[~is_held]):
+                verdicts = " or ".join(others["verdict"].unique())
+                yield f"No subspace was shown to hold {text}{_in_seeds(len(others), len(own))} ({verdicts})."
+            if count := (own["after_the_swap"] == Verdict.UNDECIDED).sum():
+                yield f"Whether {text} is carried or worked out anew is undecided{_in_seeds(count, len(own))}."
+            if is_held.any() and matching(results.table(CHOSEN), {"text": text})["is_output"].any():
+                yield f"As {text} is what is written next, its swap may only copy an output that is already settled."
 
     def show(self, results: Results) -> Iterator[Block]:
         verdicts = _verdicts(results)
@@ -291,6 +305,17 @@ def _verdicts(results: Results) -> pd.DataFrame:
         rows.append(keys | about | {"verdict": verdict.value, "after_the_swap": fate, "remark": remark.strip()})
     columns = ["run", "variable", "text", "spot", "rank", "verdict", "after_the_swap", "remark"]
     return pd.DataFrame(rows, columns=columns)
+
+
+def _of_group(results: Results, group: str) -> list[tuple[Any, pd.DataFrame]]:
+    """Each variable, with its verdicts in a group's runs."""
+    verdicts = _verdicts(results)
+    runs = [run.name for run in results.runs if run.group == group]
+    return list(verdicts[verdicts["run"].isin(runs)].groupby("variable", sort=False))
+
+
+def _in_seeds(count: int, seeds: int) -> str:
+    return f" in {count} of {seeds} seeds" if seeds > 1 else ""
 
 
 def _beside_controls(results: Results) -> pd.DataFrame:

@@ -158,6 +158,8 @@ class Claim(Rule):
         mode: The mode that it is about. By default, it is judged in each.
         id: The name by which other claims need it. By default, its text.
         paper: The paper's own figure, or its place in the paper.
+        phrase: Its number as a person would say it. By default, the words of its measures.
+        main: It is one of the few that a paper leads with. The report folds the paper's others.
         also: Further rules. The claim holds only if all do, and fails if any does.
         beyond: Rules that exclude a rival explanation. Short of them, a claim that would hold is confounded.
         needs: What must hold for the question to arise: a rule such as a positive control, or a claim or its id.
@@ -174,6 +176,8 @@ class Claim(Rule):
     mode: str | Sequence[str] | None = None
     id: str = ""
     paper: str = ""
+    phrase: str = ""
+    main: bool = False
     also: Sequence[Rule] = ()
     beyond: Sequence[Rule] = ()
     needs: Sequence[Rule | str] = ()

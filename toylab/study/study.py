@@ -193,6 +193,8 @@ class Study(ABC):
     claims: Sequence[Claim] = ()
     in_paper: ClassVar[Mapping[str, str]] = {}
     """The place in a paper of some of its figures, by the figure's name, for `cited`."""
+    explains: ClassVar[str] = ""
+    """What its `explanation` tells, such as "which heads are needed". Until it is run, the opening says so."""
 
     counts_needles: ClassVar[bool] = False
     """Whether it needs the answer to be the number of needles."""
@@ -236,12 +238,23 @@ class Study(ABC):
         """Further tables that need all runs together."""
         return {}
 
+    def explanation(self, results: Results, group: str) -> Iterator[str]:
+        """Sentences for the paragraph that opens the report, on how one group of runs does the task.
+
+        They say what interventions showed. Where a head looks, or what a probe reads, belongs in `findings`.
+        """
+        return iter(())
+
+    def doubts(self, results: Results, group: str) -> Iterator[str]:
+        """Sentences on what that explanation leaves uncertain."""
+        return iter(())
+
     def findings(self, results: Results, group: str) -> Iterator[str]:
-        """Sentences about one group of runs, for the report's opening."""
+        """Further sentences about one group of runs, which the opening lists below the paragraphs."""
         return iter(())
 
     def highlights(self, results: Results) -> Iterator[Block]:
-        """What follows those sentences in the report's opening."""
+        """Figures that follow the paragraphs in the report's opening."""
         return iter(())
 
     def own_inputs(self, task: Task) -> Sequence[Example]:

@@ -70,7 +70,7 @@ def judge_studies(studies: Sequence[Study], found: Mapping[str, Results], runs: 
                 name = {"variant": label, "claim": claim.text}
                 by_seed += [name | _seed_row(seed[0], finding) for seed, finding in zip(seeds, findings, strict=False)]
                 counted = _counted(findings, [seed[0].seed for seed in seeds])
-                about = {"study": home, "quantity": judge.describe(claim, home)}
+                about = {"study": home, "quantity": claim.phrase or judge.describe(claim, home)}
                 summary.append(name | {"paper": claim.paper, "rule": claim.bound} | counted | about)
     columns = ["variant", "claim", "seed", "run", "value", "low", "high", "n", "verdict", "remark"]
     return Verdicts(pd.DataFrame(summary), pd.DataFrame(by_seed, columns=columns))

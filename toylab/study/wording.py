@@ -1,10 +1,14 @@
-"""Estimates as they stand in a sentence, for what a study's `findings` says in the report's opening."""
+"""Estimates as they stand in a sentence, for what a study says in the report's opening."""
 
 import math
+from collections.abc import Sequence
 
 import pandas as pd
 
 from toylab.study.results import Results
+
+MOST_SEEDS = 3
+"""A sentence names the heads of no more seeds than this."""
 
 
 def has_value(rows: pd.DataFrame) -> bool:
@@ -17,6 +21,11 @@ def percent(rows: pd.DataFrame) -> str:
     value, low, high = _ends(rows)
     interval = "" if math.isnan(low) else f" [{_hundredths(max(low, 0))}, {_hundredths(min(high, 1))}]"
     return f"{_hundredths(value)}%{interval}"
+
+
+def share(value: float) -> str:
+    """One share with no interval, as `97%`."""
+    return f"{_hundredths(value)}%"
 
 
 def points(rows: pd.DataFrame) -> str:
@@ -36,6 +45,19 @@ def number(rows: pd.DataFrame, digits: int = 2) -> str:
 def counted(count: int, noun: str) -> str:
     """`1 seed`, or `3 seeds`."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def listed(names: Sequence[str], word: str = "and") -> str:
+    """`a`, `a and b`, or `a, b and c`."""
+    *others, last = names
+    return f"{', '.join(others)} {word} {last}" if others else last
+
+
+def seed_of(results: Results, run: str) -> str:
+    """`seed 2`, or the run's name if another of its group has that seed."""
+    label = next(label for label in results.runs if label.name == run)
+    is_shared = sum((other.group, other.seed) == (label.group, label.seed) for other in results.runs) > 1
+    return run if is_shared else f"seed {label.seed}"
 
 
 def detail(results: Results, measure: str, **keys: object) -> str:

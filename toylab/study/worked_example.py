@@ -1,6 +1,7 @@
 """One input with its right output, kept beside the tables so that the report can show what the task is."""
 
-from itertools import groupby
+from itertools import combinations, groupby, pairwise
+from statistics import median_high
 
 from toylab.study.study import Context
 from toylab.study.tables import Row
@@ -15,16 +16,26 @@ LONGEST_STRETCH = 600
 
 
 def worked_example(context: Context, generate: bool) -> Row:
-    """The first block's input with the median number of needles, so never one that is chosen for its outcome."""
+    """Of the inputs with the median number of needles, the first whose needles vary most. Its outcome plays no part."""
     task = context.task
     examples = next(task.cells())
-    block = [example for example in examples if example.group == examples[0].group]
-    example = sorted(block, key=lambda example: len(example.ends(Span.NEEDLE)))[len(block) // 2]
+    median = median_high(len(_needles(example)) for example in examples)
+    example = min((example for example in examples if len(_needles(example)) == median), key=_sameness)
     row = {"labels": dict(example.labels), "prompt": _stretches(task, example), "gold": task.text(example.output)}
     if not generate:
         return row
     (output,) = context.generator.generate([example.prompt()], task.decoding)
     return row | {"output": task.text(output), "correct": bool(task.score(example, output).correct)}
+
+
+def _needles(example: Example) -> list[tuple[int, ...]]:
+    return [tuple(example.tokens[span.start : span.stop]) for span in example.spans.get(Span.NEEDLE, ())]
+
+
+def _sameness(example: Example) -> tuple[int, int]:
+    """How many pairs of needles are alike, and then how many of those are neighbours."""
+    needles = _needles(example)
+    return sum(a == b for a, b in combinations(needles, 2)), sum(a == b for a, b in pairwise(needles))
 
 
 def _stretches(task: Task, example: Example) -> list[tuple[str, bool]]:

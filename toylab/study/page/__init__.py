@@ -82,14 +82,17 @@ def write_page(
             drawings.add(f"{study.name}, in brief", inputs, partial(study.highlights, results))
     drawn = drawings.drawn(workers)
 
+    causal_first = sorted(measured, key=lambda study: not study.explains)
     in_brief: list[Block | Plain] = [
         *(Note(text, warning=True) for text in (*description.warnings, *swept.warnings)),
-        *opening.in_brief(description, examples, stored, found),
-        *(block for study in measured for block in drawn[f"{study.name}, in brief"]),
+        *opening.in_brief(description, examples, studies, found),
+        *(block for study in causal_first for block in drawn[f"{study.name}, in brief"]),
+        *opening.further_findings(labels, studies, found),
     ]
+    main = {claim.text for study in studies for claim in study.claims if claim.main}
     sections = [
         Section("in-brief", "In brief", in_brief),
-        Section("claims", "Claims", list(claims.show(verdicts, description.paper))),
+        Section("claims", "Claims", list(claims.show(verdicts, description.paper, main))),
         Section("runs", "Runs", [_runs(description), Note(INTERVALS), *drawn[SWEPT], *_commands(description)]),
     ]
     sections = [section for section in sections if section.blocks]

@@ -64,6 +64,7 @@ class TrackingBehavior(Behavior):
             needs=(COMPETENT,),
             mode="nonthinking",
             id="operations_cost",
+            phrase="accuracy lost when the queried box has operations",
             paper="Table 4",
         ),
         Claim(
@@ -73,6 +74,7 @@ class TrackingBehavior(Behavior):
             needs=(COMPETENT,),
             mode="nonthinking",
             id="first_token_leads",
+            phrase="how much more often the first token is right than the whole answer",
             paper="0.72 (91% against 19%)",
         ),
     )

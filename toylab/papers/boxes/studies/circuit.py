@@ -87,6 +87,7 @@ def _fetches(text: str, target: str, id: str) -> Claim:
         caveat=partial(_out_of_reach, target),
         mode="nonthinking",
         id=id,
+        phrase="how much more often the circuit has the object in its top two than random heads do",
         paper="Figure 3c",
     )
 
@@ -126,6 +127,7 @@ class CircuitStudy(DesignedStudy):
             needs=("fetches_described", "fetches_put"),
             mode="nonthinking",
             id="circuits_share_late_heads",
+            phrase="how much more the two circuits overlap in groups A and B than in C and D",
             paper="Figure 3b",
         ),
     )

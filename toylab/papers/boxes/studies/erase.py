@@ -62,6 +62,7 @@ def _undoes(text: str, operation: str, token: str, id: str) -> Claim:
         unless=partial(nulling.nothing_to_null, nulled, probed),
         mode="nonthinking",
         id=id,
+        phrase="how much more often nulling the tag undoes the operation than a random push does",
         paper="Figure 9",
     )
 
@@ -113,6 +114,7 @@ class Erase(DesignedStudy):
             caveat=_box_matters_otherwise,
             mode="nonthinking",
             id="box_tag_idle",
+            phrase="how much more often nulling the box's tag brings the object back than a random push does",
             paper="Figure 9",
         ),
         _undoes("Without the exist tag on the box's token, a put object is lost", "put", "box_id", id="put_is_lost"),
@@ -156,7 +158,7 @@ class Erase(DesignedStudy):
                 effect = paired_change(changes, changes.index)
                 yield measured("every_layer_effect", effect, operation=operation, token=token)
 
-    def findings(self, results: Results, group: str) -> Iterator[str]:
+    def explanation(self, results: Results, group: str) -> Iterator[str]:
         on_object = results.select("exact_best", group=group, **ON_THE_OBJECT)
         on_box = results.select("exact_best", group=group, **ON_THE_BOX)
         if wording.has_value(on_object) and wording.has_value(on_box):

@@ -64,6 +64,8 @@ def _loses(text: str, scenario: str, paper: str) -> Claim:
         beyond=(specific,),
         mode="nonthinking",
         id=f"{scenario}_fails",
+        phrase="how much more often the answer leaves the object out with the REMOVE than without",
+        main=scenario == "no_op",
         paper=paper,
     )
 
@@ -78,6 +80,8 @@ def _repairs(text: str, scenario: str, paper: str) -> Claim:
         unless=partial(nulling.nothing_to_null, keys, keys),
         mode="nonthinking",
         id=f"{scenario}_repaired",
+        phrase="how much more often nulling the tag repairs the answer than a random push does",
+        main=scenario == "no_op",
         paper=paper,
     )
 

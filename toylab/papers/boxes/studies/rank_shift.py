@@ -213,6 +213,8 @@ def _suppresses(text: str, scope: str, id: str) -> Claim:
         caveat=partial(_only_its_logit_falls, scope),
         mode="nonthinking",
         id=id,
+        phrase="how many places further the removed object sinks among the next tokens than the others",
+        main=scope != "queried",
         paper="Figure 6",
     )
 

@@ -90,6 +90,8 @@ class StateProbes(Study):
             needs=(COMPETENT,),
             mode="nonthinking",
             id="local_state",
+            phrase="how much better probes read the queried box than the better baseline does",
+            main=True,
             paper="non-trivial accuracy 0.89",
         ),
         Claim(
@@ -99,6 +101,8 @@ class StateProbes(Study):
             needs=(COMPETENT, READABLE),
             mode="nonthinking",
             id="no_global_state",
+            phrase="how well probes place the objects of other boxes, from 0 (chance) to 1",
+            main=True,
             paper="under 0.3",
         ),
         Claim(
@@ -108,6 +112,7 @@ class StateProbes(Study):
             needs=(COMPETENT, READABLE),
             mode="nonthinking",
             id="no_state_at_operation",
+            phrase="how well probes read a box's contents at its operation (F1)",
             paper="F1 0.18 (recall 29%, precision 13%)",
         ),
         Claim(
@@ -117,6 +122,8 @@ class StateProbes(Study):
             needs=(COMPETENT, READABLE),
             mode="nonthinking",
             id="no_prior_state",
+            phrase="how much better any layer holds the state before the last operation than after it",
+            main=True,
             paper="Figure 2",
         ),
     )

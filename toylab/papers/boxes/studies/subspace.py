@@ -68,6 +68,7 @@ def _serves(text: str, label: str, id: str, paper: str) -> Claim:
         needs=("carries_place",),
         mode="nonthinking",
         id=id,
+        phrase="how much more often the place is carried by the other's subspace than by a random one",
         paper=paper,
     )
 
@@ -99,6 +100,7 @@ class Subspace(DesignedStudy):
             beyond=(Rule("A donor in the original's order does it less often", "over_same_order", above=0),),
             mode="nonthinking",
             id="carries_place",
+            phrase="how much more often the patched model names the object in the source's place",
             paper="Figure 4",
         ),
         _serves(

@@ -74,6 +74,7 @@ def _carries_a_tag(text: str, token: str, id: str) -> Claim:
         needs=(COMPETENT,),
         mode="nonthinking",
         id=id,
+        phrase="how often a probe reads the tag, with each kind of tag weighed alike",
         paper="Figure 7",
     )
 
@@ -107,6 +108,7 @@ class TagProbes(Study):
             needs=(COMPETENT, BOX_HAS_A_TAG),
             mode="nonthinking",
             id="tag_fades",
+            phrase="how much better probes read the tag in early operations than in late ones",
             paper="Figure 8",
         ),
         Claim(
@@ -116,6 +118,7 @@ class TagProbes(Study):
             needs=(COMPETENT, BOX_HAS_A_TAG, ROOM_TO_GAIN),
             mode="nonthinking",
             id="tags_do_not_accumulate",
+            phrase="how much better probes read all tags so far than the better baseline does",
             paper="accuracy about 0.33",
         ),
     )

@@ -11,12 +11,26 @@ import pandas as pd
 
 from toylab.methods.intervals import bootstrap_mean
 from toylab.papers.counting.methods.findings import Mode, nonthinking, thinking
-from toylab.studies.ablation import Ablation
+from toylab.studies.ablation import Ablation, needed_heads
 from toylab.study import Claim, Measure, Quantity, Results, Row, Rule, Tables, estimates, matching, outcomes, wording
 
 
 def _names_the_bank(results: Results, group: str) -> str:
-    return f"the bank is {wording.detail(results, 'bank_effect', group=group, method='zero')}"
+    """Attention chose the bank, so a verdict on it says nothing of other heads that look at the needles."""
+    bank = results.per_run("bank_effect", group=group, method="zero")
+    remark = f"the bank is {wording.detail(results, 'bank_effect', group=group, method='zero')}"
+    if bank.empty:
+        return remark
+    if not (bank["low"] > 0).all():
+        remark += "; a bank that does no more harm than its controls need not be idle, as those may be needed too"
+    run, assay = bank[["run", "assay"]].iloc[0]
+    needed = needed_heads.names(results, "needed_heads", run, assay)
+    retrievers = needed_heads.names(results, "needed_retrievers", run, assay)
+    if retrievers:
+        remark += f"; heads that attend to the needles do matter, as the {assay} needs {wording.listed(retrievers)}"
+    if others := [head for head in needed if head not in retrievers]:
+        remark += f"; the {assay} {'also ' * bool(retrievers)}needs {wording.listed(others)}, with a low score"
+    return remark
 
 
 def _turns_wrong(quantity: Quantity) -> Rule:
@@ -26,6 +40,7 @@ def _turns_wrong(quantity: Quantity) -> Rule:
 def _bank_matters(text: str, mode: Mode, assay: str, *, needs: str, id: str, paper: str, of: str = "bank") -> Claim:
     """The claim that a bank of heads matters to an assay. `of` begins its measures' names: `bank` or `bank_final`."""
     invalid = mode(f"{of}_invalid", assay=assay, method="zero")
+    lost = "accuracy" if of == "bank" else "final accuracy"
     return Claim(
         text,
         mode(f"{of}_effect", assay=assay, method="zero"),
@@ -37,6 +52,7 @@ def _bank_matters(text: str, mode: Mode, assay: str, *, needs: str, id: str, pap
         needs=[needs, Rule("The format survives", invalid, below=outcomes.MOST_INVALID, exact=True)],
         caveat=_names_the_bank,
         id=id,
+        phrase=f"{lost} lost by zeroing the heads that attention ranks first, beyond other heads of their layers",
         paper=paper,
     )
 
@@ -81,6 +97,7 @@ SUCCESSOR_TO_COUNT = Claim(
         ),
     ],
     id="successor_head_matters",
+    phrase="accuracy lost by zeroing the top head by U_h, beyond another head of its layer",
     paper="45% against 79% to 94%",
 )
 

@@ -28,6 +28,8 @@ BETTER = Claim(
     above=0,
     also=[THINKING_COUNTS],
     id="thinking_is_better",
+    phrase="Thinking's lead in accuracy",
+    main=True,
     paper="0.74 (95% against 21%)",
 )
 RELIABLE = Claim("Thinking counts reliably", thinking("accuracy"), above=0.9, id="thinking_is_reliable", paper="0.95")
@@ -37,6 +39,7 @@ LARGE_COUNTS = Claim(
     above=0.1,
     needs=[Rule("Non-thinking beats a constant answer", nonthinking("over_constant"), above=0)],
     id="large_counts_fail",
+    phrase="how far accuracy falls from small counts to large ones",
     paper="100% at a count of 3, and 30% at 10",
 )
 GROWING_LEAD = Claim(
@@ -46,6 +49,7 @@ GROWING_LEAD = Claim(
     above=0,
     needs=["thinking_is_better"],
     id="lead_grows",
+    phrase="how much further Non-thinking's accuracy falls with the count than Thinking's",
     paper="Figures 1A and 1B",
 )
 LONG_PASSAGES = Claim(
@@ -54,6 +58,7 @@ LONG_PASSAGES = Claim(
     above=0,
     needs=[THINKING_COUNTS],
     id="long_passages_fail",
+    phrase="how far accuracy falls from short passages to long ones",
     paper="Figures 1C and 1D",
 )
 

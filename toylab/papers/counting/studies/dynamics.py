@@ -52,6 +52,7 @@ CLAIMS = (
         above=0,
         needs=["successor_attention", "targeted_retrieval"],
         id="successor_comes_first",
+        phrase="training steps from successor-like attention to targeted retrieval",
         paper="at step 400, U_h 0.267 and T_h 0.006",
     ),
     Claim(
@@ -60,6 +61,7 @@ CLAIMS = (
         above=0,
         needs=["answer_query_holds_count"],
         id="decodable_first",
+        phrase="training steps from a probe's reading the count to the model's saying it",
         paper="at step 400, NCC 100% and accuracy 12%",
     ),
     Claim(
@@ -68,6 +70,7 @@ CLAIMS = (
         above=0,
         beyond=[Rule("At its peak, the probe beats position alone", thinking("peak_over_position"), above=0)],
         id="index_decoding_falls",
+        phrase="how far a probe's accuracy for the index falls from its peak",
         paper="0.42 (73.7% to 31.4%)",
     ),
 )

@@ -94,6 +94,7 @@ HOLDS_COUNT = Claim(
     beyond=[_beats(baseline, thinking, FINAL_COUNT) for baseline in BASELINES],
     caveat=_suggests_jitter,
     id="answer_query_holds_count",
+    phrase="how often a probe reads the count at the answer query",
     paper="0.99",
 )
 EASIER_WITH_THINKING = replace(
@@ -102,6 +103,7 @@ EASIER_WITH_THINKING = replace(
     minus=_probe(nonthinking, FINAL_COUNT),
     above=0,
     id="count_easier_with_thinking",
+    phrase="how much more often a probe reads the count with Thinking",
     paper="0.75 (99% against 24%)",
 )
 COUNT_OVER_INDEX = replace(
@@ -110,6 +112,7 @@ COUNT_OVER_INDEX = replace(
     minus=_probe(thinking, RUNNING_INDEX),
     above=0,
     id="count_clearer_than_index",
+    phrase="how much more often a probe reads the final count than the running index",
     paper="0.68 (99% against 31%)",
 )
 NEEDLES_HOLD_INDEX = Claim(
@@ -118,6 +121,7 @@ NEEDLES_HOLD_INDEX = Claim(
     above=0.5,
     beyond=[_beats(baseline, nonthinking, RUNNING_INDEX, "ridge") for baseline in BASELINES],
     id="needles_hold_index",
+    phrase="how well a line through the needles' states predicts their index (R squared)",
     paper="R squared 0.91 and 0.83",
 )
 COMPACT = Claim(
@@ -127,6 +131,8 @@ COMPACT = Claim(
     above=0,
     beyond=[_beats(baseline, thinking, RUNNING_INDEX) for baseline in BASELINES],
     id="items_are_compact",
+    phrase="how much more often a probe reads the index from trace items than from needles",
+    main=True,
     paper="0.52 (98% against 46%)",
 )
 NOISE_GROWS = Claim(
@@ -136,6 +142,7 @@ NOISE_GROWS = Claim(
     needs=[_beats("shuffled", nonthinking, FINAL_COUNT)],
     beyond=[_beats("position_only", nonthinking, FINAL_COUNT), _beats("untrained", nonthinking, FINAL_COUNT)],
     id="noise_grows",
+    phrase="how many times noisier large counts are than small ones",
     paper="7.9 and 8.6",
 )
 MEANS_CLOSE_IN = Claim(
@@ -144,6 +151,7 @@ MEANS_CLOSE_IN = Claim(
     above=1,
     needs=["noise_grows"],
     id="means_close_in",
+    phrase="how many times faster the counts' means close in than their spread grows",
     paper="separation 0.06 and 0.11, spread 0.65 and 1.25",
 )
 

@@ -28,6 +28,8 @@ BROAD = Claim(
     ],
     caveat=partial(_top_head, "B_h"),
     id="broad_retrieval",
+    phrase="the best head's attention to the needles (B_h), beyond what ordinary text gets",
+    main=True,
     paper="Figure 2, coverage 0.81",
 )
 TARGETED = Claim(
@@ -37,6 +39,8 @@ TARGETED = Claim(
     also=[Rule("It mostly favours the right needle, at every count", thinking("worst_picks", score="T_h"), above=0.5)],
     caveat=partial(_top_head, "T_h"),
     id="targeted_retrieval",
+    phrase="the best head's attention to the needle that is due (T_h), beyond an even share",
+    main=True,
     paper="Figure 4",
 )
 LEARNT_BROAD = replace(
@@ -57,6 +61,7 @@ SHALLOW = Claim(
     above=0,
     needs=["broad_retrieval"],
     id="broad_is_shallow",
+    phrase="how much better the first layer's best broad head is than any later one",
     paper="first layer",
 )
 DEEP = Claim(
@@ -65,6 +70,7 @@ DEEP = Claim(
     above=0,
     needs=["targeted_retrieval"],
     id="targeted_is_deep",
+    phrase="how much better the last layer's best targeted head is than any earlier one",
     paper="last layer",
 )
 SUCCESSOR = Claim(
@@ -74,6 +80,7 @@ SUCCESSOR = Claim(
     also=[Rule("U_h is large", thinking("top_score", score="U_h"), above=0.3)],
     caveat=partial(_top_head, "U_h"),
     id="successor_attention",
+    phrase="how much the best head's attention back to its query (U_h) grew in training",
     paper="Figure 41D",
 )
 

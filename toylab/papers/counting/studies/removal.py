@@ -46,6 +46,7 @@ NEEDS_SUBSPACE = Claim(
     above=LEAST_ERROR,
     needs=[Rule("The format survives", nonthinking("late_invalid"), below=outcomes.MOST_INVALID, exact=True)],
     id="answer_needs_subspace",
+    phrase="the error added by removing the count's subspace, beyond removing another",
     paper="Figure 19B",
 )
 

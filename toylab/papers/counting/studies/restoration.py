@@ -54,6 +54,7 @@ CLAIMS = (
         needs=[Rule("Taking the needles out spoils the count", nonthinking("damage"), above=LEAST_ERROR)],
         caveat=lambda *_: "such a state still holds its token, so this comes close to putting the needle back",
         id="shallow_states_restore",
+        phrase="how much error goes when the needles' states are restored after the first layer",
         paper="0.47 to 0.50",
     ),
     Claim(
@@ -62,6 +63,7 @@ CLAIMS = (
         above=LEAST_ERROR,
         needs=["shallow_states_restore"],
         id="deep_states_restore_less",
+        phrase="how much more error goes when they are restored early than late",
         paper="0.47 to under 0.05",
     ),
 )

@@ -100,6 +100,7 @@ ONE_PATHWAY = Claim(
     needs=[Rule("The needles restore the count", _effect("restoration"), above=LEAST_ERROR)],
     caveat=lambda *_: "two cuts that each spoil the count would give this too, in series or not",
     id="one_pathway",
+    phrase="the change in the harm of cutting retrieval, once the answer's state is cut too",
     paper="Figure 20",
 )
 

@@ -7,12 +7,15 @@ from toylab.papers.counting.methods.findings import thinking
 from toylab.studies.sources import NEEDLES, TAGGED, TRACE, Sources
 from toylab.study import Claim, Results, Rule, wording
 
+BLOCKED = {NEEDLES: "the prompt's needles", TRACE: "the trace"}
+
 
 def _is_read(text: str, assay: str, source: str, *, id: str, paper: str) -> Claim:
     """The claim that blocking a source harms an assay, and not merely its format."""
     turns_wrong = Rule("Well-formed outputs turn wrong", thinking("wrong_effect", assay=assay, source=source), above=0)
     effect = thinking("effect", assay=assay, source=source)
-    return Claim(text, effect, above=0, beyond=[turns_wrong], id=id, paper=paper)
+    phrase = f"accuracy lost by blocking {BLOCKED[source]}, beyond blocking other text"
+    return Claim(text, effect, above=0, beyond=[turns_wrong], id=id, paper=paper, phrase=phrase, main=assay == "answer")
 
 
 def _with_tags_spared(results: Results, group: str) -> str:
@@ -39,6 +42,7 @@ ANSWER_FROM_TAGGED_TRACE = replace(
         replace(ANSWER_FROM_TRACE.rule, text="The items matter without the tags"),
     ],
     caveat=_with_tags_spared,
+    phrase="accuracy lost by blocking the trace and its tags, beyond blocking other text",
     paper="95% falls to 59%",
 )
 ANSWER_NOT_FROM_PROMPT = Claim(
@@ -48,6 +52,7 @@ ANSWER_NOT_FROM_PROMPT = Claim(
     beyond=[Rule("Accuracy stays as it was", thinking("loss", assay="answer", source=NEEDLES), below=0.05)],
     needs=[replace(NEXT_FROM_PROMPT.rule, text="Blocking the needles harms the next needle")],
     id="answer_not_from_prompt",
+    phrase="accuracy lost by blocking the prompt's needles, beyond blocking other text",
     paper="95% stays 95%",
 )
 

@@ -61,6 +61,7 @@ DOES_NOT_STEER = Claim(
         ),
     ],
     id="push_does_not_steer",
+    phrase="how often the push moves the answer the intended way, in the best layer",
     paper="Appendix D.2",
 )
 

@@ -62,6 +62,7 @@ CLAIMS = (
         beyond=[Rule("The probe beats position alone", NCC_AS_FITTED, minus=POSITION_AS_FITTED, above=0)],
         needs=[Rule("Thinking's probe reads the count", NCC_AS_FITTED, above=0.5)],
         id="readout_carries_over",
+        phrase="how much more accuracy Non-thinking's probe loses on other needles than Thinking's",
         paper="0.15 and 0.15",
     ),
     Claim(
@@ -70,6 +71,7 @@ CLAIMS = (
         above=0.9,
         needs=["needles_hold_index"],
         id="alike_without_cue",
+        phrase="how alike the needles' states are laid out with and without the cue (CKA)",
         paper="0.9995 and 0.9996",
     ),
 )

@@ -99,6 +99,7 @@ def _late_state_carries(mode: Mode, words: str, *, id: str, paper: str) -> Claim
         above=LEAST_CARRIED,
         beyond=[Rule("It beats a state of the target's own count", mode("late_over_control"), above=0)],
         id=id,
+        phrase="how much more often the answer is the source's once its late state is copied in",
         paper=paper,
     )
 
@@ -109,6 +110,8 @@ STEERS = Claim(
     above=0,
     caveat=partial(_content_may_steer, "self"),
     id="counter_steers",
+    phrase="how much more often the trace goes on from an item whose state was copied in",
+    main=True,
     paper="0.383 [0.100, 0.660]",
 )
 BEYOND_A_PUSH = Claim(
@@ -118,6 +121,7 @@ BEYOND_A_PUSH = Claim(
     needs=["counter_steers"],
     caveat=partial(_content_may_steer, "orthogonal"),
     id="counter_beats_push",
+    phrase="how much more often it does so than after a random push of the same size",
     paper="0.160 [0.042, 0.290]",
 )
 PROGRESS_ALONE = Claim(
@@ -126,6 +130,7 @@ PROGRESS_ALONE = Claim(
     above=0,
     beyond=[Rule("It beats a random push", _over("orthogonal", SAME_CHARACTER), above=0)],
     id="progress_moves_alone",
+    phrase="how much more often the trace goes on from a copied item with the same character",
     paper="not tested",
 )
 GOES_ON = Claim(
@@ -134,6 +139,7 @@ GOES_ON = Claim(
     above=0.5,
     needs=["counter_steers"],
     id="steers_the_step_after",
+    phrase="how often the second step follows the copied state, if the first did",
     paper="24 of 24, and 20 of 21",
 )
 LATE_WITH_THINKING = _late_state_carries(thinking, "with Thinking", id="late_state_thinking", paper="1.00 (0% to 100%)")
