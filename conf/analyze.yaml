@@ -39,6 +39,7 @@ wandb:
 
 # For a pretrained model.
 trace: own
+dry_run: false
 hf:
   name: null
   revision: null
@@ -75,6 +76,7 @@ hydra:
         toylab-analyze run=reference/counting out=analysis   the runs that come with toylab
         toylab-analyze run=runs/sweep/thinking-seed1 export=exported
         toylab-analyze hf=qwen3-8b task=needles 'mode=[nonthinking,thinking]' study=behavior
+        toylab-analyze hf=qwen3-8b task=needles dry_run=true   what each study will cost, in plan.csv
         toylab-analyze 'hf=[smollm2,smollm2-360m]' study=behavior
         toylab-analyze -m hf=qwen3-4b,qwen3-8b mode=nonthinking,thinking study=behavior,heads out=runs/qwen \
             hydra/launcher=submitit_slurm hydra.launcher.gpus_per_node=1   a job for each, and one report

@@ -22,6 +22,7 @@ from pretrained_bridge.source import WEIGHTS, Source, explained
 from pretrained_bridge.tokenizer import load_tokenizer
 from toylab.devices import choose_device
 from toylab.errors import UserError
+from toylab.subject.hollow import Shape
 
 UNLIMITED = 2**30
 HOST = torch.device("cpu")
@@ -118,6 +119,28 @@ class Checkpoint:
         raise UserError(
             f"{self.name} needs at least {(weights + one_input) / 1e9:.1f} GB for this, of which its weights take "
             f"{weights / 1e9:.1f}, and {free / 1e9:.1f} GB are free. {advice}."
+        )
+
+    def shape(self) -> Shape:
+        """The model as a dry run needs it."""
+        text, layers = self.config.get_text_config(), memory.attention_by_layer(self.config)
+        if len(layers) < text.num_hidden_layers:
+            raise UserError(f"Some layers of {self.name} have no attention, so dry_run cannot plan it. Leave that out.")
+        spreads = self._hf.spreads and self.device.type == "cuda"
+        neurons = getattr(text, "intermediate_size", None)
+        return Shape(
+            width=text.hidden_size,
+            heads=layers[1].heads,
+            neurons=neurons if isinstance(neurons, int) else 4 * text.hidden_size,
+            vocabulary_size=self.vocabulary_size,
+            max_positions=self.max_positions,
+            keys={n: torch.empty(layer.key_heads, layer.head_size, dtype=self.dtype) for n, layer in layers.items()},
+            windows={n: layer.window for n, layer in layers.items()},
+            last_writer=len(layers) - (getattr(text, "num_kv_shared_layers", None) or 0),
+            block_parameters=self._without_weights.get_decoder().num_parameters(exclude_embeddings=True),
+            weight_bytes=memory.weight_bytes(self._without_weights, self.dtype, self._quantization),
+            device=self.device,
+            free_bytes=memory.free_bytes_of_every_gpu() if spreads else memory.free_bytes(self.device),
         )
 
     def load(self) -> transformers.PreTrainedModel:

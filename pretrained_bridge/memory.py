@@ -53,19 +53,38 @@ def weight_bytes(model: transformers.PreTrainedModel, dtype: torch.dtype, quanti
     return total
 
 
-def input_bytes(config: transformers.PreTrainedConfig, dtype: torch.dtype, tokens: int) -> float:
-    """One input's keys and values in every layer that attends, and the workings of one block on one piece of it."""
+@dataclass(frozen=True)
+class Attention:
+    """One layer's."""
+
+    heads: int
+    key_heads: int
+    head_size: int
+    window: int | None
+
+
+def attention_by_layer(config: transformers.PreTrainedConfig) -> dict[int, Attention]:
+    """For the layers that attend, counting from 1."""
     text = config.get_text_config()
     layer_types = getattr(text, "layer_types", None)
-    cached = for_every_head = 0
+    found = {}
     for index, layer in enumerate(text.per_layer_config):
-        layer_type = layer_types[index] if layer_types else "full_attention"
+        layer_type = layer_types[index] if layer_types else "any_attention"
         heads = getattr(layer, "num_attention_heads", None)
         if not heads or layer_type == "linear_attention" or not layer_type.endswith("attention"):
             continue
         head_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
-        cached += 2 * head_size * (getattr(layer, "num_key_value_heads", None) or heads)
-        for_every_head = max(for_every_head, 2 * head_size * heads)  # Heads that share keys may each need a copy.
+        window = None if layer_type == "full_attention" else getattr(layer, "sliding_window", None)
+        found[index + 1] = Attention(heads, getattr(layer, "num_key_value_heads", None) or heads, head_size, window)
+    return found
+
+
+def input_bytes(config: transformers.PreTrainedConfig, dtype: torch.dtype, tokens: int) -> float:
+    """One input's keys and values in every layer that attends, and the workings of one block on one piece of it."""
+    text, layers = config.get_text_config(), attention_by_layer(config).values()
+    cached = sum(2 * layer.head_size * layer.key_heads for layer in layers)
+    # Heads that share keys may each need a copy.
+    for_every_head = max((2 * layer.head_size * layer.heads for layer in layers), default=0)
     workings = min(tokens, PIECE_TOKENS) * VECTORS_A_TOKEN * getattr(text, "hidden_size", 0)
     return (tokens * (cached + for_every_head) + workings) * dtype.itemsize
 

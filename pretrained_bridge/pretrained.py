@@ -176,13 +176,16 @@ class Pretrained(TextModel):
 
     def check_room(self, tokens: int, shorter: str) -> None:
         """Refuse an input and its output that would not fit in the context, or in memory. `shorter` is a remedy."""
+        self.check_context(tokens, shorter)
+        self.checkpoint.check_memory(tokens, shorter)
+
+    def check_context(self, tokens: int, shorter: str) -> None:
         if tokens > self.checkpoint.max_positions:
             longer = "set hf.yarn" if self.checkpoint.can_stretch else "use a model with a longer one"
             raise UserError(
                 f"An input and its answer take at least {tokens:,} tokens, and the context of {self.name} is "
                 f"{self.checkpoint.max_positions:,}. {shorter}, or {longer}."
             )
-        self.checkpoint.check_memory(tokens, shorter)
 
     def open(self, journal: Journal | None) -> Generator:
         """Load the weights anew. A model that fails the self-check only generates."""

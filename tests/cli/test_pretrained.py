@@ -15,7 +15,7 @@ from pretrained_bridge import load_pretrained
 from pretrained_bridge.checkpoint import Checkpoint
 from pretrained_bridge.settings import HfSettings
 from toylab.errors import UserError
-from toylab.jobs.cost import Countdown
+from toylab.jobs.progress import Countdown
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 FEW = ["study.controls=1", "study.heads=1", "study.layers=[1,2]"]
@@ -246,10 +246,10 @@ def test_the_time_left_follows_the_pace_so_far():
     countdown = Countdown(said.append, lambda: clock.now)
     countdown.on_grid(0)
     for clock.now, done in ((50, 1), (60, 2), (70, 3)):
-        countdown.on_pass(done, 5)
+        countdown.on_part(done, 5)
     countdown.on_grid(0.1)
-    countdown.on_pass(1, 2)
+    countdown.on_part(1, 2)
     assert said[2:] == [
-        "pass 3 of 5, 0:00:20 left in this part",
-        "pass 1 of 2 in this part; 10% of its inputs done, 0:10:30 left for this mode",
+        "60% of this part done, 0:00:20 left",
+        "50% of this part done; 10% of its inputs done, 0:10:30 left for this mode",
     ]

@@ -13,7 +13,6 @@ from pretrained_bridge.settings import HfSettings
 from pretrained_bridge.tokenizer import PretrainedChatTokenizer
 from toylab.errors import UserError
 from toylab.papers.boxes.methods.tags import tag_sample
-from toylab.papers.boxes.studies.rank_shift import RankShift
 from toylab.papers.boxes.task.data import BoxesData
 from toylab.papers.boxes.task.designs import DESIGNS, SCENARIOS, draw_trial
 from toylab.papers.boxes.task.files import read_file
@@ -333,12 +332,6 @@ def test_contrasts_align_and_differ_only_as_they_say(mode):
         for split in ("selection", "evaluation")
     ]
     assert not set.intersection(*worlds_of)
-
-
-def test_a_designed_study_is_costed_by_its_own_stories():
-    task = toy_task("nonthinking")
-    made = task.trials("removal_pairs", "evaluation", 5 * task.settings.trials).examples
-    assert len(RankShift().own_inputs(task)) == sum(map(len, made.values()))
 
 
 @pytest.mark.parametrize("mode", ["nonthinking", "thinking"])

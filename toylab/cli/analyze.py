@@ -90,4 +90,7 @@ def _job_of_sweep(sweep: Sweep, share: Share | None, composed: DictConfig) -> No
 
 
 def _announce(path: Path, composed: DictConfig) -> None:
-    print(f"The report is {path}" if composed.export is None else f"The model and its tokenizer are in {path}")
+    if composed.export is not None:
+        print(f"The model and its tokenizer are in {path}")
+    else:
+        print(f"The {'plan' if composed.dry_run else 'report'} is {path}")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from toylab.trained import Run
 
 OF_RUNS = ("study.precision", "run", "step", "group_by", "test_on", "plot", "wandb", "export")
-OF_PRETRAINED = ("hf", "task", "mode", "trace")
+OF_PRETRAINED = ("hf", "task", "mode", "trace", "dry_run")
 OF_WEIGHTS = (
     "hf.revision",
     "hf.adapter",
@@ -29,6 +29,7 @@ OF_WEIGHTS = (
     "hf.chat",
     "hf.checkpoints",
     "device",
+    "dry_run",
 )
 OF_SERVERS = ("hf.concurrency", "hf.retries", "hf.timeout", "hf.served_name")
 STUDY_LISTS = ("layers", "windows", "over", "labels", "spans")
@@ -48,7 +49,8 @@ def analyze(run: "str | Path | Run | None" = None, overrides: Sequence[str] = ()
         **settings: The same as keywords, such as `study=["heads", "probes"]` or `test_on={"window": 128}`.
 
     Returns:
-        The path of the report, beside which the tables lie; or with `export=`, that folder.
+        The path of the report, beside which the tables lie; with `export=`, that folder; or with `dry_run`, the
+        path of `plan.csv`.
 
     >>> toylab.analyze("reference/counting/thinking", study="learning", out="curves").name
     'report.html'
@@ -128,6 +130,7 @@ class Share:
     @classmethod
     def of(cls, sweep: Arguments, out: Path) -> "Share | None":
         """The settings of every model and mode are checked here, before a job waits in a queue."""
+        sweep.refuse(["dry_run"], "A sweep has several jobs, and a plan takes lists, as in mode=[FIRST,SECOND]")
         swept = {override.key_or_group for override in sweep.swept}
         if "run" in sweep or not swept & {*NAME_A_MODEL, "mode"}:
             return None

@@ -21,8 +21,8 @@ from pretrained_bridge.server import Server
 from pretrained_bridge.settings import HfSettings
 from toylab import reporting
 from toylab.errors import NotMeasurable, UserError
-from toylab.jobs.cost import Countdown, cost_lines
-from toylab.jobs.progress import working
+from toylab.jobs.dry_run import PLAN, DryRun
+from toylab.jobs.progress import Countdown, working
 from toylab.jobs.provenance import fingerprint, source_hash
 from toylab.jobs.report import check_folder, measure_and_report, studies_named, with_own_code
 from toylab.jobs.stored import report_stored
@@ -31,6 +31,7 @@ from toylab.study.analysis import Analysis, Case
 from toylab.study.results import RunLabel
 from toylab.study.store import Store
 from toylab.study.study import Context, Study, StudySettings
+from toylab.study.tables import stack
 from toylab.subject import Generator, Subject
 from toylab.subject.journal import Journal
 from toylab.suite import suite_of
@@ -58,6 +59,8 @@ class PretrainedConfig:
     """The folder for the tables and the report. By default, `runs/MODEL-TASK`."""
     device: str = "auto"
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    dry_run: bool = False
+    """Load no weights, and write `plan.csv`: the passes, tokens, memory and time that each study will take."""
     study: StudySettings = field(default_factory=StudySettings)
 
     def __post_init__(self) -> None:
@@ -116,6 +119,9 @@ def analyze_models(requests: Sequence[ModelRequest], command: str) -> Path:
     jobs = [Job(part) for part in parts]  # Every job is checked before the first one starts.
     while jobs:
         jobs.pop(0).run()  # A finished job is let go, and its weights with it.
+    if requests[0].config.dry_run:
+        Store(out).write({PLAN: stack([Store(part.folder).read(PLAN).assign(model=part.name) for part in parts])})
+        return out / PLAN
     return report_stored(out, command=command, folders=[part.folder for part in parts])
 
 
@@ -139,6 +145,7 @@ class Loader:
 
     store: Store
     on_progress: Callable[[int, int], None]
+    dry_run: DryRun | None
     _held: tuple[str, Generator] | None = None
 
     def generator(self, model: Model, studied_tokens: int = 0) -> Generator:
@@ -149,7 +156,7 @@ class Loader:
             self._held = identity, self._opened(model)
         held = self._held[1]
         if isinstance(held, Subject) and studied_tokens:
-            keys_and_values = 2 * len(held.layers) * held.width * studied_tokens
+            keys_and_values = 2 * len(held.layers) * held.backend.width * studied_tokens
             if keys_and_values <= held.budget.numbers:
                 self._held = identity, held.remembering()
         return self._held[1]
@@ -164,6 +171,8 @@ class Loader:
         self._held = None
 
     def _opened(self, model: Model) -> Generator:
+        if self.dry_run:
+            return self.dry_run.open(model)
         identity = f"{model.identity()} {source_hash(RUNS_A_MODEL)}"
         return model.open(Journal(self.store.journal, identity, self.on_progress))
 
@@ -181,7 +190,8 @@ class Job:
         self._store = Store(request.folder)
         check_folder(self._store, self._studies)
         self._countdown = Countdown(reporting.say)
-        self._loader = Loader(self._store, self._countdown.on_pass)
+        self._dry_run = DryRun(config.hf.memory_mb) if config.dry_run else None
+        self._loader = Loader(self._store, self._countdown.on_part, self._dry_run)
         self._models: list[Model] = []
         self._posed: list[tuple[str, Model, Posed]] = []
         with working(f"making the inputs of {self._name}"):
@@ -192,19 +202,39 @@ class Job:
                 self._cases = [self._posed_case(task_class, mode) for mode in dict.fromkeys(config.mode)]
 
     def run(self) -> Path:
+        """Returns the path of the report, or of the plan."""
+        if self._dry_run:
+            self._store.files.check_free([PLAN])
+            plan = self._dry_run.plan(self._studies, self._cases)
+            self._store.write({PLAN: plan})
+            self._dry_run.show(plan)
+            return self._store.folder / PLAN
         with working(f"identifying {self._name}"):  # A server is asked a few questions for this.
             inputs = self._fingerprint()
         analysis = Analysis(self._cases, self._store, inputs, self._suite.paper, self._name, self._request.command)
         analysis = with_own_code(analysis, self._config.study.over)
         if to_do := [study for study in self._studies if not analysis.is_done(study)]:
-            mechanisms = [study for study in to_do if study.name not in ONLY_GENERATE]
-            for line in cost_lines(self._posed, len(mechanisms) < len(to_do), mechanisms):
-                print(line, file=sys.stderr)
+            self._announce(to_do)
         warnings = list(dict.fromkeys(warning for _, _, posed in self._posed for warning in posed.warnings))
         try:
             return measure_and_report(analysis, self._suite, self._studies, f"toylab: {self._name}", warnings)
         finally:
             self._loader.release()
+
+    def _announce(self, studies: Sequence[Study]) -> None:
+        """Say which model and which inputs these are, before the work."""
+        is_local = not self._config.hf.url
+        unit = "tokens" if is_local else "characters"
+        lines = []
+        for mode, model, posed in self._posed:
+            lines += [f"{name}: {fact}" for name, fact in (model.facts() | dict(posed.facts)).items()]
+            if any(study.name in ONLY_GENERATE for study in studies):
+                work = posed.behavior
+                size = f"{work.inputs:,} inputs, with about {work.read:,} {unit} to read and {work.written:,} to write"
+                lines.append(f"behavior, {mode}: {size}.")
+        if is_local:
+            lines.append("For each study's passes, memory and time, add dry_run=true.")
+        print("\n".join(dict.fromkeys(lines)), file=sys.stderr)
 
     def _chosen_studies(self) -> list[Study]:
         """`all` leaves out what a server cannot give, and takes in `dynamics` if there are checkpoints."""
@@ -236,7 +266,9 @@ class Job:
         else:
             model = Pretrained(config.hf, mode, config.device)
         mechanisms = not set(self._request.studies) <= set(ONLY_GENERATE) and not config.hf.url
-        check_room = partial(model.check_room, shorter=task_class.shorter)
+        # A plan says how much memory is needed, even where there is too little.
+        check = model.check_context if config.dry_run and isinstance(model, Pretrained) else model.check_room
+        check_room = partial(check, shorter=task_class.shorter)
         audience = replace(
             model.audience(), mechanisms=mechanisms, check_room=check_room, on_progress=self._countdown.on_grid
         )

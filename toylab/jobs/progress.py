@@ -2,13 +2,13 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from toylab.reporting import clock
+from toylab.reporting import Pace, clock
 
 SECONDS_BETWEEN_LINES = 20
 
@@ -88,3 +88,20 @@ def working(status: str) -> Iterator[None]:
     bar.say(status)
     with bar.shown():
         yield
+
+
+class Countdown:
+    """Turns progress through a grid of inputs, and through one part of a study, into time left."""
+
+    def __init__(self, show: Callable[[str], None], now: Callable[[], float] = time.monotonic) -> None:
+        self._show, self._grid, self._part = show, Pace(now), Pace(now)
+        self._in_grid = ""
+
+    def on_grid(self, share: float) -> None:
+        left = self._grid.left(share)
+        self._in_grid = f"; {share:.0%} of its inputs done, {left} left for this mode" if left and share < 1 else ""
+
+    def on_part(self, done: int, due: int) -> None:
+        left = self._part.left(done / due)
+        timing = f", {left} left" if left else ""
+        self._show(f"{done / due:.0%} of this part done{timing}{self._in_grid}")

@@ -257,10 +257,6 @@ class Study(ABC):
         """Figures that follow the paragraphs in the report's opening."""
         return iter(())
 
-    def own_inputs(self, task: Task) -> Sequence[Example]:
-        """Inputs as many and as long as those that it makes in place of the splits, for an estimate of its cost."""
-        return ()
-
     def check(self, context: Context) -> None:
         """Raises `NotMeasurable` if the study does not fit, without running the model."""
         if self.spans:

@@ -21,20 +21,20 @@ class Finished(Exception):
     """Ends a forward pass that has given all that was wanted of it."""
 
 
-class _CleanPass(KVCache):
+class CleanPass(KVCache):
     """Runs tokens after those in a cache, as far as the keys and values of the layer `depth`."""
 
     def __init__(self, start: KVCache, depth: int, stream_layers: Collection[int] = (), first: int = 0) -> None:
         super().__init__(start.contents())
         self.streams: dict[int, Float[Tensor, "row token width"]] = {}
         """The stream after each of `stream_layers`, from the position `first` on."""
-        self._depth, self._stream_layers, self._first = depth, stream_layers, first
+        self.depth, self._stream_layers, self._first = depth, stream_layers, first
 
     def run(self, plan: Plan, tokens: Int[Tensor, "row token"], at_once: int) -> None:
         """`tokens` begins with those that are cached. The others are read in pieces of `at_once` tokens in all."""
         backend = plan.backend
         piece = _piece(len(tokens), at_once)
-        for start in range(self.length, tokens.shape[1] if self._depth else 0, piece):
+        for start in range(self.length, tokens.shape[1] if self.depth else 0, piece):
             stop = min(start + piece, tokens.shape[1])
             self._start = start
             self._mask = Mask.of_sequence(stop, start)
@@ -50,7 +50,7 @@ class _CleanPass(KVCache):
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, rule: AttentionRule) -> Heads:
         k, v = self.extend(layer, k, v)
-        if layer == self._depth:
+        if layer == self.depth:
             raise Finished
         return self._mask.attend(q, k, v, rule)
 
@@ -60,7 +60,7 @@ def _piece(rows: int, at_once: int) -> int:
 
 
 def _cache_of(plan: Plan, tokens: Int[Tensor, "row token"], depth: int, at_once: int) -> KVCache:
-    clean = _CleanPass(KVCache(), depth)
+    clean = CleanPass(KVCache(), depth)
     clean.run(plan, tokens, at_once)
     return clean
 
@@ -73,18 +73,19 @@ class PromptMemory:
         self._prompts: OrderedDict[Hashable, dict[int, Tensor]] = OrderedDict()
 
     def recall(self, plan: Plan, tokens: Int[Tensor, "row token"], at_once: int) -> KVCache:
-        layers = range(1, plan.backend.layers + 1)
+        depth = plan.backend.layers
         # Where k or v is named, heads that share their keys get copies of their own.
         unshared = frozenset(layer for site, layer in plan.sites if site in ("k", "v"))
         names = [(unshared, *row) for row in tokens.tolist()]
         if new := {name: row for row, name in enumerate(names) if name not in self._prompts}:
-            opening = _cache_of(plan, tokens[:1, : plan.shared if len(new) > 1 else 0], layers[-1], at_once)
-            clean = _CleanPass(opening.select(torch.zeros(len(new), dtype=torch.long)), layers[-1])
+            opening = _cache_of(plan, tokens[:1, : plan.shared if len(new) > 1 else 0], depth, at_once)
+            clean = CleanPass(opening.select(torch.zeros(len(new), dtype=torch.long)), depth)
             clean.run(plan, tokens[list(new.values())], at_once)
             computed = clean.contents()
             for row, name in enumerate(new):
-                self._prompts[name] = {layer: computed[layer][:, row].clone() for layer in layers}
+                self._prompts[name] = {layer: cached[:, row].clone() for layer, cached in computed.items()}
                 self._held += _size(self._prompts[name])
+        layers = self._prompts[names[0]]
         found = {layer: torch.stack([self._prompts[name][layer] for name in names], dim=1) for layer in layers}
         for name in names:
             self._prompts.move_to_end(name)
@@ -109,7 +110,7 @@ class Prefix:
         self.piece = _piece(len(rows), at_once)
         """How many tokens of a row may be run in one pass."""
         skips = set(plan.skips) - {0}
-        clean = _CleanPass(opening, plan.depth, skips, self._first)
+        clean = CleanPass(opening, plan.depth, skips, self._first)
         clean.set_length(min(clean.length, self._first if skips else self.length))
         end = int(plan.lengths[rows].max()) if skips else self.length
         clean.run(plan, plan.tokens[rows, :end], at_once)

@@ -25,6 +25,7 @@ class Example:
         labels: Whole numbers that describe the input, such as `count`. They become columns of the tables.
         group: The block of inputs that it belongs to.
         spell: Gives the text of tokens, so that the example can be printed.
+        cut_off: The tokens that `prompt` or `through` last left out. A dry run takes them for the model's output.
 
     >>> run = toylab.load_run("reference/counting/thinking")
     >>> example = run.example("<BOS><CountChar>abc<Sep>a cab", solved=True)
@@ -44,6 +45,7 @@ class Example:
     labels: Mapping[str, int]
     group: int
     spell: Callable[[Sequence[int]], list[str]] | None = field(default=None, kw_only=True, compare=False, repr=False)
+    cut_off: tuple[int, ...] = field(default=(), kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.tokens, tuple):  # A list, an array or a tensor.
@@ -93,7 +95,8 @@ class Example:
         if position < 0:
             raise UserError(f"Positions count from 0, so an example cannot end at {position}.")
         spans = {name: [span for span in spans if span[-1] <= position] for name, spans in self.spans.items()}
-        return replace(self, tokens=self.tokens[: position + 1], spans=spans)
+        cut_off = self.tokens[position + 1 :] or self.cut_off
+        return replace(self, tokens=self.tokens[: position + 1], spans=spans, cut_off=cut_off)
 
     def rearranged(self, positions: Sequence[int]) -> "Example":
         """The tokens at these positions. A span follows its first token, and takes in any repeats up to its last."""

@@ -3,10 +3,8 @@
 A trial is a few stories that differ in one way, each in a role such as `original`. `task/designs.py` makes them.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -15,30 +13,14 @@ from jaxtyping import Bool
 from toylab.papers.boxes.methods.answers import boxes_task, competence
 from toylab.papers.boxes.methods.baselines import weakness
 from toylab.papers.boxes.task.example import Trials
-from toylab.papers.boxes.task.task import BoxesTask
 from toylab.study import Context, NotMeasurable, Study, Tables
-from toylab.tasks import Example, Split, Task
+from toylab.tasks import Split
 
 FEWEST_TRIALS = 5
 
 
 class DesignedStudy(Study):
     """A study that makes its own stories, so that a user's file has no part in it."""
-
-    draws: ClassVar[Mapping[str, int]]
-    """For the estimate of its cost: about how many times `task.trials` it takes of each design."""
-    fits_tags: ClassVar[bool] = False
-    """For the same: whether it also reads the selection split, to fit probes."""
-
-    def own_inputs(self, task: Task) -> Sequence[Example]:
-        assert isinstance(task, BoxesTask)
-        inputs = list(task.generated.examples("selection")) if self.fits_tags else []
-        for design, times in self.draws.items():
-            with suppress(NotMeasurable):  # The study itself will say why.
-                one_trial = task.generated.trials(design, "selection", 1)
-                for stories in one_trial.examples.values():
-                    inputs += stories * times * task.settings.trials
-        return inputs
 
     def run(self, context: Context) -> tuple[Tables, pd.DataFrame]:
         task = boxes_task(context)

@@ -95,7 +95,6 @@ def _fetches(text: str, target: str, id: str) -> Claim:
 class CircuitStudy(DesignedStudy):
     name = "circuit"
     title = "Circuits for DESCRIPTION and PUT"
-    draws: ClassVar = {"renamed_put": 6}
     spans = (BoxSpan.QUERY_BOX, BoxSpan.EARLIER_BOX_ID)
     teacher_forced = True
     measures: ClassVar = {

@@ -77,8 +77,6 @@ def _box_matters_otherwise(results: Results, group: str) -> str:
 class Erase(DesignedStudy):
     name = "erase"
     title = "Erasing a tag"
-    draws: ClassVar = dict.fromkeys(OPERATIONS, 4)
-    fits_tags = True
     spans = TOKENS
     measures: ClassVar = {
         **Measure.each(KEYS, **nulling.AT_THE_BEST_LAYER),

@@ -27,8 +27,6 @@ TIMES: dict[Split, int] = {"selection": 1, "evaluation": 5}
 class EraseAlong(DesignedStudy):
     name = "erase_along"
     title = "Erasing a tag along the story"
-    draws: ClassVar = {"lone_operation": 12}
-    fits_tags = True
     spans = TOKENS
     measures: ClassVar = Measure.each(["token", "tag", "kinds", "method", "phrase"], **nulling.OUTCOMES)
 

@@ -28,8 +28,6 @@ PUSHES = {
 class EraseVariants(DesignedStudy):
     name = "erase_variants"
     title = "Erasing a remove tag with more force"
-    draws: ClassVar = dict.fromkeys(OPERATIONS, 2)
-    fits_tags = True
     spans = TOKENS
     measures: ClassVar = Measure.each(KEYS, **nulling.OUTCOMES)
 

@@ -89,8 +89,6 @@ def _repairs(text: str, scenario: str, paper: str) -> Claim:
 class Failures(DesignedStudy):
     name = "failures"
     title = "Failures of a global REMOVE"
-    draws: ClassVar = dict.fromkeys(SCENARIOS, 4)
-    fits_tags = True
     spans = (BoxSpan.OBJECT,)
     measures: ClassVar = {
         **Measure.each(

@@ -1,14 +1,11 @@
 """How does a PUT move its object among the next tokens? The experiment of `rank_shift.py`, with a PUT."""
 
-from typing import ClassVar
-
 from toylab.papers.boxes.studies.rank_shift import OperationShift
 
 
 class PutShift(OperationShift):
     name = "put_shift"
     title = "Rank shifts after PUT"
-    draws: ClassVar = {"put_pairs": 5}
     operation = "PUT"
     design = "put_pairs"
     role = "put"

@@ -222,7 +222,6 @@ def _suppresses(text: str, scope: str, id: str) -> Claim:
 class RankShift(OperationShift):
     name = "rank_shift"
     title = "Rank shifts after REMOVE"
-    draws: ClassVar = {"removal_pairs": 5}
     operation = "REMOVE"
     design = "removal_pairs"
     role = "removed"

@@ -25,7 +25,6 @@ DONORS = {"reordered": "same object, other place", "counterfactual": "other obje
 class RemovePatching(DesignedStudy):
     name = "remove_patching"
     title = "Patching a REMOVE"
-    draws: ClassVar = {"other_removal": 4}
     spans = (Span.ANSWER_QUERY,)
     teacher_forced = True
     measures: ClassVar = {

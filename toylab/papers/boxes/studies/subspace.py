@@ -76,7 +76,6 @@ def _serves(text: str, label: str, id: str, paper: str) -> Claim:
 class Subspace(DesignedStudy):
     name = "subspace"
     title = "Subspaces of order and content"
-    draws: ClassVar = {"reordered_puts": 4, "no_operation": 5}
     spans = (Span.ANSWER_QUERY,)
     teacher_forced = True
     measures: ClassVar = {
