@@ -159,7 +159,10 @@ def _section(title: str, settings: list[Setting], **columns: Mapping[str, Any]) 
 
 
 def _of_task(cls: type) -> list[Setting]:
-    return [setting for setting in settings_of(cls, "task.") if setting.key != "task.name"]
+    """A task that grows is given the fields of `Growth`, without their docstrings."""
+    of_growth = {setting.key: setting for setting in settings_of(Growth, "task.")}
+    settings = [setting for setting in settings_of(cls, "task.") if setting.key != "task.name"]
+    return [setting if setting.meaning else of_growth.get(setting.key, setting) for setting in settings]
 
 
 def sections() -> Sections:
@@ -177,6 +180,7 @@ def sections() -> Sections:
             _of_task(task_named("boxes").Settings),
             {"Training": compose("train", ["task=boxes"]), "Pretrained": compose("analyze", ["task=boxes"])},
         ),
+        "Swaps": (_of_task(task_named("swaps").Settings), {"Default": compose("train", ["task=swaps"])}),
         "Your own task": (
             [*_of_task(CustomTask), *_of_task(Growth)],
             {"Default": {"task": plain(CustomTask()) | plain(Growth())}},
