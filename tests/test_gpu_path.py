@@ -95,7 +95,7 @@ def test_the_cpu_as_device_touches_no_gpu(gpu, tmp_path):
 
 def test_a_users_parts_are_recorded_only_on_request(gpu):
     asked = [("auto", False), ("auto", True), (True, True), (False, False)]
-    chosen = [choose_hardware(TrainSettings(cuda_graphs=setting), True, own).cuda_graphs for setting, own in asked]
+    chosen = [choose_hardware(TrainSettings(cuda_graphs=setting), True, not own).cuda_graphs for setting, own in asked]
     assert chosen == [True, False, True, False]
 
 

@@ -60,8 +60,8 @@ class Job:
         text = load_corpus(config.corpus) if config.corpus else ""
         self.corpus_hash = text_hash(text) if config.corpus else None
         self.data = in_modes(config.modes, partial(config.kind.training_data, config.task, corpus=text))
-        own_parts = not config.model.is_standard
-        self.hardware = choose_hardware(config.train, self.data.fixed_shapes, own_parts, number)
+        recordable = config.model.is_standard and config.model.mixer == "attention"
+        self.hardware = choose_hardware(config.train, self.data.fixed_shapes, recordable, number)
         self._check_fit()
         for surprise in self._surprises():
             print(f"Note: {surprise}", file=sys.stderr)

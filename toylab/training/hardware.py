@@ -59,10 +59,10 @@ class Hardware:
         }
 
 
-def choose_hardware(train: TrainSettings, fixed_shapes: bool, own_parts: bool = False, turn: int = 0) -> Hardware:
+def choose_hardware(train: TrainSettings, fixed_shapes: bool, recordable: bool = True, turn: int = 0) -> Hardware:
     """bfloat16 and the compiler are automatic on a GPU only: a CPU may lack the one and rarely repays the other.
 
-    `own_parts` says that the model has a user's code in it, and `turn` is as in `choose_device`.
+    `recordable` says that the model's step is known to work as a CUDA graph, and `turn` is as in `choose_device`.
     """
     device = choose_device(train.device, turn)
     cuda = device.type == "cuda"
@@ -79,7 +79,7 @@ def choose_hardware(train: TrainSettings, fixed_shapes: bool, own_parts: bool = 
         )
     if processes > 1 and not dist.is_initialized():
         dist.init_process_group("nccl" if cuda else "gloo")
-    wants_graphs = not own_parts if train.cuda_graphs == "auto" else bool(train.cuda_graphs)
+    wants_graphs = recordable if train.cuda_graphs == "auto" else bool(train.cuda_graphs)
     return Hardware(
         device,
         bf16=native_bf16 if train.precision == "auto" else train.precision == "bf16",

@@ -57,8 +57,9 @@ class TrainSettings:
     """`auto` compiles a long run of fixed shapes on a GPU that the compiler supports."""
     cuda_graphs: Literal["auto"] | bool = "auto"
     """Record a GPU's step once and replay it, which is several times faster for a small model. `auto` does so for
-    the built-in model. Set `true` for parts of your own if their Python does the same at every step: a counter or
-    `random.random()` would stay as it was when recorded. Batches are then padded, which a BatchNorm would see."""
+    the built-in model with attention. Set `true` for other parts if their Python does the same at every step: a
+    counter or `random.random()` would stay as it was when recorded. Batches are then padded, which a BatchNorm
+    would see."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """CPU threads. With null, all cores, or in a parallel sweep the job's share."""
 
