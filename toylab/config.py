@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import field
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import BeforeValidator
 
 from toylab.errors import UserError
@@ -14,6 +15,7 @@ from toylab.tasks.registry import trainable_task
 from toylab.tasks.task import Mode, Task
 from toylab.tasks.vocabulary import Vocabulary
 from toylab.training.optimizers import OptimSettings
+from toylab.training.randomness import seeded
 from toylab.training.settings import TrainSettings
 
 CIRCUMSTANCES = (
@@ -85,4 +87,5 @@ class RunConfig:
         return ("thinking", "nonthinking") if self.mode == "both" else (self.mode,)
 
     def untrained(self, vocabulary: Vocabulary) -> Decoder:
-        return build_decoder(self.model, len(vocabulary), vocabulary.untied, self.seed)
+        with seeded(torch.device("cpu"), self.seed):  # A block of one's own may draw from numpy as it is made.
+            return build_decoder(self.model, len(vocabulary), vocabulary.untied, self.seed)

@@ -2,16 +2,20 @@
 
 Code arrives in two ways: `code=FILE.py` runs a file, and a script or a notebook calls `register`. Either way a file
 is known by its SHA-256, and so is each module of the user's that it imports. A run keeps those hashes, and no path.
+A notebook has no file, so its classes are known by the text of their methods.
 """
 
 import ast
 import hashlib
 import importlib.util
+import inspect
 import secrets
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+import textwrap
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.machinery import ModuleSpec
@@ -39,6 +43,8 @@ class Definition:
     hashes: Hashes
     mark: str
     """Random if the files do not say all: it is from a notebook's cell, made in a function, or registered again."""
+    text: str
+    """The SHA-256 of a class's methods and constants."""
 
     @property
     def is_from_code_file(self) -> bool:
@@ -76,20 +82,25 @@ def note_definition(value: object, shapes_runs: bool) -> None:
     is_repeated = earlier is not None and earlier.hashes == hashes
     is_local = "<locals>" in getattr(value, "__qualname__", "")
     files_say_all = _module_of(value).startswith(MODULE_PREFIX) or (file and not is_repeated and not is_local)
-    _DEFINITIONS[key] = Definition(value, shapes_runs, file, hashes, "" if files_say_all else secrets.token_hex())
+    mark = "" if files_say_all else secrets.token_hex()
+    _DEFINITIONS[key] = Definition(value, shapes_runs, file, hashes, mark, _hash_of_text(value))
     if earlier and earlier.file and all(other.file != earlier.file for other in _DEFINITIONS.values()):
         _CODE_FILES.pop(earlier.file, None)  # Another file has taken its place.
 
 
-def file_hashes() -> list[str]:
-    """What a run keeps: the hashes of each `code=` file, and of any other that registers a task or a model."""
-    shaping = [definition.hashes for definition in _DEFINITIONS.values() if definition.shapes_runs]
-    return _digests([*_CODE_FILES.values(), *shaping])
+def file_hashes(used: Collection[str] = ()) -> list[str]:
+    """What a run keeps: the hashes of each `code=` file, and of any other that registers a task or a model.
+
+    Of a notebook's tasks and models, it keeps only those whose names are `used`.
+    """
+    shaping = {key: definition for key, definition in _DEFINITIONS.items() if definition.shapes_runs}
+    of_cells = [each.text for (_, name), each in shaping.items() if name in used and not each.file]
+    return _digests([*_CODE_FILES.values(), *(each.hashes for each in shaping.values())]) + sorted(of_cells)
 
 
 def absent(hashes: Iterable[str]) -> set[str]:
     """Those of these files that are not at work: never run, or edited or replaced since."""
-    return set(hashes) - set(_digests(_all_hashes()))
+    return set(hashes) - {*_digests(_all_hashes()), *(definition.text for definition in _DEFINITIONS.values())}
 
 
 def identity() -> list[str]:
@@ -169,6 +180,19 @@ def _unload_if_edited(code_file: Path) -> None:
 
 def _hash(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else ""
+
+
+def _hash_of_text(value: object) -> str:
+    """Comments and layout do not count, so a class that is moved into a file stays the same."""
+    parts = []
+    classes = [base for base in getattr(value, "__mro__", ()) if base.__module__ == _module_of(value)]
+    for name, member in (pair for base in classes for pair in sorted(vars(base).items())):
+        if isinstance(member, int | float | str) and not name.startswith("__"):
+            parts.append(f"{name} = {member!r}")
+        elif inspect.isfunction(member):
+            with suppress(OSError, SyntaxError):  # Python keeps no source of what `exec` was given.
+                parts.append(ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(member)))))
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
 
 def _hashes(file: Path) -> Hashes:

@@ -1,5 +1,6 @@
 """Training a block that draws random numbers, keeps statistics, leaves weights unused, or has been edited."""
 
+import linecache
 import random
 
 import numpy as np
@@ -109,3 +110,33 @@ def test_a_block_that_failed_before_anything_was_saved_may_be_mended(tmp_path):
         train(run, f"code={code}", "model.block=mended", steps=1)
     code.write_text(source.format(1))
     assert not train(run, f"code={code}", "model.block=mended", steps=1).warnings
+
+
+def test_a_run_does_not_train_on_under_a_changed_cell(tmp_path, monkeypatch):
+    def run_cell(name, body):
+        """As IPython does it: the source is kept in memory, and the module has no file."""
+        source = f"@toylab.register\nclass {name}(toylab.Block):\n    def forward(self, *given): {body}\n"
+        monkeypatch.setitem(linecache.cache, "<cell>", (len(source), None, source.splitlines(True), "<cell>"))
+        exec(compile(source, "<cell>", "exec"), {"__name__": "notebook", "toylab": toylab})
+
+    run_cell("Gain", "return 1 * super().forward(*given)")
+    run_cell("Unused", "return 1")
+    train(tmp_path, "model.block=gain", "optim.schedule=constant", steps=1)
+    run_cell("Unused", "return 2")
+    run_cell("Gain", "return -1 * super().forward(*given)")
+    with pytest.raises(toylab.UserError, match="has changed since"):
+        toylab.train([f"resume={tmp_path}", "train.steps=2"])
+    run_cell("Gain", "return 1*super().forward(*given)  # As it was.")
+    assert toylab.train([f"resume={tmp_path}", "train.steps=2"]).step == 2
+
+
+def test_what_a_block_draws_as_it_is_made_is_there_when_it_is_loaded(tmp_path):
+    @toylab.register
+    class Shifted(toylab.Block):
+        def __init__(self, layer, config):
+            super().__init__(layer, config)
+            self.shift = np.random.rand() + random.random()
+
+    assert (
+        train(tmp_path, "model.block=shifted").model.blocks[0].shift == toylab.load_run(tmp_path).model.blocks[0].shift
+    )

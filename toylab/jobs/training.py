@@ -193,7 +193,8 @@ class Job:
             print(f"Warning: metrics.jsonl has lost the rows of steps {lost}. They stay missing.", file=sys.stderr)
 
     def _provenance(self) -> dict[str, object]:
-        code = {"versions": versions(), "git_commit": git_commit(), "code_sha256": file_hashes()}
+        used = self.config.task.name, self.config.model.block, self.config.model.decoder
+        code = {"versions": versions(), "git_commit": git_commit(), "code_sha256": file_hashes(used)}
         return {**code, **self.hardware.describe()}
 
     def _train(self, trainer: Trainer) -> Summary | None:
