@@ -11,6 +11,7 @@ from pretrained_bridge.backend import TransformersBackend
 from pretrained_bridge.layout import unembed
 from toylab.model.attention_rule import without_replanning
 from toylab.subject import Condition, Subject
+from toylab.subject.arguments import token_ids
 from toylab.subject.checks import checked_decoding, checked_examples, edit_list
 from toylab.subject.journal import Journal, Tensors
 from toylab.subject.sampling import choose_tokens, noise_names
@@ -32,7 +33,7 @@ class StockGenerator:
         outputs = []
         for done, (example, noise) in enumerate(zip(examples, noise_names(examples), strict=True), start=1):
             compute = partial(self._continue, example, decoding, noise)
-            if self._journal is None:
+            if self._journal is None or decoding.force:
                 result = compute()
             else:
                 result = self._journal.recall(f"{decoding} {noise}", compute)
@@ -45,6 +46,9 @@ class StockGenerator:
 
         def choose(tokens: Tensor, logits: Tensor) -> Tensor:
             chosen = choose_tokens(logits[None], decoding.sampling, [(noise, tokens.shape[1] - start)])
+            forced = decoding.force(example, tokens[0, start:].tolist()) if decoding.force else None
+            if forced is not None:
+                chosen = torch.tensor([token_ids(forced, "What force gave", logits.shape[1])])
             return torch.zeros_like(logits).scatter(1, chosen.to(logits.device), 1)
 
         prompt = torch.tensor([example.tokens], device=self._model.device)
@@ -73,6 +77,6 @@ class HybridSubject(Subject):
         self, examples: Sequence[Example], decoding: Decoding, edits: Condition = (), *, task: Task | None = None
     ) -> list[tuple[int, ...]]:
         edits, decoding = edit_list(edits), checked_decoding(decoding)
-        if edits or decoding.force:
+        if edits:
             return super().generate(examples, decoding, edits, task=task)
         return self._unedited.generate(checked_examples(examples, self.backend), decoding)

@@ -10,7 +10,7 @@ from families import tiny_model
 from pretrained_bridge.backend import TransformersBackend
 from pretrained_bridge.layout import BlockLayout, Unsupported
 from pretrained_bridge.self_check import checked_backend
-from pretrained_bridge.stock_generator import HybridSubject
+from pretrained_bridge.stock_generator import HybridSubject, StockGenerator
 from toylab.subject import Add, Head, Read, Unreachable, zero_heads
 from toylab.tasks.example import Example
 from toylab.tasks.task import Decoding
@@ -110,3 +110,10 @@ def test_a_part_that_is_taken_for_another_fails_the_check(monkeypatch):
     monkeypatch.setattr(BlockLayout, "of", lambda block: replace(of(block), mlp=block.ffn_norm))
     with pytest.raises(Unsupported, match="residual sums"):
         checked_backend(model, 2048)
+
+
+def test_the_stock_loop_writes_what_is_forced():
+    generator = StockGenerator(tiny_model("llama"), 99, None, "")
+    prompt = Example((3, 4), 2, {}, {}, 0)
+    (forced,) = generator.generate([prompt], Decoding(3, force=lambda _, output: None if output else 7))
+    assert forced == (7, *generator.generate([Example((3, 4, 7), 3, {}, {}, 0)], Decoding(2))[0])
