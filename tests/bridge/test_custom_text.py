@@ -72,6 +72,13 @@ def test_spans_decode_to_their_text_and_the_gold_output_is_right(mode, chat, kin
             assert task.score(example, example.output).exact_trace
 
 
+def test_a_needle_that_both_steps_read_is_one_needle(monkeypatch):
+    monkeypatch.setitem(globals(), "CODE", CODE.replace("needles=[3, 5]", "needles=[3, 3]"))
+    example = task_of("thinking", chat=False)[0].examples("evaluation")[0]
+    (needle,) = example.spans["needle"]
+    assert example.spans["item_source"] == [needle, needle] and example.labels["count"] == 1
+
+
 @pytest.mark.parametrize(
     ("mode", "chat", "text", "ended", "outcome"),
     [

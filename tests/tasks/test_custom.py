@@ -12,6 +12,7 @@ from support import ROOT
 import toylab
 from toylab.jobs.overrides import compose
 from toylab.papers.boxes.task.settings import BoxesSettings
+from toylab.subject.toy import ToyBackend
 from toylab.tasks import contrasts_of
 from toylab.tasks.custom.problems import Problems
 from toylab.tasks.registry import TASKS, task_named
@@ -40,6 +41,20 @@ def prompts(data, steps, size):
     answer = data.vocabulary.ids["<Ans>"]
     rows = [row for step in steps for row in data.batch(0, step, size).tokens.tolist()]
     return [tuple(row[: row.index(answer) + 1]) for row in rows]
+
+
+def test_a_needle_that_several_steps_read_is_scored_once():
+    data, task = example_task("hops.py", "hops", "thinking", symbols=6, hops=14)
+    examples = task.examples("evaluation")[:3]
+    for example in examples:
+        assert sorted(example.positions("needle")) == [1, 2, 3, 4, 5, 6] and example.labels["count"] == 6
+        assert example.positions("item_source") == (example.positions("needle") * 3)[:14]
+
+    model = toylab.Decoder(toylab.ModelSettings(layers=1, heads=1, width=8), len(data.vocabulary), untied=[])
+    subject = toylab.Subject(ToyBackend(model))
+    evenly = toylab.Replace("attention_logits", toylab.EVERYWHERE, 1, 0.0)
+    scores = toylab.head_scores(subject, examples, [evenly]).query("score == 'B_h'")
+    assert list(scores["value"]) == pytest.approx([6 / (examples[0].ends("answer_query")[0] + 1)] * 3)
 
 
 def test_answers_and_steps_of_several_tokens_are_spans():

@@ -189,7 +189,8 @@ class Sources(Study):
 
 def _through_middle_item(example: Example) -> Example:
     """Up to the query of the item that is halfway through the trace."""
-    items = min(len(example.spans[Span.NEEDLE]), len(example.spans[Span.ITEM]))
+    steps = max(len(example.spans[Span.NEEDLE]), len(example.ends(Span.ITEM_SOURCE)))  # A needle may be read twice.
+    items = min(steps, len(example.spans[Span.ITEM]))
     middle = max(1, items // 2) - 1
     return example.through(example.ends(Span.ITEM_QUERY)[middle])
 

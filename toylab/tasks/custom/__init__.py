@@ -32,6 +32,7 @@ class Problem:
         answer: One token, or a list of them.
         trace: The steps that `mode=thinking` writes before the answer. A step is one token, or a list of them.
         needles: Indices into `prompt` of what the answer depends on. With a trace, the one that each step reads.
+            One that several steps read counts once.
         spans: Any other indices into `prompt`, by name.
         labels: Whole numbers that describe the problem. They become columns of the tables, and can be probed for.
 

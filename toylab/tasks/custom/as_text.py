@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from toylab.errors import UserError
 from toylab.tasks.custom import CustomTask, Problem
 from toylab.tasks.custom.checks import checked_text
-from toylab.tasks.custom.problem_task import BLOCK, CustomExample, ProblemTask
+from toylab.tasks.custom.problem_task import BLOCK, CustomExample, ProblemTask, distinct
 from toylab.tasks.custom.problems import Problems
 from toylab.tasks.example import AnyExample, Example
 from toylab.tasks.spans import Span
@@ -60,7 +60,8 @@ class TextTask(ProblemTask):
             spans[Span.ITEM] = [encoded.covering(whole, start) for _, whole, _ in steps]
             spans[Span.ITEM_CONTENT] = [encoded.covering(content, start) for _, _, content in steps]
             spans[Span.ITEM_QUERY] = tokens_before(spans[Span.ITEM_CONTENT])
-            spans[Span.ITEM_SOURCE] = [spans[Span.NEEDLE][index] for index, _, _ in steps if problem.needles]
+            by_place = dict(zip(distinct(problem.needles), spans[Span.NEEDLE], strict=True))
+            spans[Span.ITEM_SOURCE] = [by_place[problem.needles[index]] for index, _, _ in steps if by_place]
         return replace(example, tokens=example.tokens[:start] + tuple(output), spans=spans)
 
     def score(self, example: Example, output: Sequence[int]) -> Score:
@@ -120,7 +121,7 @@ class TextTask(ProblemTask):
 
         edges = accumulate(map(len, problem.prompt), initial=len(before))
         pieces = [encoded.covering(range(*pair)) for pair in pairwise(edges)]
-        places = {**problem.spans, Span.NEEDLE: problem.needles}
+        places = {**problem.spans, Span.NEEDLE: distinct(problem.needles)}
         spans = {name: [pieces[place] for place in each] for name, each in places.items()}
         spans[Span.PASSAGE] = [range(pieces[0].start, pieces[-1].stop)]
         tokens, block = encoded.tokens, index // BLOCK
@@ -129,7 +130,7 @@ class TextTask(ProblemTask):
         if not (answer := gold.positions(Span.ANSWER)):
             raise UserError(f"as_text of {self.settings.name} gave an answer that cannot be read back: {reply!r}.")
         own = {**drawn.labels, **problem.labels}
-        labels = {"count": len(problem.needles), **own, "solution": gold.tokens[answer[0]], "input": index}
+        labels = {"count": len(spans[Span.NEEDLE]), **own, "solution": gold.tokens[answer[0]], "input": index}
         return replace(gold, labels=labels)
 
 

@@ -128,3 +128,8 @@ def _cut_at_difference(clean: Example, corrupted: Example, span: str) -> Pair | 
         if (right := clean.tokens[position]) != (wrong := corrupted.tokens[position]):
             return Pair(clean.through(position - 1), corrupted.through(position - 1), (right,), (wrong,))
     return None
+
+
+def distinct(needles: Sequence[int]) -> list[int]:
+    """A needle that several steps read is one needle, or the attention that it gets would be counted again."""
+    return list(dict.fromkeys(needles))

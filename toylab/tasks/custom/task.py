@@ -12,7 +12,7 @@ from toylab.settings import plain, settings
 from toylab.tasks.custom import TAGS, CustomTask, Growth, Problem, parts_of
 from toylab.tasks.custom.as_text import TextTask
 from toylab.tasks.custom.checks import is_reserved_label
-from toylab.tasks.custom.problem_task import BLOCK, CustomExample, ProblemTask
+from toylab.tasks.custom.problem_task import BLOCK, CustomExample, ProblemTask, distinct
 from toylab.tasks.custom.problems import Problems
 from toylab.tasks.data import Record, TrainingData
 from toylab.tasks.example import AnyExample, Example
@@ -110,11 +110,12 @@ class TokenTask(ProblemTask):
 
     def _example(self, problem: Problem, index: int) -> CustomExample:
         prompt, trace, answer = map(self.vocabulary.encode, parts_of(problem, self.mode))
-        places = {**problem.spans, Span.NEEDLE: problem.needles, Span.ITEM_SOURCE: problem.needles}
+        needles = distinct(problem.needles)
+        places = {**problem.spans, Span.NEEDLE: needles, Span.ITEM_SOURCE: problem.needles}
         # <BOS> moves every place on by one.
         spans = {name: [range(place + 1, place + 2) for place in each] for name, each in places.items()}
         spans[Span.PASSAGE] = [range(1, len(prompt) - 1)]
-        labels = {"count": len(problem.needles), **problem.labels, "solution": answer[0], "input": index}
+        labels = {"count": len(needles), **problem.labels, "solution": answer[0], "input": index}
         example = CustomExample(
             tuple(prompt), len(prompt), spans, labels, index // BLOCK, problem=problem, spell=self.tokenizer.pieces
         )
