@@ -63,8 +63,8 @@ def plot_measure(
         where: The value of each of the measure's other keys.
         seeds: Whether each run has a dot of its own, in a group of several.
         chance: The level of a dotted line, or a function that gives it for each value of `x`.
-        trained: The range of `x` that is shaded as trained on. By default it is read from the task's settings
-            `min_X` and `max_X`, or `X` is marked with a line. False for none.
+        trained: The range of `x` that is shaded as trained on. By default it is the levels of a task that `grows`, or
+            the task's settings `min_X` to `max_X`; a setting `X` alone is marked with a line. False for none.
         names: For some names in the legend, the ones to show in their place.
 
     Returns:
@@ -320,7 +320,9 @@ def _trained_range(runs: Sequence[RunFacts], x: str) -> tuple[float, float] | No
     ranges = set()
     for run in runs:
         settings = {key.removeprefix("task."): value for key, value in run.settings.items() if key.startswith("task.")}
-        if f"max_{name}" in settings:
+        if name == run.settings.get("grows"):
+            ranges.add((settings["grows_from"], settings[name]))
+        elif f"max_{name}" in settings:
             ranges.add((settings.get(f"min_{name}", -np.inf), settings[f"max_{name}"]))
         elif isinstance(value := settings.get(name), Real):
             ranges.add((value, value))

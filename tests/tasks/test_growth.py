@@ -113,7 +113,10 @@ def test_the_gate_climbs_to_the_last_level_and_accuracy_is_reported_at_each(tmp_
     brief = ["experiment=smoke", "train.steps=150", "train.evaluations=1", "task.examples=30", "wandb.mode=disabled"]
     run = toylab.train(["task=first", "mode=nonthinking", *brief], out=tmp_path)
     assert [passed["level"] for passed in run.folder.summary()["mastered"]] == [2, 3, 4]
-    summary = pd.read_csv(toylab.analyze(run, study="behavior").with_name("behavior_summary.csv"))
+    report = toylab.analyze(run, study="behavior")
+    (trained,) = toylab.plot_measure(report, "behavior/accuracy", "length").axes[0].patches
+    assert (trained.get_x(), trained.get_width()) == (2, 2)
+    summary = pd.read_csv(report.with_name("behavior_summary.csv"))
     assert summary.query("measure == 'accuracy_by_label' and label == 'length'")["level"].unique().tolist() == [2, 3, 4]
 
 

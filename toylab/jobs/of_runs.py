@@ -36,6 +36,7 @@ from toylab.study.study import Context, StudySettings
 from toylab.subject import Subject
 from toylab.subject.toy import ToyBackend
 from toylab.suite import Suite, suite_of
+from toylab.tasks.registry import task_named
 from toylab.tasks.task import Mode
 from toylab.trained import Run
 
@@ -220,7 +221,9 @@ def _case(run: Found, keys: Sequence[str], config: AnalyzeConfig, edited: Decode
 
     label = RunLabel(run.name, run.mode, run.settings["seed"], variant)
     ended = {"final_step": run.step} if run.settings["step"] == FINAL else {}
-    return Case(label, open_context, run.facts() | changes, settings=run.settings | ended, is_small=True)
+    grows = getattr(task_named(run.settings["task.name"]).Settings, "grows", None)
+    levels = {"grows": grows} if grows else {}  # A figure marks the trained levels, even without the task's code.
+    return Case(label, open_context, run.facts() | changes, settings=run.settings | ended | levels, is_small=True)
 
 
 def _not_logged(what: str) -> NoReturn:
