@@ -82,10 +82,16 @@ class Suite:
         found = {}
         for name in _names_in(package):
             module = importlib.import_module(f"{package}.{name}")
-            for member in vars(module).values():
-                defined_here = isinstance(member, type) and member.__module__ == module.__name__
-                if defined_here and getattr(member, "name", None) == name and self._is_for(member):
-                    found[name] = member()
+            classes = [each for each in vars(module).values() if isinstance(each, type)]
+            own = [each for each in classes if each.__module__ == module.__name__]
+            named: list[Any] = [each for each in own if getattr(each, "name", None) == name]
+            if not named:
+                raise UserError(
+                    f"{module.__name__} has no Study with name = '{name}'. Give its study that name, "
+                    "or if it has none, begin the file's name with an underscore."
+                )
+            for study in filter(self._is_for, named):
+                found[name] = study()
         return found
 
     def _is_for(self, definition: "Study | Claim") -> bool:

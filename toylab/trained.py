@@ -232,7 +232,8 @@ class Run(TextModel):
             return []
         return [
             f"{self.folder.path} was trained with a code= file that is not given here, or that has changed since. "
-            "If that file alters the model or the task, the results are wrong. Pass it, as it was, as code=FILE.py."
+            "If that file alters the model or the task, the results are wrong. Pass it, as it was, as code=FILE.py. "
+            "Studies and claims can go in a second file, which is free to change."
         ]
 
     def _latest_readable(self, step: int | None) -> tuple[int, Decoder]:

@@ -125,6 +125,21 @@ def test_each_file_of_a_paper_is_a_study_and_each_claim_has_an_id(task):
     assert all(claim.id and claim.paper for study in suite_of(task).studies.values() for claim in study.claims)
 
 
+def test_a_papers_file_whose_study_lacks_its_name_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "nameless_studies").mkdir()
+    (tmp_path / "nameless_studies" / "last_layer.py").write_text("import toylab\nclass LastLayer(toylab.Study): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(known_tasks()["counting"], "studies", "nameless_studies")
+    with pytest.raises(UserError, match="name = 'last_layer'"):
+        suite_of("counting").as_declared()
+
+
+def test_a_number_in_a_quantity_is_described_with_its_key():
+    measures = {"restored": Measure("share", by=["place", "layer"])}
+    for quantity in (toylab.Quantity("mine/restored/needle/3"), toylab.Quantity("restored", place="needle", layer=3)):
+        assert quantity.describe(measures) == "share (needle, layer=3)"
+
+
 def test_the_papers_import_only_names_that_are_exported():
     for file in (ROOT / "toylab" / "papers").rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):

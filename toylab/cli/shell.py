@@ -50,7 +50,7 @@ class CommandLine:
     def launch(self, arguments: Arguments, job: Callable[[DictConfig], object]) -> None:
         """Have Hydra call `job` with the settings of each job that these arguments make."""
         if self.asks_for_help:
-            print(self.arguments.help())
+            sys.stdout.write(f"{self.arguments.help()}\n")  # In one write, which `| head` cannot break off.
             return
         os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the wording to us.
         sys.argv[1:] = [*arguments.lines, *self.options]  # argparse needs the settings together.

@@ -199,7 +199,7 @@ class Analysis:
         records = {name: self.store.record(name) for name in names if self.is_stored(name)}
         if stale := [study.name for study in studies if study.name not in records and self.store.record(study.name)]:
             earlier = f"This folder's files for {', '.join(stale)} come from other checkpoints, settings or code."
-            warnings = [*warnings, f"{earlier} They are not part of this report."]
+            warnings = [*warnings, f"{earlier} They are not part of this report until those studies are run again."]
         runs = [RunFacts(case.label, dict(case.facts), dict(case.settings)) for case in self.cases]
         return Description(
             title, task, runs, records, paper=self.paper, model=self.model, warnings=[*warnings], command=self.command

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
+from itertools import zip_longest
 from numbers import Real
 from typing import Any
 
@@ -56,8 +57,10 @@ class Quantity:
 
     def describe(self, measures: Measures) -> str:
         """The quantity in words."""
-        named = [value if isinstance(value, str) else f"{key}={value}" for key, value in self.keys.items()]
-        keys = ", ".join([*self.values, *named])
+        in_order = zip_longest(keys_of(measures.get(self.measure, ""))[: len(self.values)], self.values)
+        given = [*in_order, *self.keys.items()]
+        # A word speaks for itself, and a number needs its key.
+        keys = ", ".join(value if not key or _is_word(value) else f"{key}={value}" for key, value in given)
         words = str(measures.get(self.measure, self.measure))
         return f"{words} ({keys})" if keys else words
 
@@ -243,6 +246,10 @@ class Claim(Rule):
 
 def id_of(claim: Claim | str) -> str:
     return claim if isinstance(claim, str) else claim.key
+
+
+def _is_word(value: object) -> bool:
+    return isinstance(value, str) and not value.lstrip("-").isdigit()
 
 
 def _as_modes(mode: str | Sequence[str] | None) -> tuple[str, ...]:

@@ -122,7 +122,7 @@ def _check_all_keys_shown(rows: pd.DataFrame, shown: Sequence[str]) -> None:
     if len(repeated := rows[rows.duplicated(point, keep=False)]):
         others = [key for key in rows if key not in (*point, *NOT_KEYS - {"measure"}, "runs", "seed")]
         varying = ", ".join(key for key in others if repeated[key].nunique(dropna=False) > 1)
-        raise UserError(f"These estimates also differ in {varying}. Name that as hue, row or col, or fix it by where.")
+        raise UserError(f"These estimates also differ in {varying}. Name that as hue, or fix its value with where.")
 
 
 def _panels(

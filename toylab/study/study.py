@@ -160,7 +160,7 @@ class Context:
 
 
 class Study(ABC):
-    """One question about a model. A subclass needs a `name`, its `measures`, and the methods `measure` and `estimate`.
+    """One question about a model. A subclass needs its `measures`, and the methods `measure` and `estimate`.
 
     `measure` runs the model and gives tables. All else is made from those tables alone: `estimate` turns one run's
     into numbers with intervals, `claims` are judged on those numbers, and `show` draws them for all runs.
@@ -181,7 +181,7 @@ class Study(ABC):
     """
 
     name: str
-    """What `study=` calls it. Its files' names begin so."""
+    """What `study=` calls it. Its files' names begin so. `register` defaults it to the class's, in lower case."""
     title: str
     """Its heading in the report. By default, its name."""
     tasks: ClassVar[Sequence[str]] = ()

@@ -45,8 +45,7 @@ def checked_problem(given: object, task: str, tokens: Collection[str]) -> Proble
         )
     if not _places_are_inside(problem):
         raise UserError(f"A problem of {task} has a needle or a span outside its prompt. Count from 0.")
-    if problem.needles and problem.trace and len(problem.needles) != len(problem.trace):
-        raise UserError(f"A problem of {task} needs one needle for each step of its trace, or none. Correct it.")
+    _check_needles(problem, f"A problem of {task}")
     _check_names(problem, task)
     return problem
 
@@ -62,8 +61,7 @@ def checked_text(given: object, task: str) -> Problem:
         raise UserError(f"as_text of {task} gave an answer that is not one line of text. Make it one.")
     if not _places_are_inside(given):
         raise UserError(f"as_text of {task} gave a needle or a span outside its prompt. Count its pieces from 0.")
-    if given.needles and given.trace and len(given.needles) != len(given.trace):
-        raise UserError(f"as_text of {task} needs one needle for each step of its trace, or none. Correct it.")
+    _check_needles(given, f"as_text of {task}")
     _check_names(given, task)
     return given
 
@@ -71,6 +69,15 @@ def checked_text(given: object, task: str) -> Problem:
 def is_reserved_label(label: str) -> bool:
     """Whether the tables have a column of that name for their own use."""
     return label in RESERVED_LABELS or str(label).startswith("error_")
+
+
+def _check_needles(problem: Problem, source: str) -> None:
+    needles, steps = len(problem.needles), len(problem.trace)
+    if needles and steps and needles != steps:
+        raise UserError(
+            f"{source} needs one needle for each step of its trace, or none: it has {needles} for {steps}. "
+            "Give the place that each step reads, which may repeat, and mark other places with spans."
+        )
 
 
 def _check_names(problem: Problem, task: str) -> None:
