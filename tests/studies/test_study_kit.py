@@ -125,6 +125,21 @@ def test_each_file_of_a_paper_is_a_study_and_each_claim_has_an_id(task):
     assert all(claim.id and claim.paper for study in suite_of(task).studies.values() for claim in study.claims)
 
 
+def test_a_study_may_have_no_keys_at_all():
+    class Lengths(toylab.Study):
+        name = "lengths"
+        measures: ClassVar = {"tokens": "tokens in a prompt"}
+
+        def measure(self, context):
+            return {"lengths.csv": pd.DataFrame({"block": [1, 2], "tokens": [3, 5]})}
+
+        def estimate(self, tables):
+            return estimates(tables["lengths.csv"], "tokens", intervals.bootstrap_mean)
+
+    _, found = Lengths().run(broad_counter())
+    assert list(found["value"]) == [4]
+
+
 def test_a_papers_file_whose_study_lacks_its_name_is_refused(tmp_path, monkeypatch):
     (tmp_path / "nameless_studies").mkdir()
     (tmp_path / "nameless_studies" / "last_layer.py").write_text("import toylab\nclass LastLayer(toylab.Study): ...")

@@ -74,7 +74,7 @@ def check_declared(estimates: pd.DataFrame, measures: Measures, study: str) -> N
         if name not in measures:
             hint = did_you_mean(str(name), measures)
             raise UserError(f"The study {study} estimates '{name}', which is not among its measures.{hint}")
-        if undeclared := [key for key in keys.index[keys] if key not in keys_of(measures[name])]:
+        if undeclared := [key for key, is_used in keys.items() if is_used and key not in keys_of(measures[name])]:
             by = [*keys_of(measures[name]), *undeclared]
             raise UserError(
                 f"The study {study} estimates '{name}' by {undeclared[0]}. Declare it as Measure(..., by={by})."
