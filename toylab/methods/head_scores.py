@@ -187,8 +187,10 @@ def _broad_controls(examples: Sequence[Example], found: dict[str, Scores]) -> di
     needles = np.array([len(example.positions(Span.NEEDLE)) for example in examples])
     ordinary = np.array([len(example.positions(ORDINARY)) for example in examples])
     mass = found["mass"].values
+    as_many = found[ORDINARY].values * (needles / np.maximum(ordinary, 1))[:, None]
     return {
-        "control": found[ORDINARY].values * (needles / np.maximum(ordinary, 1))[:, None],
+        # Where needles outnumber ordinary tokens, they can get no more than the two have together.
+        "control": np.minimum(as_many, mass + found[ORDINARY].values),
         "coverage": found["B_h"].values / np.maximum(mass, 1e-30),
     }
 
