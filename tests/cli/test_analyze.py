@@ -148,7 +148,9 @@ def test_every_claim_is_judged_and_shown_seed_by_seed(whole):
     studies = suite_of("counting").named("all", of_a_run=True)
     assert list(claims["claim"]) == [claim.text for study in studies for claim in study.claims]
     assert claims["value"].notna().sum() > 5
-    (shown,) = [block.rows for block in blocks if isinstance(block, Table) and block.title == "Seed by seed"]
+    shown = pd.concat(
+        block.rows for block in blocks if isinstance(block, Table) and block.title.endswith(", seed by seed")
+    )
     for seed in (1, 2):
         own = seeds[seeds["seed"] == seed].set_index("claim")["verdict"]
         assert shown[f"seed {seed}"].to_dict() == own[shown.index].to_dict()

@@ -136,14 +136,15 @@ def test_path_patching_finds_the_four_heads_and_no_other():
         assert (result.rows("group_top_k", target=target, kept="with the other's group")["value"] == 1).all()
         assert result.value("ceiling", target=target) == result.value("faithfulness", target=target) == 1
     assert verdicts(result, "circuit") == ["holds", "holds", "does not hold"]
-    assert not list(TRACKING["circuit"].findings(result.results, "nonthinking"))
+    assert not list(TRACKING["circuit"].doubts(result.results, "nonthinking"))
+    assert "faithfulness of 1.00" in next(TRACKING["circuit"].explanation(result.results, "nonthinking"))
 
 
 def test_a_circuit_at_the_punctuation_is_said_to_be_out_of_reach():
     result = found(boxes_by_punctuation, "circuit")
     assert result.value("top_k", target="put", kept="model") == 1 and result.value("ceiling", target="put") < 0.3
     assert verdicts(result, "circuit") == ["does not hold", "does not hold", "not measured"]
-    assert "positions cannot carry" in next(TRACKING["circuit"].findings(result.results, "nonthinking"))
+    assert "positions cannot carry" in next(TRACKING["circuit"].doubts(result.results, "nonthinking"))
 
 
 def test_the_mask_keeps_the_directions_that_are_read_and_drops_larger_ones():

@@ -75,7 +75,7 @@ def _not_run(studies: Sequence[Study], found: Mapping[str, Results]) -> Iterator
     missing = [study for study in studies if study.explains and study.name not in found]
     if missing:
         questions = "; ".join(f"{study.explains} (study={study.name})" for study in missing)
-        yield Note(f"Not yet asked: {questions}.")
+        yield Note(f"Not run yet, and able to tell more if they fit the task and the model: {questions}.")
 
 
 def further_findings(

@@ -146,7 +146,15 @@ class CircuitStudy(DesignedStudy):
             yield from _faithfulness(rows, target)
             yield from _need_of_each_part(rows, target)
 
-    def findings(self, results: Results, group: str) -> Iterator[str]:
+    def explanation(self, results: Results, group: str) -> Iterator[str]:
+        for target in TARGETS:
+            if wording.has_value(rows := results.select("faithfulness", group=group, target=target)):
+                yield (
+                    f"Where the object comes from a {target}, the heads that path patching finds have a faithfulness of "
+                    f"{wording.number(rows)} by themselves: 0 is no head, and 1 the whole model."
+                )
+
+    def doubts(self, results: Results, group: str) -> Iterator[str]:
         for target in TARGETS:
             if reason := _out_of_reach(target, results, group):
                 yield f"{reason[0].upper()}{reason[1:]}."
