@@ -40,7 +40,7 @@ def paragraph(results):
 
 def test_the_planted_head_is_named_and_no_other():
     text = paragraph(found(broad_counter, "ablation").results)
-    assert text.startswith("The answer needs head L2H2: without it, 20% of cases are right.")
+    assert text.startswith("The answer relies on head L2H2: without it, 20% of cases are right.")
     # L2H4 breaks the format when zeroed, but it writes a constant.
     assert set(re.findall(r"L\dH\d", text)) == {"L2H2"}
 
@@ -48,8 +48,8 @@ def test_the_planted_head_is_named_and_no_other():
 @pytest.mark.parametrize(
     ("model", "needs", "decoy"),
     [
-        (broad_counter, "The answer needs head L2H2:", "B_h points at L3H2"),
-        (targeted_counter, "The next needle needs heads", "T_h points at L3H1"),
+        (broad_counter, "The answer relies on head L2H2:", "B_h points at L3H2"),
+        (targeted_counter, "The next needle relies on heads", "T_h points at L3H1"),
     ],
 )
 def test_a_decoy_with_the_top_score_is_called_spare(model, needs, decoy):

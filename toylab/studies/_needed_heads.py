@@ -102,7 +102,7 @@ def _of_one_run(results: Results, run: str, assay: str) -> str:
     if len(needed) > len(shown):
         heads = f"{len(needed)} heads, above all {wording.listed(shown)}"
     which = "it" if len(shown) == 1 else "each in turn"
-    sentence = f"The {assay} needs {heads}: without {which}, {left} of cases are right."
+    sentence = f"The {assay} relies on {heads}: without {which}, {left} of cases are right."
     if spoiling := [head for head in shown if _spoils_the_format(results, run, assay, head)]:
         sentence += f" Without {wording.listed(spoiling, 'or')}, much of that loss is malformed output."
     return sentence
@@ -143,7 +143,7 @@ def _of_seeds(results: Results, runs: list[str], seeds: int, assay: str) -> str:
         cases.append(f"{wording.listed([*shown, *more])} in {wording.seed_of(results, run)}")
     others = "; the table has the other seeds" * (len(needed) > len(cases))
     return (
-        f"In {len(needed)} of {seeds} seeds{untested}, the {assay} needs particular heads. With the share that is "
+        f"In {len(needed)} of {seeds} seeds{untested}, the {assay} relies on particular heads. With the share that is "
         f"right without each, they are {'; '.join(cases)}{others}."
     )
 

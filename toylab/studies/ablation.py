@@ -135,7 +135,7 @@ class Ablation(Study):
             if not (matching(counts, {"assay": bank.assay})["value"] > 0).any():
                 keys = {"group": group, "method": "mean"}
                 left, control = (wording.percent(results.select("bank_accuracy", role=role, **keys)) for role in ROLES)
-                heads = bank.detail if bank.runs == 1 else "each seed's own"
+                heads = bank.detail if len(results.per_run("bank_effect", **keys)) == 1 else "each seed's own"
                 yield (
                     f"Without the heads that attention ranks first ({heads}), the {bank.assay} is right in {left} of "
                     f"cases, against {control} without as many others."
@@ -276,6 +276,7 @@ class HeadAblations:
         self.context = context
         self.subject = context.subject
         self.selection = context.examples("selection")
+        self._own_examples = cache(context.own_examples)
         self.assay = _assay_for(context)
         self.query = SCORES[self.assay.score].query
         self.scores = head_scores(self.subject, self.selection)
@@ -314,7 +315,7 @@ class HeadAblations:
         return stack(frames)
 
     def _at_their_means(self, assay: Assay, split: Split) -> pd.DataFrame:
-        prefixes = assay.prefixes(self.context.task, self.context.own_examples(split))
+        prefixes = assay.prefixes(self.context.task, self._own_examples(split))
         means = mean_activations(self.subject, self.selection, "z", SCORES[assay.score].query)
         where = assay.where(prefixes)
         conditions = [({"head": str(head)}, mean_ablate([head], where, means)) for head in self.subject.heads]
@@ -363,7 +364,7 @@ class HeadAblations:
         return sweep(self.context, examples, conditions, _whole_outputs)
 
     def _prefixes(self, split: Split) -> list[Example]:
-        return self.assay.prefixes(self.context.task, self.context.own_examples(split))
+        return self.assay.prefixes(self.context.task, self._own_examples(split))
 
     def _top_heads(self, prefixes: Sequence[Example], format_only: Sequence[Head]) -> pd.DataFrame:
         where = self.assay.where(prefixes)

@@ -150,8 +150,8 @@ class CircuitStudy(DesignedStudy):
         for target in TARGETS:
             if wording.has_value(rows := results.select("faithfulness", group=group, target=target)):
                 yield (
-                    f"Where the object comes from a {target}, the heads that path patching finds have a faithfulness of "
-                    f"{wording.number(rows)} by themselves: 0 is no head, and 1 the whole model."
+                    f"Where the object comes from a {target}, the heads that path patching finds have a faithfulness "
+                    f"of {wording.number(rows)} by themselves: 0 is no head, and 1 the whole model."
                 )
 
     def doubts(self, results: Results, group: str) -> Iterator[str]:
