@@ -131,16 +131,15 @@ class Discovery(Study):
 
     def explanation(self, results: Results, group: str) -> Iterator[str]:
         seeds = sum(run.group == group for run in results.runs)
-        for found in results.select("faithfulness", group=group).dropna(subset="value").itertuples():
+        circuits = results.select("faithfulness", group=group).dropna(subset="value")
+        for index, found in enumerate(circuits.itertuples()):
             nodes = results.select("nodes", group=group, contrast=found.contrast)["value"].item()
             circuit = f"a circuit of {nodes:.0f} heads and MLPs"
             if seeds > 1:
                 circuit = f"in {found.runs} of {seeds} seeds, a circuit of on average {nodes:.0f} heads and MLPs"
             parts = (_recurring_roles if seeds > 1 else _strongest_heads)(results, group, found.contrast)
-            yield (
-                f"For “{charts.words(found.contrast)}”, {circuit} gives {found.value:z.0%} of the model's "
-                f"response to a changed input{parts}."
-            )
+            of_what = "" if index else " of the model's response to a changed input"
+            yield f"For “{charts.words(found.contrast)}”, {circuit} gives {found.value:z.0%}{of_what}{parts}."
 
     def doubts(self, results: Results, group: str) -> Iterator[str]:
         rows = results.per_run("faithfulness", group=group)
