@@ -16,6 +16,7 @@ study:
   controls: 10
   heads: null
   layers: null
+  full_grids: false
   windows: null
   over: null
   dynamics_blocks: 10

@@ -7,7 +7,11 @@ from torch import Tensor
 
 from toylab.subject import Edit, Head, Onward, Read, Replace, Subject
 from toylab.subject.interventions import Positions, by_layer
+from toylab.subject.places import Places, unpadded
 from toylab.tasks.example import Example
+
+NUMBERS_AT_ONCE = 2**28
+"""Fixed, so that a mean is the same under any memory budget."""
 
 
 def read_layers(
@@ -25,8 +29,17 @@ def read_layers(
 def mean_activations(
     subject: Subject, examples: Sequence[Example], site: str, where: Positions
 ) -> dict[int, Float[Tensor, " *activation"]]:
-    """One site in each layer, averaged over all the named tokens."""
-    return {layer: values.nanmean(dim=(0, 1)) for layer, values in read_layers(subject, examples, site, where).items()}
+    """One site in each layer, averaged over all the named tokens. It holds few examples' activations at a time."""
+    table = Places(examples).table(where)
+    positions = [list(own) for own in unpadded(table)]
+    size = max(1, NUMBERS_AT_ONCE // (table.shape[1] * len(subject.layers) * subject.backend.width))
+    sums: dict[int, Tensor] = {}
+    for first in range(0, len(examples), size):
+        part = slice(first, first + size)
+        if any(positions[part]):
+            for layer, values in read_layers(subject, examples[part], site, positions[part]).items():
+                sums[layer] = sums.get(layer, 0) + values.nansum(dim=(0, 1))
+    return {layer: total / sum(map(len, positions)) for layer, total in sums.items()}
 
 
 def mean_ablate(

@@ -51,7 +51,7 @@ from toylab.study import (
     sweep,
     wording,
 )
-from toylab.study.study import FEW_HEADS
+from toylab.study.study import COARSE, FEW_HEADS
 from toylab.subject import Condition, Head, Onward, zero_heads
 from toylab.subject.interventions import Positions
 from toylab.tasks import Example, Span, Split, Task, background
@@ -69,6 +69,11 @@ BREAKS_FORMAT = 0.5
 """A head breaks the format if zeroing it spoils this share of the valid outputs."""
 RESCUED = 0.9
 """It does nothing else if a constant in its place restores this share of the clean predictions."""
+FEW_CONTROLS = 2
+"""Where work is saved, the most control sets for a bank that no claim is about."""
+SCREENED_SHARE = 0.1
+"""There, each head is first zeroed on this share of the selection split. It gets all of it if it spoils an output."""
+FEWEST_SCREENED = 10
 MOST_LISTED = 8
 """A larger bank is named by its size, and not head by head."""
 
@@ -292,7 +297,8 @@ class HeadAblations:
         evaluation = self._prefixes("evaluation")
         constants = mean_activations(self.subject, self.selection, "v", _commonest_background(self.selection))
         tried = self.subject.heads if self.is_small else sorted(self.top)
-        kinds = _kinds(self._each_head(selection, tried, constants))
+        suspects = self._suspects(selection, tried) if self.context.saves_work else tried
+        kinds = dict.fromkeys(map(str, tried), "ordinary") | _kinds(self._each_head(selection, suspects, constants))
         format_only = [head for head in self.subject.heads if kinds.get(str(head)) == "format only"]
         # Only heads that break the format are reported, and in a large model the others would cost most of the study.
         tested = [head for head in tried if self.is_small or head == self.top[0] or kinds[str(head)] != "ordinary"]
@@ -339,7 +345,8 @@ class HeadAblations:
 
         inputs = identify(examples)[["block", "input"]].assign(score=self.assay.score)
         frames = []
-        for k in self.doubling_sizes:
+        sizes = self.doubling_sizes
+        for k in sorted({sizes[0], sizes[len(sizes) // 2], sizes[-1]}) if self.context.saves_work else sizes:
             removed = self.top[:k]
             later = [head for head in self.subject.heads if head.layer > min(removed).layer and head not in removed]
             if later:
@@ -356,12 +363,36 @@ class HeadAblations:
         """
         examples = self.context.examples("evaluation")
         top = rank_heads(self.scores, "U_h")[0]
-        controls = control_heads([top], self.subject.heads, most=self.context.settings.controls)
+        controls = control_heads([top], self.subject.heads, most=self._controls(is_claimed=self.is_small))
         prompts = [example.prompt() for example in examples]
         where = Onward(last_tokens(prompts), after=_token_before_each_item_end(examples))
         banks = [("clean", []), ("selected", [top]), *(("control", heads) for heads in controls)]
         conditions = [({"role": role, "heads": _names(heads)}, zero_heads(heads, where)) for role, heads in banks]
         return sweep(self.context, examples, conditions, _whole_outputs)
+
+    def _controls(self, is_claimed: bool) -> int:
+        """The most control sets for a bank."""
+        most = self.context.settings.controls
+        if is_claimed or not self.context.saves_work or most <= FEW_CONTROLS:
+            return most
+        self.context.notes.append(COARSE)
+        return FEW_CONTROLS
+
+    def _has_own_controls(self, k: int, format_only: Sequence[Head]) -> bool:
+        """Whether the top k heads have a control that shares no head with them."""
+        controls = control_heads(self.top[:k], self.subject.heads, format_only, most=1)
+        return any(set(heads).isdisjoint(self.top[:k]) for heads in controls)
+
+    def _suspects(self, prefixes: Sequence[Example], heads: Sequence[Head]) -> Sequence[Head]:
+        """The top head, and those whose zeroing spoils any valid output of the first few inputs."""
+        few = prefixes[: max(FEWEST_SCREENED, round(SCREENED_SHARE * len(prefixes)))]
+        where = self.assay.where(few)
+        conditions = [({"head": str(head)}, zero_heads([head], where)) for head in heads]
+        rows = sweep(self.context, few, conditions, self.assay.outcome, lambda _, clean: {"was_valid": clean["valid"]})
+        if rows["was_valid"].mean() < 0.5:  # Too few outputs could show it.
+            return heads
+        spoiling = set(rows.loc[rows["was_valid"] & ~rows["valid"], "head"])
+        return [head for head in heads if str(head) in spoiling or head == self.top[0]]
 
     def _prefixes(self, split: Split) -> list[Example]:
         return self.assay.prefixes(self.context.task, self._own_examples(split))
@@ -371,9 +402,11 @@ class HeadAblations:
         means = mean_activations(self.subject, self.selection, "z", self.query)
         some_sizes = sorted({*self.doubling_sizes, min(self.retrievers, len(self.top))})
         conditions: Conditions = [({"method": "clean", "k": 0, "role": "clean", "heads": ""}, [])]
-        for k in range(1, len(self.top) + 1) if self.is_small else some_sizes:
+        sizes = range(1, len(self.top) + 1) if self.is_small else some_sizes
+        claimed = max((k for k in sizes if k <= self.retrievers and self._has_own_controls(k, format_only)), default=0)
+        for k in sizes:
             bank = self.top[:k]
-            controls = control_heads(bank, self.subject.heads, format_only, self.context.settings.controls)
+            controls = control_heads(bank, self.subject.heads, format_only, self._controls(is_claimed=k == claimed))
             for role, heads in [("selected", bank), *(("control", heads) for heads in controls)]:
                 labels = {"k": k, "role": role, "heads": _names(heads)}
                 labels["selected"] = len(set(heads) & set(bank))

@@ -28,6 +28,9 @@ Part = dict[str, list[Any]]
 """A piece of a long study, as JSON can hold it."""
 FEW_HEADS = 64
 """Up to this many, a model's heads are tried one by one."""
+FEW_LAYERS = 16
+"""Up to this many, every sweep tries every layer and every control."""
+COARSE = "Where no claim depends on it, this study used a coarse grid. For all of it, set study.full_grids=true."
 LARGEST_SIZE = 100_000
 Size = Annotated[int, Field(ge=1, le=LARGEST_SIZE)]
 
@@ -46,7 +49,10 @@ class StudySettings:
     heads: Size | None = None
     """The size of the largest bank of top heads. By default the paper's, or an eighth of a large model's heads."""
     layers: tuple[Size, ...] | None = None
-    """The layers that a sweep of edits tries. By default, all."""
+    """The layers that a sweep of edits tries. By default all, or in a deep model as `full_grids` says."""
+    full_grids: bool = False
+    """In a model of over 16 layers, try every layer, bank size and control. By default, the costliest sweeps give
+    the full sample to what their claims need, and a coarser grid to the rest."""
     windows: tuple[Size, ...] | None = None
     """The passage lengths at which behaviour is also tested. By default, a quarter to twice the trained one."""
     over: tuple[str, ...] | None = None
@@ -133,6 +139,18 @@ class Context:
         if not swept:
             raise NotMeasurable("No layer can be tried: the model has too few, or study.layers names none of them.")
         return swept
+
+    @property
+    def saves_work(self) -> bool:
+        """Whether costly sweeps may use a coarser grid wherever no claim depends on it."""
+        return len(self.subject.layers) > FEW_LAYERS and not self.settings.full_grids
+
+    def coarse(self, layers: Sequence[int], most: int) -> list[int]:
+        """The first of these layers, the last, and some evenly between. All, if named or if no work is to be saved."""
+        if not self.saves_work or self.settings.layers or len(layers) <= most:
+            return list(layers)
+        self.notes.append(COARSE)
+        return [layers[round(step * (len(layers) - 1) / (most - 1))] for step in range(most)]
 
     def note_reach(self, layers: Sequence[int]) -> None:
         """A sweep of edits that later tokens must read drops to zero where the model stops writing keys."""

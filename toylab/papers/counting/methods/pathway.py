@@ -13,8 +13,8 @@ import torch
 from toylab.methods import matched_runs, read_layers
 from toylab.papers.counting.counts import as_haystack
 from toylab.papers.counting.methods.subspaces import LabelSubspace
-from toylab.study import Context, NotMeasurable, Study, identify
-from toylab.subject import Condition
+from toylab.study import Context, NotMeasurable, Study, identify, outcomes, stack, sweep
+from toylab.subject import Condition, Replace
 from toylab.tasks import Example, Span, background
 
 ORDINARY = "ordinary"
@@ -85,6 +85,28 @@ def in_parts(context: Context, examples: Sequence[Example], layers: int) -> Iter
     bytes_of_example = torch.float32.itemsize * tokens * layers * context.subject.backend.width
     size = max(1, STATE_BYTES // bytes_of_example)
     return (examples[first : first + size] for first in range(0, len(examples), size))
+
+
+def fullest_inputs(context: Context) -> list[Example]:
+    """Those of the selection split with the most needles, up to the answer query."""
+    return outcomes.through_answer_query(with_count(context.examples("selection"), possible_counts(context)[-1]))
+
+
+def error_removed(context: Context, prefixes: Sequence[Example], layers: Sequence[int]) -> pd.Series:
+    """By layer, the summed error that goes when the needles' states are put back into the corrupted prompts."""
+    parts = []
+    for clean in in_parts(context, prefixes, len(layers)):
+        where = [example.positions(Span.NEEDLE) for example in clean]
+        states = read_layers(context.subject, clean, "resid_post", where, layers)
+        rows = sweep(
+            context,
+            [corrupted(example) for example in clean],
+            [({"layer": layer}, [Replace("resid_post", where, layer, states[layer])]) for layer in layers],
+            outcome=expected_counts,
+            against_clean=lambda rows, unpatched: {"removed": unpatched["error"] - rows["error"]},
+        )
+        parts.append(rows)
+    return stack(parts).groupby("layer")["removed"].sum()
 
 
 def answer_subspaces(context: Context, layers: Sequence[int]) -> dict[int, LabelSubspace]:

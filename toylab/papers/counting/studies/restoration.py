@@ -4,9 +4,13 @@
 2. After one layer, give the corrupted run the clean run's states at the needles, and see how much error goes.
 3. As controls, do so at the needles' ends alone, and at as much ordinary text.
 4. In reverse, give the clean run the corrupted states, and see how much error comes.
+
+Each layer and patch costs a pass over each prompt. So in a deep model the needles are restored at a few layers, and at
+more where the selection split shows the effect to change most. The other patches get three layers.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import ClassVar
 
 import pandas as pd
@@ -20,7 +24,9 @@ from toylab.papers.counting.methods.pathway import (
     TRIAL,
     PathwayStudy,
     corrupted,
+    error_removed,
     expected_counts,
+    fullest_inputs,
     in_parts,
 )
 from toylab.study import (
@@ -44,6 +50,10 @@ from toylab.subject import Positions, Replace
 from toylab.tasks import Example, Span
 
 ROWS = "restoration.csv"
+COARSE_LAYERS = 5
+FINE_LAYERS = 2
+CONTROL_LAYERS = 3
+SCREENED_INPUTS = 10
 
 CLAIMS = (
     Claim(
@@ -86,7 +96,9 @@ class Restoration(PathwayStudy):
         prefixes = outcomes.through_answer_query(context.examples("evaluation"))
         layers = context.swept_layers()
         context.note_reach(layers)
-        rows = stack([_both_ways(context, part, layers) for part in in_parts(context, prefixes, len(layers))])
+        for_needles, for_controls = _layers_to_try(context, layers)
+        parts = in_parts(context, prefixes, len(for_needles))
+        rows = stack([_both_ways(context, part, for_needles, for_controls) for part in parts])
         rows["effect"] = rows["effect"].where(rows["layer"].notna())
         rows["reaches"] = rows["layer"].isin(context.subject.reaching_layers)
         return {ROWS: rows}
@@ -128,25 +140,43 @@ class Restoration(PathwayStudy):
         )
 
 
-def _both_ways(context: Context, clean: Sequence[Example], layers: Sequence[int]) -> pd.DataFrame:
+def _layers_to_try(context: Context, layers: list[int]) -> tuple[list[int], list[int]]:
+    """For the needles, and for the other patches. Both have the first and the last layer that the claims compare."""
+    reaching = [layer for layer in layers if layer in context.subject.reaching_layers]
+    coarse = context.coarse(reaching, COARSE_LAYERS)
+    if coarse == reaching:
+        return layers, layers
+    removed = error_removed(context, fullest_inputs(context)[:SCREENED_INPUTS], coarse)
+    start, stop = max(pairwise(coarse), key=lambda gap: abs(removed[gap[0]] - removed[gap[1]]))
+    fine = context.coarse(range(start, stop + 1), FINE_LAYERS + 2)
+    return sorted({*coarse, *fine}), context.coarse(coarse, CONTROL_LAYERS)
+
+
+def _both_ways(
+    context: Context, clean: Sequence[Example], layers: Sequence[int], control_layers: Sequence[int]
+) -> pd.DataFrame:
     """The corrupted prompts with clean states, and then the clean prompts with corrupted states."""
     corrupt = [corrupted(example) for example in clean]
-    places = {
-        "needles": [example.positions(Span.NEEDLE) for example in corrupt],
+    needles = [example.positions(Span.NEEDLE) for example in corrupt]
+    controls = {
         "needle ends": [example.ends(Span.NEEDLE) for example in corrupt],
         "ordinary text": [example.positions(ORDINARY) for example in corrupt],
     }
     restored = sweep(
         context,
         corrupt,
-        [({"patch": "corrupted"}, []), *_patches(context, clean, places, layers)],
+        [
+            ({"patch": "corrupted"}, []),
+            *_patches(context, clean, {"needles": needles}, layers),
+            *_patches(context, clean, controls, control_layers),
+        ],
         outcome=expected_counts,
         against_clean=lambda rows, unpatched: {"effect": unpatched["error"] - rows["error"]},
     )
     spoilt = sweep(
         context,
         clean,
-        [({"patch": "clean"}, []), *_patches(context, corrupt, {"needles, reversed": places["needles"]}, layers)],
+        [({"patch": "clean"}, []), *_patches(context, corrupt, {"needles, reversed": needles}, control_layers)],
         outcome=expected_counts,
         against_clean=lambda rows, unpatched: {"effect": rows["error"] - unpatched["error"]},
     )

@@ -26,10 +26,10 @@ from toylab.papers.counting.methods.pathway import (
     PathwayStudy,
     answer_subspaces,
     corrupted,
+    error_removed,
     expected_counts,
+    fullest_inputs,
     in_parts,
-    possible_counts,
-    with_count,
 )
 from toylab.papers.counting.methods.states import FINAL_COUNT, read_samples
 from toylab.papers.counting.methods.subspaces import LabelSubspace
@@ -57,6 +57,7 @@ from toylab.tasks import Example, Span
 
 ROWS = "serial.csv"
 NEARLY_ALL = 0.95
+COARSE_LAYERS = 6
 
 # The edits, with the codes that make up the column `condition`.
 RESTORE_NEEDLES, RESTORE_ORDINARY = "S", "O"
@@ -201,20 +202,17 @@ def _needle_layer(context: Context, retrieval_layer: int) -> int:
     """
     earlier = [layer for layer in context.subject.reaching_layers if layer < retrieval_layer]
     layers = [layer for layer in earlier if layer in (context.settings.layers or ())] or earlier
-    fullest = with_count(context.examples("selection"), possible_counts(context)[-1])
-    parts = []
-    for clean in in_parts(context, outcomes.through_answer_query(fullest), len(layers)):
-        where = [example.positions(Span.NEEDLE) for example in clean]
-        states = read_layers(context.subject, clean, "resid_post", where, layers)
-        rows = sweep(
-            context,
-            [corrupted(example) for example in clean],
-            [({"layer": layer}, [Replace("resid_post", where, layer, states[layer])]) for layer in layers],
-            outcome=expected_counts,
-            against_clean=lambda rows, unpatched: {"removed": unpatched["error"] - rows["error"]},
-        )
-        parts.append(rows)
-    removed = stack(parts).groupby("layer")["removed"].sum()
+    fullest = fullest_inputs(context)
+    coarse = context.coarse(layers, COARSE_LAYERS)
+    removed = error_removed(context, fullest, coarse)
+    deepest = _deepest_with_enough(removed)
+    next_tried = min((layer for layer in coarse if layer > deepest), default=deepest)
+    if between := [layer for layer in layers if deepest < layer < next_tried]:
+        removed = pd.concat([removed, error_removed(context, fullest, between)])
+    return _deepest_with_enough(removed)
+
+
+def _deepest_with_enough(removed: pd.Series) -> int:
     enough = min(removed.max(), NEARLY_ALL * removed.max())  # Even the best layer may add error.
     return int(removed.index[removed >= enough].max())
 

@@ -43,6 +43,7 @@ from toylab.tasks import Example, Span
 
 ROWS = "steering.csv"
 STEERED_COUNT = 3
+CONTROL_LAYERS = 4
 POSITIVE_CONTROL = "count, at the answer query"
 EFFECTS = {
     "expected_shift": "shift of the expected count, the intended way",
@@ -115,6 +116,7 @@ def _pushes(context: Context, prefixes: Sequence[Example], layers: Sequence[int]
     at_answer = read_samples(context.subject, selection, Span.NEEDLE, layers)[FINAL_COUNT].layers
     last_needles = [example.spans[Span.NEEDLE][-1] for example in prefixes]
     generator = torch.Generator().manual_seed(0)
+    control_layers = context.coarse(layers, CONTROL_LAYERS)  # The claim is about the best of all layers.
 
     conditions: Conditions = []
     for layer in layers:
@@ -128,6 +130,7 @@ def _pushes(context: Context, prefixes: Sequence[Example], layers: Sequence[int]
         conditions += [
             ({"direction": direction, "sign": sign, "layer": layer}, [Add("resid_post", where, layer, sign * push)])
             for direction, (where, push) in pushes.items()
+            if direction != "orthogonal" or layer in control_layers
             for sign in (1, -1)
         ]
     return conditions

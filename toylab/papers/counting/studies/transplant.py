@@ -16,7 +16,7 @@ The answer-state transplant, teacher-forced:
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -576,18 +576,22 @@ def _answer_conditions(context: Context, prefixes: Sequence[Example]) -> Conditi
     layers = context.swept_layers()
     states = {site: read_layers(subject, prefixes, site, Span.ANSWER_QUERY) for site in ("resid_post", "attn_out")}
 
-    def patch(scope: str, layer: int, donor_of_each: list[int]) -> Condition:
+    @cache  # Hundreds of conditions share each.
+    def donated(site: str, layer: int, offset: int) -> Tensor:
+        return states[site][layer][donors[offset]]
+
+    def patch(scope: str, layer: int, offset: int) -> Condition:
         site = "attn_out" if scope == "attention only" else "resid_post"
         first = 1 if scope == "cumulative" else layer
         last = subject.layers[-1] if scope == "from the layer on" else layer
-        return [Replace(site, Span.ANSWER_QUERY, n, states[site][n][donor_of_each]) for n in range(first, last + 1)]
+        return [Replace(site, Span.ANSWER_QUERY, n, donated(site, n, offset)) for n in range(first, last + 1)]
 
     own_blocks = [example.group for example in prefixes]
     conditions: Conditions = [({"offset": 0, "donor_block": own_blocks, "scope": "none", "layer": 0}, [])]
     for offset, donor_of_each in donors.items():
         labels = {"offset": offset, "donor_block": [own_blocks[donor] for donor in donor_of_each]}
         conditions += [
-            (labels | {"scope": scope, "layer": layer}, patch(scope, layer, donor_of_each))
+            (labels | {"scope": scope, "layer": layer}, patch(scope, layer, offset))
             for layer in layers
             for scope in (NEAR_SCOPES if abs(offset) <= 1 else FAR_SCOPES)
             if scope != "attention only" or layer in subject.attention_layers
