@@ -106,9 +106,9 @@ class DryRun:
         try:
             only_measuring.run(context)
         except NotMeasurable as reason:
-            context.notes.append(f"{'Counted only in part' if tally.passes else 'Not counted'}. {reason}")
+            context.notes.append(f"Counted up to where it stopped: {reason}")
         except Exception as error:  # A user's study may need real activations.
-            context.notes.append(f"Counted only in part. On random readings it raised {error!r}.")
+            context.notes.append(f"Counted up to where it stopped: on random readings it raised {error!r}.")
         return {
             "passes": tally.passes,
             "tokens_read": tally.tokens_read,

@@ -9,7 +9,8 @@ import copy
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NoReturn
@@ -23,6 +24,7 @@ from toylab.model import AttentionRule, Hook
 from toylab.model.cache import KVCache
 from toylab.subject.backend import Mixing
 from toylab.subject.branches import Branches
+from toylab.subject.generation import Writer
 from toylab.subject.interventions import Read
 from toylab.subject.journal import LARGEST_ENTRY, Journal, Tensors
 from toylab.subject.places import ABSENT
@@ -136,6 +138,15 @@ class HollowBackend:
         self.noise = torch.Generator().manual_seed(0)
         self._caches: weakref.WeakSet[KVCache] = weakref.WeakSet()
 
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Within this, a pass of one token for each branch is a step of generation."""
+        self.is_writing = True
+        try:
+            yield
+        finally:
+            self.is_writing = False
+
     def why_not(self, site: str, layer: int) -> str | None:
         return None
 
@@ -217,10 +228,15 @@ class _HollowRunner(Runner):
     """Schedules its `plan` for the real device, and sets up the passes `on_the_host`."""
 
     on_the_host: Plan
+    rightly: Callable[[Decoding], Decoding]
 
     @cached_property
     def prefixes(self) -> Prefixes:
         return Prefixes(self.on_the_host, self.memory, tokens_at_once(self.plan.backend, self.budget))
+
+    def _write(self, writer: Writer, *rest: Any) -> Any:
+        writer.decoding = self.rightly(writer.decoding)  # Only now, since a journal keeps no output that is forced.
+        return super()._write(writer, *rest)
 
 
 class HollowSubject(Subject):
@@ -240,11 +256,13 @@ class HollowSubject(Subject):
         narrow = [[[token % NARROW for token in tokens] for tokens in options] for options in continuations]
         return super().score_each(examples, narrow, conditions)
 
-    def generate_each(self, examples: Any, decoding: Decoding, conditions: Any, **options: Any) -> Any:
-        return self._writing(super().generate_each, examples, decoding, conditions, **options)
+    def generate_each(self, *arguments: Any, **options: Any) -> Any:
+        with self.backend.writing():
+            return super().generate_each(*arguments, **options)
 
     def generate_and_follow(self, examples: Any, decoding: Decoding, continuations: Any) -> Any:
-        return self._writing(super().generate_and_follow, examples, decoding, continuations)
+        with self.backend.writing():
+            return super().generate_and_follow(examples, self._rightly(decoding), continuations)
 
     def unembed(self, states: Tensor) -> Tensor:
         return torch.randn(*states.shape[:-1], self.vocabulary_size, generator=self.backend.noise)
@@ -258,7 +276,8 @@ class HollowSubject(Subject):
         other._memory = self._memory or PromptMemory(room)
         return other
 
-    def _writing(self, write: Callable[..., Any], examples: Any, decoding: Decoding, *rest: Any, **options: Any) -> Any:
+    def _rightly(self, decoding: Decoding) -> Decoding:
+        """The decoding that writes the right outputs, and counts their tokens."""
         tally = self.backend.tally
         stop = min(decoding.stop, default=0)
 
@@ -271,11 +290,7 @@ class HollowSubject(Subject):
                 return self.filler
             return example.cut_off[index] if index < len(example.cut_off) else stop
 
-        self.backend.is_writing = True
-        try:
-            return write(examples, replace(decoding, force=right_token), *rest, **options)
-        finally:
-            self.backend.is_writing = False
+        return replace(decoding, force=right_token)
 
     def _runner(self, plan: Plan) -> Runner:
         for edit in plan.edits():
@@ -285,7 +300,7 @@ class HollowSubject(Subject):
         on_the_device = copy.copy(plan)
         on_the_device.backend = copy.copy(self.backend)
         on_the_device.backend.device = self.backend.shape.device
-        return _HollowRunner(on_the_device, self.budget, self._journal, self._memory, plan)
+        return _HollowRunner(on_the_device, self.budget, self._journal, self._memory, plan, self._rightly)
 
     def _gather(self, plan: Plan, purpose: str, work: Work) -> Tensors:
         readings = {name: self._reading(plan, read) for name, read in plan.reads.items()}

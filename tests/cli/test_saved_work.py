@@ -1,0 +1,64 @@
+"""A deep model's sweeps are coarse by default, and give their claims what the full grids give."""
+
+import pandas as pd
+import pytest
+import torch
+from families import saved
+
+import toylab
+from pretrained_bridge import load_pretrained
+from toylab.methods import mean_activations, patching, read_layers
+from toylab.papers.counting.studies.restoration import Restoration
+from toylab.studies.ablation import HeadAblations
+from toylab.study.study import COARSE, Context, StudySettings
+
+
+@pytest.fixture(scope="module")
+def contexts(tmp_path_factory):
+    """With coarse grids, and with full ones."""
+    model = load_pretrained(saved(tmp_path_factory.mktemp("deep"), "llama", num_hidden_layers=17), chat=True)
+    task = model.task("needles", lengths=[180], counts=[1, 2], seeds=2, selection_seeds=1, max_tokens=1)
+    settings = [StudySettings(heads=4, controls=4, full_grids=full) for full in (False, True)]
+    return [Context(model.subject, task, own) for own in settings]
+
+
+def test_restoration_keeps_the_layers_that_its_claims_compare(contexts):
+    study = Restoration()
+    coarse, full = (study.measure(context)["restoration.csv"] for context in contexts)
+    shared = coarse.merge(full, on=["input", "patch", "layer"])
+    assert len(shared) == len(coarse) < len(full) / 3
+    assert shared["error_x"].tolist() == pytest.approx(shared["error_y"].tolist(), abs=1e-4)
+    assert [COARSE in context.notes for context in contexts] == [True, False]
+
+    def claimed(rows):
+        found = pd.DataFrame(study.estimate({"restoration.csv": rows}))
+        return found.loc[found["measure"].str.match("damage|early|fading"), "value"].tolist()
+
+    assert len(claimed(full)) == 4 and claimed(coarse) == pytest.approx(claimed(full), abs=1e-4)
+
+
+def test_ablation_keeps_every_control_of_the_bank_that_its_claims_name(contexts):
+    coarse, full = (HeadAblations(context).banks()[0] for context in contexts)
+    apart = full[(full["role"] == "control") & (full["selected"] == 0)]
+    bank = apart.loc[apart["k"] <= apart["retrievers"], "k"].max()
+    assert coarse.loc[coarse["k"] == bank, "heads"].tolist() == full.loc[full["k"] == bank, "heads"].tolist() != []
+    assert len(coarse) < len(full) and set(coarse["k"]) == set(full["k"])
+
+
+def test_a_mean_is_taken_a_few_examples_at_a_time(monkeypatch):
+    run = toylab.load_run("reference/counting/thinking")
+    examples = run.task.examples("selection")[:5]
+    where = [example.positions("needle") for example in examples[:-1]] + [[]]
+    whole = read_layers(run.subject, examples, "v", where)
+
+    sizes = []
+
+    def watched(subject, examples, *rest):
+        sizes.append(len(examples))
+        return read_layers(subject, examples, *rest)
+
+    monkeypatch.setattr(patching, "NUMBERS_AT_ONCE", 1)
+    monkeypatch.setattr(patching, "read_layers", watched)
+    for layer, mean in mean_activations(run.subject, examples, "v", where).items():
+        assert torch.allclose(mean, whole[layer].nanmean(dim=(0, 1)), atol=1e-5)
+    assert sizes == [1, 1, 1, 1]
