@@ -52,6 +52,22 @@ def test_problems_and_their_corruptions_agree_with_a_row_of_cups(cups):
         assert other.answer != problem.answer
 
 
+@pytest.mark.parametrize("mode", ["nonthinking", "thinking"])
+def test_the_variable_goes_on_as_a_ball_that_is_moved_by_hand(mode):
+    task = Swaps(length=7)
+    (variable,) = task.causal_variables(mode)
+    problem = task.sample(Random(0))
+    start, *swaps = problem.prompt
+    found = played(start, swaps)
+    for step in range(7):
+        assert variable.value(problem, step) == found[step]
+        for cup in "ABCDE":
+            later = played(cup, swaps[step + 1 :])
+            changed = variable.then(problem, step, cup)
+            assert [written for _, written in changed.steps] == found[: step + 1] + later
+            assert changed.answer == [cup, *later][-1] and changed.prompt == problem.prompt
+
+
 def test_two_cups_are_parity():
     problems = [Swaps(cups=2, length=9).sample(Random(seed)) for seed in range(40)]
     assert all((each.answer != each.prompt[0]) == each.prompt.count("AB") % 2 for each in problems)

@@ -12,7 +12,7 @@ from typing import Annotated
 from pydantic import Field
 
 from toylab import CustomTask, Problem
-from toylab.tasks import presets_in
+from toylab.tasks import Mode, Span, Variable, presets_in
 
 PASS = "pass"
 NAMED_CUP = re.compile(r"\W*(?i:(?:the )?(?:cup|place|position) (?:at )?)?\W*(?P<cup>[A-Z])(?:[^\w.]*(?:\.|$))")
@@ -53,6 +53,13 @@ class Swaps(CustomTask):
         swaps[step] = rng.choice([swap for swap in self._swaps() if moved(before, swap) != after])
         return posed(start, swaps)
 
+    def causal_variables(self, mode: Mode) -> list[Variable]:
+        """With a trace, the cup may be held where it is written, or two tokens on, at the next swap. Without one, at
+        each swap of the prompt."""
+        at, offsets = (Span.ITEM_CONTENT, (0, 2)) if mode == "thinking" else (Span.NEEDLE, (0,))
+        text = "the cup that the ball is under"
+        return [Variable("cup", text, at=at, offsets=offsets, value=cup_after, then=with_ball_at)]
+
     def as_text(self, problem: Problem) -> Problem:
         start, *swaps = problem.prompt
         opening = f"There are cups at the places {', '.join(self._cups())}. A ball is under the cup at {start}.\n"
@@ -88,6 +95,18 @@ def posed(start: str, swaps: Sequence[str]) -> Problem:
     cups = path(start, swaps)[1:]
     trace = list(zip(swaps, cups, strict=True))
     return Problem([start, *swaps], answer=cups[-1], trace=trace, needles=range(1, len(swaps) + 1))
+
+
+def cup_after(problem: Problem, step: int) -> str:
+    return problem.steps[step][1]
+
+
+def with_ball_at(problem: Problem, step: int, cup: str) -> Problem:
+    """How the output would go on, if the ball were put under this cup after this step."""
+    later_swaps = problem.prompt[step + 2 :]
+    cups = path(cup, later_swaps)
+    later_steps = zip(later_swaps, cups[1:], strict=True)
+    return replace(problem, trace=[*problem.trace[: step + 1], *later_steps], answer=cups[-1])
 
 
 def in_words(swap: str) -> str:
