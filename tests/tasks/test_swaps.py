@@ -1,6 +1,7 @@
 """Swaps against a row of real cups, and the measures that no single length can flatter."""
 
 import re
+from dataclasses import replace
 from random import Random
 
 import pandas as pd
@@ -8,10 +9,12 @@ import pytest
 from families import tiny_tokenizer
 
 import toylab
+from benchmarks.harness import preset
 from pretrained_bridge.models import audience_of
 from pretrained_bridge.settings import HfSettings, ThinkingSettings
 from pretrained_bridge.tokenizer import PretrainedChatTokenizer
 from toylab.papers.swaps.task import Swaps, posed
+from toylab.study.study import StudySettings
 from toylab.suite import suite_of
 from toylab.tasks.registry import task_named
 
@@ -114,3 +117,41 @@ def test_one_bad_length_is_not_hidden_by_the_mean():
     values = {row["measure"]: row["value"] for row in found}
     assert values["accuracy"] > 0.95
     assert (values["worst_accuracy"], values["longest_mastered"], values["long_accuracy"]) == (0, 20, 0.9)
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    return {mode: toylab.load_run(f"reference/swaps/{mode}") for mode in ("thinking", "nonthinking")}
+
+
+def test_the_reference_runs_are_the_presets_own_and_only_thinking_follows_long_chains(shipped):
+    accuracy = {}
+    for mode, run in shipped.items():
+        long = [example for example in run.task.examples("evaluation") if example.labels["length"] > 40]
+        accuracy[mode] = toylab.evaluate(run.subject, run.task, long[:40])["correct"].mean()
+        standard = preset("task=swaps", f"mode={mode}")
+        assert (run.config.task, run.config.model, run.config.optim) == (standard.task, standard.model, standard.optim)
+    assert accuracy["thinking"] >= 0.95 and accuracy["nonthinking"] < 0.5
+    assert shipped["nonthinking"].folder.summary()["flops"] >= shipped["thinking"].folder.summary()["flops"]
+
+
+@pytest.mark.parametrize("reads_back", [True, False])
+def test_a_mistake_misleads_only_a_writer_that_reads_its_trace_back(shipped, reads_back):
+    context = shipped["thinking"].context(StudySettings(blocks=3))
+    vocabulary = context.task.vocabulary
+
+    class Writer:
+        def generate(self, starts, decoding):
+            return [self.rest(vocabulary.spell(start.tokens)) for start in starts]
+
+        def rest(self, words):
+            first, *swaps = words[1 : words.index("<Think>")]
+            left = swaps[words.count("<Sep>") :]
+            cups = [words[-1], *played(words[-1], left)] if reads_back else played(first, swaps)
+            return tuple(vocabulary.encode(["</Think>", "<Ans>", cups[-1], "<EOS>"]))
+
+    _, found = suite_of("swaps").studies["mistakes"].run(replace(context, generator=Writer()))
+    assert dict(zip(found["measure"], found["value"], strict=True)) == {
+        "misled": reads_back,
+        "recovered": not reads_back,
+    }

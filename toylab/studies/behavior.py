@@ -165,8 +165,8 @@ class Behavior(Study):
         "accuracy_by_cell": Measure("accuracy at one length and number of needles", by=["count", "window"]),
         "error": Measure("share of outputs with one kind of error", by=["kind"]),
     }
-    run_columns = ("accuracy", "exact_trace")
-    swept_columns = ("accuracy",)
+    run_columns: ClassVar[Sequence[str]] = ("accuracy", "exact_trace")
+    swept_columns: ClassVar[Sequence[str]] = ("accuracy",)
     outputs_file = OUTPUTS
     metric_prefix = ""
 

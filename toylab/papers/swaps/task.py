@@ -22,11 +22,7 @@ NAMED_CUP = re.compile(r"\W*(?i:(?:the )?(?:cup|place|position) (?:at )?)?\W*(?P
 class Swaps(CustomTask):
     """A ball starts under one of several cups, and two cups at a time change places. Where does it end?
 
-    The trace repeats each swap, and says where the ball then is.
-
-    prompt  A  AC BD CE
-    trace   AC C, BD C, CE E
-    answer  E
+    The prompt gives the first cup and the swaps, and the trace repeats each swap and says where the ball then is.
     """
 
     cups: Annotated[int, Field(ge=2, le=26)] = 5
@@ -36,14 +32,14 @@ class Swaps(CustomTask):
 
     grows = "length"
     studies = "toylab.papers.swaps.studies"
-    usual = ("behavior", "heads", "ablation", "patching")
+    usual = ("behavior", "heads", "ablation", "patching", "mistakes")
     presets = presets_in(Path(__file__).with_name("presets"))
 
     def tokens(self) -> list[str]:
-        return [*self._cups(), *self._swaps()]
+        return [*cups_of(self.cups), *self._swaps()]
 
     def sample(self, rng: Random) -> Problem:
-        return posed(rng.choice(self._cups()), rng.choices(self._swaps(), k=self.length))
+        return posed(rng.choice(cups_of(self.cups)), rng.choices(self._swaps(), k=self.length))
 
     def corrupted(self, problem: Problem, rng: Random) -> Problem:
         """One swap is replaced by one that leaves the ball elsewhere. No later swap can join the two paths again."""
@@ -62,7 +58,8 @@ class Swaps(CustomTask):
 
     def as_text(self, problem: Problem) -> Problem:
         start, *swaps = problem.prompt
-        opening = f"There are cups at the places {', '.join(self._cups())}. A ball is under the cup at {start}.\n"
+        places = ", ".join(cups_of(self.cups))
+        opening = f"There are cups at the places {places}. A ball is under the cup at {start}.\n"
         lines = [f"{in_words(swap)}.\n" for swap in swaps]
         question = "The ball moves with its cup. Give the letter of its place. The ball is now at"
         trace = [f"{in_words(swap)}: the ball is at {cup}.\n" for swap, cup in problem.steps]
@@ -72,13 +69,14 @@ class Swaps(CustomTask):
         found = NAMED_CUP.match(answer)
         return found is not None and found["cup"] == problem.answer
 
-    def _cups(self) -> list[str]:
-        return list(ascii_uppercase[: self.cups])
-
     def _swaps(self) -> list[str]:
         """Two cups have only one swap, so the length would give the answer away. There a step may also pass."""
-        pairs = [first + second for first, second in combinations(self._cups(), 2)]
+        pairs = [first + second for first, second in combinations(cups_of(self.cups), 2)]
         return pairs if self.cups > 2 else [*pairs, PASS]
+
+
+def cups_of(count: int) -> list[str]:
+    return list(ascii_uppercase[:count])
 
 
 def moved(cup: str, swap: str) -> str:

@@ -44,21 +44,21 @@ class SwapsBehavior(Behavior):
         yield from (row for row in super().estimate(tables) if row["measure"] != "accuracy_by_count")
 
         rows = tables["behavior.csv"]
-        by_length = {length: intervals.wilson(own["correct"]) for length, own in rows.groupby("length")}
+        lengths = sorted(set(rows["length"]))
+        by_length = {length: intervals.wilson(rows.loc[rows["length"] == length, "correct"]) for length in lengths}
         yield measured("worst_accuracy", intervals.least(list(by_length.values())))
 
         is_long = rows["length"] > rows["length"].max() * 2 / 3
         yield measured("long_accuracy", intervals.wilson(rows.loc[is_long, "correct"]))
 
-        # A length that was not tested is not mastered.
-        longest = 0
-        while longest + 1 in by_length and by_length[longest + 1].value >= MASTERED:
-            longest += 1
-        if 1 in by_length:
+        # It cannot be told unless every length was tested.
+        if len(by_length) == max(by_length):
+            failed = [length for length, accuracy in by_length.items() if accuracy.value < MASTERED]
+            longest = min(failed) - 1 if failed else max(by_length)
             yield measured("longest_mastered", intervals.without_interval(longest, len(rows)))
 
-    def findings(self, results: Results, group: str) -> Iterator[str]:
-        yield from super().findings(results, group)
+    def explanation(self, results: Results, group: str) -> Iterator[str]:
+        yield from super().explanation(results, group)
         worst = results.select("worst_accuracy", group=group)
         if wording.has_value(worst):
             yield f"At its worst length, it is right in {wording.percent(worst)}."
