@@ -150,8 +150,5 @@ def test_a_mistake_misleads_only_a_writer_that_reads_its_trace_back(shipped, rea
             cups = [words[-1], *played(words[-1], left)] if reads_back else played(first, swaps)
             return tuple(vocabulary.encode(["</Think>", "<Ans>", cups[-1], "<EOS>"]))
 
-    _, found = suite_of("swaps").studies["mistakes"].run(replace(context, generator=Writer()))
-    assert dict(zip(found["measure"], found["value"], strict=True)) == {
-        "misled": reads_back,
-        "recovered": not reads_back,
-    }
+    rows = suite_of("swaps").studies["mistakes"].measure(replace(context, generator=Writer()))["mistakes.csv"]
+    assert len(rows) == 30 and set(rows["misled"]) == {reads_back} and set(rows["recovered"]) == {not reads_back}
