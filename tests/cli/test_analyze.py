@@ -20,6 +20,7 @@ from toylab.report import Chart, Table
 from toylab.runs import RunFolder
 from toylab.studies.heads import Heads
 from toylab.study import page as report_page
+from toylab.study.page import drawings
 from toylab.study.store import Store
 from toylab.suite import suite_of
 
@@ -43,10 +44,13 @@ def whole(sweep, tmp_path_factory):
     folder = tmp_path_factory.mktemp("analysis")
     with (
         mock.patch.object(report_page, "write_report", wraps=report_page.write_report) as write,
+        mock.patch.object(drawings, "draw_blocks", wraps=drawings.draw_blocks) as draw,
         mock.patch("toylab.report.page.svg_uri", return_value="data:,"),
     ):
         analyze(f"run={sweep}", f"out={folder}", "study.controls=1", "study.windows=[8,10]")
-    return folder, [block for section in write.call_args.args[2] for block in section.blocks]
+    # The studies' parts reach the page already drawn.
+    parts = [*draw.call_args.args[0], *(section.blocks for section in write.call_args.args[2])]
+    return folder, [block for part in parts for block in part if not isinstance(block, dict)]
 
 
 @pytest.fixture
@@ -83,7 +87,8 @@ def test_a_sweep_gives_one_report_with_every_study(whole):
     links = set(re.findall(r'href="([^"#]+\.(?:csv|jsonl|pdf))"', page))
     assert sum(link.endswith(".pdf") for link in links) == sum(isinstance(block, Chart) for block in blocks) > 12
     assert all((analysis / link).stat().st_size > 20 for link in links)
-    assert "<Sep>" not in "".join(path.read_text() for path in analysis.glob("*.csv"))
+    # Only a single token, in quotes, may stand in a CSV.
+    assert "<Sep>" not in "".join(path.read_text() for path in analysis.glob("*.csv")).replace("'<Sep>'", "")
 
 
 def test_a_run_named_like_a_formula_is_text_in_every_csv(analysis):
@@ -96,7 +101,7 @@ def test_every_figure_has_named_axes_and_no_legend_over_its_data(whole):
     for chart in (block for block in whole[1] if isinstance(block, Chart)):
         legends = [legend.get_window_extent() for legend in chart.figure.legends]
         for axes in chart.figure.axes:
-            if axes.has_data() and axes.get_label() != "<colorbar>":
+            if axes.axison and axes.has_data() and axes.get_label() != "<colorbar>":
                 assert axes.get_xlabel() and axes.get_ylabel(), chart.name
                 assert axes.get_legend() is None and not any(box.overlaps(axes.bbox) for box in legends), chart.name
 

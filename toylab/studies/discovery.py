@@ -389,7 +389,8 @@ def _one_circuit(results: Results, keys: dict[str, str], group: str) -> Iterator
         yield Note(f"The circuit for {title} is drawn in the report's opening.")
     else:
         yield _diagram(results, keys, group)
-    yield Table(f"The nodes for {title}", _readable_nodes(nodes), NODES, folded=True)
+    pairs = int(results.per_run("faithfulness", **keys)["n"].item())
+    yield Table(f"The nodes for {title}", _readable_nodes(nodes, pairs), NODES, folded=True)
 
     figure, (panels,) = charts.grid(1, 3 if len(history) else 2)
     _sizes(panels[0], rows)
@@ -435,13 +436,15 @@ def _history(axes: Axes, history: pd.DataFrame, nodes: pd.DataFrame) -> None:
     logits = logits.loc[["model", "circuit", *nodes["node"].head(MOST_FOLLOWED)]]
     shares = logits.div(logits.iloc[:, -1], axis=0).rename_axis(index=None)
     charts.heatmap(axes, shares, top=1, quantity="share of the final effect")
-    charts.label(axes, "When each part starts to matter", "step")
+    charts.label(axes, "When each part starts to matter", "step", "part")
 
 
-def _readable_nodes(nodes: pd.DataFrame) -> pd.DataFrame:
+def _readable_nodes(nodes: pd.DataFrame, pairs: int) -> pd.DataFrame:
     shown = nodes[["node", "role", "attends_to", "promotes"]].astype(object).fillna("").reset_index(drop=True)
     ends = nodes[["effect", "low", "high"]].to_numpy(float)
-    shown.insert(1, "effect [95% interval]", [charts.interval_text(*row) for row in ends])
+    shown.insert(1, "quantity", "faithfulness lost without it")
+    shown.insert(2, "effect [95% interval]", [charts.interval_text(*row) for row in ends])
+    shown.insert(3, "n", pairs)
     for score in ("importance", "attention", *SCORES):
         if nodes[score].notna().any():
             shown[score] = ["" if pd.isna(value) else f"{value:z.2f}" for value in nodes[score]]
