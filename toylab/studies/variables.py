@@ -42,15 +42,7 @@ from toylab.study.claims import Verdict
 from toylab.subject import Subject
 from toylab.tasks import Example, Variable
 from toylab.variables import evidence, writing_on
-from toylab.variables.alignment import (
-    RANKS,
-    Spot,
-    Subspace,
-    base_states,
-    gives_expected,
-    search,
-    source_states,
-)
+from toylab.variables.alignment import RANKS, Sample, Spot, States, Subspace, gives_expected, search
 from toylab.variables.drawing import Drawer, Drawn
 
 __all__ = ["Variables", "is_carried", "is_held", "is_recomputed"]
@@ -175,7 +167,7 @@ class Variables(Study):
             "Each bar is the share of held-out pairs that give what the algorithm expects. The natural change moves "
             "the state only as real states move: if it fails, the subspace may wake a dormant pathway.",
             SUMMARY,
-            facets(_beside_controls(results), "accuracy", "control", row="variable", kind="bars", share=True),
+            facets(_beside_controls(results), "accuracy", "control", col="variable", kind="bars", share=True),
         )
         yield Chart(
             "variables_search",
@@ -194,6 +186,7 @@ class Variables(Study):
             _states_figure(results),
         )
         if len(results.select("next_step")):
+            known = results.pooled.dropna(subset="value")
             shares = {name: charts.words(name) for name in writing_on.SHARES}
             yield Chart(
                 "variables_writing",
@@ -202,7 +195,7 @@ class Variables(Study):
                 "state that is carried goes on, and one that is worked out anew goes back. Text alone forces the "
                 "same next step with no swap.",
                 SUMMARY,
-                facets(results, shares, "measure", col="variable", kind="bars", share=True, xlabel=" ", ylabel="share"),
+                facets(known, shares, "measure", col="variable", kind="bars", share=True, xlabel=" ", ylabel="share"),
             )
         if len(rows := results.select("stays_put")):
             yield Table("Whether all else stays put", charts.readable(rows, ["group", "variable"]), SUMMARY)
@@ -220,32 +213,37 @@ def _divided(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]
 
 
 def _examined(context: Context, variable: Variable, splits: Sequence[Sequence[Example]]) -> Tables:
-    subject, size = context.subject, context.settings.pairs
+    subject, size = context.subject.remembering(), context.settings.pairs
     learning, choosing, reporting = (Drawer(context.task, variable, examples) for examples in splits)
-    training, evaluation = learning.differing(TO_LEARN * size), reporting.differing(TO_REPORT * size)
-    subspace, tried = search(subject, training, choosing.differing(TO_CHOOSE * size), _spots(context, variable), RANKS)
-    spot, rank = subspace.spot, len(subspace.basis)
+    to_learn, to_report = learning.differing(TO_LEARN * size), reporting.differing(TO_REPORT * size)
+    to_choose, spots = choosing.differing(TO_CHOOSE * size), _spots(context, variable)
+    training = Sample.read(subject, to_learn, spots)
+    subspace, tried = search(subject, training, Sample.read(subject, to_choose, spots), RANKS)
 
-    of_means = {"mean_difference": _between_means(subject, subspace, training)}
-    trials = evidence.trials(subject, subspace, training, evaluation, of_means)
+    spot = subspace.spot
+    evaluation = Sample.read(subject, to_report, [spot])
+    of_means = _between_means(subspace, training.both(spot), to_learn)
+    trials = evidence.trials(subject, subspace, training, evaluation, mean_difference=of_means)
     if context.untrained and not context.brief:
         with context.attempt("The control of the untrained model"):
-            trials["untrained"] = evidence.relearnt(context.untrained(), spot, rank, training, evaluation)
-    chosen = {"text": variable.text, "is_output": variable.is_output, **spot._asdict(), "rank": rank}
+            untrained = context.untrained().remembering()
+            samples = (Sample.read(untrained, pairs, [spot]) for pairs in (to_learn, to_report))
+            trials["untrained"] = evidence.relearnt(untrained, subspace, *samples)
+    chosen = {"text": variable.text, "is_output": variable.is_output, **spot._asdict(), "rank": len(subspace.basis)}
     return {
         TRIALS: trials,
         SEARCH: tried,
         CHOSEN: pd.DataFrame([chosen | {"basis": subspace.basis.tolist()}]),
         ALIKE: _stays_put(subject, subspace, reporting.alike(TO_REPORT * size)),
-        STATES: _coordinates(subject, subspace, evaluation),
-        WRITING: writing_on.write_on(subject, context.task, subspace, evaluation),
+        STATES: _coordinates(subspace, evaluation.sources[spot], to_report),
+        WRITING: writing_on.write_on(subject, context.task, subspace, to_report),
     }
 
 
 def _spots(context: Context, variable: Variable) -> list[Spot]:
     """The stream after the last layer reaches no later token, and holds the output in any model."""
     subject = context.subject
-    return [
+    spots = [
         Spot(site, place, layer)
         for site in SITES
         for place, offset in variable.places.items()
@@ -254,28 +252,29 @@ def _spots(context: Context, variable: Variable) -> list[Spot]:
         if (site, layer) != ("resid_post", subject.layers[-1])
         or (offset == max(variable.offsets) and not variable.is_output)
     ]
+    if not spots:
+        raise NotMeasurable("Only the last layer is to be searched, and it could show nothing.")
+    return spots
 
 
-def _between_means(subject: Subject, subspace: Subspace, pairs: Sequence[Drawn]) -> Subspace:
+def _between_means(subspace: Subspace, states: States, pairs: Sequence[Drawn]) -> Subspace:
     """As many of the main directions between the mean states of the variable's values."""
     spot, basis = subspace
-    states = torch.cat([read(subject, pairs, [spot])[spot] for read in (base_states, source_states)]).flatten(1)
     values = pd.Series([*(pair.base_value for pair in pairs), *(pair.source_value for pair in pairs)])
-    return Subspace(spot, class_mean_directions(states, torch.tensor(values.factorize()[0]), len(basis)))
+    return Subspace(spot, class_mean_directions(states.flatten(1), torch.tensor(values.factorize()[0]), len(basis)))
 
 
 def _stays_put(subject: Subject, subspace: Subspace, pairs: Sequence[Drawn]) -> pd.DataFrame:
     if not pairs:
         return pd.DataFrame()
-    swap = subspace.swap(pairs, source_states(subject, pairs, [subspace.spot])[subspace.spot])
+    swap = Sample.read(subject, pairs, [subspace.spot]).swap(subspace)
     clean, swapped = gives_expected(subject, pairs, [[], [swap]]).numpy()
     return pd.DataFrame({"block": [pair.block for pair in pairs], "stays_put": swapped})[clean]
 
 
-def _coordinates(subject: Subject, subspace: Subspace, pairs: Sequence[Drawn]) -> pd.DataFrame:
+def _coordinates(subspace: Subspace, states: States, pairs: Sequence[Drawn]) -> pd.DataFrame:
     """The sources' states along the subspace's two main axes; or along its only one, and the main one outside it."""
-    spot, basis = subspace
-    states = source_states(subject, pairs, [spot])[spot].flatten(1)
+    basis, states = subspace.basis, states.flatten(1)
     states = states - states.mean(dim=0)
     inside = states @ basis.T @ basis
     axes = [_main_axes(inside)[: len(basis)], _main_axes(states - inside)]

@@ -5,42 +5,27 @@ A high interchange accuracy has cheaper explanations than a variable, and each h
 - The input gives the expected tokens anyway, or its source does: `no_swap`, `source_alone`.
 - Any subspace would do: `random_subspace`.
 - The search can make a model say anything: `arbitrary_labels`, `untrained`.
-- The subspace wakes a dormant pathway (Makelov et al., "Is This the Subspace You Are Looking For?"). It then reads a
-  direction that the model ignores, and writes to one along which no real state moves. `natural_change` reads the same
-  coordinates, but moves the state as real states move with them, by least squares. That leaves such a pathway asleep.
+- The subspace wakes a pathway that the model never uses: `natural_change`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from random import Random
-from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Bool
 
 from toylab.study import Measure, Quantity, Row, Rule, as_estimate, estimates, intervals, measured
 from toylab.study.claims import Verdict
-from toylab.subject import Add, Edit, Replace, Subject
-from toylab.variables.alignment import (
-    Interchange,
-    Spot,
-    States,
-    Subspace,
-    base_states,
-    gives_expected,
-    learn,
-    places_in_bases,
-    source_states,
-)
+from toylab.subject import Edit, Replace, Subject
+from toylab.variables.alignment import NATURAL_SHARE, WORKS, Sample, Subspace, gives_expected, learn
 
 CONTROLS = (
     *("no_swap", "source_alone", "whole_state", "random_subspace"),
     *("mean_difference", "natural_change", "arbitrary_labels", "untrained"),
 )
 MUST_BE_BEATEN = ("random_subspace", "arbitrary_labels", "untrained")
-NATURAL_SHARE = 1 / 3
-"""In Makelov et al., the difference of means keeps 0.7 of a real subspace's accuracy, and the part of an illusory one
-that the model reads keeps 0.16."""
 
 MEASURES = Measure.each(
     ["variable"],
@@ -58,8 +43,8 @@ def rules(variable: str) -> list[Rule]:
         return Rule(text, Quantity(f"variables/{measure}", variable=variable), above=above)
 
     return [
-        rule("The swap gives what the algorithm expects", "interchange_accuracy", 0.5),
-        rule("It does so where neither input would by itself", "telling_accuracy", 0.5),
+        rule("The swap gives what the algorithm expects", "interchange_accuracy", WORKS),
+        rule("It does so where neither input would by itself", "telling_accuracy", WORKS),
         rule("A random subspace, arbitrary labels and an untrained model do worse", "lead", 0.1),
         rule("It works without waking a dormant pathway", "natural_margin", 0),
     ]
@@ -80,42 +65,31 @@ def verdict(found: pd.DataFrame) -> tuple[Verdict, str]:
 
 
 def trials(
-    subject: Subject,
-    subspace: Subspace,
-    training: Sequence[Interchange],
-    evaluation: Sequence[Interchange],
-    others: Mapping[str, Subspace] | None = None,
+    subject: Subject, subspace: Subspace, training: Sample, evaluation: Sample, **others: Subspace
 ) -> pd.DataFrame:
     """For each evaluation pair, whether the `learned` swap gives what is expected, and whether each control does.
 
     `others` are further subspaces at the same spot, by the names of their columns.
     """
-    spot, basis = subspace
-    sources, bases = source_states(subject, evaluation, [spot])[spot], base_states(subject, evaluation, [spot])[spot]
-    seen = torch.cat([read(subject, training, [spot])[spot] for read in (base_states, source_states)])
-    random = Subspace(spot, torch.randn(basis.shape, generator=torch.Generator().manual_seed(1)))
-    where = places_in_bases(evaluation, spot)
-
-    subspaces = {"learned": subspace, "random_subspace": random, **(others or {})}
-    conditions: dict[str, list[Edit]] = {name: [each.swap(evaluation, sources)] for name, each in subspaces.items()}
+    spot, pairs = subspace.spot, evaluation.pairs
+    random = Subspace(spot, torch.randn(subspace.basis.shape, generator=torch.Generator().manual_seed(1)))
+    subspaces = {"learned": subspace, "random_subspace": random, **others}
+    conditions: dict[str, list[Edit]] = {name: [evaluation.swap(each)] for name, each in subspaces.items()}
     conditions["no_swap"] = []
-    conditions["whole_state"] = [Replace(spot.site, where, spot.layer, sources)]
-    conditions["natural_change"] = [Add(spot.site, where, spot.layer, _natural(sources - bases, subspace, seen))]
-    columns = dict(zip(conditions, gives_expected(subject, evaluation, list(conditions.values())).numpy(), strict=True))
+    conditions["whole_state"] = [Replace(spot.site, evaluation.where(spot), spot.layer, evaluation.sources[spot])]
+    conditions["natural_change"] = [evaluation.natural_change(subspace, training)]
+    columns = dict(zip(conditions, gives_expected(subject, pairs, list(conditions.values())).numpy(), strict=True))
 
-    alone = [replace(pair, base=pair.source, in_base=pair.in_source) for pair in evaluation]
+    alone = [replace(pair, base=pair.source, in_base=pair.in_source) for pair in pairs]
     columns["source_alone"] = gives_expected(subject, alone, [[]])[0].numpy()
-    columns["arbitrary_labels"] = relearnt(subject, spot, len(basis), _mismatched(training), _mismatched(evaluation))
-    return pd.DataFrame({"block": [pair.block for pair in evaluation], **columns})
+    columns["arbitrary_labels"] = relearnt(subject, subspace, training.mismatched(), evaluation.mismatched())
+    return pd.DataFrame({"block": [pair.block for pair in pairs], **columns})
 
 
-def relearnt(
-    subject: Subject, spot: Spot, rank: int, training: Sequence[Interchange], evaluation: Sequence[Interchange]
-) -> Any:
-    """For each evaluation pair, whether a subspace that is learnt afresh at this spot gives what is expected."""
-    (subspace,) = learn(subject, training, [spot], [rank])
-    swap = subspace.swap(evaluation, source_states(subject, evaluation, [spot])[spot])
-    return gives_expected(subject, evaluation, [[swap]])[0].numpy()
+def relearnt(subject: Subject, like: Subspace, training: Sample, evaluation: Sample) -> Bool[np.ndarray, " pair"]:
+    """Whether a subspace that is learnt afresh, at the same spot and rank, gives what is expected."""
+    (subspace,) = learn(subject, training, [like.spot], [len(like.basis)])
+    return gives_expected(subject, evaluation.pairs, [[evaluation.swap(subspace)]])[0].numpy()
 
 
 def estimates_of(rows: pd.DataFrame, variable: str, is_output: bool) -> Iterator[Row]:
@@ -135,19 +109,3 @@ def estimates_of(rows: pd.DataFrame, variable: str, is_output: bool) -> Iterator
     margin = telling["natural_change"].astype(float) - NATURAL_SHARE * telling["learned"]
     yield measured("telling_accuracy", intervals.proportion(telling["learned"], telling["block"]), variable=variable)
     yield measured("natural_margin", intervals.paired_change(margin, telling["block"]), variable=variable)
-
-
-def _natural(differences: States, subspace: Subspace, seen: States) -> States:
-    """The change of state that goes, among the states `seen`, with each difference's coordinates in the subspace."""
-    basis, states = subspace.basis.double(), seen.flatten(0, 1).flatten(1).double()
-    states = states - states.mean(dim=0)
-    directions = torch.linalg.pinv(states @ basis.T, rtol=1e-4) @ states
-    return (differences.flatten(2).double() @ basis.T @ directions).float().view_as(differences)
-
-
-def _mismatched(pairs: Sequence[Interchange]) -> list[Interchange]:
-    """Each pair with another's source. What is expected still suits the base, but labels the source at random."""
-    others = Random(0).sample(list(pairs), len(pairs))
-    return [
-        replace(pair, source=other.source, in_source=other.in_source) for pair, other in zip(pairs, others, strict=True)
-    ]

@@ -19,7 +19,7 @@ from toylab.subject.checks import checked_examples, checked_reads
 from toylab.subject.places import Places
 from toylab.subject.sites import PATTERN_SITES
 from toylab.tasks.example import Example
-from toylab.variables.alignment import RANKS, Basis, Interchange, Spot, search
+from toylab.variables.alignment import RANKS, Basis, Interchange, Sample, Spot, search
 from toylab.variables.evidence import estimates_of, trials, verdict
 
 EVALUATION_SHARE, SELECTION_SHARE = 0.25, 0.15
@@ -99,13 +99,15 @@ def find_variable(
     (torch.Size([4, 64]), True)
     """
     require_subject(subject)
+    subject = subject.remembering()
     pairs = _checked_pairs(subject, base, source, expected, where)
     (place,) = pairs[0].in_base
     spots = [Spot(site, place, layer) for layer in _checked_layers(subject, site, layers)]
     rows = _split(pairs)
-    training, selection, evaluation = ([pairs[row] for row in part] for part in rows)
+    ranks = _checked_ranks(subject, pairs[0], spots[0], ranks)
+    training, selection, evaluation = (Sample.read(subject, [pairs[row] for row in part], spots) for part in rows)
 
-    subspace, tried = search(subject, training, selection, spots, _checked_ranks(subject, pairs[0], spots[0], ranks))
+    subspace, tried = search(subject, training, selection, ranks)
     tested = trials(subject, subspace, training, evaluation)
     is_output = bool(tested["source_alone"].mean() >= OUTPUT_SHARE)
     table = pd.DataFrame(estimates_of(tested, "", is_output))
@@ -119,8 +121,8 @@ def find_variable(
         layer=subspace.spot.layer,
         rank=len(subspace.basis),
         basis=subspace.basis,
-        accuracy=accuracy.value,
-        interval=(accuracy.low, accuracy.high),
+        accuracy=float(accuracy.value),
+        interval=(float(accuracy.low), float(accuracy.high)),
         verdict=outcome,
         remark=remark.strip(),
         controls=table[of_controls].set_index("control")["value"].to_dict(),

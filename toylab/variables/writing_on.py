@@ -14,7 +14,7 @@ from toylab.study import Measure, Quantity, Row, Rule, estimates, intervals
 from toylab.study.claims import Verdict
 from toylab.subject import Condition, Subject
 from toylab.tasks import Example, Span, Task
-from toylab.variables.alignment import Subspace, source_states
+from toylab.variables.alignment import WORKS, Sample, Subspace
 from toylab.variables.drawing import Drawn
 from toylab.variables.evidence import judged
 
@@ -40,9 +40,9 @@ def rules(variable: str) -> tuple[Rule, Rule, Rule]:
         return Rule(text, Quantity(f"variables/{measure}", variable=variable), above=above)
 
     return (
-        rule("The second step follows the swap", "goes_on", 0.5),
+        rule("The second step follows the swap", "goes_on", WORKS),
         rule("It does so more often than after the same text with no swap", "beyond_text", 0.1),
-        rule("The second step goes back to the input's own value", "goes_back", 0.5),
+        rule("The second step goes back to the input's own value", "goes_back", WORKS),
     )
 
 
@@ -70,7 +70,7 @@ def write_on(subject: Subject, task: Task, subspace: Subspace, pairs: Sequence[D
         outputs = subject.generate(starts, decoding, edits)
         return [task.with_output(start, start.output + own) for start, own in zip(starts, outputs, strict=True)]
 
-    swap = subspace.swap(pairs, source_states(subject, pairs, [subspace.spot])[subspace.spot])
+    swap = Sample.read(subject, pairs, [subspace.spot]).swap(subspace)
     swapped = written([pair.base for pair in pairs], [swap])
     forced = written([pair.changed.through(len(pair.base.tokens) + len(pair.expected) - 1) for pair in pairs], [])
     rows = []

@@ -17,7 +17,10 @@ def index_variable(task: "HaystackTask") -> Variable:
         queries = example.ends(Span.ITEM_QUERY)
         if index > len(queries):
             return None
-        return example.through(queries[step]).output + example.tokens[queries[index - 1] + 1 :]
+        output = example.through(queries[step]).output + example.tokens[queries[index - 1] + 1 :]
+        # In prose, a record that is named again is no new item, so there the index can only move forward.
+        items = len(task.with_output(example, output).spans[Span.ITEM])
+        return output if items == step + 1 + len(queries) - index else None
 
     def answering(example: Example, step: int, index: int) -> Sequence[int] | None:
         """Only at the last needle, where such a counter would be read and no later one could work it out anew."""
