@@ -130,7 +130,7 @@ def test_a_planted_variable_is_found_at_its_layer_and_rank():
 def test_a_dormant_pathway_is_confounded_and_the_real_one_is_preferred():
     context = counter_with_an_unused_twin()
     dormant = toylab.find_variable(context.subject, *counts_swapped(context), layers=1, ranks=1)
-    assert dormant.accuracy > 0.9
+    assert dormant.interval[0] > 0.5  # The accuracy alone would pass.
     assert dormant.verdict == "confounded"
     assert "dormant" in dormant.remark
     real = toylab.find_variable(context.subject, *counts_swapped(context), layers=[1, 2], ranks=1)
@@ -242,7 +242,7 @@ def test_the_study_finds_an_index_that_is_worked_out_anew(monkeypatch):
     assert (row["verdict"], row["after_the_swap"]) == ("holds", "worked out anew at the next step")
     assert results.select("stays_put")["value"].item() > 0.95
     assert results.select("control_accuracy", control="untrained")["high"].item() < 0.5
-    assert "worked out anew" in next(study.findings(results, "thinking"))
+    assert "worked out anew" in " ".join(study.explanation(results, "thinking"))
     assert sum(isinstance(block, Chart) for block in study.show(results)) == 4
 
 

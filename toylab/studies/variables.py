@@ -8,6 +8,7 @@
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -216,7 +217,7 @@ def _examined(context: Context, variable: Variable, splits: Sequence[Sequence[Ex
     subject, size = context.subject.remembering(), context.settings.pairs
     learning, choosing, reporting = (Drawer(context.task, variable, examples) for examples in splits)
     to_learn, to_report = learning.differing(TO_LEARN * size), reporting.differing(TO_REPORT * size)
-    to_choose, spots = choosing.differing(TO_CHOOSE * size), _spots(context, variable)
+    to_choose, spots = choosing.differing(TO_CHOOSE * size), _spots(context, variable, to_learn)
     training = Sample.read(subject, to_learn, spots)
     subspace, tried = search(subject, training, Sample.read(subject, to_choose, spots), RANKS)
 
@@ -240,18 +241,16 @@ def _examined(context: Context, variable: Variable, splits: Sequence[Sequence[Ex
     }
 
 
-def _spots(context: Context, variable: Variable) -> list[Spot]:
+def _spots(context: Context, variable: Variable, pairs: Sequence[Drawn]) -> list[Spot]:
     """The stream after the last layer reaches no later token, and holds the output in any model."""
-    subject = context.subject
-    spots = [
-        Spot(site, place, layer)
-        for site in SITES
-        for place, offset in variable.places.items()
-        for layer in context.swept_layers()
-        if layer in subject.layers_with(site)
-        if (site, layer) != ("resid_post", subject.layers[-1])
-        or (offset == max(variable.offsets) and not variable.is_output)
-    ]
+    subject, swept = context.subject, context.swept_layers()
+    spots: list[Spot] = []
+    for site, place in product(SITES, variable.places):
+        layers = [layer for layer in swept if layer in subject.layers_with(site)]
+        predicts = any(len(pair.base.tokens) - 1 in pair.in_base[place] for pair in pairs)
+        if site == "resid_post" and (variable.is_output or not predicts):
+            layers = [layer for layer in layers if layer != subject.layers[-1]]
+        spots += [Spot(site, place, layer) for layer in layers]
     if not spots:
         raise NotMeasurable("Only the last layer is to be searched, and it could show nothing.")
     return spots
