@@ -60,18 +60,21 @@ MOST_COLOURS = 12
 def is_held(variable: str, text: str, **claim: Any) -> Claim:
     """The claim that the model holds a variable. The keywords are those of `Claim`."""
     main, *rivals = evidence.rules(variable)
+    claim.setdefault("phrase", "the share of pairs in which a swap of its subspace gives what is expected")
     return Claim(text, main.measure, above=main.above, beyond=rivals, **claim)
 
 
 def is_carried(variable: str, text: str, **claim: Any) -> Claim:
     """The claim that a swapped value lasts beyond the next step, in the state and not only in the text."""
     lasts, in_state, _ = writing_on.rules(variable)
+    claim.setdefault("phrase", "the share of swapped traces whose second step still follows the swap")
     return Claim(text, lasts.measure, above=lasts.above, beyond=[in_state], **claim)
 
 
 def is_recomputed(variable: str, text: str, **claim: Any) -> Claim:
     """The claim that the step after a swapped one goes back to the input's own value."""
     *_, undone = writing_on.rules(variable)
+    claim.setdefault("phrase", "the share of swapped traces whose second step is their own again")
     return Claim(text, undone.measure, above=undone.above, **claim)
 
 

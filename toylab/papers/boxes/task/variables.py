@@ -21,17 +21,23 @@ def box_variables(tokenizer: Tokenizer, mode: Mode, prose: bool) -> list[Variabl
 
     def asked_about(example: BoxExample, step: int, box: int) -> Sequence[int] | None:
         story = replace(example.story, query=box)
-        return output(trace_of(story), story.answer) if box in story.states[-1] else None
+        first = 0 if mode == "thinking" else -1
+        if box not in story.states[-1] or not _has_one_spelling(story.history()[first], example.story.history()[first]):
+            return None
+        return output(trace_of(story), story.answer)
 
     def answering(example: BoxExample, step: int, contents: Contents) -> Sequence[int] | None:
         """In English, "nothing" has no article, so it and an object have different queries."""
-        if prose and not (contents and example.story.answer):
+        own = example.story.answer
+        if (prose and not (contents and own)) or not _has_one_spelling(contents, own):
             return None
         return output(trace_of(example.story), contents)
 
     def going_on_from(example: BoxExample, step: int, contents: Contents) -> Sequence[int] | None:
         history = _history_from(example.story, step, contents)
-        return None if history is None else output(trace_text(history, mode), history[-1])
+        if history is None or not _has_one_spelling(history[step], example.story.history()[step]):
+            return None
+        return output(trace_text(history, mode), history[-1])
 
     # At the query's own token, any model holds the box. So it is looked for at the next one, "contains".
     box = Variable(
@@ -54,6 +60,11 @@ def box_variables(tokenizer: Tokenizer, mode: Mode, prose: bool) -> list[Variabl
         is_output=True,
     )
     return [box, at_the_end]
+
+
+def _has_one_spelling(due: Contents, own: Contents) -> bool:
+    """Whether the next token shows what is due. Several objects may be listed in any order, and so may the `own`."""
+    return len(due) <= 1 and not (due and set(due) < set(own))
 
 
 def _held_before(example: BoxExample, step: int) -> Contents | None:
