@@ -3,6 +3,7 @@ from collections import Counter
 
 import pandas as pd
 import pytest
+import torch
 import transformers
 from families import saved, tiny_tokenizer
 from support import analyze, refusal_of
@@ -10,7 +11,11 @@ from support import analyze, refusal_of
 from pretrained_bridge import pretrained
 from pretrained_bridge.backend import TransformersBackend
 from pretrained_bridge.checkpoint import Checkpoint
+from pretrained_bridge.settings import HfSettings
 from toylab.study.study import Study
+from toylab.subject import Read
+from toylab.subject.hollow import HollowSubject, Tally
+from toylab.tasks import Example
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 SMALL = ["task.lengths=[220]", "task.counts=[1,2,3]", "task.seeds=4", "study.controls=1", "study.heads=2"]
@@ -81,6 +86,14 @@ def test_a_model_that_is_not_here_is_planned_at_its_real_size(tmp_path, capsys):
     assert plan["device_gb"].between(16.38, 19).all()  # Its 8.19 billion weights take 16.38 GB.
     assert plan.loc[("behavior", "thinking"), "tokens_written"] == 12 * 100
     assert re.search("assumes right outputs, of up to .* 100 tokens in thinking", capsys.readouterr().err)
+
+
+def test_a_hollow_model_knows_the_right_next_token(tmp_path):
+    checkpoint = Checkpoint(HfSettings(str(saved(tmp_path))), "nonthinking", torch.device("cpu"))
+    subject = HollowSubject(checkpoint.shape(), Tally(lambda work: 0), None)
+    prompts = [Example(tokens, 3, {}, {}, 0).prompt() for tokens in [(5, 6, 7, 80), (9, 10, 11, 120)]]
+    logits = subject.run(prompts, {"logits": Read("logits", [[0, 2], [1, 2]])})["logits"]
+    assert logits.argmax(dim=2).tolist() == [[6, 80], [11, 120]]
 
 
 def test_a_dry_run_is_refused_where_it_cannot_apply(tmp_path):

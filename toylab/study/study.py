@@ -109,7 +109,7 @@ class Context:
             groups = list(dict.fromkeys(example.group for example in examples))
             first_groups = set(groups[: self.settings.blocks])
             examples = [example for example in examples if example.group in first_groups]
-        if self.trace != "own" or not self.has(Span.ITEM):
+        if self.trace != "own" or not any(example.spans.get(Span.ITEM) for example in examples):
             return examples
         parsed = [own for own in self._generated(examples) if own.spans[Span.ITEM] and own.spans[Span.ANSWER_QUERY]]
         if not parsed:

@@ -27,7 +27,7 @@ from toylab.subject.branches import Branches
 from toylab.subject.generation import Writer
 from toylab.subject.interventions import Read
 from toylab.subject.journal import LARGEST_ENTRY, Journal, Tensors
-from toylab.subject.places import ABSENT
+from toylab.subject.places import ABSENT, padded
 from toylab.subject.plan import Plan
 from toylab.subject.prefix import CleanPass, Prefixes, PromptMemory
 from toylab.subject.runner import Runner, Work
@@ -41,6 +41,7 @@ CPU = torch.device("cpu")
 NARROW = 32
 """The width of the states that a study is given."""
 NARROW_HEAD = 4
+RIGHT_LOGIT = 10.0
 HOLLOW_TOKEN_BYTES = 2
 """A key and a value."""
 
@@ -318,13 +319,18 @@ class HollowSubject(Subject):
 
     def _reading(self, plan: Plan, read: Read) -> Tensor:
         """Random numbers, with NaN wherever a real reading is padded."""
-        absent = plan.places.table(read.where) == ABSENT
+        positions = plan.places.table(read.where)
+        absent = positions == ABSENT
         keys = plan.places.bounds(read.onto).shape[2] if read.onto else plan.tokens.shape[1]
         sizes = {"head": self.heads_per_layer, "dim": NARROW_HEAD, "key": keys, "vocabulary": self.vocabulary_size}
         axes = [sizes.get(axis, NARROW) for axis in SITES[read.site].axes]
         values = torch.rand(len(plan.conditions), *absent.shape, *axes, generator=self.backend.noise)
         if read.site == "attention":
             values /= keys
+        if read.site == "logits":  # The right token wins, since a study may go on only with inputs that are solved.
+            following = padded([(*example.tokens[1:], *example.cut_off[:1], 0) for example in plan.examples], 0)
+            right = following.gather(1, positions.clamp(min=0))
+            values.scatter_(3, right[None, :, :, None].expand(len(values), -1, -1, 1), RIGHT_LOGIT)
         values[:, absent] = math.nan
         self.backend.tally.hold(values, self._widening(read.site, read.layer))
         return values
