@@ -84,7 +84,7 @@ def test_seeds_keep_their_own_heads_and_a_failed_one_is_counted():
     text = paragraph(seeds(*runs, found(untrained_counter, "ablation", mode="nonthinking")))
     assert "In 2 of 3 seeds (1 did not beat a constant guess" in text
     assert "L2H2 (20%) in seed 1; L2H2 (20%) in seed 2." in text
-    assert "needed in 1 of the 2 seeds tested, and can be spared in 1" in text
+    assert "is needed in 1 seed and is not needed by itself in 1 seed" in text
 
 
 def test_a_large_model_is_described_by_its_top_heads_and_that_is_said(monkeypatch):

@@ -152,10 +152,9 @@ def _of_their_top_heads(results: Results, runs: list[str], assay: str, score: st
     if tops := {run: top for run in runs for top in names(results, "top_head_loss", run, assay)}:
         needed = sum(top in names(results, "needed_heads", run, assay) for run, top in tops.items())
         spare = sum(_is_spare(results, run, assay) for run in tops)
-        yield (
-            f"The head that the attention score {score} points at is needed in {needed} of the "
-            f"{wording.counted(len(tops), 'seed')} tested, and can be spared in {spare}."
-        )
+        counts = {"is needed": needed, "is not needed by itself": spare}
+        if shown := [f"{verdict} in {wording.counted(count, 'seed')}" for verdict, count in counts.items() if count]:
+            yield f"The head that the attention score {score} points at {wording.listed(shown)}."
 
 
 def show(results: Results) -> Iterator[Block]:

@@ -318,15 +318,16 @@ def _strongest_heads(results: Results, group: str, contrast: str) -> str:
 
 
 def _recurring_roles(results: Results, group: str, contrast: str) -> str:
-    """Those that help in most of the seeds that have a circuit."""
+    """Those that help in most of a group's seeds."""
+    seeds = sum(run.group == group for run in results.runs)
     roles = matching(_roles(results), {"group": group, "contrast": contrast})
     if len(roles):
-        roles = roles[(2 * roles["runs"] > roles["runs_with_a_circuit"]) & (roles["effect"] > 0)].head(MOST_NAMED)
+        roles = roles[(2 * roles["runs"] > seeds) & (roles["effect"] > 0)].head(MOST_NAMED)
     named = [
         f"“{charts.words(role.role)}” at {_place(role.span)} ({wording.counted(role.runs, 'seed')})"
         for role in roles.itertuples()
     ]
-    return f"; most have a head with the role {wording.listed(named)}" if named else ""
+    return f"; most seeds have heads with the roles {wording.listed(named)}" if named else ""
 
 
 def _in_the_opening(results: Results) -> list[tuple[dict[str, str], str]]:
