@@ -217,7 +217,7 @@ class BoxesTask(Task):
     def cued(self, example: BoxExample) -> BoxExample:
         """The prompt and the word "the", if the model has one."""
         prompt = example.prompt()
-        return replace(prompt, tokens=prompt.tokens + self._cue)
+        return replace(prompt, tokens=prompt.tokens + self._cue, cut_off=prompt.cut_off[len(self._cue) :])
 
     def with_output(self, example: AnyExample, output: Sequence[int]) -> AnyExample:
         start, pieces = example.prompt_length, self.spell(output)
