@@ -21,7 +21,8 @@ class Plan:
     """A request that has passed `checks`.
 
     `new_tokens` is about how many tokens will be run after the examples. `awaited` names spans that lie among
-    those. With `cached`, the examples' beginnings are at hand already, and are worth starting from.
+    those. With `cached`, the examples' beginnings are at hand already, and are worth starting from. With
+    `repeated`, the plan will be run many times.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class Plan:
         *,
         awaited: Collection[str] = (),
         cached: bool = False,
+        repeated: bool = False,
     ) -> None:
         self.backend, self.examples, self.conditions, self.reads = backend, examples, conditions, reads
         self.new_tokens, self.places = new_tokens, Places(examples, awaited, growing=not reads)
@@ -48,7 +50,8 @@ class Plan:
         """How many first tokens are computed once for all examples."""
         self.starts = self._starts(cached) if has_prefixes else self.lengths.new_zeros(len(conditions), len(examples))
         """For each condition and example, the first position that must be recomputed."""
-        self.skips = [self._skip(edits) for edits in conditions]
+        skipping_pays = repeated or len(conditions) >= FEWEST_CONDITIONS_TO_SKIP
+        self.skips = [self._skip(edits) if skipping_pays else 0 for edits in conditions]
         """For each condition, how many first blocks give what they give in the clean run."""
         requests: list[Read | Edit] = [*reads.values(), *self.edits()]
         self.sites = {*map(self.site_of, requests), *map(stream_after, (0, *self.skips, self.depth))}
@@ -120,7 +123,7 @@ class Plan:
 
     def _skip(self, edits: Condition) -> int:
         """Skipping costs one clean pass for the states to start from. New tokens would need every block."""
-        if self.new_tokens or not self.backend.can_skip or len(self.conditions) < FEWEST_CONDITIONS_TO_SKIP:
+        if self.new_tokens or not self.backend.can_skip:
             return 0
         requests: list[Read | Edit] = [*self.reads.values(), *edits]
         untouched = [layer if site == "resid_post" else layer - 1 for site, layer in map(self.site_of, requests)]

@@ -55,14 +55,16 @@ def schedule_writing(plan: Plan, examples: list[int], max_tokens: int, budget: B
     if backend.mixing == "anywhere":  # Each step is a pass over all the tokens.
         caches, per_token = budget, WORKINGS * backend.width
     steps = min(max_tokens - 1, backend.max_positions - int(plan.lengths.min()))
-    branch = int((plan.lengths - plan.starts).max()) + steps
+    rest_of_prompt = int((plan.lengths - plan.starts).max())
+    branch = rest_of_prompt + steps
 
     fitting = (caches.holds(per_token) - 2 * prefix) // branch
     worthwhile = max(prefix, MASKED_SLOTS_PER_WIDTH * backend.width) // branch
     groups, batch = _groups_and_rows(plan, budget, max(1, min(fitting, worthwhile)))
     branches = max(map(len, groups))
 
-    kept_prefix = with_spare(prefix) * per_token if len(groups) > 1 else 0
+    # The branches read the rest of the prompt into the prefix's own buffers, and those are kept for the next group.
+    kept_prefix = with_spare(prefix + branches * rest_of_prompt) * per_token if len(groups) > 1 else 0
     slots = with_spare(prefix + branches * branch)
     fit = caches.holds(kept_prefix + slots * per_token + 4 * branches * backend.vocabulary_size)
     enough = max(1, ENOUGH_FOR_A_STEP[backend.device.type] // branches)

@@ -313,7 +313,8 @@ class Subject:
         Each part has its conditions, its examples, and a function that runs it.
         """
         examples, reads = checked_examples(examples, self.backend), checked_reads(reads, self.backend)
-        plan = self._plan(examples, checked_conditions(conditions, examples, self.backend), reads)
+        conditions = checked_conditions(conditions, examples, self.backend)
+        plan = Plan(self.backend, examples, conditions, reads, cached=self._memory is not None, repeated=True)
         groups, batches = schedule(plan, self.budget)
         prefixes = map(self._runner(plan).prefixes.of, batches)
 
