@@ -79,6 +79,6 @@ class Proof:
 
 
 def unproven(studies, proofs):
-    """The claims of these studies, given by name, that lack a proof."""
-    claims = [claim.text for study in studies.values() for claim in study.claims]
+    """The claims of these studies, given by name, that lack a proof. test_variable_claims.py has its study's."""
+    claims = [claim.text for name, study in studies.items() if name != "variables" for claim in study.claims]
     return [claim for claim in claims if claim not in {proof.claim for proof in proofs}]

@@ -22,7 +22,10 @@ from toylab.suite import suite_of
 RELEASED = yaml.safe_load((ROOT / "tests" / "api" / "released.yaml").read_text(encoding="utf-8"))
 STORED = ROOT / "tests" / "stored_runs" / "format_1"
 # The released name holds FP8 weights, which need a kernel from the Hub.
-CORRECTED = {"analyze hf=ministral3-8b": {"hf.name": "mistralai/Ministral-3-8B-Instruct-2512-BF16"}}
+CORRECTED = {
+    "analyze": {"hf.memory_mb": None},
+    "analyze hf=ministral3-8b": {"hf.name": "mistralai/Ministral-3-8B-Instruct-2512-BF16"},
+}
 
 
 def test_commands():

@@ -29,10 +29,11 @@ def secret(example):
     return np.random.default_rng(example.labels["input"]).integers(3)
 
 
-class Knowing:
+class Knowing(toylab.Subject):
     """Its states are loud noise. In layer 2, one quiet coordinate of 21 is the secret."""
 
-    layers = (1, 2)
+    def __init__(self):
+        self.layers = (1, 2)
 
     def without_journal(self):
         return self

@@ -65,7 +65,7 @@ class Bar:
     def start_at(self, done: int, total: int) -> None:
         """Begin to count units that are alike."""
         self._progress.reset(self._task, completed=done)
-        self.expect(total, qualifier="")
+        self.expect(total, "")
 
     def expect(self, total: int, qualifier: str | None) -> None:
         """Change the total, and keep the pace. `qualifier` comes before the time left; with None there is none."""

@@ -129,7 +129,8 @@ def grid_outputs(context: Context) -> pd.DataFrame:
     task = context.task
     after_gold = context.trace == "gold"
     frames = []
-    for examples in _joined(task.cells()):
+    has_pool = isinstance(context.generator, Subject)
+    for examples in _joined(task.cells()) if has_pool else task.cells():
         prefixes = outcomes.through_answer_query(examples) if after_gold else [example.prompt() for example in examples]
         generated = context.generator.generate(prefixes, task.grid_decoding or task.decoding)
         outputs = [prefix.output + rest for prefix, rest in zip(prefixes, generated, strict=True)]
@@ -141,7 +142,7 @@ def grid_outputs(context: Context) -> pd.DataFrame:
     return stack(frames)
 
 
-def _joined(cells: Iterable[Sequence[Example]]) -> Iterator[list[Example]]:
+def _joined(cells: Iterable[Sequence[Example]]) -> Iterator[Sequence[Example]]:
     """Several cells at a time, so that an output that ends early leaves its place to another."""
     examples: list[Example] = []
     for cell in cells:

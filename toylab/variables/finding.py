@@ -125,7 +125,7 @@ def find_variable(
         interval=(float(accuracy.low), float(accuracy.high)),
         verdict=outcome,
         remark=remark.strip(),
-        controls=table[of_controls].set_index("control")["value"].to_dict(),
+        controls=table[of_controls].set_index("control")["value"].astype(float).to_dict(),
         search=tried,
         trials=tested.assign(pair=rows[2]),
     )
