@@ -15,7 +15,7 @@ demo: .venv/.installed
 	$(BIN)/python analyze.py run=$(DEMO)
 
 test: .venv/.installed
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 check: .venv/.installed
 	$(BIN)/ruff check .

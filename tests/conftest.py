@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,9 @@ os.environ.update(OMP_NUM_THREADS="1", WANDB_ERROR_REPORTING="false", WANDB_X_DI
 # The tests hold the CPU to its promises, such as equal bits, on every machine. `make gpu-check` tests a real GPU.
 if not os.environ.get("TOYLAB_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
+# With torch and transformers loaded, each full collection walks millions of objects.
+gc.set_threshold(100_000, 20, 20)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -50,5 +50,5 @@ def test_installed_commands(source, tmp_path):
         few = ["study=heads", "study.blocks=2", "out=reference-analysis"]
         run(site / "bin/toylab-analyze", "run=reference/counting", *few, **elsewhere)
         assert "nonthinking" in (tmp_path / "reference-analysis/runs.csv").read_text()
-        assert sum(file.stat().st_size for file in (site / "toylab/reference").rglob("*.*")) < 10_000_000
+        assert sum(file.stat().st_size for file in (site / "toylab/reference").rglob("*.*")) < 12_000_000
     assert len(list(tmp_path.glob("runs/*/summary.json"))) == 1

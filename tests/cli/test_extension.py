@@ -42,7 +42,7 @@ def test_the_examples_are_short():
     assert len(HOPS.read_text().splitlines()) < 80 and len(LENS.read_text().splitlines()) < 40
 
 
-def test_an_own_task_and_an_own_study_reach_the_log_the_report_and_dynamics(sweep):
+def test_an_own_task_and_an_own_study_reach_the_log_the_report_and_dynamics(sweep, undrawn):
     assert "logit_lens/probability/2" in metric_rows(sweep / "thinking-seed1234")[-1]
     analyze(f"code=[{HOPS},{LENS}]", f"run={sweep}", "study.controls=1")
     for study in ("learning", "behavior", "heads", "ablation", "sources", "logit_lens", "dynamics"):
@@ -98,7 +98,7 @@ def test_a_faulty_task_is_told_what_is_wrong(problem, cause, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_task_with_only_prompts_and_answers_gets_a_report(tmp_path):
+def test_a_task_with_only_prompts_and_answers_gets_a_report(tmp_path, undrawn):
     (tmp_path / "mine.py").write_text(TEMPLATE.format("toylab.Problem(bits, bits[-1], [bits[0]])"))
     code = f"code={tmp_path / 'mine.py'}"
     train(code, "task=mine", "task.examples=50", *SMOKE, f"out={tmp_path / 'run'}")

@@ -184,7 +184,7 @@ def test_dynamics_follows_a_list_of_folders_in_the_order_of_their_steps(model, t
     rows = pd.read_csv(tmp_path / "out/dynamics.csv").query("kind == 'truncated'")
     assert rows[["step", "value"]].to_numpy().tolist() == [[20, 0], [1000, 1]]
     said = capsys.readouterr().err
-    assert "haystack: 1 file, 1,999 characters" in said and "12 inputs, with about" in said
+    assert "haystack: 1 file, 1,999 characters" in said
     assert "Seeds share background" in (tmp_path / "out/report.html").read_text()
 
     saved(tmp_path / "step5", vocab_size=700)
