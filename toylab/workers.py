@@ -4,6 +4,7 @@ A worker is a new interpreter, which is safe wherever torch has been, but needs 
 process starts on the jobs at once, and a worker takes its first only when it is ready. Short work never waits for one.
 """
 
+import math
 import os
 import pickle
 import signal
@@ -14,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
-from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
+from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor, process_executor
 
 from toylab.errors import UserError
 
@@ -140,6 +141,8 @@ def _start_worker(parent: int) -> None:
             time.sleep(1)
         os._exit(1)
 
+    # loky replaces a worker that has grown by 300 MB, and the new one would not have the jobs.
+    process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to report.
     threading.Thread(target=end_with_parent, daemon=True).start()
 
