@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 import transformers
 from torch import nn
 
+from toylab.budget import free_bytes
+from toylab.subject.schedule import WORKINGS
+
 PIECE_TOKENS = 512
 """A long prompt is read in pieces, which need not be larger than this."""
-VECTORS_A_TOKEN = 16
-"""About how many vectors of the model's width a block holds for each token of a piece."""
 
 
 @dataclass(frozen=True)
@@ -85,16 +85,8 @@ def input_bytes(config: transformers.PreTrainedConfig, dtype: torch.dtype, token
     cached = sum(2 * layer.head_size * layer.key_heads for layer in layers)
     # Heads that share keys may each need a copy.
     for_every_head = max((2 * layer.head_size * layer.heads for layer in layers), default=0)
-    workings = min(tokens, PIECE_TOKENS) * VECTORS_A_TOKEN * getattr(text, "hidden_size", 0)
+    workings = min(tokens, PIECE_TOKENS) * WORKINGS * getattr(text, "hidden_size", 0)
     return (tokens * (cached + for_every_head) + workings) * dtype.itemsize
-
-
-def free_bytes(device: torch.device) -> int:
-    """What torch holds on a GPU and does not use is free too. Asking a GPU opens a context on it."""
-    if device.type == "cpu":
-        return psutil.virtual_memory().available
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused
 
 
 def free_bytes_of_every_gpu() -> int:

@@ -46,6 +46,7 @@ class Budget:
 
 
 def free_bytes(device: torch.device) -> int:
+    """What torch holds on a GPU and does not use is free too. Asking a GPU opens a context on it."""
     if device.type == "cpu":
         return psutil.virtual_memory().available
     held_unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

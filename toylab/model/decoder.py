@@ -15,14 +15,13 @@ from torch import Tensor, nn
 from toylab.model.attention_rule import AttentionRule
 from toylab.model.hook import Hook
 from toylab.model.positions import Alibi, Positions, looking_back, rotary_angles, rotate
-from toylab.model.recurrence import RECURRENCES
+from toylab.model.recurrence import RECURRENCES, Stream
 from toylab.model.registry import PARTS, part_named
 from toylab.model.settings import STANDARD, ModelSettings
 from toylab.model.shortcuts import Linear, Shortcuts
 from toylab.model.stored_names import use_stored_names
 
 Tokens = Int[Tensor, "batch token"]
-Stream = Float[Tensor, "batch token width"]
 
 
 class Attention(nn.Module):
