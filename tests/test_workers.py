@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -69,3 +70,27 @@ def test_jobs_that_cannot_be_sent_are_done_here(capsys):
     lock, found = threading.Lock(), {}
     workers.run_all([lambda: lock.locked(), os.getpid], 2, found.__setitem__)
     assert found == {0: False, 1: os.getpid()} and "stays in this process" in capsys.readouterr().err
+
+
+def test_a_worker_whose_memory_grows_keeps_its_jobs(tmp_path):
+    """loky looks at a worker's memory after a job, at most once a second."""
+    parent, finished = os.getpid(), tmp_path / "finished"
+
+    def job():
+        if os.getpid() == parent:  # It leaves the other jobs to the worker.
+            deadline = time.monotonic() + 60
+            while not finished.exists() and time.monotonic() < deadline:
+                time.sleep(0.05)
+        elif not hasattr(sys, "ballast"):
+            sys.ballast = b"x" * 400_000_000
+            time.sleep(1.1)
+        return os.getpid()
+
+    def note(index, process):
+        processes.append(process)
+        if len(processes) == 2:
+            finished.touch()
+
+    processes = []
+    workers.run_all([job] * 3, 2, note)
+    assert processes[0] == processes[1] != parent
