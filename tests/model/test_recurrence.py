@@ -59,10 +59,10 @@ def close(a, b):
     torch.testing.assert_close(a, b, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", RECURRENCES)
-def test_training_gives_the_outputs_and_gradients_of_a_loop(name):
+@pytest.mark.parametrize(("name", "tokens"), [("gru", 30), ("delta", 1), ("delta", 53)])
+def test_training_gives_the_outputs_and_gradients_of_a_loop(name, tokens):
     torch.manual_seed(0)
-    mixer, x = RECURRENCES[name](ModelSettings(heads=2, width=8)), torch.randn(2, 30, 8)
+    mixer, x = RECURRENCES[name](ModelSettings(heads=2, width=8)), torch.randn(2, tokens, 8)
     fast, slow = mixer(x), torch.stack([loop(name, mixer, row)[0] for row in x])
     close(fast, slow)
     close(*(torch.autograd.grad(y.square().mean(), list(mixer.parameters())) for y in (fast, slow)))

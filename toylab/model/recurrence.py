@@ -17,6 +17,8 @@ from toylab.model.settings import ModelSettings
 Stream = Float[Tensor, "batch token width"]
 State = Float[Tensor, "batch feature"]
 States = Float[Tensor, "batch token feature"]
+CHUNK = 24
+"""The most tokens that the delta rule takes at once in training."""
 
 
 class Recurrence(nn.Module, ABC):
@@ -101,16 +103,28 @@ class Delta(Recurrence):
         return self._projected(z)
 
     def forward(self, x: Stream) -> Stream:
-        """The same with no loop and no states: what each token writes solves one triangular system."""
-        queries = self._queries(x)
-        keys, values, rates, log_decays = self._writes(x)
+        """The same, a chunk of tokens at a time. What a chunk's tokens write solves one triangular system, so only
+        the state between chunks needs a loop."""
+        queries, keys, values, rates, log_decays = map(_in_chunks, (self._queries(x), *self._writes(x)))
         with torch.autocast(x.device.type, enabled=False):
-            total = log_decays.cumsum(dim=2)
-            surviving = (total - total.mT).tril().exp().tril()  # Of what an earlier token wrote.
+            total = log_decays.cumsum(dim=3)
+            surviving = (total - total.mT).tril().exp().tril()  # Of what an earlier token of the chunk wrote.
+            kept = total.exp()  # Of the state that the chunk began with.
             overwritten = rates * surviving * (keys @ keys.mT)
-            written = torch.linalg.solve_triangular(overwritten, rates * values, upper=False, unitriangular=True)
-            z = (surviving * (queries @ keys.mT)) @ written
-        return self._projected(z)
+            wanted = rates * torch.cat([values, kept * keys], dim=4)
+            solved = torch.linalg.solve_triangular(overwritten, wanted, upper=False, unitriangular=True)
+            fresh, erased = solved.chunk(2, dim=4)
+            lasting_keys = surviving[..., -1:, :] * keys.mT
+
+            state = keys.new_zeros(len(x), self.heads, self.head_dim, self.head_dim)
+            states, written = [], []
+            for chunk in range(keys.shape[2]):
+                states.append(state)
+                written.append(fresh[:, :, chunk] - erased[:, :, chunk] @ state)
+                state = kept[:, :, chunk, -1:] * state + lasting_keys[:, :, chunk] @ written[-1]
+            z = (kept * queries) @ torch.stack(states, dim=2)
+            z = z + (surviving * (queries @ keys.mT)) @ torch.stack(written, dim=2)
+        return self._projected(z.flatten(2, 3)[:, :, : x.shape[1]])
 
     def initialise(self, generator: torch.Generator) -> None:
         self.decay.bias.copy_(torch.linspace(2, 6, self.heads))  # Heads forget in about 8 to 400 tokens.
@@ -133,6 +147,13 @@ class Delta(Recurrence):
 
     def _projected(self, z: Float[Tensor, "batch head token dim"]) -> Stream:
         return self.out(rearrange(self.norm(z), "batch head token dim -> batch token (head dim)"))
+
+
+def _in_chunks(x: Float[Tensor, "batch head token dim"]) -> Float[Tensor, "batch head chunk token dim"]:
+    """Equal chunks, as short as can be. The last is padded with zeros, which write nothing."""
+    tokens = x.shape[2]
+    chunks = math.ceil(tokens / CHUNK)
+    return F.pad(x, (0, 0, 0, -tokens % chunks)).unflatten(2, (chunks, -1))
 
 
 RECURRENCES: dict[str, type[GRU | Delta]] = {"gru": GRU, "delta": Delta}
