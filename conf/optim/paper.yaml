@@ -8,3 +8,4 @@ clip: 1.0
 warmup_steps: 500
 schedule: cosine
 decay_steps: 1000
+decay_at_cap: false

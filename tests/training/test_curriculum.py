@@ -41,6 +41,11 @@ def test_the_three_schedules():
     assert shares(Schedule(wsd, 100, gated=True, mastered_at=3)) == [0.5, 1, 1, 1, 0.75, 0.5, 0.25]
     assert shares(Schedule(wsd, 5, gated=True, mastered_at=3)) == [0.5, 1, 1, 1, 0.5]
 
+    at_cap = OptimSettings(schedule="wsd", warmup_steps=2, decay_steps=4, decay_at_cap=True)
+    for mastered_at in (None, 6):
+        assert shares(Schedule(at_cap, 8, True, mastered_at)) == [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    assert shares(Schedule(at_cap, 100, True, mastered_at=3)) == [0.5, 1, 1, 1, 0.75, 0.5, 0.25]
+
 
 def test_one_wrong_token_spoils_its_output_and_no_other():
     batch = small_data().batch(0, 1, 6)

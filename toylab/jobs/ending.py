@@ -32,7 +32,7 @@ def _shortfall(request: Request, summary: Mapping[str, Any], stopped: bool) -> s
     if mastered_at is None:
         return f"the run never mastered the full task: it ended at {config.kind.level_name} {summary['level']}"
     decayed, planned = summary["steps"] - mastered_at, config.optim.decay_steps
-    if config.optim.schedule == "wsd" and decayed < planned and not stopped:
+    if config.optim.schedule == "wsd" and decayed < planned and not (stopped or config.optim.decay_at_cap):
         return f"the run mastered the task so near its cap that the rate decayed over {decayed} steps, not {planned}"
     return None
 

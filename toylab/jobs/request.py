@@ -92,9 +92,10 @@ def _refuse_idle_keys(config: RunConfig, typed: Sequence[str]) -> None:
     """A key that was typed, and that nothing would read."""
     needs: dict[str, str] = {}
     if not config.gated:
-        needs |= dict.fromkeys(("train.mastery", "train.mixed_every", "train.batch_tokens"), "task.curriculum=mastery")
+        of_the_gate = ("train.mastery", "train.mixed_every", "train.batch_tokens", "optim.decay_at_cap")
+        needs |= dict.fromkeys(of_the_gate, "task.curriculum=mastery")
     if config.optim.schedule != "wsd":
-        needs["optim.decay_steps"] = "optim.schedule=wsd"
+        needs |= dict.fromkeys(("optim.decay_steps", "optim.decay_at_cap"), "optim.schedule=wsd")
     if config.model.positions != "rope":
         needs["model.rope_base"] = "model.positions=rope"
     for key in typed:

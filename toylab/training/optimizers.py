@@ -38,6 +38,9 @@ class OptimSettings:
     """After the warm-up: a cosine down to zero, a constant rate, or a constant rate and then a short linear decay."""
     decay_steps: PositiveInt = 1000
     """The length of `wsd`'s decay. It ends the run; with `task.curriculum=mastery` it begins on mastery."""
+    decay_at_cap: bool = False
+    """With a gate, decay before `train.steps` even if the task is not mastered. That is fair to a model which never
+    will master it, but such a run cannot be given more steps afterwards."""
 
 
 def orthogonalise(matrices: Float[Tensor, "matrix row column"]) -> Float[Tensor, "matrix row column"]:

@@ -10,7 +10,8 @@ from toylab.training.optimizers import OptimSettings
 class Schedule:
     """With a gate, `wsd` decays from `mastered_at`, the step at which the full task was mastered.
 
-    Until then its rate stays constant, even up to the last step, so that such a run can be given more steps.
+    Until then its rate stays constant, even up to the last step, so that such a run can be given more steps, unless
+    it has `decay_at_cap`.
     """
 
     optim: OptimSettings
@@ -43,6 +44,7 @@ class Schedule:
     def _decay_start(self) -> int | None:
         if self.optim.schedule == "constant":
             return None
-        if self.gated:
+        if self.gated and not self.optim.decay_at_cap:
             return self.mastered_at
-        return max(self.steps - self.optim.decay_steps, self.optim.warmup_steps)
+        before_the_cap = max(self.steps - self.optim.decay_steps, self.optim.warmup_steps)
+        return before_the_cap if self.mastered_at is None else min(self.mastered_at, before_the_cap)
