@@ -1,4 +1,5 @@
 import base64
+import io
 import re
 
 import matplotlib
@@ -8,6 +9,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from toylab.report import Attention, AttentionExample, Chart, Note, Section, Table, write_report
+from toylab.report.fonts import use_small_fonts
 
 
 def chart(name="accuracy", table="accuracy.csv"):
@@ -54,6 +56,22 @@ def test_the_pdf_has_truetype_fonts_and_no_date(tmp_path):
     assert b"/FontFile2" in pdf
     assert b"/Type3" not in pdf
     assert b"/CreationDate" not in pdf
+
+
+def test_a_small_font_draws_what_the_whole_one_does_and_rare_letters_keep_the_whole():
+    figure = Figure()
+    texts = [figure.text(0, 0.2 * row, text) for row, text in enumerate(["Traffic AV 1,5 é", "Счёт", "$x^2$", "a"])]
+    texts[-1].set_fontweight("bold")
+
+    def pixels():
+        image = io.BytesIO()
+        figure.savefig(image, format="rgba")
+        return image.getvalue()
+
+    before = pixels()
+    use_small_fonts(figure)
+    assert [text.get_fontproperties().get_file() is not None for text in texts] == [True, False, False, True]
+    assert pixels() == before
 
 
 def test_the_same_blocks_give_the_same_page(tmp_path):

@@ -1,8 +1,10 @@
 """Write sections as one HTML page that needs neither a network nor any other file to display."""
 
+import gc
 import io
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +15,7 @@ from matplotlib.figure import Figure
 
 from toylab.files import write_atomically
 from toylab.report.blocks import Block, Chart, Plain, Section
+from toylab.report.fonts import use_small_fonts
 from toylab.report.markup import render
 from toylab.report.panels import SAVING, svg_uri
 from toylab.workers import run_all
@@ -62,6 +65,17 @@ def draw_blocks(
     return plain, files
 
 
+@contextmanager
+def seldom_collecting() -> Iterator[None]:
+    """Figures are so many small objects that Python's search for garbage among them would take a tenth of the time."""
+    before = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
 def current_style() -> dict[str, Any]:
     """Matplotlib's settings. To ask for the back end would import pyplot."""
     return {key: matplotlib.rcParams[key] for key in matplotlib.rcParams if key != "backend"}
@@ -88,6 +102,7 @@ def _draw_all(figures: Sequence[Figure], workers: int) -> list[tuple[bytes, str]
     return [drawn[index] for index in range(len(figures))]
 
 
+@seldom_collecting()
 def _drawn(figure: Figure) -> tuple[bytes, str]:
     """The figure as a PDF, and as the data URI of an SVG image."""
     pdf = io.BytesIO()
@@ -98,7 +113,9 @@ def _drawn(figure: Figure) -> tuple[bytes, str]:
             layout.execute(figure)
         figure.set_layout_engine(None)
         try:
+            image = svg_uri(figure)  # First, as an SVG would mix up the letters of a font and of its copy.
+            use_small_fonts(figure)
             figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-            return pdf.getvalue(), svg_uri(figure)
+            return pdf.getvalue(), image
         finally:
             figure.set_layout_engine(layout)

@@ -428,6 +428,8 @@ def _agreement(axes: Axes, edges: pd.DataFrame) -> None:
     axes.axline((0, 0), slope=1, color=charts.colour(axes, "chance"), lw=0.6)
     axes.set_xscale("symlog", linthresh=0.01)
     axes.set_yscale("symlog", linthresh=0.01)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
     charts.legend(axes)
     charts.label(axes, "Estimates and real effects", "estimated effect", "real effect")
 

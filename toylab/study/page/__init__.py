@@ -9,6 +9,7 @@ import pandas as pd
 
 from toylab.report import Block, Note, Section, Table, charts, write_report
 from toylab.report.blocks import Plain
+from toylab.report.page import seldom_collecting
 from toylab.report.palette import shared_palette
 from toylab.study import worked_example
 from toylab.study.analysis import NOT_MEASURED
@@ -32,6 +33,7 @@ SWEPT = "against the settings"
 SOMETIMES_WRITTEN = {"claims.csv", "claims_by_seed.csv"}
 
 
+@seldom_collecting()
 def write_page(
     store: Store,
     description: Description,
