@@ -195,5 +195,7 @@ def _back_to_the_stream(
         normalised = block.attention_norm(streams)
         names = {inlet.input for inlet in gradients}
         projected = {name: block.projections[name].of_streams(normalised, recording.positions[run]) for name in names}
-    for inlet, gradient in gradients.items():
-        yield inlet, torch.autograd.grad(projected[inlet.input], streams, gradient, retain_graph=True)[0]
+        # Given a gradient in place of a scalar, torch would first spend a second on importing sympy.
+        effects = {inlet: (projected[inlet.input] * gradient).sum() for inlet, gradient in gradients.items()}
+    for inlet, effect in effects.items():
+        yield inlet, torch.autograd.grad(effect, streams, retain_graph=True)[0]

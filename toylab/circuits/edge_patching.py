@@ -1,12 +1,13 @@
 """Runs a circuit for real: its edges carry what their senders now write, and every other edge its corrupted value.
 
 So a receiver's input is the corrupted run's stream, plus the change in the output of each of its senders. A node
-outside the circuit has no change, and is never computed. A node whose senders are as they were is not computed again.
+outside the circuit has no change, and is never computed. A node whose senders are as they were is not computed again,
+and nor are such queries, keys or values of a head whose other inputs have changed.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from jaxtyping import Float
@@ -15,6 +16,7 @@ from torch import Tensor
 from toylab.circuits.graph import EMBEDDING, HEAD, Edge, Node, Wiring, wiring_of
 from toylab.circuits.recording import Recording
 
+T = TypeVar("T")
 Stream = Float[Tensor, "token width"]
 Inputs = Mapping[tuple[str, str], tuple["_Change", ...]]
 """The changes that a node receives, by the input and the span that they enter at."""
@@ -27,6 +29,19 @@ class _Change:
         self.amount = amount
 
 
+class _Memory:
+    """What a run computed, by all that it depends on. It takes what it can from an `earlier` run's."""
+
+    def __init__(self, earlier: "_Memory | None") -> None:
+        self._earlier = earlier._own if earlier else {}
+        self._own: dict[Hashable, Any] = {}
+
+    def recall(self, key: Hashable, compute: Callable[[], T]) -> T:
+        if key not in self._own:
+            self._own[key] = self._earlier[key] if key in self._earlier else compute()
+        return self._own[key]
+
+
 class Outcome(NamedTuple):
     """What a run of a circuit gave."""
 
@@ -34,8 +49,7 @@ class Outcome(NamedTuple):
     faithfulness: float
     shortfall: float
     """How far from 1 the faithfulness may be on other pairs: its distance here, plus a standard error."""
-    memory: dict[object, _Change]
-    """What was computed, by all that it depends on."""
+    memory: _Memory
 
 
 class EdgePatcher:
@@ -66,8 +80,7 @@ class EdgePatcher:
     @torch.no_grad()
     def _run(self, wiring: Wiring, like: Outcome | None) -> Outcome:
         recording, changes = self.recording, dict(self._embeddings)
-        earlier = like.memory if like else {}
-        memory: dict[object, _Change] = {}
+        memory = _Memory(like.memory if like else None)
         metric = recording.ends[1]
         for node in sorted(wiring):
             inputs = {
@@ -81,13 +94,12 @@ class EdgePatcher:
                 (senders,) = inputs.values()
                 metric = recording.score(_plus(recording.final(recording.corrupted), senders)).cpu()
                 continue
-            key = node, tuple(inputs.items())
-            compute = self._head if node.kind == HEAD else self._mlp
-            changes[node] = memory[key] = earlier.get(key) or _Change(compute(node, inputs))
+            compute = partial(self._head, memory) if node.kind == HEAD else self._mlp
+            changes[node] = memory.recall((node, *inputs.items()), partial(compute, node, inputs))
         faithfulness, error = recording.share_restored(metric)
         return Outcome(metric, faithfulness, abs(1 - faithfulness) + error, memory)
 
-    def _mlp(self, node: Node, inputs: Inputs) -> Stream:
+    def _mlp(self, node: Node, inputs: Inputs) -> _Change:
         """The change in an MLP's output, when these senders' changes enter it."""
         corrupted, run = self.recording.corrupted, self.recording.spans[node.span].run
         block, (senders,) = self.recording.parts.blocks[node.layer], inputs.values()
@@ -95,18 +107,20 @@ class EdgePatcher:
         stream = corrupted["resid_post", node.layer - 1][run]
         if not block.parallel:
             stream = stream + corrupted["attn_out", node.layer][run]
-        return block.mlp(_plus(stream, senders)) - corrupted["mlp_out", node.layer][run]
+        return _Change(block.mlp(_plus(stream, senders)) - corrupted["mlp_out", node.layer][run])
 
-    def _head(self, node: Node, inputs: Inputs) -> Stream:
+    def _head(self, memory: _Memory, node: Node, inputs: Inputs) -> _Change:
         """The change in a head's output, when these senders' changes enter its queries, keys and values."""
         recording, layer = self.recording, node.layer
         one = slice(node.head - 1, node.head)
         tokens, block = recording.spans[node.span], recording.parts.blocks[layer]
         q = recording.corrupted["q", layer][tokens.run, one]
-        seen = {"k": recording.keys[layer][:, :, one].clone(), "v": recording.values[layer][:, :, one].clone()}
+        seen = {"k": recording.keys[layer][:, :, one], "v": recording.values[layer][:, :, one]}
+        seen |= {name: seen[name].clone() for name in seen.keys() & {name for name, _ in inputs}}
         for (name, span), senders in inputs.items():
             source = recording.spans[span]
-            projected = block.project(name, self._normalised(layer, span, senders), source.positions, node.head)
+            inlet = layer, node.head, name, span, senders
+            projected = memory.recall(inlet, partial(self._project, *inlet))
             if name == "q":
                 q = projected
             else:
@@ -117,10 +131,15 @@ class EdgePatcher:
         before = recording.corrupted["z", layer][tokens.run, node.head - 1]
         gain, gain_before = self._gains[layer]
         if gain is None or gain_before is None:
-            return block.output_of_head(z - before, node.head)
+            return _Change(block.output_of_head(z - before, node.head))
         # The norm of the heads' sum is held at its clean scale, so that a head's output depends on no other head.
         output, output_before = block.output_of_head(z, node.head), block.output_of_head(before, node.head)
-        return output * gain[tokens.run] - output_before * gain_before[tokens.run]
+        return _Change(output * gain[tokens.run] - output_before * gain_before[tokens.run])
+
+    def _project(self, layer: int, head: int, name: str, span: str, senders: Sequence[_Change]) -> Tensor:
+        """A head's queries, keys or values at a span."""
+        block, positions = self.recording.parts.blocks[layer], self.recording.spans[span].positions
+        return block.project(name, self._normalised(layer, span, senders), positions, head)
 
     def _normalise(self, layer: int, span: str, senders: Sequence[_Change]) -> Stream:
         corrupted = self.recording.corrupted["resid_post", layer - 1][self.recording.spans[span].run]

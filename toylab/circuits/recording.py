@@ -43,7 +43,8 @@ class SpanTokens:
 
     def position_lists(self) -> list[list[int]]:
         """For each pair, the positions of its tokens."""
-        return [self.positions[self.pairs == pair].tolist() for pair in range(self._shape[0])]
+        counts = self.pairs.bincount(minlength=self._shape[0]).tolist()
+        return [own.tolist() for own in self.positions.cpu().split(counts)]
 
     def attend(
         self, rule: AttentionRule, q: Float[Tensor, "token head dim"], k: PerPosition, v: PerPosition, head: int = 0

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Complex, Float, Int
 from torch import Tensor
 
 from toylab.model.attention_rule import Distance, Heads, Pattern
@@ -11,6 +11,7 @@ from toylab.model.settings import ModelSettings
 
 Positions = Int[Tensor, "#batch token"]
 Angles = Float[Tensor, "#batch token 1 pair"]
+Turns = Complex[Tensor, "#batch token 1 pair"]
 
 
 def rotary_angles(positions: Positions, config: ModelSettings) -> Angles:
@@ -21,14 +22,22 @@ def rotary_angles(positions: Positions, config: ModelSettings) -> Angles:
 
 def rotate(x: Heads, angles: Angles) -> Heads:
     """Turn each pair of neighbouring coordinates by its angle."""
+    if not torch.compiler.is_compiling():  # The compiler fuses real arithmetic only.
+        return turn(x, as_turns(angles))
     pairs = x.float().unflatten(-1, (-1, 2))
-    if torch.compiler.is_compiling():  # The compiler fuses real arithmetic only.
-        cos, sin = _cos_and_sin(angles[..., None])
-        signs = 2 * torch.arange(2, device=x.device) - 1
-        turned = pairs * cos + pairs.flip(-1) * (sin * signs)
-    else:
-        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.polar(angles.new_ones(()), angles))
-    return turned.flatten(-2).type_as(x)
+    cos, sin = _cos_and_sin(angles[..., None])
+    signs = 2 * torch.arange(2, device=x.device) - 1
+    return (pairs * cos + pairs.flip(-1) * (sin * signs)).flatten(-2).type_as(x)
+
+
+def as_turns(angles: Angles) -> Turns:
+    return torch.polar(angles.new_ones(()), angles)
+
+
+def turn(x: Heads, turns: Turns) -> Heads:
+    """`rotate`, with each pair as a complex number."""
+    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * turns).flatten(-2).type_as(x)
 
 
 @torch.library.custom_op("toylab::cos_and_sin", mutates_args=())

@@ -15,7 +15,7 @@ from toylab.model.attention_rule import AttentionRule, Heads
 from toylab.model.cache import KVCache
 from toylab.model.decoder import Block, Decoder
 from toylab.model.hook import Hook
-from toylab.model.positions import rotary_angles, rotate
+from toylab.model.positions import as_turns, rotary_angles, turn
 from toylab.model.recurrence import Recurrence
 from toylab.subject.backend import Mixing, skipping
 from toylab.subject.parts import BlockParts, Parts, Projection, StreamMap
@@ -249,12 +249,18 @@ def _block_parts(block: Block) -> BlockParts:
     attn, config = block.attn, block.config
     heads = (config.heads, config.head_dim)
 
+    @cache
+    def turns() -> Tensor:
+        """Of every position, since a search for a circuit turns the same tokens thousands of times."""
+        positions = torch.arange(config.max_positions, device=attn.out.weight.device)
+        return as_turns(rotary_angles(positions[None], config)[0])
+
     def projection(linear: nn.Linear, norm: nn.Module | None = None) -> Projection:
         def finish(x: Tensor, positions: Tensor) -> Tensor:
             if norm is None:
                 return x
             x = norm(x)
-            return rotate(x, rotary_angles(positions[None], config)[0]) if config.positions == "rope" else x
+            return turn(x, turns()[positions]) if config.positions == "rope" else x
 
         bias = None if linear.bias is None else linear.bias.view(heads)
         return Projection(linear.weight.unflatten(0, heads), bias, finish)
