@@ -8,11 +8,16 @@ from toylab.errors import UserError
 from toylab.model import AttentionRule, Decoder, Hook, ModelSettings
 from toylab.model.cache import KVCache
 from toylab.model.positions import Alibi, rotary_angles, rotate
-from toylab.model.shortcuts import Linear
+from toylab.model.shortcuts import Linear, gelu
 from toylab.settings import parse_settings
 
 DATA = small_data()
 TOKENS = DATA.batch(0, 1, 4).tokens
+
+
+def test_gelu_without_gradients_is_torchs():
+    x = torch.cat([torch.linspace(-12, 12, 1001), torch.tensor([-1e10, 1e10])])
+    torch.testing.assert_close(gelu(x), torch.nn.functional.gelu(x, approximate="tanh"), atol=1e-6, rtol=1e-6)
 
 
 def test_the_papers_decoder():

@@ -94,6 +94,24 @@ def test_the_last_block_works_only_on_the_tokens_that_are_used():
     assert shapes == [(len(EXAMPLES), 2)]  # The answer query, and the last token.
 
 
+def test_a_pass_ends_with_its_last_read():
+    model, calls = random_model(TASK.vocabulary).requires_grad_(False), []
+    subject = Subject(ToyBackend(model))
+    for block in model.blocks:
+        block.mlp.register_forward_hook(lambda mlp, *_: calls.append(mlp.layer))
+    subject.run(EXAMPLES, {"a": Read("attention", "answer_query", 2), "b": Read("z", "needle", 1)})
+    assert calls == [1]
+
+
+@pytest.mark.parametrize("prefix", [False, True])
+def test_small_tiles_of_queries_change_no_result(backend, monkeypatch, prefix):
+    edits = [Add("v", [[7]] * len(EXAMPLES), 1, 1.0)] if prefix else []
+    whole = Subject(backend).run(EXAMPLES, LOGITS, edits)
+    monkeypatch.setattr("toylab.subject.mask.FEWEST_TOKENS_FOR_SMALL_TILES", 0)
+    monkeypatch.setattr("toylab.subject.mask.SMALL_TILE", 4)
+    close(Subject(backend).run(EXAMPLES, LOGITS, edits), whole)
+
+
 def test_rows_that_have_stopped_are_dropped(backend):
     lengths = dict(zip([prompt.tokens for prompt in PROMPTS], [2, 9, 2, 5, 2, 2], strict=True))
 

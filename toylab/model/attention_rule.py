@@ -177,7 +177,9 @@ def _unfold(z: Float[Tensor, "batch kv group_query dim"], group: int) -> Heads:
 
 def softmax(logits: Pattern) -> Pattern:
     """Attention weights. A query that sees no key at all gets zeros, where torch would give NaN."""
-    blind = logits.isneginf().all(dim=-1, keepdim=True)
+    blind = logits.amax(dim=-1, keepdim=True).isneginf()
+    if logits.is_cpu and not blind.any():  # A GPU would have to be waited for.
+        return logits.softmax(dim=-1)
     return logits.masked_fill(blind, 0).softmax(dim=-1).masked_fill(blind, 0)
 
 

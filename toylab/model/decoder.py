@@ -18,7 +18,7 @@ from toylab.model.positions import Alibi, Positions, looking_back, rotary_angles
 from toylab.model.recurrence import RECURRENCES, Stream
 from toylab.model.registry import PARTS, part_named
 from toylab.model.settings import STANDARD, ModelSettings
-from toylab.model.shortcuts import Linear, Shortcuts
+from toylab.model.shortcuts import Linear, Shortcuts, gelu
 from toylab.model.stored_names import use_stored_names
 
 Tokens = Int[Tensor, "batch token"]
@@ -81,7 +81,7 @@ class MLP(nn.Module):
         self.down = Linear(config.mlp_ratio * config.width, config.width)
 
     def forward(self, x: Stream, hook: Hook) -> Stream:
-        neurons = hook.visit("neurons", self.layer, F.gelu(self.up(x), approximate="tanh"))
+        neurons = hook.visit("neurons", self.layer, gelu(self.up(x)))
         return hook.visit("mlp_out", self.layer, self.down(neurons))
 
 

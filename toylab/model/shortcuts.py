@@ -1,4 +1,6 @@
-"""Ways to make a training step faster that change no result. `Decoder.run` with a plain `Hook` takes none."""
+"""Ways to make a pass faster that change a result by rounding at most."""
+
+import math
 
 import torch
 import torch.nn.functional as F
@@ -40,6 +42,14 @@ def _look_up(tokens: Int[Tensor, "batch token"], table: Float[Tensor, "vocabular
     # A CPU would add up the gradients of a bfloat16 table in bfloat16, and lose most of them.
     rows = table.flatten(1).to(torch.promote_types(table.dtype, torch.float32))
     return F.embedding(tokens, rows).type_as(table).unflatten(-1, table.shape[1:])
+
+
+def gelu(x: Tensor) -> Tensor:
+    """GELU in its tanh form. Where no gradient is due, a CPU is twice as fast with the same function by a sigmoid."""
+    if not x.is_cpu or x.requires_grad or x.dtype != torch.float32:
+        return F.gelu(x, approximate="tanh")
+    slope = math.sqrt(8 / math.pi)
+    return torch.addcmul(x.new_tensor(slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_().mul_(x)
 
 
 class Linear(nn.Linear):

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pandas as pd
@@ -101,6 +101,10 @@ class Context:
         if not isinstance(self.generator, Subject):
             raise NotMeasurable(f"The study needs activations. {self.generator.limit}")
         return self.generator
+
+    def remembering(self) -> Self:
+        """For a study that edits many outputs of the same prompts: the model reads each prompt once."""
+        return replace(self, generator=self.subject.remembering())
 
     def examples(self, split: Split) -> list[Example]:
         """All of the selection split, or the first `settings.blocks` groups of the evaluation split."""

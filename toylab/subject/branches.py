@@ -32,12 +32,17 @@ MOST_UNUSED_SHARE = 0.125
 """Slots that only finished rows had used are cut off once they are this share of a cache."""
 
 
+class _AllRead(Exception):
+    """Ends a pass that was run only for its reads."""
+
+
 class Branches(Hook):
     """Some conditions, continuing a prefix. `examples` has each row's index among the plan's examples."""
 
     _last: Int[Tensor, "row branch"]
     _final: Float[Tensor, "row token width"]
     _owns_cache = False
+    _only_reads = False
 
     def __init__(self, prefix: Prefix, conditions: Sequence[int]) -> None:
         self.plan = plan = prefix.plan
@@ -72,6 +77,13 @@ class Branches(Hook):
             later = self._run_examples_until(torch.minimum(ends, self._next + piece))
             states = later.where(unfinished[:, None, None].to(later.device), states)
         return states
+
+    def read_examples(self) -> dict[str, Tensor]:
+        """Run the rest of the examples as far as the last of the plan's reads, and return those."""
+        self._only_reads = True
+        with suppress(_AllRead):
+            self.run_examples()
+        return self.readings
 
     def _run_examples_until(self, ends: Int[Tensor, " row"]) -> LastStates:
         tokens, lengths = self.plan.tokens[self.examples], ends - self._next
@@ -215,16 +227,15 @@ class Branches(Hook):
             k, v = self.cache.extend(layer, k, v)
         if self._used is not None and self._is_narrowed(q):
             return rule.attend(q, k, v, self.mask.view(self._used, rule.window).to(q.device))
-        z = self.mask.attend(q, k, v, rule)
         edits = {site: self.edits.get((site, layer), []) for site in PATTERN_SITES}
-        reads = [pair for site in PATTERN_SITES for pair in self._reads.get((site, layer), {}).items()]
+        reads = {name: read for site in PATTERN_SITES for name, read in self._reads.get((site, layer), {}).items()}
         if not reads and not any(edits.values()):
-            return z
+            return self.mask.attend(q, k, v, rule)
         length = max(self.plan.tokens.shape[1], int(self._next.max()))
         patterns = Patterns(self.stretch, self.mask, rule, q, k, edits, length)
-        for name, read in reads:
-            self._keep(name, patterns.read(read))
-        return patterns.with_edits(z, v)
+        for name, reading in patterns.read(reads):
+            self._keep(name, reading)
+        return patterns.with_edits(self.mask.attend(q, k, v, rule), v)
 
     def _keep(self, name: str, picked: Tensor) -> None:
         reading = picked.float().cpu().unflatten(1, (self.count, -1)).transpose(0, 1)
@@ -232,3 +243,5 @@ class Branches(Hook):
         if absent.any():
             reading = reading.masked_fill(absent.view(1, *absent.shape, *[1] * (reading.ndim - 3)), math.nan)
         self.readings[name] = reading
+        if self._only_reads and len(self.readings) == len(self.plan.reads):
+            raise _AllRead

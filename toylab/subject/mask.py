@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,9 @@ SHARED = -1
 """The branch of slots that every branch sees."""
 NEVER = torch.iinfo(torch.int32).max
 """The position of a slot that nothing may attend to."""
+SMALL_TILE, KERNEL_BLOCK = 32, 512
+"""Within a block of keys, a CPU's kernel also works out the later ones. Small tiles of queries leave out most."""
+FEWEST_TOKENS_FOR_SMALL_TILES = 2048
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,8 @@ class Mask:
         return cls(Slots.of_prefixes(torch.tensor([length]), length), torch.arange(cached, length)[None], causal=True)
 
     def attend(self, q: Heads, k: Heads, v: Heads, rule: AttentionRule) -> Heads:
+        if self.causal and _small_tiles_pay(q):
+            return _attend_in_small_tiles(q, k, v, rule)
         if self.causal and not rule.needs_mask(q, k):
             return rule.attend_causally(q, k, v)
         parts = [
@@ -135,3 +141,20 @@ class Mask:
 
     def _to(self, device: torch.device) -> "Mask":
         return Mask(self.slots.to(device), self.query_positions.to(device), self.causal)
+
+
+def _small_tiles_pay(q: Heads) -> bool:
+    rows, count = q.shape[:2]
+    suits = SMALL_TILE < count <= KERNEL_BLOCK and rows * count >= FEWEST_TOKENS_FOR_SMALL_TILES
+    return suits and q.is_cpu and not torch.is_grad_enabled()
+
+
+def _attend_in_small_tiles(q: Heads, k: Heads, v: Heads, rule: AttentionRule) -> Heads:
+    """`rule.attend_causally`. A tile's keys come to a round number, which suits the kernel."""
+    earlier = k.shape[1] - q.shape[1]
+    ends = [0, *range(SMALL_TILE - earlier % SMALL_TILE, q.shape[1], SMALL_TILE), q.shape[1]]
+    parts = [
+        rule.attend_causally(q[:, first:stop], k[:, : earlier + stop], v[:, : earlier + stop])
+        for first, stop in pairwise(ends)
+    ]
+    return torch.cat(parts, dim=1)

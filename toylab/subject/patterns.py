@@ -1,7 +1,8 @@
 """Attention worked out in full for the few queries at which it is read or edited. All others use a fused kernel."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -34,9 +35,19 @@ class Patterns:
     edits: Mapping[str, Sequence[tuple[int, Edit]]]
     length: int
 
-    def read(self, read: Read) -> Float[Tensor, "row query head key"]:
-        """The pattern at a read's tokens: for each key position, or summed within each span of `onto`."""
-        values, view = self._at(read.site, self.stretch.columns(read.where))
+    def read(self, reads: Mapping[str, Read]) -> Iterator[tuple[str, Float[Tensor, "row query head key"]]]:
+        """Each read by its name. Those of one site and place share their pattern."""
+        alike: dict[tuple[str, int], dict[str, Read]] = defaultdict(dict)
+        for name, read in reads.items():
+            alike[read.site, id(self.stretch.places.table(read.where))][name] = read
+        for group in alike.values():
+            first = next(iter(group.values()))
+            values, view = self._at(first.site, self.stretch.columns(first.where))
+            for name, read in group.items():
+                yield name, self._reading(read, values, view)
+
+    def _reading(self, read: Read, values: Pattern, view: View) -> Float[Tensor, "row query head key"]:
+        """The pattern for each key position, or summed within each span of `onto`."""
         positions = view.key_positions[:, None]
         if read.onto is None:
             return self._by_position(read.site, values, positions, view.visible)

@@ -118,7 +118,7 @@ class Subject:
         examples, reads = checked_examples(examples, self.backend), checked_reads(reads, self.backend)
         plan = self._plan(examples, checked_conditions(conditions, examples, self.backend), reads)
         _check_rules(plan.places, plan.conditions, lambda _: [[()]] * len(examples))
-        return self._gather(plan, "read", _read)
+        return self._gather(plan, "read", Branches.read_examples)
 
     def read_all(
         self,
@@ -319,7 +319,7 @@ class Subject:
         prefixes = map(self._runner(plan).prefixes.of, batches)
 
         def run(prefix: Prefix, group: list[int]) -> Tensors:
-            return _read(branches_of(prefix, group))
+            return branches_of(prefix, group).read_examples()
 
         return [
             (group, rows, functools.partial(run, prefix, group))
@@ -387,8 +387,3 @@ def _check_rules(places: Places, conditions: Sequence[Condition], following: Cal
         for rule in (edit.where for edit in edits):
             if isinstance(rule, Onward) and rule.after is not None:
                 places.check_rule(rule, following(index))
-
-
-def _read(branches: Branches) -> Tensors:
-    branches.run_examples()
-    return branches.readings
