@@ -7,6 +7,9 @@
 5. In a small model, hold each head at its mean, to find those that are needed wherever they look. A head is
    needed if that costs a tenth of the selection split's cases, and the evaluation split confirms a loss.
 
+Zeroing can break the format, and then says little of what a head is for. The measures `intact_*` are of zeroing if the
+format survives it, and otherwise of the mean.
+
 The means are over the selection split. The measures `bank_*` are of the largest bank whose heads all show some
 retrieval, as the top head is taken to, and whose control sets share no head with it. In a model of over 64 heads, banks
 double in size, and only the top heads are tried alone.
@@ -62,6 +65,7 @@ BANKS = "ablation.csv"
 FORMAT = "ablation_format.csv"
 REPAIR = "ablation_repair.csv"
 SUCCESSOR = "ablation_successor.csv"
+SUCCESSOR_AT_MEAN = "ablation_successor_mean.csv"
 SUMMARY = "ablation_summary.csv"
 METHODS = ("zero", "mean")
 ROLES = ("selected", "control")
@@ -102,6 +106,12 @@ class Ablation(Study):
         "successor": Measure("the share of outputs", by=["role", "outcome"]),
         "successor_effect": "accuracy without another head of its layer minus without the top head by U_h",
         "successor_wrong_effect": "well-formed wrong outputs without the top head by U_h minus without another",
+        **Measure.each(
+            ["removed"],
+            intact_effect="accuracy without control heads minus without these, by a method that spares the format",
+            intact_wrong_effect="well-formed wrong outputs without these heads minus without controls, by that method",
+            intact_invalid="the share of invalid outputs without these heads, by that method",
+        ),
     }
 
     def measure(self, context: Context) -> Tables:
@@ -115,7 +125,9 @@ class Ablation(Study):
             tables[REPAIR] = ablations.repair()
         if context.has(Span.ITEM) and context.has(Span.ITEM_QUERY):
             with context.attempt("Ablation of the successor-like head"):
-                tables[SUCCESSOR] = ablations.successor()
+                tables[SUCCESSOR] = ablations.successor("zero")
+                if ablations.is_small and _breaks_the_format(tables[SUCCESSOR]):
+                    tables[SUCCESSOR_AT_MEAN] = ablations.successor("mean")
         return tables
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
@@ -127,7 +139,7 @@ class Ablation(Study):
         if REPAIR in tables:
             yield from _repair_estimates(tables[REPAIR])
         if SUCCESSOR in tables:
-            yield from _successor_estimates(tables[SUCCESSOR])
+            yield from _successor_estimates(tables[SUCCESSOR], tables.get(SUCCESSOR_AT_MEAN))
         if needed_heads.FILE in tables:
             yield from needed_heads.estimate(tables[needed_heads.FILE])
 
@@ -356,8 +368,8 @@ class HeadAblations:
             raise NotMeasurable("The top heads are all in the last layer, so no head can react to their removal.")
         return stack(frames)
 
-    def successor(self) -> pd.DataFrame:
-        """The head with the highest U_h, and each other head of its layer, zeroed at the end of each generated item.
+    def successor(self, method: str) -> pd.DataFrame:
+        """The head with the highest U_h, and each other head of its layer, removed at the end of each generated item.
 
         No rule finds the end of an item of several tokens while it is being written, so there it is every token.
         """
@@ -367,7 +379,11 @@ class HeadAblations:
         prompts = [example.prompt() for example in examples]
         where = Onward(last_tokens(prompts), after=_token_before_each_item_end(examples))
         banks = [("clean", []), ("selected", [top]), *(("control", heads) for heads in controls)]
-        conditions = [({"role": role, "heads": _names(heads)}, zero_heads(heads, where)) for role, heads in banks]
+        remove = partial(zero_heads, where=where)
+        if method == "mean":
+            means = mean_activations(self.subject, self.selection, "z", [e.ends(Span.ITEM) for e in self.selection])
+            remove = partial(mean_ablate, where=where, outputs=means)
+        conditions = [({"role": role, "heads": _names(heads)}, remove(heads)) for role, heads in banks]
         return sweep(self.context, examples, conditions, _whole_outputs)
 
     def _controls(self, is_claimed: bool) -> int:
@@ -489,6 +505,21 @@ def _with_role(rows: pd.DataFrame, role: str) -> pd.DataFrame:
     return rows[rows["role"] == role]
 
 
+def _breaks_the_format(rows: pd.DataFrame) -> bool:
+    return bool((~_with_role(rows, "selected")["valid"]).mean() >= outcomes.MOST_INVALID)
+
+
+def _intact_estimates(
+    zeroed: pd.DataFrame, at_mean: pd.DataFrame | None, informative: bool, removed: str
+) -> Iterator[Row]:
+    """The format alone chooses the method, which is the `detail`. The size of the effect has no say."""
+    method, rows = ("mean", at_mean) if at_mean is not None and _breaks_the_format(zeroed) else ("zero", zeroed)
+    selected = _with_role(rows, "selected")
+    for row in outcomes.damage(selected, _with_role(rows, "control"), informative, "intact_", removed=removed):
+        yield {"detail": method} | row
+    yield measured("intact_invalid", proportion(~selected["valid"], selected["block"]), removed=removed, detail=method)
+
+
 def _dose_estimates(rows: pd.DataFrame) -> Iterator[Row]:
     """Every size of bank, with the controls that overlap it least."""
     clean = _with_role(rows, "clean")
@@ -511,12 +542,16 @@ def _bank_estimates(rows: pd.DataFrame) -> Iterator[Row]:
     is_apart = (rows["role"] == "selected") | (rows["selected"] == 0)
     usable = rows[is_apart & (rows["k"] <= rows["retrievers"])]
     largest = _with_role(usable, "control")["k"].max()
-    for method in METHODS:
-        keys = {"assay": rows["assay"].iloc[0], "method": method}
-        if pd.isna(largest):
-            yield measured("bank_effect", NO_DATA, **keys, detail="the top head's layer has no other head")
-            continue
-        bank = matching(usable, {"k": largest, "method": method})
+    assay = rows["assay"].iloc[0]
+    if pd.isna(largest):
+        reason = "the top head's layer has no other head"
+        yield from (measured("bank_effect", NO_DATA, assay=assay, method=method, detail=reason) for method in METHODS)
+        yield measured("intact_invalid", NO_DATA, removed="bank", detail=reason)
+        return
+    banks = {method: matching(usable, {"k": largest, "method": method}) for method in METHODS}
+    yield from _intact_estimates(banks["zero"], banks["mean"], informative, "bank")
+    for method, bank in banks.items():
+        keys = {"assay": assay, "method": method}
         selected = _with_role(bank, "selected")
         control = _with_role(bank, "control")
         names = selected["heads"].iloc[0].split()
@@ -547,7 +582,7 @@ def _repair_estimates(rows: pd.DataFrame) -> Iterator[Row]:
         yield measured("repair", bootstrap_mean(part["ablated"] - part["clean"], part["block"]), k=k, part="regained")
 
 
-def _successor_estimates(rows: pd.DataFrame) -> Iterator[Row]:
+def _successor_estimates(rows: pd.DataFrame, at_mean: pd.DataFrame | None) -> Iterator[Row]:
     shown = ["correct", "exact_trace", "valid"]
     for role, part in rows.groupby("role", sort=False):
         shares = part.groupby(["block", "input"])[shown].mean().reset_index()
@@ -555,6 +590,7 @@ def _successor_estimates(rows: pd.DataFrame) -> Iterator[Row]:
             yield from estimates(shares, {"successor": outcome}, proportion, role=role, outcome=outcome)
     informative = outcomes.beats_chance(_with_role(rows, "clean"))
     yield from outcomes.damage(_with_role(rows, "selected"), _with_role(rows, "control"), informative, "successor_")
+    yield from _intact_estimates(rows, at_mean, informative, "successor")
 
 
 # The report.

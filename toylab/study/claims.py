@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from enum import StrEnum
 from itertools import zip_longest
 from numbers import Real
@@ -24,7 +24,7 @@ class Verdict(StrEnum):
     HOLDS = "holds"
     """The whole interval of each rule is on the claimed side of its bound."""
     FAILS = "does not hold"
-    """The whole interval of some rule is on the other side."""
+    """The whole interval of some rule is on the other side, or within its margin."""
     UNDECIDED = "undecided"
     """It was measured, but the data allow both. More data could decide."""
     CONFOUNDED = "confounded"
@@ -96,6 +96,8 @@ class Rule:
         minus: A quantity to subtract. The two intervals are combined as if they were independent.
         above: The bound that the whole 95% interval must lie above.
         below: Or the one that it must lie below.
+        margin: An effect whose whole interval falls short of the bound plus this counts as none, and so decides
+            against it. Without one, no sample can refute "above 0" where the truth is 0.
         exact: The quantity is a fact about the run and no estimate from a sample, so it is judged by its value.
 
     >>> toylab.Rule("The trace is right too", "behavior/exact_trace", above=0.9).bound
@@ -108,12 +110,15 @@ class Rule:
     minus: Quantity | str | None = None
     above: float | None = None
     below: float | None = None
+    margin: float = 0
     exact: bool = False
 
     def __post_init__(self) -> None:
         bounds = [bound for bound in (self.above, self.below) if bound is not None]
         if len(bounds) != 1 or not isinstance(bounds[0], Real) or math.isnan(bounds[0]):
             raise UserError(f"'{self.text}' needs one bound, a number: above or below.")
+        if not isinstance(self.margin, Real) or not 0 <= self.margin < math.inf:
+            raise UserError(f"The margin of '{self.text}' must be a number, 0 or more.")
         self.quantities  # noqa: B018  A measure that is no name is refused now.
 
     @property
@@ -128,7 +133,8 @@ class Rule:
 
     @property
     def bound(self) -> str:
-        return f"above {self.above:g}" if self.above is not None else f"below {self.below:g}"
+        bound = f"above {self.above:g}" if self.above is not None else f"below {self.below:g}"
+        return f"{bound}, and not within {self.margin:g} of it" if self.margin else bound
 
     def verdict(self, estimate: Estimate) -> Verdict:
         if math.isnan(estimate.value):
@@ -136,13 +142,13 @@ class Rule:
         low, high = (estimate.value, estimate.value) if self.exact else (estimate.low, estimate.high)
         # Comparisons with NaN are false, so a missing interval decides nothing.
         if self.above is not None:
-            holds, fails = low > self.above, high <= self.above
+            holds, fails = low > self.above, high <= self.above + self.margin
         else:
             assert self.below is not None
-            holds, fails = high < self.below, low >= self.below
-        if holds:
-            return Verdict.HOLDS
-        return Verdict.FAILS if fails else Verdict.UNDECIDED
+            holds, fails = high < self.below, low >= self.below - self.margin
+        if fails:
+            return Verdict.FAILS
+        return Verdict.HOLDS if holds else Verdict.UNDECIDED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,6 +163,8 @@ class Claim(Rule):
         minus: A measure to subtract. The two intervals are combined as if they were independent.
         above: The bound that the whole 95% interval must lie above.
         below: Or the one that it must lie below.
+        margin: An effect whose whole interval falls short of the bound plus this counts as none, and so decides
+            against it. Without one, no sample can refute "above 0" where the truth is 0.
         exact: The measure is a fact about the run and no estimate from a sample, so it is judged by its value.
         mode: The mode that it is about. By default, it is judged in each.
         id: The name by which other claims need it. By default, its text.
@@ -209,7 +217,7 @@ class Claim(Rule):
     @property
     def rule(self) -> Rule:
         """The main rule alone."""
-        return Rule(self.text, self.measure, minus=self.minus, above=self.above, below=self.below, exact=self.exact)
+        return Rule(**{field.name: getattr(self, field.name) for field in fields(Rule)})
 
     def rules(self) -> Iterator[Rule]:
         """All its rules, but for the claims that it needs."""

@@ -55,6 +55,9 @@ class StudySettings:
     the full sample to what their claims need, and a coarser grid to the rest."""
     windows: tuple[Size, ...] | None = None
     """The passage lengths at which behaviour is also tested. By default, a quarter to twice the trained one."""
+    mixed_lengths: bool = True
+    """Give `geometry`'s probes passages of mixed length, so that a token's position does not give its label away.
+    The counting paper's own have one length."""
     over: tuple[str, ...] | None = None
     """The studies that `dynamics` runs at each checkpoint. By default, the task's own choice."""
     dynamics_blocks: Size = 10

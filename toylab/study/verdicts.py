@@ -24,10 +24,11 @@ from toylab.study.tables import Row, matching
 MOST_NAMED = 6
 HOW_TO_READ = (
     "Each seed gets a verdict of its own. A claim holds if the whole 95% interval of each of its rules is on the "
-    "claimed side of the bound, does not hold if one is wholly on the other side, and is undecided otherwise. It is "
-    "confounded if a rival explanation does as well, and not measured if there are no data, or no mechanism for it to "
-    "be about. Several seeds share a verdict if all have it, or so many that the exact binomial interval of their "
-    "share lies above one half."
+    "claimed side of the bound, does not hold if one is wholly on the other side, and is undecided otherwise. If a "
+    "rule has a margin, an effect that is shown to be within it counts as none. A claim is confounded if a rival "
+    "explanation does as well, and not measured if there are no data, or no mechanism for it to be about. Several "
+    "seeds share a verdict if all have it, or so many that the exact binomial interval of their share lies above one "
+    "half."
 )
 
 
@@ -120,7 +121,7 @@ class _Judge:
         return replace(main, verdict=verdict, remark="; ".join(filter(None, remarks)))
 
     def rule(self, rule: Rule, home: str, seed: Seed) -> Finding:
-        """The finding on one seed. Its remark says why a value or an interval is missing."""
+        """The finding on one seed. Its remark says why a value or an interval is missing, or that a margin decided."""
         selections = []
         for quantity in rule.quantities:
             study = quantity.study or home
@@ -143,7 +144,11 @@ class _Judge:
             remark = "; ".join(filter(pd.notna, reasons)) or "the study found no data for it"
         elif math.isnan(estimate.low) and not rule.exact:
             remark = f"an interval needs {FEWEST_GROUPS} blocks"
-        return Finding(rule.verdict(estimate), estimate, remark)
+        verdict = rule.verdict(estimate)
+        if rule.margin and verdict != (without_margin := replace(rule, margin=0).verdict(estimate)):
+            effect = "there is an effect, but it" if without_margin == Verdict.HOLDS else "any effect"
+            remark = f"{effect} is within the margin of {rule.margin:g}"
+        return Finding(verdict, estimate, remark)
 
     def describe(self, rule: Rule, home: str) -> str:
         """A rule's quantity in words."""

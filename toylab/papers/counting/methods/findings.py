@@ -13,6 +13,10 @@ Mode = partial[Quantity]
 nonthinking: Mode = partial(Quantity, mode="nonthinking")
 thinking: Mode = partial(Quantity, mode=("thinking", "bullet"))
 """Appendix F finds the same in an instructed list, which stands in for Thinking where there is no such run."""
+MARGIN = 0.05
+"""A difference between two shares that is shown to be under five points counts as none."""
+RATIO_MARGIN = 0.25
+"""Nor does a ratio that is shown to be under 1.25, the usual limit in tests of equivalence."""
 
 
 def stored_estimates(rows: pd.DataFrame, measure: str, by: Sequence[str], **keys: Any) -> Iterator[Row]:

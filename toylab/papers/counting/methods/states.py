@@ -5,7 +5,7 @@ needle if there is no trace. The final count is read at the answer query.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -14,11 +14,14 @@ from toylab.methods import probes, read_layers
 from toylab.methods.probes import Probe, States
 from toylab.study import Context, identify
 from toylab.subject import Subject
-from toylab.tasks import Example, Span
+from toylab.tasks import Example, Span, Split
 
 RUNNING_INDEX = "running index"
 FINAL_COUNT = "final count"
 TARGETS = (RUNNING_INDEX, FINAL_COUNT)
+LENGTHS_FOR_A_NEEDLE = 4
+"""An item takes two tokens, so mixed lengths move the answer query twice as far as the count does."""
+MORE_BLOCKS = 3
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,35 @@ class Sample:
 def counted_span(context: Context) -> Span:
     """The span at whose ends the running index is read."""
     return Span.ITEM if context.has(Span.ITEM) else Span.NEEDLE
+
+
+def mixes_lengths(context: Context) -> bool:
+    return context.task.resizable and context.settings.mixed_lengths
+
+
+def probed_examples(context: Context, split: Split) -> list[Example]:
+    """Each passage loses a random amount of background, whatever its count, so that position says little of a label.
+
+    It keeps at least half its length. An input has the same length in every mode and at every checkpoint.
+    """
+    examples = context.examples(split)
+    if not mixes_lengths(context):
+        return examples
+    most_needles = max(example.labels["count"] for example in examples)
+
+    def shortened(example: Example) -> Example:
+        length = len(example.positions(Span.PASSAGE))
+        most_lost = min(LENGTHS_FOR_A_NEEDLE * most_needles, length // 2, length - most_needles)
+        lost = int(np.random.default_rng(example.labels["input"]).integers(most_lost + 1))
+        return context.task.with_length(example, length - lost) if lost else example
+
+    return [shortened(example) for example in examples]
+
+
+def with_more_blocks(context: Context) -> Context:
+    """For a quantity that takes one pass over each input, and whose interval would be too wide for its margin."""
+    blocks = min(MORE_BLOCKS * context.settings.blocks, len(context.task.examples("evaluation")))
+    return replace(context, settings=replace(context.settings, blocks=blocks))
 
 
 def labelled_tokens(examples: Sequence[Example], counted: str) -> dict[str, pd.DataFrame]:

@@ -5,12 +5,13 @@ It adds one measure, from Appendix D.3: how far an ablation moves the count.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 import pandas as pd
 
 from toylab.methods.intervals import bootstrap_mean
-from toylab.papers.counting.methods.findings import Mode, nonthinking, thinking
+from toylab.papers.counting.methods.findings import MARGIN, Mode, nonthinking, thinking
 from toylab.studies.ablation import Ablation, needed_heads
 from toylab.study import Claim, Measure, Quantity, Results, Row, Rule, Tables, estimates, matching, outcomes, wording
 
@@ -33,26 +34,37 @@ def _names_the_bank(results: Results, group: str) -> str:
     return remark
 
 
+def _names_the_method(removed: str, results: Results, group: str) -> str:
+    is_mean = wording.detail(results, "intact_invalid", group=group, removed=removed) == "mean"
+    return "zeroing breaks the format, so this is of mean ablation" if is_mean else ""
+
+
+def _about_the_bank(results: Results, group: str) -> str:
+    return "; ".join(filter(None, [_names_the_method("bank", results, group), _names_the_bank(results, group)]))
+
+
 def _turns_wrong(quantity: Quantity) -> Rule:
     return Rule("Well-formed outputs turn wrong", quantity, above=0)
 
 
-def _bank_matters(text: str, mode: Mode, assay: str, *, needs: str, id: str, paper: str, of: str = "bank") -> Claim:
-    """The claim that a bank of heads matters to an assay. `of` begins its measures' names: `bank` or `bank_final`."""
-    invalid = mode(f"{of}_invalid", assay=assay, method="zero")
-    lost = "accuracy" if of == "bank" else "final accuracy"
+def _format_survives(invalid: Quantity) -> Rule:
+    return Rule("The format survives", invalid, below=outcomes.MOST_INVALID, exact=True)
+
+
+def _bank_matters(text: str, mode: Mode, assay: str, *, needs: str, id: str, paper: str) -> Claim:
+    """It has no margin: controls that are needed too would make needed heads look idle."""
     return Claim(
         text,
-        mode(f"{of}_effect", assay=assay, method="zero"),
+        mode("intact_effect", removed="bank"),
         above=0,
         beyond=[
-            Rule("Mean ablation does harm too", mode(f"{of}_effect", assay=assay, method="mean"), above=0),
-            _turns_wrong(mode("bank_wrong_effect", assay=assay, method="zero")),
+            Rule("Mean ablation does harm too", mode("bank_effect", assay=assay, method="mean"), above=0),
+            _turns_wrong(mode("intact_wrong_effect", removed="bank")),
         ],
-        needs=[needs, Rule("The format survives", invalid, below=outcomes.MOST_INVALID, exact=True)],
-        caveat=_names_the_bank,
+        needs=[needs, _format_survives(mode("intact_invalid", removed="bank"))],
+        caveat=_about_the_bank,
         id=id,
-        phrase=f"{lost} lost by zeroing the heads that attention ranks first, beyond other heads of their layers",
+        phrase="accuracy lost without the heads that attention ranks first, beyond other heads of their layers",
         paper=paper,
     )
 
@@ -73,31 +85,30 @@ TARGETED_TO_NEXT = _bank_matters(
     id="targeted_heads_matter",
     paper="0.08 (85% against 93%)",
 )
-TARGETED_TO_COUNT = _bank_matters(
+TARGETED_TO_COUNT = Claim(
     "Targeted heads matter to the count",
-    thinking,
-    "next needle",
-    of="bank_final",
-    needs="targeted_retrieval",
+    thinking("bank_final_effect", assay="next needle", method="zero"),
+    above=0,
+    beyond=[
+        Rule("Mean ablation does harm too", thinking("bank_final_effect", assay="next needle", method="mean"), above=0),
+        _turns_wrong(thinking("bank_wrong_effect", assay="next needle", method="zero")),
+    ],
+    needs=["targeted_retrieval", _format_survives(thinking("bank_final_invalid", assay="next needle", method="zero"))],
+    caveat=_names_the_bank,
     id="targeted_heads_matter_to_count",
+    phrase="final accuracy lost by zeroing the heads that attention ranks first, beyond other heads of their layers",
     paper="0.63 and 0.43",
 )
 SUCCESSOR_TO_COUNT = Claim(
     "The successor-like head matters to the count",
-    thinking("successor_effect"),
+    thinking("intact_effect", removed="successor"),
     above=0,
-    beyond=[_turns_wrong(thinking("successor_wrong_effect"))],
-    needs=[
-        "successor_attention",
-        Rule(
-            "The format survives",
-            thinking("successor", role="selected", outcome="valid"),
-            above=1 - outcomes.MOST_INVALID,
-            exact=True,
-        ),
-    ],
+    margin=MARGIN,
+    beyond=[_turns_wrong(thinking("intact_wrong_effect", removed="successor"))],
+    needs=["successor_attention", _format_survives(thinking("intact_invalid", removed="successor"))],
+    caveat=partial(_names_the_method, "successor"),
     id="successor_head_matters",
-    phrase="accuracy lost by zeroing the top head by U_h, beyond another head of its layer",
+    phrase="accuracy lost without the top head by U_h, beyond another head of its layer",
     paper="45% against 79% to 94%",
 )
 

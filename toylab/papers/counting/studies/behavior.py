@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from toylab.methods.intervals import difference, exactly, r_squared
-from toylab.papers.counting.methods.findings import nonthinking, thinking
+from toylab.papers.counting.methods.findings import MARGIN, nonthinking, thinking
 from toylab.papers.counting.methods.laws import COUNT_LAWS, FEWEST_VALUES, count_laws
 from toylab.studies.behavior import Behavior
 from toylab.study import Block, Chart, Claim, Results, Row, Rule, Table, Tables, charts, measured, stack
@@ -26,6 +26,7 @@ BETTER = Claim(
     thinking("accuracy"),
     minus=nonthinking("accuracy"),
     above=0,
+    margin=MARGIN,
     also=[THINKING_COUNTS],
     id="thinking_is_better",
     phrase="Thinking's lead in accuracy",
@@ -47,7 +48,9 @@ GROWING_LEAD = Claim(
     nonthinking("fall_with_count"),
     minus=thinking("fall_with_count"),
     above=0,
-    needs=["thinking_is_better"],
+    margin=MARGIN,
+    beyond=[replace(BETTER.rule, text="It is a lead, and no deficit that shrinks")],
+    needs=[THINKING_COUNTS],
     id="lead_grows",
     phrase="how much further Non-thinking's accuracy falls with the count than Thinking's",
     paper="Figures 1A and 1B",

@@ -1,7 +1,8 @@
 """When does each mechanism of counting appear? The curves of Appendix G, and the order of their onsets.
 
 The common `dynamics` study runs `behavior`, `heads` and `geometry` at each checkpoint. This adds the lag between two
-onsets, and how far decoding of the running index falls from its peak.
+onsets, and how far decoding of the running index falls from its peak. That fall is measured anew, on more inputs and
+on the same tokens at both steps.
 """
 
 from collections.abc import Iterator
@@ -9,8 +10,9 @@ from typing import ClassVar
 
 import pandas as pd
 
-from toylab.methods.intervals import NO_DATA, Estimate, balanced_accuracy, difference
-from toylab.papers.counting.methods.findings import stored_estimates, thinking
+from toylab.methods import probes
+from toylab.methods.intervals import NO_DATA, Estimate, balanced_accuracy_gain
+from toylab.papers.counting.methods.findings import MARGIN, stored_estimates, thinking
 from toylab.papers.counting.methods.states import (
     FINAL_COUNT,
     RUNNING_INDEX,
@@ -18,6 +20,9 @@ from toylab.papers.counting.methods.states import (
     counted_span,
     labelled_tokens,
     position_only,
+    probed_examples,
+    read_samples,
+    with_more_blocks,
 )
 from toylab.studies.dynamics import Dynamics, other_studies
 from toylab.studies.heads import SCORES, score_panels
@@ -32,11 +37,11 @@ from toylab.study import (
     Row,
     Rule,
     Tables,
-    as_estimate,
     charts,
     matching,
     measured,
 )
+from toylab.tasks import SPLITS, Span
 
 ROWS = "dynamics.csv"
 BY_POSITION = "dynamics_position.csv"
@@ -68,6 +73,7 @@ CLAIMS = (
         "Running-index decoding falls late in training",
         thinking("fall_from_peak"),
         above=0,
+        margin=MARGIN,
         beyond=[Rule("At its peak, the probe beats position alone", thinking("peak_over_position"), above=0)],
         id="index_decoding_falls",
         phrase="how far a probe's accuracy for the index falls from its peak",
@@ -89,13 +95,10 @@ class CountingDynamics(Dynamics):
     }
 
     def measure(self, context: Context) -> Tables:
-        # Position alone does not depend on the weights, so it is read out once.
-        at_checkpoints = self.with_fewer_blocks(context)
-        counted = counted_span(context)
-        fit = labelled_tokens(at_checkpoints.examples("selection"), counted)[RUNNING_INDEX]
-        held_out = labelled_tokens(at_checkpoints.examples("evaluation"), counted)[RUNNING_INDEX]
-        by_position = held_out.assign(position_only=position_only("ncc", fit, held_out))
-        return super().measure(context) | {BY_POSITION: by_position}
+        tables = super().measure(context)
+        # The claim is about a trace.
+        sized = with_more_blocks(context) if context.has(Span.ITEM) else self.with_fewer_blocks(context)
+        return tables | {BY_POSITION: _index_readouts(sized, tables[ROWS])}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         yield from super().estimate(tables)
@@ -113,7 +116,7 @@ class CountingDynamics(Dynamics):
             yield measured("fall_from_peak", NO_DATA, detail=TOO_FEW)
         else:
             yield from _lags(rows)
-            yield from _fall_from_peak(rows, tables.get(BY_POSITION))
+            yield from _fall_from_peak(tables[BY_POSITION])
 
     def show(self, results: Results) -> Iterator[Block]:
         if len(sparse := results.per_run("fall_from_peak", detail=TOO_FEW)):
@@ -168,19 +171,34 @@ def _lag(of: str, later: range | None, earlier: range | None) -> Row:
     return measured("lag", lag, of=of)
 
 
-def _fall_from_peak(rows: pd.DataFrame, tokens: pd.DataFrame | None) -> Iterator[Row]:
-    """The peak is chosen on the selection split, between the first checkpoint and the last."""
-    between = _at_final_layer(rows, "cross_validated", RUNNING_INDEX).iloc[1:-1].dropna(subset="value")
-    if between.empty:
+def _index_readouts(context: Context, rows: pd.DataFrame) -> pd.DataFrame:
+    """Each held-out token's index, as read from its position alone, and by NCC at its peak and at the end.
+
+    The peak is chosen on the selection split, between the first checkpoint and the last.
+    """
+    counted = counted_span(context)
+    splits = [probed_examples(context, split) for split in SPLITS]
+    to_fit, tokens = (labelled_tokens(examples, counted)[RUNNING_INDEX] for examples in splits)
+    tokens = tokens.assign(position_only=position_only("ncc", to_fit, tokens))
+    curve = _at_final_layer(rows, "cross_validated", RUNNING_INDEX)
+    if len(curve) < FEWEST_STEPS or (between := curve.iloc[1:-1].dropna(subset="value")).empty:
+        return tokens
+
+    layer = int(curve["layer"].iloc[0])
+    peak, end = int(between.loc[between["value"].idxmax(), "step"]), int(curve["step"].iloc[-1])
+    for column, step in {"at_peak": peak, "at_end": end}.items():
+        subject = context.checkpoints[step]()
+        fit, held_out = (read_samples(subject, examples, counted, [layer])[RUNNING_INDEX] for examples in splits)
+        tokens[column] = probes.predict(["ncc"], fit.layers[layer], held_out.features[layer])["ncc"]
+    return tokens.assign(peak_step=peak)
+
+
+def _fall_from_peak(tokens: pd.DataFrame) -> Iterator[Row]:
+    if "at_peak" not in tokens:
         return
-    step = between.loc[between["value"].idxmax(), "step"]
-    curve = _at_final_layer(rows, "by_layer", RUNNING_INDEX)
-    at_peak = as_estimate(curve[curve["step"] == step])
-    at_end = as_estimate(curve.tail(1))
-    yield measured("fall_from_peak", difference(at_peak, at_end), detail=f"from step {step}")
-    if tokens is not None:
-        by_position = balanced_accuracy(tokens["label"], tokens["position_only"], tokens["block"])
-        yield measured("peak_over_position", difference(at_peak, by_position))
+    for measure, rival in {"fall_from_peak": "at_end", "peak_over_position": "position_only"}.items():
+        gain = balanced_accuracy_gain(tokens["label"], tokens["at_peak"], tokens[rival], tokens["block"])
+        yield measured(measure, gain, detail=f"from step {tokens['peak_step'].iloc[0]}")
 
 
 def _curves_chart(results: Results) -> Iterator[Chart]:

@@ -1,10 +1,13 @@
 """Can the running index and the final count be read from the residual stream, beyond what position gives away?
 
-1. Read each target's states in every layer, teacher-forced.
+1. Read each target's states in every layer, teacher-forced, in passages of mixed length if the task can resize them.
 2. Choose a layer by cross-validation on the selection split.
 3. Fit three probes there, and in every other layer, and test them on the evaluation split.
 4. Hold each against three baselines: shuffled labels, position alone, and the untrained model.
 5. Describe the layout: principal components, and the noise between adjacent labels (Eq. 1).
+
+Mixed lengths would add noise of their own to the final count, so that is measured at the passages' own length. With
+no trace, where claims rest on it, it gets three times the blocks.
 
 In brief, as at each checkpoint, there is only the nearest-centroid classifier (NCC), with no baselines and no layout.
 """
@@ -18,7 +21,7 @@ import pandas as pd
 
 from toylab.methods import intervals, probes
 from toylab.methods.probes import Probe, States
-from toylab.papers.counting.methods.findings import Mode, nonthinking, stored_estimates, thinking
+from toylab.papers.counting.methods.findings import MARGIN, RATIO_MARGIN, Mode, nonthinking, stored_estimates, thinking
 from toylab.papers.counting.methods.geometry import (
     adjacent_noise,
     along_class_means,
@@ -31,8 +34,11 @@ from toylab.papers.counting.methods.states import (
     TARGETS,
     Sample,
     counted_span,
+    mixes_lengths,
     position_only,
+    probed_examples,
     read_samples,
+    with_more_blocks,
 )
 from toylab.study import (
     Block,
@@ -56,7 +62,7 @@ from toylab.study import (
     wording,
 )
 from toylab.subject import Subject
-from toylab.tasks import Span
+from toylab.tasks import SPLITS, Span
 
 PREDICTIONS = "geometry.csv"
 SELECTION = "geometry_selection.csv"
@@ -84,7 +90,9 @@ def _beats(baseline: str, mode: Mode, target: str, probe: str = "ncc") -> Rule:
 
 def _suggests_jitter(results: Results, group: str) -> str:
     by_position = results.select("chosen_layer", group=group, target=FINAL_COUNT, probe="ncc", readout="position_only")
-    return "task.trace=jittered parts the count from position" if (by_position["value"] > 0.9).all() else ""
+    if (by_position["value"] > 0.9).all():
+        return "study.mixed_lengths=true and task.trace=jittered part the count from position"
+    return "the state may hold it as the trace's length, unless task.trace=jittered"
 
 
 HOLDS_COUNT = Claim(
@@ -102,6 +110,7 @@ EASIER_WITH_THINKING = replace(
     text="The final count is easier to decode with Thinking",
     minus=_probe(nonthinking, FINAL_COUNT),
     above=0,
+    margin=MARGIN,
     id="count_easier_with_thinking",
     phrase="how much more often a probe reads the count with Thinking",
     paper="0.75 (99% against 24%)",
@@ -111,6 +120,7 @@ COUNT_OVER_INDEX = replace(
     text="Thinking separates the final count better than the running index",
     minus=_probe(thinking, RUNNING_INDEX),
     above=0,
+    margin=MARGIN,
     id="count_clearer_than_index",
     phrase="how much more often a probe reads the final count than the running index",
     paper="0.68 (99% against 31%)",
@@ -129,6 +139,7 @@ COMPACT = Claim(
     _probe(thinking, RUNNING_INDEX),
     minus=_probe(nonthinking, RUNNING_INDEX),
     above=0,
+    margin=MARGIN,
     beyond=[_beats(baseline, thinking, RUNNING_INDEX) for baseline in BASELINES],
     id="items_are_compact",
     phrase="how much more often a probe reads the index from trace items than from needles",
@@ -139,6 +150,7 @@ NOISE_GROWS = Claim(
     "Without a trace, larger counts are harder to tell apart",
     nonthinking("noise_ratio", target=FINAL_COUNT, part="noise"),
     above=1,
+    margin=RATIO_MARGIN,
     needs=[_beats("shuffled", nonthinking, FINAL_COUNT)],
     beyond=[_beats("position_only", nonthinking, FINAL_COUNT), _beats("untrained", nonthinking, FINAL_COUNT)],
     id="noise_grows",
@@ -149,6 +161,7 @@ MEANS_CLOSE_IN = Claim(
     "That is mainly because their means close in",
     nonthinking("noise_ratio", target=FINAL_COUNT, part="closing over spreading"),
     above=1,
+    margin=RATIO_MARGIN,
     needs=["noise_grows"],
     id="means_close_in",
     phrase="how many times faster the counts' means close in than their spread grows",
@@ -206,8 +219,11 @@ class Geometry(Study):
             parts[PREDICTIONS].append(predictions.assign(target=target))
             if context.brief:
                 continue
+            for_noise = _at_own_length(context) if target == FINAL_COUNT and mixes_lengths(context) else (fit, held_out)
             for layer in fit.layers:
-                for file, rows in _layout(fit.layers[layer], held_out.layers[layer], held_out.tokens).items():
+                points = _components(fit.layers[layer], held_out.layers[layer], held_out.tokens)
+                noise = _noise(*(sample.layers[layer] for sample in for_noise))
+                for file, rows in {COMPONENTS: points, **noise}.items():
                     parts[file].append(rows.assign(target=target, layer=layer))
         return {file: stack(tables) for file, tables in parts.items()}
 
@@ -252,7 +268,7 @@ class Geometry(Study):
             "geometry_decoding",
             self.cited("geometry_decoding", "Nearest-centroid decoding across layers"),
             "Teacher-forced states, fitted on the selection split. The probe shows something of its own only where "
-            "it lies above all three baselines. Where every item is equally long, position alone gives both labels.",
+            "it lies above all three baselines. In passages of one length, position alone can give both labels.",
             "geometry_summary.csv",
             facets(
                 results,
@@ -292,9 +308,14 @@ class ToyGeometry(Geometry):
 
 
 def _read_splits(context: Context, subject: Subject) -> dict[str, Splits]:
-    fit = read_samples(subject, context.examples("selection"), counted_span(context))
-    held_out = read_samples(subject, context.examples("evaluation"), counted_span(context))
+    fit, held_out = (read_samples(subject, probed_examples(context, split), counted_span(context)) for split in SPLITS)
     return {target: (fit[target], held_out[target]) for target in TARGETS}
+
+
+def _at_own_length(context: Context) -> Splits:
+    """The final count's states."""
+    own = replace(context, settings=replace(context.settings, mixed_lengths=False))
+    return _read_splits(own if context.has(Span.ITEM) else with_more_blocks(own), context.subject)[FINAL_COUNT]
 
 
 def _selection(fit: Sample) -> pd.DataFrame:
@@ -325,17 +346,19 @@ def _predictions(fit: Sample, held_out: Sample, untrained: Splits | None, brief:
     return stack(tables)
 
 
-def _layout(fit: States, held_out: States, tokens: pd.DataFrame) -> Tables:
-    """One layer's principal components, and the noise between its adjacent labels."""
+def _components(fit: States, held_out: States, tokens: pd.DataFrame) -> pd.DataFrame:
     components, explained = principal_components(fit.features, held_out.features)
     points = tokens.copy()
     points[["pc1", "pc2", "pc3"]] = components
     points[["means_pc1", "means_pc2"]] = along_class_means(fit, held_out.features)
+    return points.assign(explained=explained)
 
+
+def _noise(fit: States, held_out: States) -> Tables:
+    """Between one layer's adjacent labels."""
     pairs = adjacent_noise(fit, held_out)
     ratios = noise_ratios(list(pairs.values()))
     return {
-        COMPONENTS: points.assign(explained=explained),
         NOISE: pd.DataFrame({"label": label} | asdict(pair.estimate()) for label, pair in pairs.items()),
         NOISE_PARTS: pd.DataFrame(
             {"label": label, "part": part} | asdict(pair.estimate(part))

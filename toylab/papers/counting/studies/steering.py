@@ -4,9 +4,14 @@
 2. Push the last needle of a small count one standard deviation up that direction, and then down it.
 3. As a control, push as far in an orthogonal direction.
 4. As a positive control, push the answer query along the direction of the final count.
+
+In a toy model that push is often too small to move the answer even there. So it also gets a whole step, in both
+places: from the mean state of its own label to that of the next, up and down.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -45,6 +50,7 @@ ROWS = "steering.csv"
 STEERED_COUNT = 3
 CONTROL_LAYERS = 4
 POSITIVE_CONTROL = "count, at the answer query"
+STEP, STEP_CONTROL = "a whole step", "a whole step, at the answer query"
 EFFECTS = {
     "expected_shift": "shift of the expected count, the intended way",
     "moved": "share of answers moved the intended way",
@@ -65,12 +71,22 @@ DOES_NOT_STEER = Claim(
     phrase="how often the push moves the answer the intended way, in the best layer",
     paper="Appendix D.2",
 )
+NOR_A_WHOLE_STEP = replace(
+    DOES_NOT_STEER,
+    also=[Rule("Nor does a whole step", nonthinking("most_moved", direction=STEP), below=0.5)],
+    needs=[
+        "shallow_states_restore",
+        "needles_hold_index",
+        Rule(
+            "A whole step at the answer query steers it", nonthinking("most_moved", direction=STEP_CONTROL), above=0.5
+        ),
+    ],
+)
 
 
 class Steering(PathwayStudy):
     name = "steering"
     title = "Steering along the count"
-    claims = (DOES_NOT_STEER,)
     measures: ClassVar = {
         **Measure.each(["inputs", "direction", "layer"], **EFFECTS),
         "most_moved": Measure("the share of answers moved the intended way, in the best layer", by=["direction"]),
@@ -85,8 +101,11 @@ class Steering(PathwayStudy):
         context.note_reach(layers)
 
         prefixes = with_count(prefixes, min(inner_counts, key=lambda count: abs(count - STEERED_COUNT)))
-        conditions = [({"direction": "none", "sign": 0}, []), *_pushes(context, prefixes, layers)]
+        conditions = [({"direction": "none", "sign": 0}, []), *self.pushes(context, prefixes, layers)]
         return {ROWS: sweep(context, prefixes, conditions, outcome=_answers_and_expected, against_clean=_movement)}
+
+    def pushes(self, context: Context, prefixes: Sequence[Example], layers: Sequence[int]) -> Conditions:
+        return _pushes(context, prefixes, layers)
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         rows = tables[ROWS]
@@ -103,10 +122,41 @@ class Steering(PathwayStudy):
             "Linear steering (the paper's Appendix D.2)",
             "The last needle is pushed one standard deviation up and down the ridge probe's direction, or as far "
             "in a random orthogonal one. A direction that the model uses moves the answer its way. The same "
-            "method at the answer query shows whether such a push can move it at all.",
+            "method at the answer query shows whether such a push can move it at all. A whole step goes from one "
+            "label's mean state to the next one's.",
             "steering_summary.csv",
             facets(results, EFFECTS, x="layer", hue="direction", col="measure", where={"inputs": "all"}),
         )
+
+
+class PretrainedSteering(Steering):
+    tasks = ("needles",)
+    claims = (DOES_NOT_STEER,)
+
+
+class ToySteering(Steering):
+    tasks = ("counting",)
+    claims = (NOR_A_WHOLE_STEP,)
+
+    def pushes(self, context: Context, prefixes: Sequence[Example], layers: Sequence[int]) -> Conditions:
+        return [*super().pushes(context, prefixes, layers), *_whole_steps(context, prefixes, layers)]
+
+
+def _whole_steps(context: Context, prefixes: Sequence[Example], layers: Sequence[int]) -> Conditions:
+    samples = read_samples(context.subject, context.examples("selection"), Span.NEEDLE, layers)
+    counts, own = possible_counts(context), prefixes[0].labels["count"]
+    places: dict[str, tuple[str, Positions]] = {
+        STEP: (RUNNING_INDEX, [example.spans[Span.NEEDLE][-1] for example in prefixes]),
+        STEP_CONTROL: (FINAL_COUNT, Span.ANSWER_QUERY),
+    }
+    conditions: Conditions = []
+    for layer, sign, direction in product(layers, (1, -1), places):
+        target, where = places[direction]
+        states = samples[target].layers[layer]
+        start, end = (states.features[states.labels == n].mean(axis=0) for n in (own, counts[counts.index(own) + sign]))
+        labels = {"direction": direction, "sign": sign, "layer": layer}
+        conditions.append((labels, [Add("resid_post", where, layer, torch.tensor(end - start))]))
+    return conditions
 
 
 def _pushes(context: Context, prefixes: Sequence[Example], layers: Sequence[int]) -> Conditions:

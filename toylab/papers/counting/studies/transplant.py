@@ -7,6 +7,9 @@ The counter-state transplant, for a model with a trace:
 3. Let the model go on. If the states carry the count so far, the trace goes on from the source.
 4. The controls copy the target's own states, or add a random change of the same size.
 
+Few of the paper's pairs can tell progress from content, or show a second step. So a toy model also gets pairs that are
+drawn for each question, from traces of every count. Those of the same character have a layer chosen for them.
+
 The answer-state transplant, teacher-forced:
 
 1. Copy the answer query's state from an input of the same block that has more or fewer needles.
@@ -17,6 +20,7 @@ The answer-state transplant, teacher-forced:
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from random import Random
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -26,7 +30,7 @@ from torch import Tensor
 from toylab.methods import class_mean_directions, orthogonal_noise, read_layers
 from toylab.methods.intervals import NO_DATA, bootstrap_mean, paired_change, proportion
 from toylab.papers.counting.counts import as_haystack
-from toylab.papers.counting.methods.findings import Mode, nonthinking, thinking, without_copy
+from toylab.papers.counting.methods.findings import MARGIN, Mode, nonthinking, thinking, without_copy
 from toylab.study import (
     Block,
     Chart,
@@ -57,6 +61,9 @@ from toylab.tasks import Example, Span, Split
 SELECTION = "transplant_selection.csv"
 COUNTER = "transplant_counter.csv"
 STEPS = "transplant_steps.csv"
+ALIKE_SELECTION = "transplant_alike_selection.csv"
+ALIKE = "transplant_alike.csv"
+TWO_STEPS = "transplant_two_steps.csv"
 ANSWER = "transplant_answer.csv"
 APART = "transplant_apart.csv"
 
@@ -108,17 +115,20 @@ STEERS = Claim(
     "A counter state steers the trace",
     _over("self"),
     above=0,
+    margin=MARGIN,
     caveat=partial(_content_may_steer, "self"),
     id="counter_steers",
     phrase="how much more often the trace goes on from an item whose state was copied in",
     main=True,
     paper="0.383 [0.100, 0.660]",
 )
+BEATS_ITS_OWN = replace(STEERS.rule, text="It beats the item's own state")
 BEYOND_A_PUSH = Claim(
     "It does so beyond a random push",
     _over("orthogonal"),
     above=0,
-    needs=["counter_steers"],
+    margin=MARGIN,
+    beyond=[BEATS_ITS_OWN],
     caveat=partial(_content_may_steer, "orthogonal"),
     id="counter_beats_push",
     phrase="how much more often it does so than after a random push of the same size",
@@ -128,6 +138,7 @@ PROGRESS_ALONE = Claim(
     "Progress moves without content",
     _over("self", SAME_CHARACTER),
     above=0,
+    margin=MARGIN,
     beyond=[Rule("It beats a random push", _over("orthogonal", SAME_CHARACTER), above=0)],
     id="progress_moves_alone",
     phrase="how much more often the trace goes on from a copied item with the same character",
@@ -141,6 +152,16 @@ GOES_ON = Claim(
     id="steers_the_step_after",
     phrase="how often the second step follows the copied state, if the first did",
     paper="24 of 24, and 20 of 21",
+)
+GOES_ON_TWO_STEPS = replace(
+    GOES_ON,
+    measure=thinking("two_step_effect"),
+    above=0,
+    margin=MARGIN,
+    also=[Rule("If the first step follows, the second mostly does", thinking("second_after_first"), above=0.5)],
+    beyond=[BEATS_ITS_OWN],
+    needs=[],
+    phrase="how much more often the next two items go on from an item whose state was copied in",
 )
 LATE_WITH_THINKING = _late_state_carries(thinking, "with Thinking", id="late_state_thinking", paper="1.00 (0% to 100%)")
 LATE_WITHOUT_THINKING = _late_state_carries(
@@ -188,13 +209,15 @@ class Transplant(Study):
         tables = {}
         if context.has(Span.ITEM_CONTENT):
             with context.attempt("The counter-state transplant"):
-                tables[SELECTION] = _logit_shifts(context)
+                tables[SELECTION] = _logit_shifts(context, item_pairs(context, "selection", SELECTION_DEPTHS))
                 layer, meets_rule = choose_layer(tables[SELECTION])
                 if not meets_rule:
                     context.notes.append(
                         f"No layer shifts the logits towards the source both ways. The best, L{layer}, is used."
                     )
-                tables |= _counter_transplants(context, layer)
+                trials = _counter_trials(context, item_pairs(context, "evaluation", EVALUATION_DEPTHS), layer)
+                tables[COUNTER] = _judged(trials, _by_horizon)
+                tables[STEPS] = _judged(trials[trials["condition"] == "transplant"], _by_step)
         with context.attempt("The answer-state transplant"):
             tables |= _answer_transplants(context)
             if tables[ANSWER].empty:
@@ -203,11 +226,11 @@ class Transplant(Study):
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         if SELECTION in tables:
-            for pairs, rows in _by_kind_of_pair(tables[SELECTION]).items():
+            for pairs, rows in _by_kind_of_pair(tables[SELECTION], tables.get(ALIKE_SELECTION)).items():
                 mean = partial(bootstrap_mean, within_groups=True)
                 yield from estimates(rows, {"logit_shift": "shift"}, mean, by="layer", blocks="input", pairs=pairs)
         if COUNTER in tables:
-            yield from _counter_estimates(tables[COUNTER])
+            yield from _counter_estimates(tables[COUNTER], tables.get(ALIKE))
         if STEPS in tables:
             steps = matching(tables[STEPS], {"scope": "item"})
             measure = {"keeps_following": "follows_source"}
@@ -253,8 +276,37 @@ class Transplant(Study):
 
 class ToyTransplant(Transplant):
     tasks = ("counting",)
-    claims = (STEERS, BEYOND_A_PUSH, PROGRESS_ALONE, GOES_ON, LATE_WITH_THINKING, LATE_WITHOUT_THINKING)
+    claims = (STEERS, BEYOND_A_PUSH, PROGRESS_ALONE, GOES_ON_TWO_STEPS, LATE_WITH_THINKING, LATE_WITHOUT_THINKING)
     in_paper: ClassVar = {**Transplant.in_paper, "transplant_counter": "Figure 40A", "transplant_answer": "Figure 40C"}
+    selection_tables = (SELECTION, ALIKE_SELECTION)
+    measures: ClassVar = {
+        **Transplant.measures,
+        "two_step_effect": "how often the next two items go on from the source, forward transplant minus its control",
+        "second_after_first": "how often the second item goes on from the source, given that the first did",
+    }
+
+    def measure(self, context: Context) -> Tables:
+        tables = super().measure(context)
+        if COUNTER not in tables:
+            return tables
+        with context.attempt("The transplant between items of the same character"):
+            shifts = _logit_shifts(context, drawn_pairs(context, "selection", _differ_only_in_progress))
+            pairs = drawn_pairs(context, "evaluation", _differ_only_in_progress)
+            trials = _counter_trials(context, pairs, choose_layer(shifts)[0])
+            tables |= {ALIKE_SELECTION: shifts, ALIKE: _judged(trials, _by_horizon)}
+        with context.attempt("The second step after a transplant"):
+            pairs = drawn_pairs(context, "evaluation", _differ_at_second_step)
+            trials = _counter_trials(context, pairs, choose_layer(tables[SELECTION])[0], pushes=0)
+            tables[TWO_STEPS] = _judged(trials, _over_two_steps)
+        return tables
+
+    def estimate(self, tables: Tables) -> Iterator[Row]:
+        yield from super().estimate(tables)
+        if TWO_STEPS in tables:
+            rows = matching(tables[TWO_STEPS], {"scope": "item"})
+            moved, own = (matching(rows, {"condition": condition}) for condition in ("transplant", "self"))
+            yield outcomes.effect("two_step_effect", moved, own, _lists_rightly(tables[COUNTER]), "follows_twice")
+            yield from estimates(moved[moved["first_moved"]], {"second_after_first": "follows_twice"}, proportion)
 
 
 class PretrainedTransplant(Transplant):
@@ -322,20 +374,47 @@ def item_pairs(context: Context, split: Split, depths: Sequence[float]) -> list[
 
     pairs = []
     for example in examples:
-        if example.labels["count"] != count or example.spans.get("numbered_item"):
-            continue
-        names = task.names(example, "item")
-        if names != task.names(example, "needle"):
-            continue
-        ends = example.ends(Span.ITEM)
-        for source, target in moves:
-            shifted = task.shifted(example, by=ends[target - 1] - ends[source - 1])
-            pairs.append(ItemPair(source, target, example, shifted, names))
+        if example.labels["count"] == count and _is_plain_list(context, example):
+            pairs += [_aligned(context, example, source, target) for source, target in moves]
     if not pairs:
         raise NotMeasurable(
             f"No {split} trace lists all {count} needles without numbers. Try mode=bullet or trace=gold."
         )
     return pairs
+
+
+def drawn_pairs(context: Context, split: Split, fits: Callable[[Sequence[str], int, int], bool]) -> list[ItemPair]:
+    """One from each trace that has any, whatever its count. `fits` takes its items, the source and the target."""
+    pairs = []
+    for example in context.examples(split):
+        names = as_haystack(context.task).names(example, "item")
+        moves = [move for item in range(1, len(names) - 1) for move in ((item, item + 1), (item + 1, item))]
+        if (moves := [move for move in moves if fits(names, *move)]) and _is_plain_list(context, example):
+            pairs.append(_aligned(context, example, *Random(example.labels["input"]).choice(moves)))
+    if not pairs:
+        raise NotMeasurable(f"No {split} trace has such a pair of items.")
+    return pairs
+
+
+def _differ_only_in_progress(names: Sequence[str], source: int, target: int) -> bool:
+    """The two items are the same character, and the items after them are not."""
+    return names[source - 1] == names[target - 1] and names[source] != names[target]
+
+
+def _differ_at_second_step(names: Sequence[str], source: int, target: int) -> bool:
+    return target < source < len(names) - 1 and names[source + 1] != names[target + 1]
+
+
+def _is_plain_list(context: Context, example: Example) -> bool:
+    task = as_haystack(context.task)
+    return not example.spans.get("numbered_item") and task.names(example, "item") == task.names(example, "needle")
+
+
+def _aligned(context: Context, example: Example, source: int, target: int) -> ItemPair:
+    task = as_haystack(context.task)
+    ends = example.ends(Span.ITEM)
+    shifted = task.shifted(example, by=ends[target - 1] - ends[source - 1])
+    return ItemPair(source, target, example, shifted, task.names(example, "item"))
 
 
 def _identify_pairs(pairs: Sequence[ItemPair]) -> pd.DataFrame:
@@ -348,10 +427,9 @@ def _identify_pairs(pairs: Sequence[ItemPair]) -> pd.DataFrame:
     )
 
 
-def _logit_shifts(context: Context) -> pd.DataFrame:
+def _logit_shifts(context: Context, pairs: Sequence[ItemPair]) -> pd.DataFrame:
     """On the selection split, how far a transplant in each layer moves the next item's logits towards the source's."""
     layers = context.swept_layers(context.subject.reaching_layers)
-    pairs = item_pairs(context, "selection", SELECTION_DEPTHS)
     pairs = [pair for pair in pairs if pair.after_source[0] != pair.after_target[0]]
     if not pairs:
         raise NotMeasurable("In no selection input would the two continuations differ.")
@@ -397,18 +475,17 @@ def choose_layer(shifts: pd.DataFrame) -> tuple[int, bool]:
     return int(near_peak.index.min()), True
 
 
-def _counter_transplants(context: Context, layer: int) -> Tables:
-    """Whether generation follows the source: over each horizon, and step by step."""
-    pairs = item_pairs(context, "evaluation", EVALUATION_DEPTHS)
-    trials = sweep(context, pairs, counter_conditions(context, pairs, layer), outcome=_continuations)
-    trials["layer"] = layer
-    return {
-        COUNTER: _judged(trials, _by_horizon),
-        STEPS: _judged(trials[trials["condition"] == "transplant"], _by_step),
-    }
+def _counter_trials(
+    context: Context, pairs: Sequence[ItemPair], layer: int, pushes: int = RANDOM_CONTROLS
+) -> pd.DataFrame:
+    """What the model goes on to list, after the transplant and after each control."""
+    conditions = counter_conditions(context, pairs, layer, pushes)
+    return sweep(context, pairs, conditions, outcome=_continuations).assign(layer=layer)
 
 
-def counter_conditions(context: Context, pairs: Sequence[ItemPair], layer: int) -> Conditions:
+def counter_conditions(
+    context: Context, pairs: Sequence[ItemPair], layer: int, pushes: int = RANDOM_CONTROLS
+) -> Conditions:
     """The transplant and its controls."""
 
     def labels(condition: str, scope: str = "item", replicate: int = 1) -> Row:
@@ -429,11 +506,13 @@ def counter_conditions(context: Context, pairs: Sequence[ItemPair], layer: int) 
         conditions.append((labels("transplant", scope), [Replace("resid_post", tail, layer, source[:, :size])]))
         conditions.append((labels("self", scope), [Replace("resid_post", tail, layer, own[:, :size])]))
     conditions.append((labels("clean"), []))
+    if not pushes:
+        return conditions
 
     changes = (source - own).unbind(dim=1)
     directions = _progress_directions(context, layer, length)
     generator = torch.Generator().manual_seed(0)
-    for replicate in range(1, RANDOM_CONTROLS + 1):
+    for replicate in range(1, pushes + 1):
         noise = [orthogonal_noise(change, basis, generator) for change, basis in zip(changes, directions, strict=True)]
         push = Add("resid_post", where, layer, torch.stack(noise, dim=1))
         conditions.append((labels("orthogonal", replicate=replicate), [push]))
@@ -505,15 +584,26 @@ def _by_step(pair: ItemPair, listed: list[str]) -> Iterator[Row]:
             yield {"follows_source": listed[:step] == source[:step], "step": step}
 
 
-def _by_kind_of_pair(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    return {ALL_PAIRS: rows, SAME_CHARACTER: rows[rows["same_character"]]}
+def _over_two_steps(pair: ItemPair, listed: list[str]) -> Iterator[Row]:
+    source, target = pair.after_source, pair.after_target
+    yield {"first_moved": listed[:1] == source[:1] != target[:1], "follows_twice": listed[:2] == source[:2]}
 
 
-def _counter_estimates(rows: pd.DataFrame) -> Iterator[Row]:
+def _by_kind_of_pair(rows: pd.DataFrame, alike: pd.DataFrame | None) -> dict[str, pd.DataFrame]:
+    """`alike` has the pairs that were drawn to be of the same character, if any were."""
+    return {ALL_PAIRS: rows, SAME_CHARACTER: rows[rows["same_character"]] if alike is None else alike}
+
+
+def _lists_rightly(rows: pd.DataFrame) -> bool:
+    """Whether the clean run's next item beats chance."""
+    clean = matching(rows, {"horizon": 1, "condition": "clean"})
+    return len(clean) > 0 and outcomes.beats_chance(clean.assign(correct=clean["follows_target"]))
+
+
+def _counter_estimates(rows: pd.DataFrame, alike: pd.DataFrame | None) -> Iterator[Row]:
     next_item = rows[rows["horizon"] == 1]
-    clean = next_item[next_item["condition"] == "clean"]
-    informative = len(clean) > 0 and outcomes.beats_chance(clean.assign(correct=clean["follows_target"]))
-    for pairs, kept in _by_kind_of_pair(rows).items():
+    informative = _lists_rightly(rows)
+    for pairs, kept in _by_kind_of_pair(rows, alike).items():
         yield from _following(kept, informative, pairs=pairs)
     for direction, kept in next_item.groupby("direction"):
         yield from _following(kept, informative, suffix="_by_direction", direction=direction)

@@ -136,6 +136,10 @@ class CountingTask(HaystackTask):
         output = self.layout.gold_output(needles, self._gaps[index])
         return self._example([BOS, COUNT_CHAR, *query, SEP, *window, *output], len(window), index, block)
 
+    def listing(self, example: Example, items: Sequence[int]) -> Example:
+        """The example with a well-formed output that lists these characters, whatever its needles are."""
+        return self.with_output(example, self.layout.gold_output(items, self.gaps(example))[1:])
+
     def recognise(self, tokens: Sequence[int]) -> Example | None:
         start, characters = self.layout.window_start, self.vocabulary.characters
         query = [token for token in tokens[2 : start - 1] if token in characters]
