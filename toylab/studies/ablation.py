@@ -7,8 +7,8 @@
 5. In a small model, hold each head at its mean, to find those that are needed wherever they look. A head is
    needed if that costs a tenth of the selection split's cases, and the evaluation split confirms a loss.
 
-Zeroing can break the format, and then says little of what a head is for. The measures `intact_*` are of zeroing if the
-format survives it, and otherwise of the mean.
+Zeroing can break the format, and then says little of what a head is for. The measures `intact_*` are of the first method
+that the format survives: zero, the mean, or for a small model's bank the heads' output on another input (resampling).
 
 The means are over the selection split. The measures `bank_*` are of the largest bank whose heads all show some
 retrieval, as the top head is taken to, and whose control sets share no head with it. In a model of over 64 heads, banks
@@ -25,7 +25,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from toylab.methods import control_heads, last_tokens, mean_ablate, mean_activations, score_heads
+from toylab.methods import control_heads, last_tokens, mean_ablate, mean_activations, read_layers, score_heads
 from toylab.methods.head_scores import SCORES, head_scores, rank_heads, retrieval_ranking, retrieving, taking_part
 from toylab.methods.intervals import NO_DATA, bootstrap_mean, proportion
 from toylab.studies import _needed_heads as needed_heads
@@ -56,7 +56,7 @@ from toylab.study import (
 )
 from toylab.study.study import COARSE, FEW_HEADS
 from toylab.subject import Condition, Head, Onward, zero_heads
-from toylab.subject.interventions import Positions
+from toylab.subject.interventions import Positions, head_list
 from toylab.tasks import Example, Span, Split, Task, background
 
 __all__ = ["METHODS", "Ablation", "needed_heads"]
@@ -64,6 +64,7 @@ __all__ = ["METHODS", "Ablation", "needed_heads"]
 BANKS = "ablation.csv"
 FORMAT = "ablation_format.csv"
 REPAIR = "ablation_repair.csv"
+RESAMPLED = "ablation_resampled.csv"
 SUCCESSOR = "ablation_successor.csv"
 SUCCESSOR_AT_MEAN = "ablation_successor_mean.csv"
 SUMMARY = "ablation_summary.csv"
@@ -119,6 +120,9 @@ class Ablation(Study):
         tables = {}
         with context.attempt("Ablation of the top heads"):
             tables[BANKS], tables[FORMAT] = ablations.banks()
+            banks = _claimed_banks(tables[BANKS])
+            if ablations.is_small and banks and all(map(_breaks_the_format, banks.values())):
+                tables[RESAMPLED] = ablations.resampled(banks["zero"])
         if ablations.is_small and not context.brief:
             tables[needed_heads.FILE] = ablations.alone()
         with context.attempt("Self-repair"):
@@ -133,7 +137,7 @@ class Ablation(Study):
     def estimate(self, tables: Tables) -> Iterator[Row]:
         if BANKS in tables:
             yield from _dose_estimates(tables[BANKS])
-            yield from _bank_estimates(tables[BANKS])
+            yield from _bank_estimates(tables[BANKS], tables.get(RESAMPLED))
         if FORMAT in tables:
             yield from _format_estimates(tables[FORMAT])
         if REPAIR in tables:
@@ -317,6 +321,20 @@ class HeadAblations:
         each_head = self._each_head(evaluation, tested, constants)
         each_head["kind"] = each_head["head"].map(kinds)
         return self._top_heads(evaluation, format_only), each_head
+
+    def resampled(self, bank: pd.DataFrame) -> pd.DataFrame:
+        """The sets of heads in these rows, each with its output on another input, which is drawn at random."""
+        prefixes = self._prefixes("evaluation")
+        order = np.random.default_rng(0).permutation(len(prefixes))
+        donors = np.empty_like(order)
+        donors[order] = np.roll(order, 1)
+        outputs = {n: own[donors] for n, own in read_layers(self.subject, prefixes, "z", last_tokens(prefixes)).items()}
+        where = self.assay.where(prefixes)
+        conditions = [
+            (labels, mean_ablate(head_list(labels["heads"].split()), where, outputs))
+            for labels in bank[["role", "heads"]].drop_duplicates().to_dict("records")
+        ]
+        return sweep(self.context, prefixes, conditions, self.assay.outcome)
 
     def alone(self) -> pd.DataFrame:
         """Each head held at its mean. After a trace, the answer may need other heads than the next needle does."""
@@ -509,11 +527,10 @@ def _breaks_the_format(rows: pd.DataFrame) -> bool:
     return bool((~_with_role(rows, "selected")["valid"]).mean() >= outcomes.MOST_INVALID)
 
 
-def _intact_estimates(
-    zeroed: pd.DataFrame, at_mean: pd.DataFrame | None, informative: bool, removed: str
-) -> Iterator[Row]:
+def _intact_estimates(by_method: Mapping[str, pd.DataFrame | None], informative: bool, removed: str) -> Iterator[Row]:
     """The format alone chooses the method, which is the `detail`. The size of the effect has no say."""
-    method, rows = ("mean", at_mean) if at_mean is not None and _breaks_the_format(zeroed) else ("zero", zeroed)
+    tried = [(method, rows) for method, rows in by_method.items() if rows is not None]
+    method, rows = next(((method, rows) for method, rows in tried if not _breaks_the_format(rows)), tried[-1])
     selected = _with_role(rows, "selected")
     for row in outcomes.damage(selected, _with_role(rows, "control"), informative, "intact_", removed=removed):
         yield {"detail": method} | row
@@ -533,29 +550,34 @@ def _dose_estimates(rows: pd.DataFrame) -> Iterator[Row]:
         yield outcomes.effect("effect", _with_role(bank, "control"), _with_role(bank, "selected"), informative, **keys)
 
 
-def _bank_estimates(rows: pd.DataFrame) -> Iterator[Row]:
-    """The largest bank of retrieval heads whose controls share no head with it.
+def _claimed_banks(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """By method, the rows of the largest bank of retrieval heads whose controls share no head with it, if there is one.
 
     Other heads would bring damage of their own, to the bank or to its controls.
     """
-    informative = outcomes.beats_chance(_with_role(rows, "clean"))
     is_apart = (rows["role"] == "selected") | (rows["selected"] == 0)
     usable = rows[is_apart & (rows["k"] <= rows["retrievers"])]
     largest = _with_role(usable, "control")["k"].max()
+    return (
+        {} if pd.isna(largest) else {method: matching(usable, {"k": largest, "method": method}) for method in METHODS}
+    )
+
+
+def _bank_estimates(rows: pd.DataFrame, resampled: pd.DataFrame | None) -> Iterator[Row]:
+    informative = outcomes.beats_chance(_with_role(rows, "clean"))
     assay = rows["assay"].iloc[0]
-    if pd.isna(largest):
+    if not (banks := _claimed_banks(rows)):
         reason = "the top head's layer has no other head"
         yield from (measured("bank_effect", NO_DATA, assay=assay, method=method, detail=reason) for method in METHODS)
         yield measured("intact_invalid", NO_DATA, removed="bank", detail=reason)
         return
-    banks = {method: matching(usable, {"k": largest, "method": method}) for method in METHODS}
-    yield from _intact_estimates(banks["zero"], banks["mean"], informative, "bank")
+    yield from _intact_estimates({**banks, "resample": resampled}, informative, "bank")
     for method, bank in banks.items():
         keys = {"assay": assay, "method": method}
         selected = _with_role(bank, "selected")
         control = _with_role(bank, "control")
         names = selected["heads"].iloc[0].split()
-        heads = wording.listed(names) if largest <= MOST_LISTED else f"the top {largest} heads"
+        heads = wording.listed(names) if len(names) <= MOST_LISTED else f"the top {len(names)} heads"
         for row in outcomes.damage(selected, control, informative, "bank_", **keys):
             yield {"detail": heads} | row
         if "final_correct" in rows:
@@ -590,7 +612,7 @@ def _successor_estimates(rows: pd.DataFrame, at_mean: pd.DataFrame | None) -> It
             yield from estimates(shares, {"successor": outcome}, proportion, role=role, outcome=outcome)
     informative = outcomes.beats_chance(_with_role(rows, "clean"))
     yield from outcomes.damage(_with_role(rows, "selected"), _with_role(rows, "control"), informative, "successor_")
-    yield from _intact_estimates(rows, at_mean, informative, "successor")
+    yield from _intact_estimates({"zero": rows, "mean": at_mean}, informative, "successor")
 
 
 # The report.

@@ -35,8 +35,8 @@ def _names_the_bank(results: Results, group: str) -> str:
 
 
 def _names_the_method(removed: str, results: Results, group: str) -> str:
-    is_mean = wording.detail(results, "intact_invalid", group=group, removed=removed) == "mean"
-    return "zeroing breaks the format, so this is of mean ablation" if is_mean else ""
+    method = wording.detail(results, "intact_invalid", group=group, removed=removed)
+    return f"zeroing breaks the format, so this is of {method} ablation" if method in ("mean", "resample") else ""
 
 
 def _about_the_bank(results: Results, group: str) -> str:

@@ -93,8 +93,7 @@ ONE_PATHWAY = Claim(
         ),
         Rule(
             "Cutting the retrieval adds less after the answer's cut than after none",
-            _effect("retrieval removal, after the answer's"),
-            minus=_effect("retrieval removal"),
+            _effect("interaction, against none"),
             below=-LEAST_ERROR,
         ),
     ],
@@ -175,6 +174,7 @@ def _contrasts(errors: pd.DataFrame) -> pd.DataFrame:
             "retrieval removal, against none": error(CUT_RETRIEVAL) - error(),
             "answer removal, against none": error(CUT_ANSWER) - error(),
             "retrieval removal, after the answer's": retrieval_after_cut,
+            "interaction, against none": retrieval_after_cut - (error(CUT_RETRIEVAL) - error(SHAM_RETRIEVAL)),
         }
     )
 
