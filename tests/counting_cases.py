@@ -144,6 +144,7 @@ def training(successor=EARLY, targeted=LATE, count=EARLY, accuracy=LATE, index=P
         for measure, own in {"by_layer": values, "cross_validated": values, "is_chosen": 1}.items():
             curves.append(curve(own, study="geometry", measure=measure, target=target, layer=1))
     by_position = INPUTS.assign(label=INPUTS["count"], position_only=guesses(position))
+    by_position = by_position.assign(at_peak=guesses(max(index[1:-1])), at_end=guesses(index[-1]), peak_step=100)
     tables = {"dynamics.csv": pd.concat(curves, ignore_index=True), "dynamics_position.csv": by_position}
     return estimated_from(STUDIES["dynamics"], thinking=tables)
 

@@ -158,19 +158,26 @@ def last_needle_counter():
 
 
 @functools.cache
-def targeted_counter(needs_successor=False, guesses=False, diffuse=False, decoy=False):
+def targeted_counter(
+    needs_successor=False, guesses=False, diffuse=False, decoy=False, stutters=False, answers_from="items"
+):
     """Thinking. L3H3 attends from the k-th query to the k-th needle.
 
     Layer 1 counts needles and separators. L2H2 looks one token back, and tells each query which needle is next.
     The answer is the number of separators, so it reads the trace and not the prompt. With
     `needs_successor`, the trace ends at any item to which L2H2 does not bring its separator. A model that `guesses`
     keeps the format when it finds no needle or no count. A `diffuse` L3H3 attends to all needles alike.
-    The `decoy`, L3H1, attends just as L3H3 does, and writes nothing.
+    The `decoy`, L3H1, attends just as L3H3 does, and writes nothing. With `answers_from="position"`, the answer is read
+    off its own position; L1H4 counts the tokens. One that `stutters` repeats <Sep> unless L3H3 is sure of a letter.
     """
     circuit = Circuit()
     circuit.counter(1, 1, "abc", "index", offset=-3)
     circuit.counter(1, 2, ["<Sep>"], "items", offset=-1)
     circuit.head(1, 3, [({"one": 1}, {"<BOS>": 20, "<Think>": 40})], [({"<Think>": 1}, {"in trace": 1})])
+    if answers_from == "position":  # Half the tokens beyond the prompt and the tags.
+        tokens = dict.fromkeys(VOCABULARY.tokens[VOCABULARY.ids["<BOS>"] + 1 :], 40)
+        moves = [(dict.fromkeys(tokens, 1), {"position": 50 * SINK}), ({"one": 1}, {"position": -11})]
+        circuit.head(1, 4, [({"one": 1}, {"<BOS>": 40 + math.log(100 * SINK), **tokens})], moves)
     between_items = ["a", "b", "c", "<Think>"]
     circuit.relu(1, {"index": 1, "items": -2, "one": -30.5, **dict.fromkeys(between_items, 30)}, {"say <Sep>": 100})
     circuit.relu(1, dict.fromkeys(between_items, 1), {"say </Think>": 20})
@@ -181,10 +188,12 @@ def targeted_counter(needs_successor=False, guesses=False, diffuse=False, decoy=
     matches = [({"one": 1}, {"<BOS>": 15, "in trace": -60})]
     for k in TASK.counts:
         circuit.equals(1, "index", k, {f"needle {k}": 1}, only="abc")
-        circuit.equals(1, "items", k, {f"say <{k}>": 50}, only=["<Ans>"])
+        circuit.equals(1, answers_from, k, {f"say <{k}>": 50}, only=["<Ans>"])
         circuit.relu(1, {f"<{k}>": 1}, {"say <EOS>": 50})
         circuit.equals(2, "done", k - 1, {f"wants {k}": 1}, only=["<Sep>"])
         matches.append(({"<Sep>" if diffuse else f"wants {k}": 1}, {f"needle {k}": 30}))
+    if stutters:
+        circuit.relu(1, {"<Sep>": 1}, {"say <Sep>": 30})
     if guesses:
         circuit.relu(1, {"<Sep>": 1}, {"say x": 5})
         circuit.relu(1, {"<Ans>": 1}, {"say <1>": 5})
@@ -201,6 +210,14 @@ def jittered_counter():
     circuit = Circuit(vocabulary=CountingVocabulary.build("abcxyz", task))
     circuit.counter(1, 1, ["<Sep>"], "items", offset=-1)
     return circuit.context("thinking", task)
+
+
+@functools.cache
+def position_counter(mixed_lengths=True):
+    """Thinking, teacher-forced only. L1H1 counts every token, so a state knows its position and nothing else."""
+    circuit = Circuit()
+    circuit.counter(1, 1, [token for token in VOCABULARY.tokens if token != "<BOS>"], "position")
+    return replace(circuit.context("thinking"), settings=StudySettings(mixed_lengths=mixed_lengths))
 
 
 @functools.cache

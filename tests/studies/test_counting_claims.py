@@ -14,10 +14,18 @@ from counting_cases import (
     training,
     transfers,
 )
-from planted import broad_counter, found, jittered_counter, last_needle_counter, targeted_counter, untrained_counter
+from planted import (
+    broad_counter,
+    found,
+    jittered_counter,
+    last_needle_counter,
+    position_counter,
+    targeted_counter,
+    untrained_counter,
+)
 from proofs import Proof, unproven
 
-from toylab.papers.counting.studies.steering import POSITIVE_CONTROL
+from toylab.papers.counting.studies.steering import POSITIVE_CONTROL, STEP, STEP_CONTROL
 from toylab.suite import suite_of
 
 TOY, PRETRAINED = suite_of("counting").studies, suite_of("needles").studies
@@ -45,7 +53,8 @@ BEHAVIOR = [
         THINKING_LEADS,
         {
             accuracies(thinking=FALLING, nonthinking=PERFECT): FAILS,
-            accuracies(thinking=PERFECT, nonthinking=PERFECT): UNDECIDED,
+            accuracies(thinking=PERFECT, nonthinking=PERFECT): FAILS,
+            accuracies(thinking=(0.8, 0.8), nonthinking=(0.8, 0.8)): UNDECIDED,
             accuracies(thinking=(0.1, 0.1), nonthinking=(0, 0)): UNDECIDED,
         },
     ),
@@ -61,6 +70,7 @@ BEHAVIOR = [
         {
             accuracies(thinking=(1, 0.5), nonthinking=CHANCE): FAILS,
             accuracies(thinking=(0, 0), nonthinking=FALLING): NOT_MEASURED,
+            accuracies(thinking=(0.5, 0.5), nonthinking=FALLING): CONFOUNDED,
         },
     ),
     Proof(
@@ -120,6 +130,14 @@ def count_follows(rows):
     return rows.assign(final_correct=rows["correct"], final_valid=True)
 
 
+def all_invalid(rows):
+    return rows.assign(valid=rows["correct"])
+
+
+def all_right(rows):
+    return rows.assign(valid=True, correct=True)
+
+
 def only_format_suffers(rows):
     """A few outputs turn invalid, and all others stay right."""
     broken = (rows["role"] == "selected") & (rows["input"] % 13 == 0)
@@ -129,6 +147,15 @@ def only_format_suffers(rows):
 BROAD_ABLATED, TARGETED_ABLATED = run("ablation", broad_counter), run("ablation", targeted_counter, **WHOLE)
 BREAKS_FORMAT = both(TARGETED, run("ablation", targeted_counter))
 ABLATION = [
+    Proof(
+        "Targeted heads matter to the next needle",
+        both(TARGETED, run("ablation", targeted_counter, stutters=True)),
+        {
+            both(
+                TARGETED, altered("ablation", targeted_counter, "ablation_resampled.csv", all_right, stutters=True)
+            ): UNDECIDED
+        },
+    ),
     Proof(
         "Broad heads matter to the answer",
         both(BROAD, BROAD_ABLATED),
@@ -141,7 +168,7 @@ ABLATION = [
         "Targeted heads matter to the next needle",
         both(TARGETED, TARGETED_ABLATED),
         {
-            BREAKS_FORMAT: NOT_MEASURED,
+            ablated(all_invalid): NOT_MEASURED,
             both(DIFFUSE, TARGETED_ABLATED): NOT_MEASURED,
             ablated(sets("method == 'mean'", correct=True)): CONFOUNDED,
             ablated(only_format_suffers): CONFOUNDED,
@@ -161,9 +188,9 @@ ABLATION = [
         "The successor-like head matters to the count",
         both(TARGETED, TARGETED_ABLATED),
         {
-            BREAKS_FORMAT: UNDECIDED,
+            BREAKS_FORMAT: FAILS,
             both(born_with(targeted_counter), TARGETED_ABLATED): NOT_MEASURED,
-            ablated(lambda rows: rows.assign(valid=rows["correct"]), "ablation_successor.csv"): NOT_MEASURED,
+            ablated(all_invalid, "ablation_successor.csv"): NOT_MEASURED,
         },
     ),
 ]
@@ -174,12 +201,11 @@ def blocked(change):
 
 
 READS, TURNS_INVALID = run("sources", targeted_counter, **WHOLE), run("sources", targeted_counter)
-BLOCKING_IS_IDLE = blocked(lambda rows: rows.assign(valid=True, correct=True))
+BLOCKING_IS_IDLE = blocked(all_right)
 ANY_BLOCK_HARMS = blocked(sets("role != 'clean' and assay == 'answer'", correct=False))
 SOURCES = [
     Proof("The next needle is read from the prompt", READS, {TURNS_INVALID: CONFOUNDED, BLOCKING_IS_IDLE: UNDECIDED}),
     Proof("The next needle depends on the trace", READS, {BLOCKING_IS_IDLE: UNDECIDED}),
-    Proof("The answer is read from the trace", READS, {TURNS_INVALID: CONFOUNDED, ANY_BLOCK_HARMS: UNDECIDED}),
     Proof(
         "The answer does not need the prompt's needles",
         READS,
@@ -190,19 +216,25 @@ SOURCES = [
         },
     ),
 ]
-ONLY_TAGS_MATTER = blocked(sets("source == 'whole trace'", correct=True, valid=True))
-TOY_ONLY = [Proof("The answer is read from the trace", READS, {ONLY_TAGS_MATTER: CONFOUNDED})]
+FROM_TRACE = "The answer is read from the trace"
+TOY_ONLY = [Proof(FROM_TRACE, TURNS_INVALID, {run("sources", targeted_counter, answers_from="position"): FAILS})]
+PRETRAINED_ONLY = [Proof(FROM_TRACE, READS, {TURNS_INVALID: CONFOUNDED, ANY_BLOCK_HARMS: UNDECIDED})]
 
 BLURRED, BY_POSITION = (("count", 0.5), ("index", 0.5)), (("position", 1),)
 CLEARER, ALIKE = probes(nonthinking=BLURRED), probes()
 PLACED = probes(thinking=BY_POSITION, nonthinking=BLURRED)
 CLOSING = (("means", (1, 3, 4, 4.3, 4.5)),)
 SPREADING = probes(nonthinking=(("spreads", (0.05, 0.05, 0.1, 0.4, 0.5)),))
-JITTERED, POSITION_ONLY = run("geometry", jittered_counter), run("geometry", targeted_counter)
+JITTERED, POSITION_ONLY = run("geometry", jittered_counter), run("geometry", position_counter, mixed_lengths=False)
 INDEXED = run("geometry", broad_counter)
 GEOMETRY = [
     Proof("After a trace, the answer query holds the count", JITTERED, {POSITION_ONLY: CONFOUNDED}),
-    Proof("The final count is easier to decode with Thinking", CLEARER, {PLACED: CONFOUNDED, ALIKE: UNDECIDED}),
+    Proof(
+        "After a trace, the answer query holds the count",
+        run("geometry", targeted_counter),
+        {run("geometry", position_counter): UNDECIDED},
+    ),
+    Proof("The final count is easier to decode with Thinking", CLEARER, {PLACED: CONFOUNDED, ALIKE: FAILS}),
     Proof(
         "Thinking separates the final count better than the running index",
         probes(thinking=(("index", 0.5),)),
@@ -240,7 +272,7 @@ GEOMETRY = [
 ]
 
 
-def countered(where, table="transplant_counter.csv", **values):
+def countered(where, table="transplant_counter.csv transplant_alike.csv", **values):
     return altered("transplant", targeted_counter, table, sets(where, **values))
 
 
@@ -267,13 +299,27 @@ TRANSPLANT = [
     ),
     Proof("It does so beyond a random push", MOVES, {ANY_PUSH: UNDECIDED}),
     Proof("Progress moves without content", MOVES, {CONTENT_ONLY: UNDECIDED, ANY_PUSH: CONFOUNDED}),
-    Proof(
-        "A forward transplant steers the step after too",
-        countered("step == 2", "transplant_steps.csv", follows_source=True),
-        {MOVES: FAILS},  # The planted model counts its separators anew at each step.
-    ),
     late_state("with Thinking", targeted_counter),
     late_state("without Thinking", broad_counter),
+]
+
+
+STEP_AFTER = "A forward transplant steers the step after too"
+# The planted model counts its separators anew at each step.
+PRETRAINED_ONLY += [
+    Proof(STEP_AFTER, countered("step == 2", "transplant_steps.csv", follows_source=True), {MOVES: FAILS})
+]
+TOY_ONLY += [
+    Proof(
+        STEP_AFTER,
+        countered("condition == 'transplant'", "transplant_two_steps.csv", follows_twice=True),
+        {
+            MOVES: FAILS,
+            countered(
+                "condition == 'transplant' and not first_moved", "transplant_two_steps.csv", follows_twice=True
+            ): FAILS,
+        },
+    )
 ]
 
 
@@ -281,11 +327,12 @@ def restored(change):
     return altered("restoration", broad_counter, "restoration.csv", change)
 
 
-def steered(at_the_needle, at_the_answer, counts=True):
+def steered(at_the_needle, at_the_answer, counts=True, by_a_step=0):
     """How often each push moves the answer."""
 
     def change(rows):
-        return rows.assign(moved=rows["direction"].map({"count": at_the_needle, POSITIVE_CONTROL: at_the_answer}))
+        moved = {"count": at_the_needle, STEP: by_a_step, POSITIVE_CONTROL: at_the_answer, STEP_CONTROL: at_the_answer}
+        return rows.assign(moved=rows["direction"].map(moved))
 
     pushes = altered("steering", last_needle_counter, "steering.csv", change)
     return both(INDEXED, RESTORED if counts else NOTHING_TO_RESTORE, pushes)
@@ -329,6 +376,9 @@ PATHWAY = [
         },
     ),
 ]
+TOY_ONLY += [
+    Proof("A push on the last needle does not steer the answer", steered(0, 1), {steered(0, 1, by_a_step=1): FAILS})
+]
 
 DYNAMICS = [
     Proof(
@@ -352,7 +402,11 @@ DYNAMICS = [
     Proof(
         "Running-index decoding falls late in training",
         training(),
-        {training(index=(0.1, 0.2, 0.3, 0.4, 0.9)): FAILS, training(position=1): CONFOUNDED},
+        {
+            training(index=(0.1, 0.2, 0.3, 0.4, 0.9)): FAILS,
+            training(index=EARLY): FAILS,
+            training(position=1): CONFOUNDED,
+        },
     ),
 ]
 PROOFS = [*BEHAVIOR, *HEADS, *ABLATION, *SOURCES, *GEOMETRY, *TRANSPLANT, *PATHWAY, *DYNAMICS]
@@ -371,7 +425,14 @@ def test_what_only_a_toy_model_is_asked(proof):
     proof.check(TOY)
 
 
-@pytest.mark.parametrize("studies", [TOY, PRETRAINED], ids=["counting", "needles"])
-def test_every_claim_has_a_proof(studies):
-    assert unproven(studies, PROOFS) == []
-    assert unproven(studies, PROOFS[1:]) == [PROOFS[0].claim]
+@pytest.mark.parametrize("proof", PRETRAINED_ONLY, ids=str)
+def test_what_only_a_pretrained_model_is_asked(proof):
+    proof.check(PRETRAINED)
+
+
+@pytest.mark.parametrize(
+    ("studies", "own"), [(TOY, TOY_ONLY), (PRETRAINED, PRETRAINED_ONLY)], ids=["counting", "needles"]
+)
+def test_every_claim_has_a_proof(studies, own):
+    assert unproven(studies, [*PROOFS, *own]) == []
+    assert unproven(studies, [*PROOFS[1:], *own]) == [PROOFS[0].claim]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from planted import TASK, Circuit, broad_counter, found, targeted_counter
+from planted import TASK, Circuit, broad_counter, found, position_counter, targeted_counter
 from support import STUDIES
 
 from toylab.papers.counting.studies.transplant import counter_conditions, item_pairs
@@ -79,7 +79,7 @@ def test_probes_read_the_linear_counter_and_beat_their_baselines():
         assert geometry.value("by_layer", target=target, probe="logistic", layer=1, readout="probe") > 0.9
         assert geometry.value("by_layer", target=target, probe="ridge", layer=1, readout="shuffled") < 0.3
     assert geometry.value("chosen_layer", target="final count", probe="ncc", readout="position_only") == pytest.approx(
-        0.2
+        0.2, abs=0.05
     )
     verdicts = STUDIES["geometry"].derive(geometry.results)["geometry_probes.csv"]
     assert (
@@ -88,7 +88,7 @@ def test_probes_read_the_linear_counter_and_beat_their_baselines():
 
 
 def test_a_perfect_probe_is_confounded_when_position_gives_the_label():
-    geometry = found(targeted_counter, "geometry")
+    geometry = found(position_counter, "geometry", mixed_lengths=False)
     verdicts = matching(
         STUDIES["geometry"].derive(geometry.results)["geometry_probes.csv"], {"layer": "chosen", "probe": "ncc"}
     )
@@ -96,6 +96,23 @@ def test_a_perfect_probe_is_confounded_when_position_gives_the_label():
     assert (verdicts["position_only"] == 1).all()
     assert (verdicts["verdict"] == "confounded").all()
     assert next(STUDIES["geometry"].show(geometry.results)).rows["layer"].str.fullmatch(r"L\d").all()
+
+
+def test_mixed_lengths_leave_position_little_to_say():
+    keys = {"target": "final count", "probe": "ncc"}
+    counts, knows_its_place = found(targeted_counter, "geometry"), found(position_counter, "geometry")
+    assert counts.value("chosen_layer", readout="probe", **keys) == 1
+    assert counts.value("chosen_layer", readout="position_only", **keys) < 0.5
+    assert knows_its_place.rows("gain", readout="position_only", **keys)["low"].item() <= 0
+
+
+def test_a_bank_is_resampled_only_if_its_mean_breaks_the_format_too():
+    assert found(broad_counter, "ablation").rows("intact_effect")["detail"].tolist() == ["zero"]
+    assert "ablation_resampled.csv" not in found(broad_counter, "ablation").tables
+    assert found(targeted_counter, "ablation").rows("intact_effect", removed="bank")["detail"].item() == "mean"
+    effect = found(targeted_counter, "ablation", stutters=True).rows("intact_effect", removed="bank")
+    assert effect["detail"].item() == "resample"
+    assert effect["value"].item() == pytest.approx(2 / 3, abs=0.12)  # One of three letters is right by chance.
 
 
 def test_ablating_the_broad_head_gives_wrong_answers_and_its_controls_do_not():
@@ -145,7 +162,7 @@ def test_the_bank_holds_no_head_that_does_not_retrieve():
     [
         ("heads", targeted_counter, "Head L3H3 finds the needles one at a time"),
         ("heads", broad_counter, "head L2H2 looks at the needles"),
-        ("geometry", targeted_counter, "no better than position alone"),
+        ("geometry", targeted_counter, "which beats every baseline"),
         ("ablation", targeted_counter, "breaks the format too: 100%"),
         ("ablation", broad_counter, "zeroed, the answer is right in 20%"),
         ("sources", broad_counter, "With the needles blocked, the answer is right in 20%"),

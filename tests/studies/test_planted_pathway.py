@@ -38,8 +38,11 @@ def test_steering_moves_an_answer_that_reads_the_counter_and_no_other():
     assert steering.rows("moved", inputs="correct", direction="count")["value"].tolist() == [1, 0, 0]
     assert steering.value("expected_shift", inputs="all", direction="count", layer=1) > 0.9
     assert steering.value("moved", inputs="all", direction="orthogonal", layer=1) == 0
+    assert steering.rows("moved", inputs="all", direction="a whole step")["value"].tolist() == [1, 0, 0]
     unused = found(broad_counter, "steering")
     assert abs(unused.value("expected_shift", inputs="all", direction="count", layer=1)) < 0.3
+    assert unused.value("most_moved", direction="a whole step") == 0
+    assert unused.value("most_moved", direction="a whole step, at the answer query") == 1
 
 
 def test_removal_hurts_from_the_layer_that_brings_the_count():

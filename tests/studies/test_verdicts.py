@@ -60,6 +60,28 @@ def test_a_verdict_needs_the_whole_interval(low, high, above, below):
 
 
 @pytest.mark.parametrize(
+    ("value", "verdict", "remark"),
+    [
+        (0.0, "does not hold", "any effect is within the margin of 0.1"),
+        (0.05, "does not hold", "there is an effect, but it is within the margin of 0.1"),
+        (0.08, "holds", ""),
+        (-0.2, "does not hold", ""),
+    ],
+)
+def test_an_effect_within_the_margin_counts_as_none(value, verdict, remark):
+    row, _ = judged(positive(margin=0.1), results(thinking=[value]))
+    assert (row["verdict"], row["remark"]) == (verdict, remark)
+    mirrored = Estimate(-value, -value - 0.04, -value + 0.03, 9)
+    assert Rule("", "m", below=0, margin=0.1).verdict(mirrored) == verdict
+
+
+def test_a_margin_decides_nothing_that_the_interval_leaves_open():
+    assert positive(margin=0.1).verdict(Estimate(0, -0.11, 0.11, 9)) == "undecided"
+    with pytest.raises(UserError, match="margin"):
+        positive(margin=-0.1)
+
+
+@pytest.mark.parametrize(
     ("role", "main", "other", "verdict"),
     [
         *((role, YES, YES, "holds") for role in ("also", "beyond", "needs")),

@@ -7,8 +7,8 @@
 5. In a small model, hold each head at its mean, to find those that are needed wherever they look. A head is
    needed if that costs a tenth of the selection split's cases, and the evaluation split confirms a loss.
 
-Zeroing can break the format, and then says little of what a head is for. The measures `intact_*` are of the first method
-that the format survives: zero, the mean, or for a small model's bank the heads' output on another input (resampling).
+Zeroing can break the format, and then says little of what a head is for. The measures `intact_*` are of the first
+method that the format survives: zero, the mean, or for a small model's bank its output on another input (resampling).
 
 The means are over the selection split. The measures `bank_*` are of the largest bank whose heads all show some
 retrieval, as the top head is taken to, and whose control sets share no head with it. In a model of over 64 heads, banks

@@ -33,7 +33,7 @@ from toylab.study import (
 )
 from toylab.tasks import Example, Span, background
 
-__all__ = ["LATEST", "NEEDLES", "TAGGED", "TRACE", "Sources"]
+__all__ = ["LATEST", "NEEDLES", "ROWS", "TAGGED", "TRACE", "Sources"]
 
 ROWS = "sources.csv"
 NEEDLES = "prompt needles"

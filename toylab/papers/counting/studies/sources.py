@@ -16,7 +16,7 @@ import pandas as pd
 from toylab.methods.intervals import proportion
 from toylab.papers.counting.methods.findings import thinking
 from toylab.papers.counting.task.task import CountingTask
-from toylab.studies.sources import NEEDLES, TAGGED, TRACE, Sources
+from toylab.studies.sources import NEEDLES, ROWS, TAGGED, TRACE, Sources
 from toylab.study import (
     Claim,
     Context,
@@ -112,7 +112,9 @@ class ToySources(Sources):
             rows = tables[EDITED]
             edited, control = (matching(rows, {"role": role}) for role in ("edited", "control"))
             yield from estimates(rows, "follows_edit", proportion, by="role")
-            yield outcomes.effect("edit_effect", edited, control, outcomes.beats_chance(control), "follows_edit")
+            clean = matching(tables[ROWS], {"assay": "answer", "role": "clean"})
+            informative = len(clean) > 0 and outcomes.beats_chance(clean)
+            yield outcomes.effect("edit_effect", edited, control, informative, "follows_edit")
 
     def explanation(self, results: Results, group: str) -> Iterator[str]:
         yield from super().explanation(results, group)
