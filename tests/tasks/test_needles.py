@@ -240,3 +240,15 @@ def test_the_workload_that_is_announced_is_the_one_that_is_run():
     assert posed.behavior.read == pytest.approx(real.read, rel=0.01)
     assert posed.behavior.written == pytest.approx(real.written, rel=0.2)
     assert shares == [0, 3 / 16, 6 / 16, 11 / 16, 1]
+
+
+@pytest.mark.parametrize("mode", ["nonthinking", "thinking", "bullet"])
+def test_the_explicit_wording_has_no_total_and_no_notes(mode):
+    settings = NeedlesSettings(lengths=(300,), counts=(1, 3), seeds=2, wording="explicit")
+    audience = Audience(tokenizer_of(mode), True, lambda: BUILDER.encode, "tiny")
+    task = NeedlesTask.for_pretrained(settings, mode, audience).task
+    for example in [*task.examples("selection"), *next(task.cells())]:
+        text = "".join(task.spell(example.tokens))
+        assert "do not add up the scores" in text and not re.search("total|note", text, re.IGNORECASE)
+        assert text.count("* * *") == len(example.spans["label"]) and len(example.spans["label"]) in (0, 6)
+        assert task.score(example, example.output).correct

@@ -1,8 +1,10 @@
 """Builds a passage of an exact number of tokens, records included."""
 
 import re
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -10,14 +12,17 @@ from toylab.papers.counting.needles.haystack import LONGEST_SENTENCE, SENTENCE_E
 from toylab.papers.counting.needles.records import Record
 from toylab.tasks import Encoded, UserError
 
-LABELS = ("\n[Note]\n", "\n[End of note]\n")
+LABELS = {"usual": ("\n[Note]\n", "\n[End of note]\n"), "explicit": ("\n* * *\n", "\n* * *\n")}
+"""What stands before and after a slot, in each `task.wording`."""
 BARE = (" ", "")
 EDGE = 0.05
 """No record starts in this share of the passage at either end."""
 CHARACTERS_PER_TOKEN = 8
 """More than any tokenizer needs for prose."""
 SPARE_CHARACTERS = 400
+SPARE_TOKENS = 100
 LONGEST_WORD = 40
+KEPT_SOURCES = 64
 CHECKED_TOKENS = 300_000
 """The checks before a job stop at about this many tokens of passages, so that it starts within seconds."""
 ENDINGS = ("", ".", ". .", ". . .")
@@ -39,14 +44,14 @@ class PassageBuilder:
 
     haystack: Haystack
     encode: Callable[[str], Encoded]
+    labels: tuple[str, str] = LABELS["usual"]
 
     def build(self, seed: int, length: int, slots: Sequence[Record], active: int, labelled: bool) -> Passage:
         """Only the first `active` slots hold their record. The others hold ordinary text of as many tokens, so
         that neither the labels nor the slots' places say anything of the count."""
-        before, after = LABELS if labelled else BARE
+        before, after = self.labels if labelled else BARE
         characters = CHARACTERS_PER_TOKEN * length + SPARE_CHARACTERS
-        source = self.haystack.text(seed, characters, apart=labelled)  # Only studies with splits have labels.
-        stops = self.encode(source).stops
+        source, stops = self._source(seed, characters, labelled)  # Only studies with splits have labels.
         framed = "".join(f"{before}{record}{after}" for record in slots)
         room = length - len(self.encode(framed).tokens)
         if room > len(stops):
@@ -70,7 +75,19 @@ class PassageBuilder:
             if labelled:
                 labels += [range(len(text), start), range(stop, stop + len(after))]
             text += before + content + after
-        return Passage(self._cut(text + source[used:], length, len(text)), needles, labels)
+        enough = stops[min(len(stops), length + SPARE_TOKENS) - 1]
+        return Passage(self._cut(text + source[used:enough], length, len(text)), needles, labels)
+
+    @cached_property
+    def _source(self) -> Callable[[int, int, bool], tuple[str, Sequence[int]]]:
+        """`Haystack.text`, with the end of each of its tokens. A seed's passages of all counts share it."""
+
+        @lru_cache(KEPT_SOURCES)
+        def source(seed: int, characters: int, apart: bool) -> tuple[str, Sequence[int]]:
+            text = self.haystack.text(seed, characters, apart)
+            return text, array("i", self.encode(text).stops)
+
+        return source
 
     def sharing(self, seeds: range, length: int) -> str | None:
         """A warning, if the haystack is too short to give each seed its own passage."""

@@ -7,6 +7,8 @@ from toylab.papers.counting.needles.records import Record
 from toylab.papers.counting.needles.settings import Domain, NeedlesSettings
 from toylab.tasks import PretrainedMode
 
+HOW_TO_COUNT = "Only a sentence that gives a score is a record. Each record counts as one: do not add up the scores."
+
 
 @dataclass(frozen=True)
 class Question:
@@ -24,7 +26,9 @@ class Wording:
 
     @property
     def answer_prefix(self) -> str:
-        return "Needle:" if self.task.question == "kth" else "Total:"
+        if self.task.question == "kth":
+            return "Needle:"
+        return "Total:" if self.task.wording == "usual" else "Number of records:"
 
     def around_passage(self, question: Question, compact: bool) -> tuple[str, str]:
         """The message before and after the passage. `compact` asks for no space before the answer."""
@@ -38,7 +42,9 @@ class Wording:
         else:
             aim = f"Count every {kind}-score audit record in the passage below."
             ask = f"How many {kind}-score audit records are in the passage?"
-            line = "Total:<integer>" if compact else "Total: <integer>"
+            if self.task.wording == "explicit":
+                ask += f" {HOW_TO_COUNT}"
+            line = f"{self.answer_prefix}{'' if compact else ' '}<integer>"
         kinds = (self.task.domain, "flower") if mixed else (kind,)
         meanings = " ".join(f"A {k}-score audit record is a sentence that gives one {k} a score." for k in kinds)
         cue = f"{aim}\n{meanings}\n\n".replace("A animal", "An animal") if self.task.cue else ""

@@ -37,6 +37,9 @@ class NeedlesSettings:
     """What the records give scores to."""
     cue: bool = True
     """Whether the message says what to look for before the passage."""
+    wording: Literal["usual", "explicit"] = "usual"
+    """`explicit` asks for the number of records in place of a total, says that scores are not to be added, and sets
+    slots off by section breaks in place of `[Note]`."""
     found: bool = False
     """In `mode=bullet`, begin each line with `FOUND:` and not with a dash."""
     max_tokens: Annotated[int, Field(ge=1, le=131_072)] | None = None

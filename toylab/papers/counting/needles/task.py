@@ -11,7 +11,7 @@ from toylab.papers.counting.counts import PATHWAY, Budgets, HaystackTask, trace_
 from toylab.papers.counting.needles.haystack import Haystack
 from toylab.papers.counting.needles.pairs import needles_contrasts
 from toylab.papers.counting.needles.parsing import COUNT, RECORD, Item, ItemFinder, find_answer
-from toylab.papers.counting.needles.passage import CHECKED_TOKENS, Passage, PassageBuilder
+from toylab.papers.counting.needles.passage import CHECKED_TOKENS, LABELS, Passage, PassageBuilder
 from toylab.papers.counting.needles.prompts import Question, Wording
 from toylab.papers.counting.needles.records import NAMES, draw_records
 from toylab.papers.counting.needles.settings import FIRST_SEED, Domain, NeedlesSettings
@@ -67,17 +67,20 @@ class NeedlesTask(HaystackTask):
     def for_pretrained(cls, settings: NeedlesSettings, mode: PretrainedMode, audience: Audience) -> Posed:
         """Refuses at once any passage that cannot be built, or cannot fit."""
         audience.check_room(max(settings.lengths) // TOKENIZERS_DIFFER)
-        builder = PassageBuilder(Haystack(settings.haystack, settings.split_seeds), audience.reference())
+        haystack = Haystack(settings.haystack, settings.split_seeds)
+        builder = PassageBuilder(haystack, audience.reference(), LABELS[settings.wording])
         task = cls(settings, mode, audience.tokenizer, builder, audience.sampling, audience.on_progress)
         temperature = audience.sampling.temperature
         facts = {
-            "haystack": builder.haystack.describe(),
+            "haystack": haystack.describe(),
             "lengths": ", ".join(map(str, settings.lengths)),
             "in tokens of": audience.reference_name,
             "mechanisms at": str(settings.studied_length),
             "question": f"{settings.question}, {settings.domain}{'' if settings.cue else ', no cue'}",
             "decoding": f"temperature {temperature:g}" if temperature else "greedy",
         }
+        if settings.wording != "usual":
+            facts["wording"] = settings.wording
         longest = 0
         for example in task.extremes(audience.mechanisms):
             if len(example.tokens) > longest:
