@@ -12,6 +12,7 @@ from pretrained_bridge import pretrained
 from pretrained_bridge.backend import TransformersBackend
 from pretrained_bridge.checkpoint import Checkpoint
 from pretrained_bridge.settings import HfSettings
+from toylab.studies import ablation
 from toylab.study.study import Study
 from toylab.subject import Read
 from toylab.subject.hollow import HollowSubject, Tally
@@ -68,6 +69,7 @@ def test_the_plan_agrees_with_a_real_run(tmp_path, monkeypatch):
     plan = pd.read_csv(tmp_path / "out/plan.csv").set_index("study")
     assert not (tmp_path / "out/report.html").exists()
 
+    monkeypatch.setattr(ablation, "_breaks_the_format", lambda rows: False)  # That would add an experiment.
     real = counted(monkeypatch)
     analyze(*command)
     assert len(real["passes"]) >= 9

@@ -72,6 +72,39 @@ def test_reads_and_edits_are_the_same_after_a_shared_opening_and_from_memory(bac
         close(remembering.run_each([*ALIKE[:3], EXAMPLES[4]], LOGITS, conditions)["logits"][:, :3], alone)
 
 
+@pytest.mark.parametrize("spans", [[], ["answer_query"], ["item", "passage", "answer_query"]])
+def test_a_long_example_starts_from_the_one_before_it(backend, spans, monkeypatch):
+    """Each of a series differs from the last from a later token on. Another example stands in their midst."""
+    first, other = EXAMPLES[0], EXAMPLES[1]
+    series = [replace(first, tokens=other.tokens[:alike] + first.tokens[alike:]) for alike in (12, 16, 22, 22, 18)]
+    examples = [*series[:3], EXAMPLES[2], *series[3:]]
+    conditions = [[Add("v", span, 2, 1.0)] for span in spans] or [[]]
+
+    def results():
+        subject = Subject(backend, memory_mb=0.1)  # One example at a time.
+        backend.passes.clear()
+        logits = subject.run_each(examples, LOGITS, conditions)["logits"]
+        tokens = tokens_run(backend)
+        return logits, subject.generate([example.prompt() for example in examples], Decoding(3)), tokens
+
+    alone, written_alone, tokens_alone = results()
+    monkeypatch.setattr("toylab.subject.plan.FEWEST_HANDED_ON", 8)
+    logits, written, tokens = results()
+    close(logits, alone)
+    assert written == written_alone
+    assert tokens_alone - tokens >= (12 + 16 + 18 if len(spans) < 2 else 0)
+
+
+def test_outputs_and_scores_from_one_pass_are_those_from_two(backend):
+    subject, conditions = Subject(backend), [[], [Add("resid_post", "passage", 1, torch.linspace(-99, 99, 32))]]
+    options = [[(5, 6), (7,), (5, 8, 9)], [(9,)], [(6, 5)]]
+    outputs, scores = subject.generate_and_score(PROMPTS[:3], Decoding(3), options, conditions)
+    together = tokens_run(backend)
+    assert outputs == subject.generate_each(PROMPTS[:3], Decoding(3), conditions) and outputs[0] != outputs[1]
+    torch.testing.assert_close(scores, subject.score_each(PROMPTS[:3], options, conditions), equal_nan=True)
+    assert together < 0.4 * tokens_run(backend)
+
+
 def test_remembered_prompts_are_not_run_again_unless_memory_is_short(backend):
     for memory_mb, each in ((None, 1), (0.001, len(PROMPTS[0].tokens))):
         subject = Subject(backend, memory_mb).remembering()

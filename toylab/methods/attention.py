@@ -10,10 +10,13 @@ from jaxtyping import Float
 from scipy.special import entr
 
 from toylab.subject import Condition, Head, Read, Subject, Unreachable
+from toylab.subject.checks import edit_list
 from toylab.subject.interventions import by_layer
 from toylab.tasks.example import Example
 
 Masses = Float[np.ndarray, "query head span"]
+MassesBySpans = dict[tuple[str, str], list[Masses | None]]
+"""For each pair of a query span and a target span, the masses of each example that has both."""
 TIE = 1e-5
 """Masses this close, as a share of the larger, may differ by rounding alone."""
 
@@ -96,8 +99,20 @@ def score_heads(
     subject: Subject, examples: Sequence[Example], scores: Mapping[str, HeadScore], edits: Condition = ()
 ) -> dict[str, Scores]:
     """Each score of each head on each example, from one pass that keeps only the mass on each target."""
+    return score_heads_each(subject, examples, scores, [edit_list(edits)])[0]
+
+
+def score_heads_each(
+    subject: Subject, examples: Sequence[Example], scores: Mapping[str, HeadScore], conditions: Sequence[Condition]
+) -> list[dict[str, Scores]]:
+    """`score_heads` under many conditions. What they share is computed once."""
     pairs = dict.fromkeys((score.query, score.target) for score in scores.values())
-    found = _masses(subject, examples, list(pairs), edits)
+    return [_scores(subject, examples, scores, found) for found in _masses(subject, examples, list(pairs), conditions)]
+
+
+def _scores(
+    subject: Subject, examples: Sequence[Example], scores: Mapping[str, HeadScore], found: MassesBySpans
+) -> dict[str, Scores]:
     results = {}
     for name, score in scores.items():
         masses = found[score.query, score.target]
@@ -123,9 +138,8 @@ def _by_shape(masses: Mapping[int, Masses]) -> list[list[int]]:
 
 
 def _masses(
-    subject: Subject, examples: Sequence[Example], pairs: Sequence[tuple[str, str]], edits: Condition
-) -> dict[tuple[str, str], list[Masses | None]]:
-    """For each pair of a query span and a target span, the masses of each example that has both."""
+    subject: Subject, examples: Sequence[Example], pairs: Sequence[tuple[str, str]], conditions: Sequence[Condition]
+) -> list[MassesBySpans]:
     layers = subject.attention_layers
     if not layers:
         raise Unreachable("This model has no attention heads to score.")
@@ -136,13 +150,14 @@ def _masses(
         for query, target in present
         for layer in layers
     }
-    readings = subject.run(examples, reads, edits) if reads else {}
-    found: dict[tuple[str, str], list[Masses | None]] = {pair: [None] * len(examples) for pair in pairs}
+    readings = subject.run_each(examples, reads, conditions) if reads else {}
+    found: list[MassesBySpans] = [{pair: [None] * len(examples) for pair in pairs} for _ in conditions]
     for query, target in present:
-        padded = torch.cat([readings[f"{query} {target} {layer}"] for layer in layers], dim=2).detach().numpy()
+        padded = torch.cat([readings[f"{query} {target} {layer}"] for layer in layers], dim=3).detach().numpy()
         for index, (example, ends) in enumerate(zip(examples, queries[query], strict=True)):
             if ends and (targets := example.spans.get(target)):
-                found[query, target][index] = padded[index, : len(ends), :, : len(targets)]
+                for of_condition, masses in zip(found, padded[:, index], strict=True):
+                    of_condition[query, target][index] = masses[: len(ends), :, : len(targets)]
     return found
 
 

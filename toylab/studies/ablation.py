@@ -25,7 +25,8 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from toylab.methods import control_heads, last_tokens, mean_ablate, mean_activations, read_layers, score_heads
+from toylab.methods import control_heads, last_tokens, mean_ablate, mean_activations, read_layers
+from toylab.methods.attention import score_heads_each
 from toylab.methods.head_scores import SCORES, head_scores, rank_heads, retrieval_ranking, retrieving, taking_part
 from toylab.methods.intervals import NO_DATA, bootstrap_mean, proportion
 from toylab.studies import _needed_heads as needed_heads
@@ -311,10 +312,13 @@ class HeadAblations:
         """The top k heads against their controls, and each head alone as a test of the format."""
         selection = self._prefixes("selection")
         evaluation = self._prefixes("evaluation")
-        constants = mean_activations(self.subject, self.selection, "v", _commonest_background(self.selection))
+        # A long passage has its commonest token hundreds of times.
+        averaged = _first_few(self.selection) if self.context.saves_work else self.selection
+        constants = mean_activations(self.subject, averaged, "v", _commonest_background(averaged))
         tried = self.subject.heads if self.is_small else sorted(self.top)
-        suspects = self._suspects(selection, tried) if self.context.saves_work else tried
-        kinds = dict.fromkeys(map(str, tried), "ordinary") | _kinds(self._each_head(selection, suspects, constants))
+        kinds = dict.fromkeys(map(str, tried), "ordinary")
+        if suspects := self._suspects(selection, tried) if self.context.saves_work else tried:
+            kinds |= _kinds(self._each_head(selection, suspects, constants))
         format_only = [head for head in self.subject.heads if kinds.get(str(head)) == "format only"]
         # Only heads that break the format are reported, and in a large model the others would cost most of the study.
         tested = [head for head in tried if self.is_small or head == self.top[0] or kinds[str(head)] != "ordinary"]
@@ -364,19 +368,19 @@ class HeadAblations:
     def repair(self) -> pd.DataFrame:
         """With the top k heads zeroed, the summed score of the heads that could react: those in later layers."""
         examples = self.context.examples("evaluation")
-
-        @cache
-        def scores_without_top(k: int) -> np.ndarray:
-            edits = zero_heads(self.top[:k], self.query)
-            return score_heads(self.subject, examples, {"score": SCORES[self.assay.score]}, edits)["score"].values
+        sizes = self.doubling_sizes
+        if self.context.saves_work:
+            sizes = sorted({sizes[0], sizes[len(sizes) // 2], sizes[-1]})
+        conditions = [zero_heads(self.top[:k], self.query) for k in (0, *sizes)]
+        scores = score_heads_each(self.subject, examples, {"score": SCORES[self.assay.score]}, conditions)
+        without_top = {k: own["score"].values for k, own in zip((0, *sizes), scores, strict=True)}
 
         def summed(heads: Sequence[Head], k: int) -> np.ndarray:
-            return scores_without_top(k)[:, [self.subject.heads.index(head) for head in heads]].sum(axis=1)
+            return without_top[k][:, [self.subject.heads.index(head) for head in heads]].sum(axis=1)
 
         inputs = identify(examples)[["block", "input"]].assign(score=self.assay.score)
         frames = []
-        sizes = self.doubling_sizes
-        for k in sorted({sizes[0], sizes[len(sizes) // 2], sizes[-1]}) if self.context.saves_work else sizes:
+        for k in sizes:
             removed = self.top[:k]
             later = [head for head in self.subject.heads if head.layer > min(removed).layer and head not in removed]
             if later:
@@ -418,15 +422,15 @@ class HeadAblations:
         return any(set(heads).isdisjoint(self.top[:k]) for heads in controls)
 
     def _suspects(self, prefixes: Sequence[Example], heads: Sequence[Head]) -> Sequence[Head]:
-        """The top head, and those whose zeroing spoils any valid output of the first few inputs."""
-        few = prefixes[: max(FEWEST_SCREENED, round(SCREENED_SHARE * len(prefixes)))]
+        """The heads whose zeroing spoils any valid output of the first few inputs."""
+        few = _first_few(prefixes)
         where = self.assay.where(few)
         conditions = [({"head": str(head)}, zero_heads([head], where)) for head in heads]
         rows = sweep(self.context, few, conditions, self.assay.outcome, lambda _, clean: {"was_valid": clean["valid"]})
         if rows["was_valid"].mean() < 0.5:  # Too few outputs could show it.
             return heads
         spoiling = set(rows.loc[rows["was_valid"] & ~rows["valid"], "head"])
-        return [head for head in heads if str(head) in spoiling or head == self.top[0]]
+        return [head for head in heads if str(head) in spoiling]
 
     def _prefixes(self, split: Split) -> list[Example]:
         return self.assay.prefixes(self.context.task, self._own_examples(split))
@@ -466,6 +470,10 @@ class HeadAblations:
             return {"clean_valid": clean["valid"], "unchanged": unchanged}
 
         return sweep(self.context, prefixes, conditions, self.assay.outcome, against_clean)
+
+
+def _first_few(examples: Sequence[Example]) -> Sequence[Example]:
+    return examples[: max(FEWEST_SCREENED, round(SCREENED_SHARE * len(examples)))]
 
 
 def _whole_outputs(

@@ -16,7 +16,7 @@ from toylab.methods.intervals import NO_DATA, paired_change, proportion, wilson
 from toylab.study.study import Context
 from toylab.study.tables import Row, identify, measured
 from toylab.subject import Condition
-from toylab.tasks import AnyExample, Example, Score, Span
+from toylab.tasks import AnyExample, Example, Score, Span, Task
 
 AT_CHANCE = "the clean run is no better than chance"
 MOST_INVALID = 0.1
@@ -43,7 +43,13 @@ def answers(context: Context, prefixes: Sequence[Example], conditions: Sequence[
     """For each condition, the answer to examples that end at the answer query."""
     task = context.task
     decoding = replace(task.decoding, max_tokens=task.answer_budget(prefixes))
-    generated = context.subject.generate_each(prefixes, decoding, conditions)
+    return judge_answers(task, prefixes, context.subject.generate_each(prefixes, decoding, conditions))
+
+
+def judge_answers(
+    task: Task, prefixes: Sequence[Example], generated: Sequence[Sequence[tuple[int, ...]]]
+) -> list[pd.DataFrame]:
+    """`answers`, from each condition's outputs."""
     labels = identify(prefixes)
     due = [task.answer_due(prefix) for prefix in prefixes]
     are_numbers = all(isinstance(answer, int) for answer in due)

@@ -233,11 +233,16 @@ class _HollowRunner(Runner):
 
     @cached_property
     def prefixes(self) -> Prefixes:
-        return Prefixes(self.on_the_host, self.memory, tokens_at_once(self.plan.backend, self.budget))
+        return Prefixes(self.on_the_host, self.useful_memory(), tokens_at_once(self.plan.backend, self.budget))
 
     def _write(self, writer: Writer, *rest: Any) -> Any:
         writer.decoding = self.rightly(writer.decoding)  # Only now, since a journal keeps no output that is forced.
         return super()._write(writer, *rest)
+
+
+def _narrow(continuations: Continuations) -> Continuations:
+    """In tokens that a `HollowBackend` has logits for."""
+    return [[[token % NARROW for token in tokens] for tokens in options] for options in continuations]
 
 
 class HollowSubject(Subject):
@@ -254,8 +259,11 @@ class HollowSubject(Subject):
         self.budget = _BesideWeights(budget.numbers, budget.chosen, max(0, shape.free_bytes - shape.weight_bytes))
 
     def score_each(self, examples: Sequence[Example], continuations: Continuations, conditions: Any) -> Tensor:
-        narrow = [[[token % NARROW for token in tokens] for tokens in options] for options in continuations]
-        return super().score_each(examples, narrow, conditions)
+        return super().score_each(examples, _narrow(continuations), conditions)
+
+    def generate_and_score(self, examples: Any, decoding: Decoding, continuations: Any, conditions: Any) -> Any:
+        with self.backend.writing():
+            return super().generate_and_score(examples, self._rightly(decoding), _narrow(continuations), conditions)
 
     def generate_each(self, *arguments: Any, **options: Any) -> Any:
         with self.backend.writing():

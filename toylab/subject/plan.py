@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Int
 from torch import Tensor
 
@@ -14,7 +15,14 @@ from toylab.subject.sites import stream_after
 from toylab.tasks.example import Example
 
 FEWEST_SHARED_TOKENS = 16
+FEWEST_HANDED_ON = 1000
+"""Shorter examples are run many at a time, and the first tokens of one would seldom serve all of the next batch."""
 FEWEST_CONDITIONS_TO_SKIP = 3
+
+
+def same_first_tokens(rows: Int[Tensor, "row token"], others: Int[Tensor, "#row token"]) -> Int[Tensor, " row"]:
+    """How many tokens each row begins with that the other does too."""
+    return (rows == others).cumprod(dim=1, dtype=torch.uint8).sum(dim=1)
 
 
 class Plan:
@@ -48,6 +56,8 @@ class Plan:
         has_prefixes = backend.mixing == "attention"
         self.shared = self._shared_tokens() if has_prefixes else 0
         """How many first tokens are computed once for all examples."""
+        self.handed_on = self._handed_on() if has_prefixes else torch.zeros_like(self.lengths)
+        """For each example, how many of its first tokens the next one can start from."""
         self.starts = self._starts(cached) if has_prefixes else self.lengths.new_zeros(len(conditions), len(examples))
         """For each condition and example, the first position that must be recomputed."""
         skipping_pays = repeated or len(conditions) >= FEWEST_CONDITIONS_TO_SKIP
@@ -101,13 +111,20 @@ class Plan:
 
     def _shared_tokens(self) -> int:
         """What follows a cache needs a mask, which is slower, so a small share is not worth it."""
-        same = (self.tokens == self.tokens[0]).all(dim=0)
-        count = min(int(same.cumprod(dim=0).sum()), int(self.lengths.min()) - 1)
+        count = min(int(same_first_tokens(self.tokens, self.tokens[0]).min()), int(self.lengths.min()) - 1)
         worthwhile = len(self.examples) > 1 and count >= max(FEWEST_SHARED_TOKENS, self.tokens.shape[1] // 4)
         return count if worthwhile else 0
 
+    def _handed_on(self) -> Int[Tensor, " example"]:
+        if self.tokens.shape[1] < FEWEST_HANDED_ON:
+            return torch.zeros_like(self.lengths)
+        alike = F.pad(same_first_tokens(self.tokens[:-1], self.tokens[1:]), (0, 1))
+        return alike.where(alike >= FEWEST_HANDED_ON, 0)
+
     def _starts(self, cached: bool) -> Int[Tensor, "condition example"]:
         needed = self._first([read.where for read in self.reads.values()], self.lengths - 1)
+        inherited = torch.minimum(self.handed_on[:-1], needed[1:])
+        cached = cached or bool((inherited > self.tokens.shape[1] // 4).any())
         if not (self.new_tokens or cached or any(self.conditions)):
             # No two conditions share a prefix, so one pass does all that the examples do not share.
             needed = needed.clamp(max=self.shared)

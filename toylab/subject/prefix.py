@@ -11,7 +11,7 @@ from torch import Tensor
 from toylab.model.attention_rule import AttentionRule, Heads
 from toylab.model.cache import KVCache
 from toylab.subject.mask import Mask
-from toylab.subject.plan import Plan
+from toylab.subject.plan import Plan, same_first_tokens
 
 SHORTEST_PIECE = 256
 """However small the budget, a prompt is read at least so many tokens at a time."""
@@ -129,11 +129,16 @@ class Prefix:
 
 
 class Prefixes:
-    """Makes each batch's prefix, from remembered prompts or from the tokens that all examples begin with."""
+    """Makes each batch's prefix: from remembered prompts, from the batch before, or from what all examples begin with.
+
+    Long prompts often come in series that differ only from some point on, as a passage with one more needle does.
+    """
 
     def __init__(self, plan: Plan, memory: PromptMemory | None, at_once: int) -> None:
         self._plan, self._memory, self._at_once = plan, memory, at_once
         self._shared: KVCache | None = None
+        self._latest: tuple[int, KVCache] | None = None
+        """The last example of the batch before, and the keys and values that it hands on."""
 
     def of(self, batch: slice | list[int]) -> Prefix:
         plan, at_once = self._plan, self._at_once
@@ -143,7 +148,24 @@ class Prefixes:
         prompt = min(min(example.prompt_length, len(example.tokens)) for example in examples) - 1
         if self._memory is not None and plan.shared < prompt // 2 <= clean:
             return Prefix(plan, rows, self._memory.recall(plan, plan.tokens[rows, :prompt], at_once), at_once)
+        prefix = Prefix(plan, rows, self._opening(rows).select(torch.zeros_like(rows)), at_once)
+        last = int(rows[-1])
+        # A piece's keys and values take about as much memory as its workings, so no more than that is kept.
+        if length := min(int(plan.handed_on[last]), prefix.length, at_once):
+            contents = prefix.restart().contents()
+            self._latest = last, KVCache({layer: own[:, -1:, :, :length].clone() for layer, own in contents.items()})
+        return prefix
+
+    def _opening(self, rows: Int[Tensor, " row"]) -> KVCache:
+        """One row with the keys and values of as many of these examples' first tokens as are at hand."""
+        plan = self._plan
+        if self._latest:
+            (earlier, cache), self._latest = self._latest, None
+            alike = int(same_first_tokens(plan.tokens[rows], plan.tokens[earlier]).min())
+            cache.set_length(min(cache.length, alike))
+            if cache.length > plan.shared:
+                return cache
         if self._shared is None:
             shared = min(plan.shared, int(plan.starts.max()))
-            self._shared = _cache_of(plan, plan.tokens[:1, :shared], plan.depth, at_once)
-        return Prefix(plan, rows, self._shared.select(torch.zeros_like(rows)), at_once)
+            self._shared = _cache_of(plan, plan.tokens[:1, :shared], plan.depth, self._at_once)
+        return self._shared

@@ -18,7 +18,7 @@ from toylab.subject.journal import Journal, Tensors
 from toylab.subject.places import ABSENT, padded, unpadded
 from toylab.subject.plan import Plan
 from toylab.subject.prefix import Prefix, Prefixes, PromptMemory
-from toylab.subject.schedule import schedule, schedule_writing, tokens_at_once
+from toylab.subject.schedule import cached_numbers, schedule, schedule_writing, tokens_at_once
 from toylab.subject.sequential import branches_of
 
 Work = Callable[[Branches], Tensors]
@@ -36,7 +36,12 @@ class Runner:
 
     @cached_property
     def prefixes(self) -> Prefixes:
-        return Prefixes(self.plan, self.memory, tokens_at_once(self.plan.backend, self.budget))
+        return Prefixes(self.plan, self.useful_memory(), tokens_at_once(self.plan.backend, self.budget))
+
+    def useful_memory(self) -> PromptMemory | None:
+        """Long prompts that do not all fit would only push each other out. They start from each other instead."""
+        fit = int(self.plan.lengths.sum()) * cached_numbers(self.plan) <= self.budget.numbers
+        return self.memory if fit or not self.plan.handed_on.any() else None
 
     def gather(self, purpose: str, work: Work) -> Tensors:
         """The results of some work for all conditions and examples, as `[condition, example, ...]`."""

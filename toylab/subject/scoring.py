@@ -1,13 +1,26 @@
 """Scores given continuations, once the examples' own tokens have run."""
 
 import itertools
+from collections.abc import Sequence
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from toylab.subject.branches import Branches, LastStates
-from toylab.subject.places import ABSENT
+from toylab.subject.places import ABSENT, padded
+
+
+def as_table(
+    continuations: Sequence[Sequence[Sequence[int]]],
+) -> tuple[Int[Tensor, "example option token"], Bool[Tensor, "example option"]]:
+    """Each example's continuations, padded with `ABSENT`, and which of them it has."""
+    counts = torch.tensor([len(options) for options in continuations])
+    is_given = torch.arange(int(counts.max())) < counts[:, None]
+    given = padded([tokens for options in continuations for tokens in options], ABSENT)
+    table = given.new_full((*is_given.shape, given.shape[1]), ABSENT)
+    table[is_given] = given
+    return table, is_given
 
 
 def score(

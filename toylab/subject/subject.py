@@ -7,14 +7,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from toylab.budget import Budget
 from toylab.subject import scoring
 from toylab.subject.arguments import names
 from toylab.subject.backend import Backend
-from toylab.subject.branches import Branches
+from toylab.subject.branches import Branches, LastStates
 from toylab.subject.checks import (
     checked_conditions,
     checked_continuations,
@@ -173,11 +173,7 @@ class Subject:
         examples = checked_examples(examples, self.backend)
         continuations = checked_continuations(continuations, examples, self.backend)
         conditions = checked_conditions(conditions, examples, self.backend, growing=True)
-        counts = torch.tensor([len(options) for options in continuations])
-        is_given = torch.arange(int(counts.max())) < counts[:, None]
-        given = padded([tokens for options in continuations for tokens in options], ABSENT)
-        table = given.new_full((*is_given.shape, given.shape[1]), ABSENT)
-        table[is_given] = given
+        table, is_given = scoring.as_table(continuations)
 
         def score(branches: Branches) -> Tensors:
             scores = scoring.score(branches, branches.run_examples(), table[branches.examples])
@@ -263,21 +259,42 @@ class Subject:
 
         def both(branches: Branches) -> Tensors:
             states = followed = branches.run_examples()
-            batch = branches.examples.tolist()
-            tokens = table[batch]
+            tokens = table[branches.examples]
             if (given := tokens[:, 0] != ABSENT).any():
                 with branches.detour():
                     followed = branches.run_more(tokens).where(given[:, None, None].to(states.device), states)
-            steps = writer.write([batch], lambda _: (branches, states), len(batch))
-            written = {row.example: row.outputs[0] for finished in steps for row in finished}
-            outputs = padded([written[example] for example in batch], ABSENT)
-            outputs = F.pad(outputs, (0, decoding.max_tokens - outputs.shape[1]), value=ABSENT)
-            return {"states": followed.transpose(0, 1).float().cpu(), "tokens": outputs[None]}
+            return {"states": followed.transpose(0, 1).float().cpu(), "tokens": _write_on(writer, branches, states)}
 
         plan = self._plan(examples, [[]], {}, max(table.shape[1], min(decoding.max_tokens, USUAL_OUTPUT)))
         subject = self.without_journal() if decoding.force else self
         results = subject._gather(plan, f"generate {decoding} {table.tolist()}", both)
         return unpadded(results["tokens"][0]), results["states"][0]
+
+    @torch.no_grad()
+    def generate_and_score(
+        self,
+        examples: Sequence[Example],
+        decoding: Decoding,
+        continuations: Continuations,
+        conditions: Sequence[Condition],
+    ) -> tuple[list[Outputs], Float[Tensor, "condition example continuation"]]:
+        """`generate_each` of short outputs and `score_each`, with each example run once under each condition."""
+        examples, decoding = checked_examples(examples, self.backend), checked_decoding(decoding)
+        table, is_given = scoring.as_table(checked_continuations(continuations, examples, self.backend))
+        conditions = checked_conditions(conditions, examples, self.backend, growing=True)
+        writer = Writer(self.backend, examples, decoding)
+
+        def both(branches: Branches) -> Tensors:
+            states = branches.run_examples()
+            scores = scoring.score(branches, states, table[branches.examples])
+            return {"score": scores.transpose(0, 1), "tokens": _write_on(writer, branches, states)}
+
+        plan = self._plan(examples, conditions, {}, max(table.shape[2], decoding.max_tokens) - 1)
+        subject = self.without_journal() if decoding.force else self
+        results = subject._gather(plan, f"generate {decoding} and score {table.tolist()}", both)
+        outputs = list(map(unpadded, results["tokens"]))
+        _check_rules(plan.places, plan.conditions, lambda index: [[output[:-1]] for output in outputs[index]])
+        return outputs, results["score"].masked_fill(~is_given, math.nan)
 
     @torch.no_grad()
     def unembed(self, states: Float[Tensor, "*token width"]) -> Float[Tensor, "*token vocabulary"]:
@@ -387,3 +404,13 @@ def _check_rules(places: Places, conditions: Sequence[Condition], following: Cal
         for rule in (edit.where for edit in edits):
             if isinstance(rule, Onward) and rule.after is not None:
                 places.check_rule(rule, following(index))
+
+
+def _write_on(writer: Writer, branches: Branches, states: LastStates) -> Int[Tensor, "branch row token"]:
+    """The outputs after examples that have been run, padded to the longest that is allowed."""
+    batch = branches.examples.tolist()
+    steps = writer.write([batch], lambda _: (branches, states), len(batch))
+    written = {row.example: row.outputs for finished in steps for row in finished}
+    outputs = padded([written[example][branch] for branch in range(branches.count) for example in batch], ABSENT)
+    outputs = F.pad(outputs, (0, writer.decoding.max_tokens - outputs.shape[1]), value=ABSENT)
+    return outputs.unflatten(0, (branches.count, len(batch)))

@@ -4,17 +4,22 @@ They measure the expected count E against the true count N, and corrupt a prompt
 of its needles.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
-from toylab.methods import matched_runs, read_layers
+from toylab.methods import matched_runs
+from toylab.methods.probes import States
 from toylab.papers.counting.counts import as_haystack
+from toylab.papers.counting.methods.states import FINAL_COUNT, read_samples
 from toylab.papers.counting.methods.subspaces import LabelSubspace
 from toylab.study import Context, NotMeasurable, Study, identify, outcomes, stack, sweep
-from toylab.subject import Condition, Replace
+from toylab.subject import Condition, Positions, Read, Replace
 from toylab.tasks import Example, Span, background
 
 ORDINARY = "ordinary"
@@ -55,12 +60,32 @@ def expected_counts(
 
     E is the mean of the task's counts, weighted by the probability of each whole answer.
     """
-    counts = possible_counts(context)
-    answers = [as_haystack(context.task).answer_tokens(count) for count in counts]
-    probabilities = context.subject.score_each(prefixes, [answers] * len(prefixes), conditions).softmax(dim=2)
-    expected = (probabilities * torch.tensor(counts)).sum(dim=2).double().numpy()
+    scores = context.subject.score_each(prefixes, _possible_answers(context, prefixes), conditions)
     labels = identify(prefixes)
-    return [labels.assign(expected=own, error=abs(own - labels["count"]) / labels["count"]) for own in expected]
+    return [
+        labels.assign(expected=own, error=abs(own - labels["count"]) / labels["count"])
+        for own in _expected(context, scores)
+    ]
+
+
+def answers_and_expected(
+    context: Context, prefixes: Sequence[Example], conditions: Sequence[Condition]
+) -> list[pd.DataFrame]:
+    """An outcome for `sweep`: the model's `answers`, and from the same passes the `expected` count."""
+    task = context.task
+    decoding = replace(task.decoding, max_tokens=task.answer_budget(prefixes))
+    options = _possible_answers(context, prefixes)
+    generated, scores = context.subject.generate_and_score(prefixes, decoding, options, conditions)
+    answers = outcomes.judge_answers(task, prefixes, generated)
+    return [rows.assign(expected=own) for rows, own in zip(answers, _expected(context, scores), strict=True)]
+
+
+def _possible_answers(context: Context, prefixes: Sequence[Example]) -> list[list[tuple[int, ...]]]:
+    return [[as_haystack(context.task).answer_tokens(count) for count in possible_counts(context)]] * len(prefixes)
+
+
+def _expected(context: Context, scores: Float[Tensor, "condition example count"]) -> np.ndarray:
+    return (scores.softmax(dim=2) * torch.tensor(possible_counts(context))).sum(dim=2).double().numpy()
 
 
 def corrupted(example: Example) -> Example:
@@ -87,6 +112,15 @@ def in_parts(context: Context, examples: Sequence[Example], layers: int) -> Iter
     return (examples[first : first + size] for first in range(0, len(examples), size))
 
 
+def patches(
+    context: Context, sources: Sequence[Example], places: Mapping[tuple[str, int], Positions]
+) -> dict[tuple[str, int], Replace]:
+    """For each name and layer, the edit that puts in the sources' states at its place. One pass reads them all."""
+    reads = {str(key): Read("resid_post", where, key[1]) for key, where in places.items()}
+    states = context.subject.run(sources, reads)
+    return {key: Replace("resid_post", where, key[1], states[str(key)]) for key, where in places.items()}
+
+
 def fullest_inputs(context: Context) -> list[Example]:
     """Those of the selection split with the most needles, up to the answer query."""
     return outcomes.through_answer_query(with_count(context.examples("selection"), possible_counts(context)[-1]))
@@ -97,11 +131,11 @@ def error_removed(context: Context, prefixes: Sequence[Example], layers: Sequenc
     parts = []
     for clean in in_parts(context, prefixes, len(layers)):
         where = [example.positions(Span.NEEDLE) for example in clean]
-        states = read_layers(context.subject, clean, "resid_post", where, layers)
+        restoring = patches(context, clean, {(Span.NEEDLE, layer): where for layer in layers})
         rows = sweep(
             context,
             [corrupted(example) for example in clean],
-            [({"layer": layer}, [Replace("resid_post", where, layer, states[layer])]) for layer in layers],
+            [({"layer": layer}, [edit]) for (_, layer), edit in restoring.items()],
             outcome=expected_counts,
             against_clean=lambda rows, unpatched: {"removed": unpatched["error"] - rows["error"]},
         )
@@ -111,7 +145,13 @@ def error_removed(context: Context, prefixes: Sequence[Example], layers: Sequenc
 
 def answer_subspaces(context: Context, layers: Sequence[int]) -> dict[int, LabelSubspace]:
     """In each layer, the count's subspace at the answer query, fitted on the selection split."""
-    examples = context.examples("selection")
-    counts = torch.tensor([example.labels["count"] for example in examples])
-    states = read_layers(context.subject, examples, "resid_post", Span.ANSWER_QUERY, layers)
-    return {layer: LabelSubspace.fit(own[:, 0], counts) for layer, own in states.items()}
+    states = answer_states(context)
+    return {
+        layer: LabelSubspace.fit(torch.tensor(states[layer].features), torch.tensor(states[layer].labels))
+        for layer in layers
+    }
+
+
+def answer_states(context: Context) -> dict[int, States]:
+    """The selection split's, in every layer. `geometry` asks for just the same, so a journal has them already."""
+    return read_samples(context.subject, context.examples("selection"), Span.NEEDLE)[FINAL_COUNT].layers

@@ -96,14 +96,18 @@ def read_samples(
     sizes = np.array([len(own) for own in positions])
     is_token = np.arange(sizes.max()) < sizes[:, None]
     padded = read_layers(subject, examples, "resid_post", positions, layers)
-    features = {layer: states.numpy()[is_token] for layer, states in padded.items()}
+    samples = {target: Sample(tokens, {}) for target, tokens in labelled_tokens(examples, counted).items()}
+    for layer in list(padded):
+        features = padded.pop(layer).numpy()[is_token]  # Let go layer by layer, so that none is held twice.
+        for sample in samples.values():
+            labels, blocks = sample.tokens["label"].to_numpy(), sample.tokens["block"].to_numpy()
+            sample.layers[layer] = States(features[sample.tokens.index], labels, blocks)
+    return samples
 
-    def sample(tokens: pd.DataFrame) -> Sample:
-        labels = tokens["label"].to_numpy()
-        blocks = tokens["block"].to_numpy()
-        return Sample(tokens, {layer: States(own[tokens.index], labels, blocks) for layer, own in features.items()})
 
-    return {target: sample(tokens) for target, tokens in labelled_tokens(examples, counted).items()}
+def sample_size(context: Context, split: Split) -> int:
+    """How many tokens of a split `read_samples` reads."""
+    return sum(map(len, _positions(context.examples(split), counted_span(context))))
 
 
 def position_only(probe: Probe, fit: pd.DataFrame, held_out: pd.DataFrame) -> np.ndarray:

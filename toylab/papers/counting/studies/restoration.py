@@ -15,7 +15,6 @@ from typing import ClassVar
 
 import pandas as pd
 
-from toylab.methods import read_layers
 from toylab.methods.intervals import bootstrap_mean
 from toylab.papers.counting.methods.findings import nonthinking, without_copy
 from toylab.papers.counting.methods.pathway import (
@@ -28,6 +27,7 @@ from toylab.papers.counting.methods.pathway import (
     expected_counts,
     fullest_inputs,
     in_parts,
+    patches,
 )
 from toylab.study import (
     Block,
@@ -46,7 +46,7 @@ from toylab.study import (
     stack,
     sweep,
 )
-from toylab.subject import Positions, Replace
+from toylab.subject import Replace
 from toylab.tasks import Example, Span
 
 ROWS = "restoration.csv"
@@ -162,33 +162,25 @@ def _both_ways(
         "needle ends": [example.ends(Span.NEEDLE) for example in corrupt],
         "ordinary text": [example.positions(ORDINARY) for example in corrupt],
     }
+    restoring = {("needles", layer): needles for layer in layers}
+    restoring |= {(patch, layer): where for patch, where in controls.items() for layer in control_layers}
+    spoiling = {("needles, reversed", layer): needles for layer in control_layers}
     restored = sweep(
         context,
         corrupt,
-        [
-            ({"patch": "corrupted"}, []),
-            *_patches(context, clean, {"needles": needles}, layers),
-            *_patches(context, clean, controls, control_layers),
-        ],
+        [({"patch": "corrupted"}, []), *_conditions(patches(context, clean, restoring))],
         outcome=expected_counts,
         against_clean=lambda rows, unpatched: {"effect": unpatched["error"] - rows["error"]},
     )
     spoilt = sweep(
         context,
         clean,
-        [({"patch": "clean"}, []), *_patches(context, corrupt, {"needles, reversed": needles}, control_layers)],
+        [({"patch": "clean"}, []), *_conditions(patches(context, corrupt, spoiling))],
         outcome=expected_counts,
         against_clean=lambda rows, unpatched: {"effect": rows["error"] - unpatched["error"]},
     )
     return stack([restored, spoilt])
 
 
-def _patches(
-    context: Context, sources: Sequence[Example], places: Mapping[str, Positions], layers: Sequence[int]
-) -> Conditions:
-    """The sources' states, at one place after one layer."""
-    return [
-        ({"patch": patch, "layer": layer}, [Replace("resid_post", where, layer, states)])
-        for patch, where in places.items()
-        for layer, states in read_layers(context.subject, sources, "resid_post", where, layers).items()
-    ]
+def _conditions(edits: Mapping[tuple[str, int], Replace]) -> Conditions:
+    return [({"patch": patch, "layer": layer}, [edit]) for (patch, layer), edit in edits.items()]

@@ -24,14 +24,15 @@ from toylab.papers.counting.methods.pathway import (
     ORDINARY,
     TRIAL,
     PathwayStudy,
+    answer_states,
     answer_subspaces,
     corrupted,
     error_removed,
     expected_counts,
     fullest_inputs,
     in_parts,
+    patches,
 )
-from toylab.papers.counting.methods.states import FINAL_COUNT, read_samples
 from toylab.papers.counting.methods.subspaces import LabelSubspace
 from toylab.studies.heads import head_scores, retrieval_ranking
 from toylab.study import (
@@ -52,8 +53,8 @@ from toylab.study import (
     stack,
     sweep,
 )
-from toylab.subject import Edit, Head, Replace
-from toylab.tasks import Example, Span
+from toylab.subject import Edit, Head
+from toylab.tasks import Span
 
 ROWS = "serial.csv"
 NEARLY_ALL = 0.95
@@ -129,10 +130,11 @@ class Serial(PathwayStudy):
         parts = []
         for clean in in_parts(context, prefixes, layers=1):
             corrupt = [corrupted(example) for example in clean]
-            edits = cuts | {
-                RESTORE_NEEDLES: _restoring(context, clean, corrupt, Span.NEEDLE, stages.needle_layer),
-                RESTORE_ORDINARY: _restoring(context, clean, corrupt, ORDINARY, stages.needle_layer),
+            places = {
+                (code, stages.needle_layer): [example.positions(span) for example in corrupt]
+                for code, span in {RESTORE_NEEDLES: Span.NEEDLE, RESTORE_ORDINARY: ORDINARY}.items()
             }
+            edits = cuts | {code: edit for (code, _), edit in patches(context, clean, places).items()}
             conditions = [({"condition": " ".join(codes)}, [edits[code] for code in codes]) for codes in CONDITIONS]
             parts.append(sweep(context, corrupt, conditions, outcome=expected_counts))
         return {ROWS: stack(parts).assign(stages=str(stages))}
@@ -190,9 +192,8 @@ def _choose_stages(context: Context) -> Stages:
     top_heads = ranking[: context.most_heads(few=4, many=32)]
     heads = sorted(head for head in top_heads if head.layer == retrieval_layer)
 
-    later_layers = [layer for layer in subject.layers if layer >= retrieval_layer]
-    at_answer = read_samples(subject, examples, Span.NEEDLE, later_layers)[FINAL_COUNT]
-    return Stages(_needle_layer(context, retrieval_layer), heads, choose_layer(at_answer.layers))
+    at_answer = {layer: states for layer, states in answer_states(context).items() if layer >= retrieval_layer}
+    return Stages(_needle_layer(context, retrieval_layer), heads, choose_layer(at_answer))
 
 
 def _needle_layer(context: Context, retrieval_layer: int) -> int:
@@ -234,10 +235,3 @@ def _cuts(context: Context, stages: Stages) -> dict[str, Edit]:
         CUT_ANSWER: answer.removal("resid_post", Span.ANSWER_QUERY, stages.answer_layer, aligned=True),
         SHAM_ANSWER: answer.removal("resid_post", Span.ANSWER_QUERY, stages.answer_layer, aligned=False),
     }
-
-
-def _restoring(context: Context, clean: Sequence[Example], corrupt: Sequence[Example], span: str, layer: int) -> Edit:
-    """The edit that gives the corrupted prompts the clean ones' states at one of their spans."""
-    where = [example.positions(span) for example in corrupt]
-    states = read_layers(context.subject, clean, "resid_post", where, [layer])[layer]
-    return Replace("resid_post", where, layer, states)

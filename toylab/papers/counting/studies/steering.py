@@ -23,7 +23,13 @@ from toylab.methods import orthogonal_noise
 from toylab.methods.intervals import bootstrap_mean, greatest, proportion
 from toylab.methods.probes import States, ridge_direction
 from toylab.papers.counting.methods.findings import nonthinking
-from toylab.papers.counting.methods.pathway import PathwayStudy, expected_counts, possible_counts, with_count
+from toylab.papers.counting.methods.pathway import (
+    PathwayStudy,
+    answer_states,
+    answers_and_expected,
+    possible_counts,
+    with_count,
+)
 from toylab.papers.counting.methods.states import FINAL_COUNT, RUNNING_INDEX, read_samples
 from toylab.study import (
     Block,
@@ -43,7 +49,7 @@ from toylab.study import (
     outcomes,
     sweep,
 )
-from toylab.subject import Add, Condition, Positions
+from toylab.subject import Add, Positions
 from toylab.tasks import Example, Span
 
 ROWS = "steering.csv"
@@ -102,7 +108,7 @@ class Steering(PathwayStudy):
 
         prefixes = with_count(prefixes, min(inner_counts, key=lambda count: abs(count - STEERED_COUNT)))
         conditions = [({"direction": "none", "sign": 0}, []), *self.pushes(context, prefixes, layers)]
-        return {ROWS: sweep(context, prefixes, conditions, outcome=_answers_and_expected, against_clean=_movement)}
+        return {ROWS: sweep(context, prefixes, conditions, outcome=answers_and_expected, against_clean=_movement)}
 
     def pushes(self, context: Context, prefixes: Sequence[Example], layers: Sequence[int]) -> Conditions:
         return _pushes(context, prefixes, layers)
@@ -160,10 +166,9 @@ def _whole_steps(context: Context, prefixes: Sequence[Example], layers: Sequence
 
 
 def _pushes(context: Context, prefixes: Sequence[Example], layers: Sequence[int]) -> Conditions:
-    selection = context.examples("selection")
-    fullest = with_count(selection, possible_counts(context)[-1])
+    fullest = with_count(context.examples("selection"), possible_counts(context)[-1])
     at_needles = read_samples(context.subject, fullest, Span.NEEDLE, layers)[RUNNING_INDEX].layers
-    at_answer = read_samples(context.subject, selection, Span.NEEDLE, layers)[FINAL_COUNT].layers
+    at_answer = answer_states(context)
     last_needles = [example.spans[Span.NEEDLE][-1] for example in prefixes]
     generator = torch.Generator().manual_seed(0)
     control_layers = context.coarse(layers, CONTROL_LAYERS)  # The claim is about the best of all layers.
@@ -190,14 +195,6 @@ def _one_deviation(states: States) -> Tensor:
     """One standard deviation of the states along their ridge probe's direction, as a vector."""
     unit = torch.tensor(ridge_direction(states), dtype=torch.float32)
     return unit * (torch.tensor(states.features) @ unit).std()
-
-
-def _answers_and_expected(
-    context: Context, prefixes: Sequence[Example], conditions: Sequence[Condition]
-) -> list[pd.DataFrame]:
-    answers = outcomes.answers(context, prefixes, conditions)
-    expected = expected_counts(context, prefixes, conditions)
-    return [rows.assign(expected=own["expected"]) for rows, own in zip(answers, expected, strict=True)]
 
 
 def _movement(rows: pd.DataFrame, clean: pd.DataFrame) -> dict[str, Any]:
