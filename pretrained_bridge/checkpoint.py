@@ -20,6 +20,7 @@ from pretrained_bridge.precision import automatic_dtype, keep_int8_rows_apart
 from pretrained_bridge.settings import HfSettings
 from pretrained_bridge.source import WEIGHTS, Source, explained
 from pretrained_bridge.tokenizer import load_tokenizer
+from toylab.budget import free_disk_bytes
 from toylab.devices import choose_device
 from toylab.errors import UserError
 from toylab.subject.hollow import Shape
@@ -120,6 +121,27 @@ class Checkpoint:
             f"{self.name} needs at least {(weights + one_input) / 1e9:.1f} GB for this, of which its weights take "
             f"{weights / 1e9:.1f}, and {free / 1e9:.1f} GB are free. {advice}."
         )
+
+    def check_download(self) -> None:
+        """Refuse weights from the Hub that its cache has no room for."""
+        if self._weights.is_folder:
+            return
+        snapshot = self._weights.file("config.json").parent
+        dtype = self.config.dtype or torch.float16  # Where it is not stated, the least that it is likely to be.
+        saved = None if self._hf.quantize else self._quantization
+        missing = memory.weight_bytes(self._without_weights, dtype, saved)
+        missing -= sum(file.stat().st_size for file in snapshot.glob("*.safetensors"))
+        if missing > (free := free_disk_bytes(snapshot)):
+            raise UserError(
+                f"{self._weights.name} has {missing / 1e9:.1f} GB still to download, and the Hub's cache has "
+                f"{free / 1e9:.1f} GB free. Free some space, or set HF_HOME to a folder on a larger disk."
+            )
+
+    def host_bytes(self) -> float:
+        """What its weights take of the host's memory, if they run there."""
+        if self.device.type != "cpu":
+            return 0
+        return memory.weight_bytes(self._without_weights, self.dtype, self._quantization)
 
     def shape(self) -> Shape:
         """The model as a dry run needs it."""

@@ -175,9 +175,10 @@ class Pretrained(TextModel):
         return facts
 
     def check_room(self, tokens: int, shorter: str) -> None:
-        """Refuse an input and its output that would not fit in the context, or in memory. `shorter` is a remedy."""
+        """Refuse what would not fit in the context, in memory or on disk. `shorter` is a remedy for a long input."""
         self.check_context(tokens, shorter)
         self.checkpoint.check_memory(tokens, shorter)
+        self.checkpoint.check_download()
 
     def check_context(self, tokens: int, shorter: str) -> None:
         if tokens > self.checkpoint.max_positions:

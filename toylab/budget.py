@@ -1,6 +1,8 @@
 """The limits on working memory. Every loop over batches asks here how much to take at a time."""
 
+import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import torch
@@ -51,3 +53,8 @@ def free_bytes(device: torch.device) -> int:
         return psutil.virtual_memory().available
     held_unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + held_unused
+
+
+def free_disk_bytes(folder: Path) -> int:
+    """On the disk that holds a folder, or would if it were made."""
+    return shutil.disk_usage(next(path for path in (folder, *folder.resolve().parents) if path.exists())).free

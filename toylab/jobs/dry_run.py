@@ -8,7 +8,7 @@ import copy
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -88,16 +88,20 @@ class DryRun:
         subject.filler = model.text_tokenizer.encode("a\n").tokens[-1]
         return subject
 
-    def plan(self, studies: Sequence[Study], cases: Sequence[Case]) -> pd.DataFrame:
-        """A row for each study and mode. Work that several studies share is counted for the first."""
+    def plan(self, studies: Sequence[Study], cases: Sequence[Case], kept: Callable[[Study, Case], int]) -> pd.DataFrame:
+        """A row for each study and mode. Work that several studies share is counted for the first.
+
+        `kept` gives the bytes of the states that a study holds in copies of its own, which a tally cannot see.
+        """
         rows = []
         for study in studies:
             for case in cases:
                 with working(f"planning {study.name} of {case.label.name}"):
-                    rows.append({"study": study.name, "mode": case.label.mode} | self._cost(study, case))
+                    cost = self._cost(study, case, kept(study, case))
+                rows.append({"study": study.name, "mode": case.label.mode} | cost)
         return pd.DataFrame(rows)
 
-    def _cost(self, study: Study, case: Case) -> Row:
+    def _cost(self, study: Study, case: Case, kept: int) -> Row:
         tally, context = self._tally, self._context(case)
         tally.restart()
         self._copies = 1
@@ -114,7 +118,7 @@ class DryRun:
             "tokens_read": tally.tokens_read,
             "tokens_written": tally.tokens_written,
             "device_gb": round((self._copies * self._shape.weight_bytes + tally.device_bytes) / 1e9, 3),
-            "host_gb": round((psutil.Process().memory_info().rss + tally.host_bytes) / 1e9, 3),
+            "host_gb": round((psutil.Process().memory_info().rss + max(tally.host_bytes, kept)) / 1e9, 3),
             "seconds": round(tally.seconds, 1),
             "assumed_output_tokens": tally.longest_output,
             "note": " ".join(dict.fromkeys(context.notes)),

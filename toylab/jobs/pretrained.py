@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import torch
 from pydantic import Field
 
 from pretrained_bridge.export import is_export, read_export
@@ -24,7 +25,8 @@ from toylab.errors import NotMeasurable, UserError
 from toylab.jobs.dry_run import PLAN, DryRun
 from toylab.jobs.progress import Countdown, working
 from toylab.jobs.provenance import fingerprint, source_hash
-from toylab.jobs.report import check_folder, measure_and_report, studies_named, with_own_code
+from toylab.jobs.report import check_folder, measure_and_report, studies_named, warn, with_own_code
+from toylab.jobs.room import ONLY_GENERATE, bytes_kept, check_room
 from toylab.jobs.stored import report_stored
 from toylab.settings import parse_settings, plain, settings
 from toylab.study.analysis import Analysis, Case
@@ -40,8 +42,6 @@ from toylab.tasks.task import Posed, PretrainedMode, Task
 
 RUNS_A_MODEL = ("toylab/subject", "toylab/model", "pretrained_bridge")
 """The code on which the result of a pass depends."""
-ONLY_GENERATE = ("behavior", "laws")
-"""The studies that need no activations."""
 CHANGE_NO_RESULT = ("memory_mb", "device_map", "concurrency", "retries", "timeout")
 """The settings of `hf` that say how the work is done. Finished studies are kept when they change."""
 
@@ -156,8 +156,8 @@ class Loader:
             self._held = identity, self._opened(model)
         held = self._held[1]
         if isinstance(held, Subject) and studied_tokens:
-            keys_and_values = 2 * len(held.layers) * held.backend.width * studied_tokens
-            if keys_and_values <= held.budget.numbers:
+            cached_bytes = studied_tokens * sum(2 * keys.nbytes for keys in held.backend.keys.values())
+            if cached_bytes <= torch.float32.itemsize * held.budget.numbers:
                 self._held = identity, held.remembering()
         return self._held[1]
 
@@ -205,21 +205,38 @@ class Job:
         """Returns the path of the report, or of the plan."""
         if self._dry_run:
             self._store.files.check_free([PLAN])
-            plan = self._dry_run.plan(self._studies, self._cases)
+            plan = self._dry_run.plan(self._studies, self._cases, self._bytes_in_memory)
             self._store.write({PLAN: plan})
             self._dry_run.show(plan)
+            try:
+                self._check_room(self._studies)
+            except UserError as refusal:
+                warn(str(refusal))
             return self._store.folder / PLAN
         with working(f"identifying {self._name}"):  # A server is asked a few questions for this.
             inputs = self._fingerprint()
         analysis = Analysis(self._cases, self._store, inputs, self._suite.paper, self._name, self._request.command)
         analysis = with_own_code(analysis, self._config.study.over)
         if to_do := [study for study in self._studies if not analysis.is_done(study)]:
+            self._check_room(to_do)
             self._announce(to_do)
         warnings = list(dict.fromkeys(warning for _, _, posed in self._posed for warning in posed.warnings))
         try:
             return measure_and_report(analysis, self._suite, self._studies, f"toylab: {self._name}", warnings)
         finally:
             self._loader.release()
+
+    def _check_room(self, studies: Sequence[Study]) -> None:
+        with working(f"making the inputs of {self._name}"):
+            modes = [(model, posed) for _, model, posed in self._posed]
+            check_room(modes, studies, self._config.study, self._store.folder)
+
+    def _bytes_in_memory(self, study: Study, case: Case) -> int:
+        """Of the states that a study says it keeps."""
+        for mode, model, posed in self._posed:
+            if mode == case.label.mode and isinstance(model, Pretrained):
+                return bytes_kept(study, model, posed, self._config.study)[0]
+        return 0
 
     def _announce(self, studies: Sequence[Study]) -> None:
         """Say which model and which inputs these are, before the work."""
@@ -268,12 +285,12 @@ class Job:
         mechanisms = not set(self._request.studies) <= set(ONLY_GENERATE) and not config.hf.url
         # A plan says how much memory is needed, even where there is too little.
         check = model.check_context if config.dry_run and isinstance(model, Pretrained) else model.check_room
-        check_room = partial(check, shorter=task_class.shorter)
+        check_input = partial(check, shorter=task_class.shorter)
         audience = replace(
-            model.audience(), mechanisms=mechanisms, check_room=check_room, on_progress=self._countdown.on_grid
+            model.audience(), mechanisms=mechanisms, check_room=check_input, on_progress=self._countdown.on_grid
         )
         posed = task_class.for_pretrained(parse_settings(task_class.Settings, self._task, "task"), mode, audience)
-        check_room(posed.longest)
+        check_input(posed.longest)
         self._posed.append((mode, model, posed))
 
         has_trace = task_class.chooses_trace and mode != "nonthinking"

@@ -20,6 +20,7 @@ from toylab.study import (
     NotMeasurable,
     Results,
     Row,
+    StatesKept,
     Study,
     Table,
     Tables,
@@ -144,6 +145,12 @@ class Probes(Study):
         r_squared="share of the label's variance that a linear readout explains",
         gain="the probe's lead over its strongest baseline",
     )
+
+    def states_kept(self, context: Context, layers: int) -> StatesKept:
+        examples = [*context.examples("selection"), *context.examples("evaluation")]
+        spans = context.settings.spans or [Span.ANSWER_QUERY.value]
+        tokens = max(sum(len(example.ends(span)) for example in examples) for span in spans)
+        return StatesKept(in_memory=2 * len(context.settings.layers or range(layers)) * tokens)  # Untrained too.
 
     def measure(self, context: Context) -> Tables:
         subject = context.subject

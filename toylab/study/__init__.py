@@ -12,7 +12,7 @@ from toylab.study.claims import Claim, Quantity, Rule
 from toylab.study.figures import facets
 from toylab.study.measures import Measure
 from toylab.study.results import Results, as_estimate
-from toylab.study.study import Context, Study
+from toylab.study.study import Context, StatesKept, Study
 from toylab.study.sweeps import Conditions, sweep
 from toylab.study.tables import Row, Tables, estimates, identify, matching, measured, stack
 
@@ -29,6 +29,7 @@ __all__ = [
     "Results",
     "Row",
     "Rule",
+    "StatesKept",
     "Study",
     "Table",
     "Tables",

@@ -184,6 +184,14 @@ class Context:
             self.notes.append(f"{part} was not measured. {reason}")
 
 
+@dataclass(frozen=True)
+class StatesKept:
+    """How many states, each of one token in one layer, a study holds at once."""
+
+    in_memory: int = 0
+    on_disk: int = 0
+
+
 class Study(ABC):
     """One question about a model. A subclass needs its `measures`, and the methods `measure` and `estimate`.
 
@@ -290,6 +298,10 @@ class Study(ABC):
             raise NotMeasurable(f"The task has no span named {' or '.join(missing)}.")
         if self.counts_needles and not context.task.counts_needles:
             raise NotMeasurable("It needs a question whose answer is the number of needles.")
+
+    def states_kept(self, context: Context, layers: int) -> StatesKept:
+        """In a model of so many layers. A job without room for them is refused, so `context` has no model yet."""
+        return StatesKept()
 
     def run(self, context: Context) -> tuple[Tables, pd.DataFrame]:
         """The tables and the estimates. Raises `NotMeasurable` if the study does not fit."""

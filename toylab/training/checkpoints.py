@@ -1,12 +1,12 @@
 """A decoder's weights as a file, with what is needed to tell that they belong to another decoder."""
 
-import shutil
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
+from toylab.budget import free_disk_bytes
 from toylab.errors import UserError
 from toylab.model.decoder import Decoder
 from toylab.runs import RunFolder, TensorFile
@@ -64,7 +64,7 @@ def check_disk_space(model: Decoder, checkpoints: int, folder: Path) -> None:
     """Refuse at once if so many more checkpoints would not fit in a folder, which need not exist yet."""
     optimizer_copies = 4  # Two moments, for the last step and the one being written.
     needed = (checkpoints + optimizer_copies) * sum(parameter.nbytes for parameter in model.parameters())
-    free = shutil.disk_usage(next(path for path in (folder, *folder.resolve().parents) if path.exists())).free
+    free = free_disk_bytes(folder)
     if checkpoints and free < needed:
         raise UserError(
             f"The disk is too full: the checkpoints still to come need {needed / 1e6:,.0f} MB, and {folder} has "

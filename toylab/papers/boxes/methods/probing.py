@@ -17,7 +17,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from toylab.methods import ProbeBank, StoredStates, bags_of_tokens, majority
-from toylab.study import Context, NotMeasurable, stack
+from toylab.study import Context, NotMeasurable, StatesKept, stack
 from toylab.tasks import Example
 
 FITTED_BLOCKS, VALIDATION_BLOCKS = 9, 2
@@ -145,6 +145,11 @@ def probe(
     for probing in probings:
         probing.fit_baselines(context)
     return stack([counts for probing in probings for counts in probing.counts])
+
+
+def one_layer(tokens: int) -> StatesKept:
+    """What `probe` needs for so many tokens: a layer's states on disk, and in memory both whole and by sample."""
+    return StatesKept(in_memory=2 * tokens, on_disk=tokens)
 
 
 def check_blocks(context: Context) -> None:

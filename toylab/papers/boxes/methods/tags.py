@@ -36,7 +36,7 @@ class Mention(NamedTuple):
     tags: dict[Pair, int]
 
 
-def _mentions(example: BoxExample, token: Token) -> Iterator[Mention]:
+def mentions(example: BoxExample, token: Token) -> Iterator[Mention]:
     """A box that comes before its objects, as in "Box 0 contains the pen", can know of none, and is left out."""
     story = example.story
     objects = list(zip(example.ends("object"), story.object_mentions(), strict=True))
@@ -50,7 +50,7 @@ def _mentions(example: BoxExample, token: Token) -> Iterator[Mention]:
 
 def tagged_position(example: BoxExample, token: Token, pair: Pair, tag: int) -> int:
     """The position of the last token of a kind whose phrase gives a pair this tag."""
-    return max(mention.position for mention in _mentions(example, token) if mention.tags.get(pair) == tag)
+    return max(mention.position for mention in mentions(example, token) if mention.tags.get(pair) == tag)
 
 
 def tag_sample(task: BoxesTask, examples: Sequence[BoxExample], token: Token, cumulative: bool = False) -> Sample:
@@ -58,9 +58,9 @@ def tag_sample(task: BoxesTask, examples: Sequence[BoxExample], token: Token, cu
     positions, keys, own_tags, tags_so_far = [], [], [], []
     for example in examples:
         phrases = example.story.phrases
-        mentions = list(_mentions(example, token))
-        positions.append([mention.position for mention in mentions])
-        for mention in mentions:
+        own = list(mentions(example, token))
+        positions.append([mention.position for mention in own])
+        for mention in own:
             keys.append({"block": example.group, "kind": phrases[mention.phrase].kind, "phrase": mention.phrase + 1})
             own_tags.append(mention.tags)
             if cumulative:

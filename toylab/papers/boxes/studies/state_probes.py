@@ -19,7 +19,7 @@ from toylab.methods.intervals import NO_DATA, Estimate, pooled_share
 from toylab.papers.boxes.methods import probe_scores
 from toylab.papers.boxes.methods.answers import boxes_task, generate_and_rate, stories_of
 from toylab.papers.boxes.methods.baselines import COMPETENT, OVER_GUESSING, note_weakness, over_guessing, rescaled
-from toylab.papers.boxes.methods.probing import Probing, Sample, Target, check_blocks, probe
+from toylab.papers.boxes.methods.probing import Probing, Sample, Target, check_blocks, one_layer, probe
 from toylab.papers.boxes.task.example import BoxExample, BoxSpan
 from toylab.papers.boxes.task.task import BoxesTask
 from toylab.papers.boxes.task.world import Contents, Story
@@ -33,6 +33,7 @@ from toylab.study import (
     Results,
     Row,
     Rule,
+    StatesKept,
     Study,
     Tables,
     estimates,
@@ -42,7 +43,7 @@ from toylab.study import (
     stack,
     wording,
 )
-from toylab.tasks import Span
+from toylab.tasks import SPLITS, Span
 
 COUNTS = "state_probes.csv"
 COMPETENCE = "state_probes_competence.csv"
@@ -131,6 +132,11 @@ class StateProbes(Study):
     def check(self, context: Context) -> None:
         super().check(context)
         check_blocks(context)
+
+    def states_kept(self, context: Context, layers: int) -> StatesKept:
+        stories = [example.story for split in SPLITS for example in stories_of(context, split)]
+        kinds = [story.phrases[phrase].kind for story in stories for phrase, _ in story.box_mentions()]
+        return one_layer(len(stories) + len(kinds) - kinds.count("description"))
 
     def measure(self, context: Context) -> Tables:
         task = boxes_task(context)

@@ -18,8 +18,8 @@ from toylab.methods.intervals import pooled_share, without_interval
 from toylab.papers.boxes.methods import probe_scores
 from toylab.papers.boxes.methods.answers import boxes_task, competence, stories_of
 from toylab.papers.boxes.methods.baselines import COMPETENT, OVER_GUESSING, note_weakness, over_guessing
-from toylab.papers.boxes.methods.probing import TOO_FEW, Probing, check_blocks, probe
-from toylab.papers.boxes.methods.tags import TAGS, TOKEN_NAMES, TOKENS, tag_sample
+from toylab.papers.boxes.methods.probing import TOO_FEW, Probing, check_blocks, one_layer, probe
+from toylab.papers.boxes.methods.tags import TAGS, TOKEN_NAMES, TOKENS, mentions, tag_sample
 from toylab.study import (
     Block,
     Chart,
@@ -31,6 +31,7 @@ from toylab.study import (
     Results,
     Row,
     Rule,
+    StatesKept,
     Study,
     Tables,
     charts,
@@ -126,6 +127,10 @@ class TagProbes(Study):
     def check(self, context: Context) -> None:
         super().check(context)
         check_blocks(context)
+
+    def states_kept(self, context: Context, layers: int) -> StatesKept:
+        stories = [story for split in SPLITS for story in stories_of(context, split)]
+        return one_layer(sum(len(list(mentions(story, token))) for story in stories for token in TOKENS))
 
     def measure(self, context: Context) -> Tables:
         task = boxes_task(context)

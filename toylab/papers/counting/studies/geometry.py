@@ -38,6 +38,7 @@ from toylab.papers.counting.methods.states import (
     position_only,
     probed_examples,
     read_samples,
+    sample_size,
     with_more_blocks,
 )
 from toylab.study import (
@@ -51,6 +52,7 @@ from toylab.study import (
     Results,
     Row,
     Rule,
+    StatesKept,
     Study,
     Table,
     Tables,
@@ -202,6 +204,10 @@ class Geometry(Study):
         ),
         "noise_ratio": Measure("the highest labels over the lowest", by=["target", "part"]),
     }
+
+    def states_kept(self, context: Context, layers: int) -> StatesKept:
+        tokens = sample_size(context, "selection") + sample_size(context, "evaluation")
+        return StatesKept(in_memory=2 * layers * tokens)  # The untrained model's too.
 
     def measure(self, context: Context) -> Tables:
         if len({example.labels["count"] for example in context.examples("selection")}) < 2:

@@ -23,6 +23,7 @@ from toylab.papers.counting.methods.states import (
     counted_span,
     position_only,
     read_samples,
+    sample_size,
 )
 from toylab.study import (
     Block,
@@ -34,6 +35,7 @@ from toylab.study import (
     Results,
     Row,
     Rule,
+    StatesKept,
     Study,
     Tables,
     estimates,
@@ -89,6 +91,9 @@ class Transfer(Study):
         "transfer_loss": Measure("balanced accuracy of NCC on the fitted needles minus on other needles", ["target"]),
         "cka": Measure("linear CKA of the class means", by=["target", "variant"]),
     }
+
+    def states_kept(self, context: Context, layers: int) -> StatesKept:
+        return StatesKept(in_memory=layers * sample_size(context, "selection"))
 
     def measure(self, context: Context) -> Tables:
         variants = context.task.variants()
