@@ -189,17 +189,31 @@ class Run(TextModel):
         checkpoints: dict[int, Callable[[], Subject]] = {
             step: partial(self._subject_at, step) for step in self.folder.steps() if step <= self.step
         }
+        task, notes = self._usual_task if settings.precision is None else (self._task_for(settings.precision), [])
         return Context(
             self.subject,
-            self.task if settings.precision is None else self._task_with_inputs(trials_for(settings.precision)),
+            task,
             settings,
             untrained=lambda: self.untrained,
             checkpoints=checkpoints,
             history=lambda: [row for row in self.folder.metrics() if row["step"] <= self.step],
+            notes=[*notes],
         )
 
-    def _task_with_inputs(self, inputs: int) -> Task:
-        """The task, with more evaluation inputs if it has fewer than these."""
+    @cached_property
+    def _usual_task(self) -> tuple[Task, list[str]]:
+        """With as many inputs as its claims need, and else with a warning. The settings alone decide, and no result."""
+        precision = self.config.kind.needed_precision(self.config.task, self.config.experiment)
+        if precision is None or self.test_on:
+            return self.task, []
+        try:
+            return self._task_for(precision), []
+        except UserError as error:
+            return self.task, [f"It has only the run's stored inputs, which may leave claims undecided. {error}"]
+
+    def _task_for(self, precision: float) -> Task:
+        """The task, with more evaluation inputs if it has too few for this precision."""
+        inputs = trials_for(precision)
         if len(self.task.examples("evaluation")) >= inputs:
             return self.task
         if inputs not in self._larger_tasks:

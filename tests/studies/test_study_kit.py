@@ -11,10 +11,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from planted import broad_counter
-from support import ROOT
+from support import ROOT, letters
 
 import toylab
 from toylab.errors import UserError
+from toylab.methods.intervals import difference, wilson
+from toylab.papers.counting.methods.findings import MARGIN
 from toylab.report import page
 from toylab.study import Measure, estimates, facets, identify, intervals, outcomes, sweep
 from toylab.study.measures import flat_names
@@ -316,3 +318,18 @@ def test_precision_adds_inputs_after_the_stored_ones(tmp_path):
     assert larger.examples("evaluation")[: len(stored)] == stored
     assert larger.examples("selection") == run.task.examples("selection")
     assert run.context(StudySettings(precision=0.5)).task is run.task
+
+
+def test_the_papers_preset_gets_the_inputs_that_its_claims_need(tmp_path):
+    corpus = tmp_path / "corpus.txt"
+    corpus.write_text(letters())
+    small = ["model=smoke", "task.window=24", "task.max_count=3", "task.pool_size=5", "train.steps=1", "train.track=[]"]
+    run = toylab.train(["experiment=paper", f"corpus.path={corpus}", "train.lm_steps=0", *small], tmp_path / "run")
+    inputs = len(run.context(StudySettings()).task.examples("evaluation"))
+    half = wilson(np.arange(inputs) % 2)
+    assert difference(half, half).high < MARGIN
+    assert run.context(StudySettings(precision=0.5)).task is run.task
+
+    corpus.unlink()
+    context = toylab.load_run(tmp_path / "run").context(StudySettings())
+    assert len(context.task.examples("evaluation")) == 30 and "Cannot read the corpus" in context.notes[0]

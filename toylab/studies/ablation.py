@@ -117,7 +117,7 @@ class Ablation(Study):
     }
 
     def measure(self, context: Context) -> Tables:
-        ablations = HeadAblations(context)
+        ablations = HeadAblations(context.remembering())
         tables = {}
         with context.attempt("Ablation of the top heads"):
             tables[BANKS], tables[FORMAT] = ablations.banks()

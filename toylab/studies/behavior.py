@@ -176,7 +176,7 @@ class Behavior(Study):
         texts = [f"{name}_text" if f"{name}_text" in rows else name for name in TEXT]
         tables = {ROWS: rows.drop(columns=texts), OUTPUTS: rows}
         if context.task.resizable and not context.brief:
-            tables[WINDOWS] = stack(list(self._other_lengths(context)))
+            tables[WINDOWS] = stack(list(self._other_lengths(context, tables[ROWS])))
         return tables
 
     def outputs(self, context: Context) -> pd.DataFrame:
@@ -192,8 +192,8 @@ class Behavior(Study):
         values = rows[column].astype(float)
         return proportion(values, rows["block"]) if _is_grid(rows) else wilson(values)
 
-    def _other_lengths(self, context: Context) -> Iterator[pd.DataFrame]:
-        """The same needles in shorter and longer passages."""
+    def _other_lengths(self, context: Context, scored: pd.DataFrame) -> Iterator[pd.DataFrame]:
+        """The same needles in shorter and longer passages. At their own length, they are `scored` already."""
         task = context.task
         examples = context.examples("evaluation")
         trained = len(examples[0].positions(Span.PASSAGE))
@@ -207,7 +207,11 @@ class Behavior(Study):
                 if not shortest <= length <= longest:
                     raise NotMeasurable(f"The needles and the model's positions allow {shortest} to {longest}.")
                 resized = [task.with_length(example, length) for example in examples]
-                yield score_outputs(task, resized, _generate(context.generator, task, resized)).assign(window=length)
+                if all(own.tokens == example.tokens for own, example in zip(resized, examples, strict=True)):
+                    rows = scored[scored["input"].isin(identify(examples)["input"])]
+                else:
+                    rows = score_outputs(task, resized, _generate(context.generator, task, resized))
+                yield rows.assign(window=length)
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
         rows = tables[ROWS]

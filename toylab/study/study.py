@@ -40,10 +40,12 @@ class StudySettings:
     name: str = "all"
     """The study to run, or `all` for the task's usual ones."""
     blocks: Size = 30
-    """How many blocks of the evaluation split the studies of mechanisms use. An interval needs five."""
+    """How many blocks of the evaluation split the studies of mechanisms use. An interval needs five. A few
+    cheap measures of the counting task take three times as many."""
     precision: Annotated[float, Field(ge=0.005, le=0.5)] | None = None
     """Give a run's evaluation split enough inputs that any share of them has a 95% interval of at most twice
-    this width: 385 for 0.05, and 2,401 for 0.02. By default, it has the inputs that the run stored."""
+    this width: 385 for 0.05, and 2,401 for 0.02. By default, it has the inputs that the run stored; but counting's
+    `experiment=paper` stores too few for its claims, and gets 0.03."""
     controls: Annotated[int, Field(ge=1, le=1000)] = 10
     """The most control sets for each bank of ablated heads."""
     heads: Size | None = None

@@ -238,6 +238,11 @@ class Task:
         return cls.from_record(fresh, cls.changed(settings, changes), mode)
 
     @classmethod
+    def needed_precision(cls, settings: Any, experiment: str) -> float | None:
+        """The default `study.precision` for a run of this preset, if it stores too few inputs for the task's claims."""
+        return None
+
+    @classmethod
     def changes_for_inputs(cls, settings: Any, inputs: int) -> dict[str, Any]:
         """The changes to its settings that give the evaluation split at least so many inputs."""
         raise UserError(

@@ -65,7 +65,12 @@ def probed_examples(context: Context, split: Split) -> list[Example]:
 
 
 def with_more_blocks(context: Context) -> Context:
-    """For a quantity that takes one pass over each input, and whose interval would be too wide for its margin."""
+    """For a quantity that takes one pass over each input, and whose interval would be too wide to decide a claim.
+
+    Only a toy model's passes are so cheap.
+    """
+    if not context.task.trainable:
+        return context
     blocks = min(MORE_BLOCKS * context.settings.blocks, len(context.task.examples("evaluation")))
     return replace(context, settings=replace(context.settings, blocks=blocks))
 

@@ -14,6 +14,7 @@ from toylab.methods import holm, mean_is_zero
 from toylab.methods.intervals import NO_DATA, bootstrap_mean, proportion
 from toylab.papers.counting.methods.findings import nonthinking
 from toylab.papers.counting.methods.pathway import LEAST_ERROR, TRIAL, PathwayStudy, answer_subspaces, possible_counts
+from toylab.papers.counting.methods.states import with_more_blocks
 from toylab.study import (
     Block,
     Chart,
@@ -66,7 +67,7 @@ class Removal(PathwayStudy):
 
     def measure(self, context: Context) -> Tables:
         counts = possible_counts(context)
-        prefixes = outcomes.through_answer_query(context.examples("evaluation"))
+        prefixes = outcomes.through_answer_query(with_more_blocks(context).examples("evaluation"))
         prefixes = [example for example in prefixes if example.labels["count"] > min(counts)]
         conditions: Conditions = [
             ({"layer": layer, "removed": removed}, [subspace.removal("resid_post", Span.ANSWER_QUERY, layer, aligned)])

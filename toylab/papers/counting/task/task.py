@@ -69,6 +69,12 @@ class CountingTask(HaystackTask):
         return CountingData(corpus, settings, mode)
 
     @classmethod
+    def needed_precision(cls, settings: CountingSettings, experiment: str) -> float | None:
+        """Two accuracies with this precision give their difference one that is inside the claims' margin of 0.05."""
+        has_papers_inputs = experiment == "paper" and settings.evaluation_blocks == CountingSettings().evaluation_blocks
+        return 0.03 if has_papers_inputs else None
+
+    @classmethod
     def changes_for_inputs(cls, settings: CountingSettings, inputs: int) -> dict[str, Any]:
         """Blocks are drawn one after the other, so the stored ones stay the first."""
         return {"evaluation_blocks": math.ceil(inputs / len(settings.drawn_counts))}
