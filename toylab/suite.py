@@ -61,6 +61,7 @@ class Suite:
         studies = self.studies
         if name == "all":
             usual = {*self.spec.usual, *OWN_STUDIES}
+            usual -= {study.name for study in studies.values() if study.usual_for_runs_only and not of_a_run}
             return [study for study in studies.values() if (of_a_run if study.of_training else study.name in usual)]
         if name not in studies:
             raise unknown_name("study for this task", name, ["all", *studies])

@@ -256,7 +256,9 @@ def test_a_value_that_lasts_is_told_from_one_that_is_read_back(monkeypatch, read
 
     monkeypatch.setattr(context.subject, "generate", generate)
     subspace = alignment.Subspace(alignment.Spot("resid_post", "item_query", 2), torch.ones(1, 96))
-    rows = writing_on.write_on(context.subject, context.task, subspace, pairs)
+    rows = writing_on.write_on(
+        context.subject, context.task, context.subject.clean_runs([("resid_post", 2)]), subspace, pairs
+    )
     assert fate in writing_on.fate(pd.DataFrame(writing_on.estimates_of(rows.assign(variable="index"))))
     assert rows["to_the_end"].mean() == 1
 
@@ -299,11 +301,19 @@ def test_a_task_of_one_s_own_is_searched_in_a_recurrent_state_too(hardly_any_ste
         digit = pair.base.problem.prompt[len(pair.base.spans["item"])]
         assert task.spell(pair.expected) == [str((pair.source_value + int(digit)) % 5)]
 
-    model = Decoder(ModelSettings(layers=1, heads=2, width=8, mixer="gru"), len(task.vocabulary), [])
+    model = Decoder(ModelSettings(layers=2, heads=2, width=8, mixer="gru"), len(task.vocabulary), [])
     results = results_of(Variables(), Context(Subject(ToyBackend(model)), task, StudySettings(pairs=10)))
-    assert set(results.table("variables_search.csv")["site"]) == {"resid_post", "state"}
+    assert set(results.table("variables_search.csv")["site"]) == {"resid_post", "state", "all_states"}
     assert list(Variables().derive(results)["variables_verdicts.csv"]["verdict"]) == ["does not hold"]
     assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_a_variable_that_is_read_from_the_trace_is_found_in_the_token():
+    run = toylab.load_run("reference/swaps/thinking")
+    results = results_of(Variables(), Context(run.subject, run.task_with(length=4), StudySettings(pairs=15)))
+    (row,) = Variables().derive(results)["variables_verdicts.csv"].to_dict("records")
+    assert (row["spot"], row["verdict"]) == ("the token's own embedding at item_content", "holds")
+    assert "by the text alone" in row["after_the_swap"]
 
 
 def test_a_variable_may_not_change_what_is_already_written():

@@ -32,8 +32,8 @@ class Recurrence(nn.Module, ABC):
     def outputs(self, x: Stream, states: States) -> Stream:
         """What each token adds to the stream, from its own input and its own state."""
 
-    def forward(self, x: Stream) -> Stream:
-        return self.outputs(x, self.states(x, None))
+    def forward(self, x: Stream, before: State | None = None) -> Stream:
+        return self.outputs(x, self.states(x, before))
 
     def initialise(self, generator: torch.Generator) -> None:
         """Draw the weights that are not those of a linear map, once those have been drawn."""
@@ -102,7 +102,7 @@ class Delta(Recurrence):
         z = einsum(self._queries(x), matrices, "batch head token key, batch token head key dim -> batch head token dim")
         return self._projected(z)
 
-    def forward(self, x: Stream) -> Stream:
+    def forward(self, x: Stream, before: State | None = None) -> Stream:
         """The same, a chunk of tokens at a time. What a chunk's tokens write solves one triangular system, so only
         the state between chunks needs a loop."""
         queries, keys, values, rates, log_decays = map(_in_chunks, (self._queries(x), *self._writes(x)))
@@ -116,7 +116,8 @@ class Delta(Recurrence):
             fresh, erased = solved.chunk(2, dim=4)
             lasting_keys = surviving[..., -1:, :] * keys.mT
 
-            state = keys.new_zeros(len(x), self.heads, self.head_dim, self.head_dim)
+            shape = len(x), self.heads, self.head_dim, self.head_dim
+            state = keys.new_zeros(shape) if before is None else before.reshape(shape)
             states, written = [], []
             for chunk in range(keys.shape[2]):
                 states.append(state)

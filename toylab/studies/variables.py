@@ -2,7 +2,8 @@
 
 1. Draw pairs that tell the variable from its rivals: from the selection split to learn and to choose, and from the
    evaluation split to report.
-2. Learn a subspace for each site, place, layer and rank, and choose one.
+2. Learn a subspace for each place, layer and rank, and choose one. It may lie in the token's embedding, in the stream
+   or in recurrent states.
 3. Hold it against the controls, and see that a swap between inputs of the same value leaves all else as it was.
 4. Swap once, and let the model write on.
 """
@@ -40,7 +41,7 @@ from toylab.study import (
     wording,
 )
 from toylab.study.claims import Verdict
-from toylab.subject import Subject
+from toylab.subject.resuming import ALL_STATES, CleanRuns
 from toylab.tasks import Example, Variable
 from toylab.variables import evidence, writing_on
 from toylab.variables.alignment import RANKS, Sample, Spot, States, Subspace, gives_expected, search
@@ -51,7 +52,13 @@ __all__ = ["Variables", "is_carried", "is_held", "is_recomputed"]
 TRIALS, SEARCH, ALIKE = "variables.csv", "variables_search.csv", "variables_alike.csv"
 WRITING, STATES, CHOSEN = "variables_writing.csv", "variables_states.csv", "variables_chosen.jsonl"
 VERDICTS, SUMMARY = "variables_verdicts.csv", "variables_summary.csv"
-SITES = ("resid_post", "state")
+SITES = ("embed", "resid_post", "state")
+SITE_WORDS = {
+    "embed": "the token's own embedding",
+    "resid_post": "the stream after L{}",
+    "state": "the recurrent state of L{}",
+    ALL_STATES: "the recurrent states of all layers",
+}
 TO_LEARN, TO_CHOOSE, TO_REPORT = 6, 2, 3
 """How many pairs each takes, in multiples of `study.pairs`."""
 MOST_COLOURS = 12
@@ -82,6 +89,7 @@ class Variables(Study):
     name = "variables"
     title = "Causal variables"
     explains = "which variables the model holds"
+    usual_for_runs_only = True
     selection_tables = (SEARCH,)
     measures: ClassVar = {
         **evidence.MEASURES,
@@ -104,10 +112,14 @@ class Variables(Study):
 
     def measure(self, context: Context) -> Tables:
         splits = [*_divided(context.examples("selection")), context.examples("evaluation")]
+        runs, untrained = context.subject.clean_runs(_sites(context)), None
+        if context.untrained and not context.brief:
+            with context.attempt("The control of the untrained model"):
+                untrained = context.untrained().clean_runs(_sites(context))
         found: list[Tables] = []
         for variable in context.task.causal_variables():
             with doing(variable.name), context.attempt(f"The variable {variable.name}"):
-                tables = _examined(context, variable, splits)
+                tables = _examined(context, variable, splits, runs, untrained)
                 found.append({name: rows.assign(variable=variable.name) for name, rows in tables.items()})
         if not found:
             raise NotMeasurable(" ".join(context.notes))
@@ -177,7 +189,7 @@ class Variables(Study):
             "variables_search",
             "Interchange accuracy by layer and rank",
             "On the selection pairs, as a mean over seeds. The smallest rank within 0.02 of the best is chosen, at its "
-            "earliest layer.",
+            "earliest layer. A cell that could not be chosen was learnt for fewer steps, and may be a little low.",
             SEARCH,
             _search_figure(results),
         )
@@ -216,44 +228,61 @@ def _divided(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]
     return [each for number, each in numbered if number % 4], [each for number, each in numbered if not number % 4]
 
 
-def _examined(context: Context, variable: Variable, splits: Sequence[Sequence[Example]]) -> Tables:
-    subject, size = context.subject.remembering(), context.settings.pairs
+def _examined(
+    context: Context,
+    variable: Variable,
+    splits: Sequence[Sequence[Example]],
+    runs: CleanRuns,
+    untrained: CleanRuns | None,
+) -> Tables:
+    size = context.settings.pairs
     learning, choosing, reporting = (Drawer(context.task, variable, examples) for examples in splits)
     to_learn, to_report = learning.differing(TO_LEARN * size), reporting.differing(TO_REPORT * size)
-    to_choose, spots = choosing.differing(TO_CHOOSE * size), _spots(context, variable, to_learn)
-    training = Sample.read(subject, to_learn, spots)
-    subspace, tried = search(subject, training, Sample.read(subject, to_choose, spots), RANKS)
+    training = Sample.read(runs, to_learn, _spots(context, variable, to_learn))
+    # A token that is always the same has nothing to swap in its embedding.
+    if not (spots := [spot for spot in training.bases if training.differences(spot).any()]):
+        raise NotMeasurable("Wherever it is searched for, each base and its source have the same state.")
+    selection = Sample.read(runs, choosing.differing(TO_CHOOSE * size), spots)
+    subspace, tried = search(training, selection, RANKS)
 
     spot = subspace.spot
-    evaluation = Sample.read(subject, to_report, [spot])
+    evaluation = Sample.read(runs, to_report, [spot])
     of_means = _between_means(subspace, training.both(spot), to_learn)
-    trials = evidence.trials(subject, subspace, training, evaluation, mean_difference=of_means)
-    if context.untrained and not context.brief:
-        with context.attempt("The control of the untrained model"):
-            untrained = context.untrained().remembering()
-            samples = (Sample.read(untrained, pairs, [spot]) for pairs in (to_learn, to_report))
-            trials["untrained"] = evidence.relearnt(untrained, subspace, *samples)
+    trials = evidence.trials(subspace, training, evaluation, mean_difference=of_means)
+    if untrained:
+        samples = (Sample.read(untrained, pairs, [spot]) for pairs in (to_learn, to_report))
+        trials["untrained"] = evidence.relearnt(subspace, *samples)
     chosen = {"text": variable.text, "is_output": variable.is_output, **spot._asdict(), "rank": len(subspace.basis)}
     return {
         TRIALS: trials,
         SEARCH: tried,
         CHOSEN: pd.DataFrame([chosen | {"basis": subspace.basis.tolist()}]),
-        ALIKE: _stays_put(subject, subspace, reporting.alike(TO_REPORT * size)),
+        ALIKE: _stays_put(runs, subspace, reporting.alike(TO_REPORT * size)),
         STATES: _coordinates(subspace, evaluation.sources[spot], to_report),
-        WRITING: writing_on.write_on(subject, context.task, subspace, to_report),
+        WRITING: writing_on.write_on(context.subject.remembering(), context.task, runs, subspace, to_report),
     }
+
+
+def _sites(context: Context) -> list[tuple[str, int]]:
+    """The sites and layers to search. If `study.layers` names some, the embeddings are not among them."""
+    subject = context.subject
+    swept = context.swept_layers() if context.settings.layers else [0, *subject.layers]
+    sites = [(site, layer) for site in SITES for layer in subject.layers_with(site) if layer in swept]
+    # Each recurrent layer carries its own state on, so they may share a variable that none of them holds alone.
+    recurrent = subject.layers_with("state")
+    if len(recurrent) > 1 and set(recurrent) <= set(swept):
+        sites.append((ALL_STATES, recurrent[-1]))
+    return sites
 
 
 def _spots(context: Context, variable: Variable, pairs: Sequence[Drawn]) -> list[Spot]:
     """The stream after the last layer reaches no later token, and holds the output in any model."""
-    subject, swept = context.subject, context.swept_layers()
     spots: list[Spot] = []
-    for site, place in product(SITES, variable.places):
-        layers = [layer for layer in swept if layer in subject.layers_with(site)]
+    for place, (site, layer) in product(variable.places, _sites(context)):
         predicts = any(len(pair.base.tokens) - 1 in pair.in_base[place] for pair in pairs)
-        if site == "resid_post" and (variable.is_output or not predicts):
-            layers = [layer for layer in layers if layer != subject.layers[-1]]
-        spots += [Spot(site, place, layer) for layer in layers]
+        is_last = (site, layer) == ("resid_post", context.subject.layers[-1])
+        if not is_last or (predicts and not variable.is_output):
+            spots.append(Spot(site, place, layer))
     if not spots:
         raise NotMeasurable("Only the last layer is to be searched, and it could show nothing.")
     return spots
@@ -266,11 +295,11 @@ def _between_means(subspace: Subspace, states: States, pairs: Sequence[Drawn]) -
     return Subspace(spot, class_mean_directions(states.flatten(1), torch.tensor(values.factorize()[0]), len(basis)))
 
 
-def _stays_put(subject: Subject, subspace: Subspace, pairs: Sequence[Drawn]) -> pd.DataFrame:
+def _stays_put(runs: CleanRuns, subspace: Subspace, pairs: Sequence[Drawn]) -> pd.DataFrame:
     if not pairs:
         return pd.DataFrame()
-    swap = Sample.read(subject, pairs, [subspace.spot]).swap(subspace)
-    clean, swapped = gives_expected(subject, pairs, [[], [swap]]).numpy()
+    sample = Sample.read(runs, pairs, [subspace.spot])
+    clean, swapped = gives_expected(sample, [sample.no_swap(subspace.spot), sample.swap(subspace)]).numpy()
     return pd.DataFrame({"block": [pair.block for pair in pairs], "stays_put": swapped})[clean]
 
 
@@ -300,8 +329,8 @@ def _verdicts(results: Results) -> pd.DataFrame:
         verdict, remark = evidence.verdict(found)
         if chosen["is_output"]:
             remark += " It is what is written next, so no pair tells it from a copy of the source's output."
-        spot = Spot(chosen["site"], chosen["place"], chosen["layer"])
-        about = {"text": chosen["text"], "spot": str(spot), "rank": chosen["rank"]}
+        spot = f"{SITE_WORDS[chosen['site']].format(chosen['layer'])} at {chosen['place']}"
+        about = {"text": chosen["text"], "spot": spot, "rank": chosen["rank"]}
         fate = writing_on.fate(found) if verdict == Verdict.HOLDS else Verdict.NOT_MEASURED.value
         rows.append(keys | about | {"verdict": verdict.value, "after_the_swap": fate, "remark": remark.strip()})
     columns = ["run", "variable", "text", "spot", "rank", "verdict", "after_the_swap", "remark"]
@@ -327,6 +356,7 @@ def _beside_controls(results: Results) -> pd.DataFrame:
 def _search_figure(results: Results) -> Panels:
     rows = results.table(SEARCH)
     rows = rows.assign(group=rows["run"].map({run.name: run.group for run in results.runs}))
+    rows = rows.replace({"site": {"embed": "resid_post"}})  # They are the stream after no layer.
     parts = list(rows.groupby(["group", "variable", "site", "place"], sort=False))
     figure, panels = charts.wrapped_grid(len(parts))
     for axes, ((group, variable, site, place), own) in zip(panels, parts, strict=True):

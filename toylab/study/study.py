@@ -237,6 +237,8 @@ class Study(ABC):
     """Whether the model is given the right output. Training's log says so in the names of its metrics."""
     of_training: ClassVar[bool] = False
     """Whether it is about a run's log or checkpoints, and not about one model."""
+    usual_for_runs_only: ClassVar[bool] = False
+    """Whether it costs a pretrained model so much that there it must be named."""
     declares_all_measures: ClassVar[bool] = True
     """False if some of its measures are known only once it has run."""
     run_columns: ClassVar[Sequence[str]] = ()

@@ -182,7 +182,8 @@ class Branches(Hook):
         """The tokens whose output from the last block is used, if they are few and nothing looks inside that block."""
         stretch, depth = self.stretch, self.plan.depth
         inside = {site for site, layer in (*self.edits, *self._reads) if layer == depth}
-        if stretch.width < 3 or not self.plan.backend.can_skip or inside - NEVER_NARROWED:
+        can_narrow = self.plan.backend.can_skip and self.plan.backend.mixing == "attention"
+        if stretch.width < 3 or not can_narrow or inside - NEVER_NARROWED:
             return None
         last = (lengths[:, None] - 1).clamp(min=0) + stretch.width * torch.arange(self.count)
         read = [stretch.columns(read.where) for read in self._reads.get(stream_after(depth), {}).values()]

@@ -279,6 +279,8 @@ class HollowSubject(Subject):
     def repeatable(self, *_: Any, **__: Any) -> NoReturn:
         raise NotMeasurable("It trains on the model's gradients, for a number of steps that the weights decide.")
 
+    clean_runs = repeatable
+
     def remembering(self) -> Subject:
         other = copy.copy(self)
         room = self.budget.numbers * HOLLOW_TOKEN_BYTES // self.backend.shape.cached_bytes

@@ -140,7 +140,7 @@ class Plan:
 
     def _skip(self, edits: Condition) -> int:
         """Skipping costs one clean pass for the states to start from. New tokens would need every block."""
-        if self.new_tokens or not self.backend.can_skip:
+        if self.new_tokens or not self.backend.can_skip or self.backend.mixing != "attention":
             return 0
         requests: list[Read | Edit] = [*self.reads.values(), *edits]
         untouched = [layer if site == "resid_post" else layer - 1 for site, layer in map(self.site_of, requests)]

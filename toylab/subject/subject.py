@@ -31,6 +31,7 @@ from toylab.subject.output_spans import SpanFollower
 from toylab.subject.places import ABSENT, Places, padded, unpadded
 from toylab.subject.plan import Plan
 from toylab.subject.prefix import Prefix, PromptMemory
+from toylab.subject.resuming import CleanRuns
 from toylab.subject.runner import Runner, Work
 from toylab.subject.schedule import is_large, schedule
 from toylab.subject.sequential import branches_of
@@ -343,6 +344,10 @@ class Subject:
             for rows, prefix in zip(batches, prefixes, strict=True)
             for group in groups
         ]
+
+    def clean_runs(self, sites: Collection[tuple[str, int]]) -> CleanRuns:
+        """Keeps the runs of inputs, for a search that edits these sites and layers again and again."""
+        return CleanRuns(self.backend, self.budget, sites)
 
     def without_journal(self) -> "Subject":
         """For reads that are too bulky to be worth keeping."""

@@ -106,7 +106,7 @@ class ToyBackend:
         if not runs_in_parts:
             self.mixing = "anywhere"
             _say_that_it_is_slower(config.block, config.decoder)
-        self.can_skip = config.is_standard and self.mixing == "attention"
+        self.can_skip = config.is_standard and self.mixing != "anywhere"
         self.rules: Mapping[int, AttentionRule] = survey.rules
         self.keys = survey.keys
         self.sites: Mapping[str, Site] = survey.sites

@@ -18,7 +18,7 @@ from jaxtyping import Bool
 
 from toylab.study import Measure, Quantity, Row, Rule, as_estimate, estimates, intervals, measured
 from toylab.study.claims import Verdict
-from toylab.subject import Edit, Replace, Subject
+from toylab.subject import Edit, Replace
 from toylab.variables.alignment import NATURAL_SHARE, WORKS, Sample, Subspace, gives_expected, learn
 
 CONTROLS = (
@@ -64,9 +64,7 @@ def verdict(found: pd.DataFrame) -> tuple[Verdict, str]:
     return Verdict.CONFOUNDED, f"Not shown: {'. '.join(unmet)}."
 
 
-def trials(
-    subject: Subject, subspace: Subspace, training: Sample, evaluation: Sample, **others: Subspace
-) -> pd.DataFrame:
+def trials(subspace: Subspace, training: Sample, evaluation: Sample, **others: Subspace) -> pd.DataFrame:
     """For each evaluation pair, whether the `learned` swap gives what is expected, and whether each control does.
 
     `others` are further subspaces at the same spot, by the names of their columns.
@@ -74,22 +72,23 @@ def trials(
     spot, pairs = subspace.spot, evaluation.pairs
     random = Subspace(spot, torch.randn(subspace.basis.shape, generator=torch.Generator().manual_seed(1)))
     subspaces = {"learned": subspace, "random_subspace": random, **others}
-    conditions: dict[str, list[Edit]] = {name: [evaluation.swap(each)] for name, each in subspaces.items()}
-    conditions["no_swap"] = []
-    conditions["whole_state"] = [Replace(spot.site, evaluation.where(spot), spot.layer, evaluation.sources[spot])]
-    conditions["natural_change"] = [evaluation.natural_change(subspace, training)]
-    columns = dict(zip(conditions, gives_expected(subject, pairs, list(conditions.values())).numpy(), strict=True))
+    edits: dict[str, Edit] = {name: evaluation.swap(each) for name, each in subspaces.items()}
+    edits["no_swap"] = evaluation.no_swap(spot)
+    edits["whole_state"] = Replace(spot.site, evaluation.where(spot), spot.layer, evaluation.sources[spot])
+    edits["natural_change"] = evaluation.natural_change(subspace, training)
+    columns = dict(zip(edits, gives_expected(evaluation, list(edits.values())).numpy(), strict=True))
 
-    alone = [replace(pair, base=pair.source, in_base=pair.in_source) for pair in pairs]
-    columns["source_alone"] = gives_expected(subject, alone, [[]])[0].numpy()
-    columns["arbitrary_labels"] = relearnt(subject, subspace, training.mismatched(), evaluation.mismatched())
+    sources = [replace(pair, base=pair.source, in_base=pair.in_source) for pair in pairs]
+    alone = Sample.read(evaluation.runs, sources, [spot])
+    columns["source_alone"] = gives_expected(alone, [alone.no_swap(spot)])[0].numpy()
+    columns["arbitrary_labels"] = relearnt(subspace, training.mismatched(), evaluation.mismatched())
     return pd.DataFrame({"block": [pair.block for pair in pairs], **columns})
 
 
-def relearnt(subject: Subject, like: Subspace, training: Sample, evaluation: Sample) -> Bool[np.ndarray, " pair"]:
+def relearnt(like: Subspace, training: Sample, evaluation: Sample) -> Bool[np.ndarray, " pair"]:
     """Whether a subspace that is learnt afresh, at the same spot and rank, gives what is expected."""
-    (subspace,) = learn(subject, training, [like.spot], [len(like.basis)])
-    return gives_expected(subject, evaluation.pairs, [[evaluation.swap(subspace)]])[0].numpy()
+    subspace = learn(training, like.spot, len(like.basis))
+    return gives_expected(evaluation, [evaluation.swap(subspace)])[0].numpy()
 
 
 def estimates_of(rows: pd.DataFrame, variable: str, is_output: bool) -> Iterator[Row]:

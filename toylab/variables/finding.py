@@ -99,16 +99,16 @@ def find_variable(
     (torch.Size([4, 64]), True)
     """
     require_subject(subject)
-    subject = subject.remembering()
     pairs = _checked_pairs(subject, base, source, expected, where)
     (place,) = pairs[0].in_base
     spots = [Spot(site, place, layer) for layer in _checked_layers(subject, site, layers)]
     rows = _split(pairs)
     ranks = _checked_ranks(subject, pairs[0], spots[0], ranks)
-    training, selection, evaluation = (Sample.read(subject, [pairs[row] for row in part], spots) for part in rows)
+    runs = subject.clean_runs([(site, spot.layer) for spot in spots])
+    training, selection, evaluation = (Sample.read(runs, [pairs[row] for row in part], spots) for part in rows)
 
-    subspace, tried = search(subject, training, selection, ranks)
-    tested = trials(subject, subspace, training, evaluation)
+    subspace, tried = search(training, selection, ranks)
+    tested = trials(subspace, training, evaluation)
     is_output = bool(tested["source_alone"].mean() >= OUTPUT_SHARE)
     table = pd.DataFrame(estimates_of(tested, "", is_output))
     of_controls = table["control"].notna()

@@ -13,6 +13,7 @@ import pandas as pd
 from toylab.study import Measure, Quantity, Row, Rule, estimates, intervals
 from toylab.study.claims import Verdict
 from toylab.subject import Condition, Subject
+from toylab.subject.resuming import CleanRuns
 from toylab.tasks import Example, Span, Task
 from toylab.variables.alignment import WORKS, Sample, Subspace
 from toylab.variables.drawing import Drawn
@@ -58,7 +59,7 @@ def fate(found: pd.DataFrame) -> str:
     return Verdict.NOT_MEASURED.value if lasts == Verdict.NOT_MEASURED else Verdict.UNDECIDED.value
 
 
-def write_on(subject: Subject, task: Task, subspace: Subspace, pairs: Sequence[Drawn]) -> pd.DataFrame:
+def write_on(subject: Subject, task: Task, runs: CleanRuns, subspace: Subspace, pairs: Sequence[Drawn]) -> pd.DataFrame:
     """A row for each pair that has a step after the next, with `SHARES`. One is NaN where the pair cannot tell."""
     pairs = [pair for pair in pairs if len(_steps(task, pair, pair.changed)) > 1]
     if not pairs:
@@ -70,8 +71,8 @@ def write_on(subject: Subject, task: Task, subspace: Subspace, pairs: Sequence[D
         outputs = subject.generate(starts, decoding, edits)
         return [task.with_output(start, start.output + own) for start, own in zip(starts, outputs, strict=True)]
 
-    swap = Sample.read(subject, pairs, [subspace.spot]).swap(subspace)
-    swapped = written([pair.base for pair in pairs], [swap])
+    swap = Sample.read(runs, pairs, [subspace.spot]).as_condition(subspace)
+    swapped = written([pair.base for pair in pairs], swap)
     forced = written([pair.changed.through(len(pair.base.tokens) + len(pair.expected) - 1) for pair in pairs], [])
     rows = []
     for pair, with_swap, with_text in zip(pairs, swapped, forced, strict=True):

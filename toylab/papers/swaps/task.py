@@ -32,7 +32,7 @@ class Swaps(CustomTask):
 
     grows = "length"
     studies = "toylab.papers.swaps.studies"
-    usual = ("behavior", "heads", "ablation", "patching", "mistakes")
+    usual = ("behavior", "heads", "ablation", "patching", "variables", "mistakes")
     presets = presets_in(Path(__file__).with_name("presets"))
 
     def tokens(self) -> list[str]:

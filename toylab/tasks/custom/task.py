@@ -138,6 +138,8 @@ def task_class_of(custom: Any) -> type[TokenTask]:
     if custom.grows:
         _check_grows(as_settings)
         attributes["shared_presets"] = "growing"
+    if custom.causal_variables is not CustomTask.causal_variables:
+        attributes["usual"] = (*TokenTask.usual, "variables")
     own_settings = {field.name for field in fields(as_settings)}
     for key in PASSED_ON:
         if hasattr(custom, key) and key not in own_settings and not callable(getattr(custom, key)):

@@ -86,7 +86,17 @@ class BoxesTask(Task):
         "holds at the end. Non-thinking answers at once. Thinking first writes a trace of that box's contents."
     )
     Settings = BoxesSettings
-    usual = ("behavior", "state_probes", "tag_probes", "circuit", "subspace", "rank_shift", "erase", "failures")
+    usual = (
+        "behavior",
+        "state_probes",
+        "tag_probes",
+        "circuit",
+        "subspace",
+        "variables",
+        "rank_shift",
+        "erase",
+        "failures",
+    )
     followed = ("behavior",)
     studies = "toylab.papers.boxes.studies"
     paper = "“Do Language Models Track Entities Across State Changes?”"

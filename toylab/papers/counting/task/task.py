@@ -48,7 +48,7 @@ class CountingTask(HaystackTask):
         "order, in a trace."
     )
     Settings = CountingSettings
-    usual = ("behavior", "heads", "geometry", "ablation", "sources", "discovery", "transplant", *PATHWAY)
+    usual = ("behavior", "heads", "geometry", "ablation", "sources", "discovery", "variables", "transplant", *PATHWAY)
     followed = ("behavior", "heads", "geometry")
     studies = "toylab.papers.counting.studies"
     trainable = True
