@@ -10,7 +10,7 @@ from sklearn.neighbors import NearestCentroid
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from toylab.methods.probes import States, choose_layer, cross_validate, position_baseline, predict, shuffled
+from toylab.methods.probes import Projection, States, choose_layer, cross_validate, position_baseline, predict, shuffled
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -54,6 +54,22 @@ def test_rounding_error_is_not_whitened_into_signal(n, offset):
     for probe in PROBES:
         expected = stock_pipeline(probe, 2).fit(latent[:n], labels).predict(latent[n:])
         np.testing.assert_allclose(predictions[probe], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(("n", "d"), [(400, 250), (250, 400)])
+@pytest.mark.parametrize("kind", ["noisy", "low rank", "equal variances"])
+def test_the_components_of_wide_states_are_those_of_a_full_decomposition(n, d, kind):
+    features = np.random.default_rng(0).normal(size=(n, d))
+    if kind == "low rank":
+        features = features[:, :3] @ features[:3]
+    if kind == "equal variances":
+        features = np.tile(np.eye(10), (n // 10, d // 10))
+    projection = Projection.fit(features, 16)
+    rank = {"noisy": 16, "low rank": 3, "equal variances": 9}[kind]
+    stock = make_pipeline(StandardScaler(), PCA(rank, whiten=True, svd_solver="full")).fit_transform(features)
+    whitened = projection.whitened(features)
+    assert whitened.shape == stock.shape
+    np.testing.assert_allclose(whitened @ whitened.T, stock @ stock.T, atol=1e-7)
 
 
 def test_a_feature_constant_in_the_fit_is_ignored():

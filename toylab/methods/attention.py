@@ -1,11 +1,13 @@
 """Scores of where attention heads look, defined on named spans."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from scipy.special import entr
 
@@ -116,25 +118,25 @@ def _scores(
     results = {}
     for name, score in scores.items():
         masses = found[score.query, score.target]
-        with_even_head = {
-            index: np.hstack([own, _even_masses(example.ends(score.query), example.spans[score.target])])
-            for index, (example, own) in enumerate(zip(examples, masses, strict=True))
-            if own is not None
-        }
         values = np.full((len(examples), len(subject.heads) + 1), np.nan)
-        for indices in _by_shape(with_even_head):
+        for indices, alike in _by_shape(masses):
+            even = _even_masses([examples[index] for index in indices], score)
             # A score takes each head alone, so these examples' heads can stand side by side in one call.
-            values[indices] = score(np.hstack([with_even_head[index] for index in indices])).reshape(len(indices), -1)
+            side_by_side = rearrange(
+                np.concatenate([alike, even], axis=2), "example query head span -> query (example head) span"
+            )
+            values[indices] = score(side_by_side).reshape(len(indices), -1)
         results[name] = Scores(values[:, :-1], values[:, -1], masses)
     return results
 
 
-def _by_shape(masses: Mapping[int, Masses]) -> list[list[int]]:
-    """The examples that have equally many queries and targets."""
-    alike: dict[tuple[int, ...], list[int]] = {}
-    for index, own in masses.items():
-        alike.setdefault(own.shape, []).append(index)
-    return list(alike.values())
+def _by_shape(masses: Sequence[Masses | None]) -> list[tuple[list[int], Float[np.ndarray, "example query head span"]]]:
+    """The examples that have equally many queries and targets, with their masses."""
+    alike: dict[tuple[int, ...], dict[int, Masses]] = defaultdict(dict)
+    for index, own in enumerate(masses):
+        if own is not None:
+            alike[own.shape][index] = own
+    return [(list(group), np.array(list(group.values()))) for group in alike.values()]
 
 
 def _masses(
@@ -161,7 +163,8 @@ def _masses(
     return found
 
 
-def _even_masses(queries: Sequence[int], targets: Sequence[range]) -> Masses:
-    seen = np.array(queries)[:, None, None] + 1
-    starts, stops = np.array([(span.start, span.stop) for span in targets]).T
+def _even_masses(examples: Sequence[Example], score: HeadScore) -> Float[np.ndarray, "example query 1 span"]:
+    seen = np.array([example.ends(score.query) for example in examples])[:, :, None, None] + 1
+    bounds = np.array([[(span.start, span.stop) for span in example.spans[score.target]] for example in examples])
+    starts, stops = rearrange(bounds, "example span end -> end example 1 1 span")
     return (np.minimum(stops, seen) - np.minimum(starts, seen)) / seen

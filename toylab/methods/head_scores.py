@@ -113,13 +113,17 @@ def rank_by_excess(scores: pd.DataFrame, score: str) -> list[Head]:
 
 def retrieval_ranking(scores: pd.DataFrame, score: str) -> list[Head]:
     """`rank_heads`, but heads that beat their control come first: an even head can outscore one that retrieves."""
-    first = set(retrieving(scores, score))
-    return sorted(_best_first(_means(scores, score)["value"]), key=lambda head: head not in first)
+    means = _means(scores, score)
+    first = set(_retrieving(means, score))
+    return sorted(_best_first(means["value"]), key=lambda head: head not in first)
 
 
 def retrieving(scores: pd.DataFrame, score: str) -> list[Head]:
     """The heads whose score beats its control by enough to be called retrieval."""
-    means = _means(scores, score)
+    return _retrieving(_means(scores, score), score)
+
+
+def _retrieving(means: pd.DataFrame, score: str) -> list[Head]:
     retrieves = means["excess"] > LEAST_EXCESS.get(score, np.inf)
     if score == "B_h":
         retrieves &= means["value"] > 2 * means["control"]
@@ -174,11 +178,12 @@ def _best_first(means: pd.Series) -> list[Head]:
 
 def _with_control_spans(example: Example) -> Example:
     """Adds the runs of background, and each distinct place that an item could be read from."""
-    ordinary = np.array(background(example), dtype=int)
-    firsts = ordinary[np.diff(ordinary, prepend=-np.inf) > 1]
-    lasts = ordinary[np.diff(ordinary, append=np.inf) > 1]
+    ordinary = set(background(example))
+    following = {position + 1 for position in ordinary}
+    firsts = sorted(ordinary - following)
+    stops = sorted(following - ordinary)
     candidates = dict.fromkeys([*example.spans.get(Span.NEEDLE, ()), *example.spans.get(Span.ITEM_SOURCE, ())])
-    added = {ORDINARY: list(map(range, firsts, lasts + 1)), CANDIDATE: list(candidates)}
+    added = {ORDINARY: list(map(range, firsts, stops)), CANDIDATE: list(candidates)}
     return replace(example, spans={**example.spans, **added})
 
 

@@ -233,8 +233,14 @@ def _bootstrap(statistic: Callable[..., np.ndarray], terms: list[np.ndarray], gr
     n_groups = sums.shape[1]
     with np.errstate(divide="ignore", invalid="ignore"):
         value = float(statistic(*sums.sum(axis=1)))
-        draws = statistic(*(sums @ resampling_counts(n_groups).T)) if n_groups >= FEWEST_GROUPS else np.empty(0)
+        draws = statistic(*(sums @ _draws_by_group(n_groups))) if n_groups >= FEWEST_GROUPS else np.empty(0)
     return percentile_estimate(value, draws, len(groups))
+
+
+@lru_cache(maxsize=2)
+def _draws_by_group(n_groups: int) -> Float[np.ndarray, "groups draws"]:
+    """`resampling_counts` as a product needs them. To convert them takes longer than the product."""
+    return np.ascontiguousarray(resampling_counts(n_groups).T, dtype=float)
 
 
 def _mean_over_classes(scores: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Estimate:

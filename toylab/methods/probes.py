@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from jaxtyping import Float, Real, Shaped
 from numpy.typing import ArrayLike
+from scipy.sparse.linalg import eigsh
 from scipy.spatial.distance import cdist
 
 from toylab.methods.intervals import balanced_accuracy, equal_share_weights, r_squared
@@ -32,6 +33,8 @@ T = TypeVar("T")
 COMPONENTS = 16
 # States are computed in float32, where variation below this share of their size may be rounding error.
 ROUNDING = 1e-5
+FEW_AXES = 1 / 12
+"""For up to this share of a matrix's eigenvectors, Lanczos's method is faster than finding them all."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,13 +72,14 @@ class Projection:
         n, d = features.shape
         mean = features.mean(axis=0, dtype=float)
         centred = features - mean
-        spread = centred.std(axis=0)
+        spread = np.sqrt(np.einsum("nd,nd->d", centred, centred) / n)
         rounding = ROUNDING * np.hypot(mean, spread)
         varies = spread > rounding
         if not varies.any():
             return cls(mean, np.empty((d, 0)), np.empty(0), 0.0)
         scale = np.divide(1, spread if standardise else 1, out=np.zeros(d), where=varies)
-        squares, axes = _principal_axes(centred * scale, components)
+        centred *= scale
+        squares, axes = _principal_axes(centred, components)
         real = squares / n > (rounding * scale) ** 2 @ axes**2
         axes = axes[:, real]
         axes *= np.sign(axes[np.abs(axes).argmax(axis=0), np.arange(real.sum())])
@@ -261,7 +265,7 @@ def _score(probe: Probe, states: States, predictions: np.ndarray) -> float:
 
 
 def _in_threads(whiten: Callable[[T], _Whitened], cases: Iterable[T]) -> list[_Whitened]:
-    """The eigenvectors are nearly all of a probe's cost, and numpy lets go of the interpreter while it finds them."""
+    """The components are nearly all of a probe's cost, and numpy lets go of the interpreter while it multiplies."""
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         return list(pool.map(whiten, cases))
 
@@ -274,7 +278,11 @@ def _check_probes(probes: Sequence[Probe]) -> None:
 def _principal_axes(centred: Float[np.ndarray, "n d"], components: int) -> tuple[np.ndarray, np.ndarray]:
     """The leading sums of squares and their unit axes, from the smaller of the two Gram matrices."""
     wide = centred.shape[1] > centred.shape[0]
-    squares, vectors = np.linalg.eigh(centred @ centred.T if wide else centred.T @ centred)
+    gram = centred @ centred.T if wide else centred.T @ centred
+    if max(components, COMPONENTS) <= FEW_AXES * len(gram):
+        squares, vectors = eigsh(gram, components, which="LA", v0=np.random.default_rng(0).normal(size=len(gram)))
+    else:
+        squares, vectors = np.linalg.eigh(gram)
     squares, vectors = squares[::-1][:components], vectors[:, ::-1][:, :components]
     return squares, np.linalg.qr(centred.T @ vectors).Q if wide else vectors
 

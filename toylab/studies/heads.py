@@ -44,7 +44,6 @@ from toylab.study import (
     Table,
     Tables,
     charts,
-    estimates,
     matching,
     measured,
     wording,
@@ -139,7 +138,7 @@ class Heads(Study):
         for score, rows in with_excess(tables[EVALUATION]).groupby("score"):
             heads = {Head(*head): own.reset_index(drop=True) for head, own in rows.groupby(["layer", "head"])}
             for head, own in heads.items():
-                yield from estimates(own, {"score": "value"}, bootstrap_mean, score=score, head=str(head))
+                yield measured("score", _mean(own, own["value"]), score=score, head=str(head))
             ranking = retrieval_ranking(selection, score)
             top = heads[ranking[0]]
             yield measured("top_score", _mean(top, top["value"]), score=score, detail=str(ranking[0]))

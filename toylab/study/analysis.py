@@ -223,11 +223,15 @@ def _with_first(columns: Mapping[str, str], table: pd.DataFrame) -> pd.DataFrame
 
 def _counted(checkpoints: Checkpoints) -> Checkpoints:
     """The same checkpoints, of which each says how far the study is when it is opened."""
-    pace = reporting.Pace()
+    pace, unseen = reporting.Pace(), set(checkpoints)
 
     def open_checkpoint(index: int, step: int) -> Subject:
-        left = pace.left(index / len(checkpoints))
-        reporting.say(f"checkpoint {index + 1} of {len(checkpoints)}" + (f", {left} left for it" if left else ""))
+        if step in unseen:
+            unseen.remove(step)
+            left = pace.left(index / len(checkpoints))
+            reporting.say(f"checkpoint {index + 1} of {len(checkpoints)}" + (f", {left} left for it" if left else ""))
+        else:
+            reporting.say(f"step {step} again")
         return checkpoints[step]()
 
     return {step: partial(open_checkpoint, index, step) for index, step in enumerate(checkpoints)}

@@ -1,7 +1,6 @@
 """The tidy tables that studies make, and the estimates that are drawn from them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -40,7 +39,7 @@ def matching(rows: pd.DataFrame, keys: Mapping[str, Any]) -> pd.DataFrame:
 
 def measured(measure: str, estimate: Estimate, **keys: Any) -> Row:
     """One estimate. Runs are pooled by `measure` and keys; but `detail` is a remark, and a `head` is never pooled."""
-    return {"measure": measure, **keys, **asdict(estimate)}
+    return {"measure": measure, **keys, **vars(estimate)}
 
 
 def estimates(
