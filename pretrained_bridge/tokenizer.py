@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from datetime import datetime
+from functools import lru_cache, partial
 from itertools import takewhile
 from typing import Any
 
@@ -19,6 +20,8 @@ DATE = datetime(2026, 1, 1)
 """What a chat template is told when it asks for today's date, so that prompts are the same on any day."""
 LONGEST_CHARACTER = 4
 """In bytes, and so in tokens."""
+KEPT_TEXTS = 2**16
+"""Of single tokens and pairs. Each study spells the same traces again."""
 MESSAGE, THOUGHT = "the message", "the reasoning"
 """Put through a chat template, to see what it writes around them."""
 
@@ -86,6 +89,7 @@ class PretrainedChatTokenizer:
     ) -> None:
         self._tokenizer, self._hf, self._mode, self._embedded = tokenizer, hf, mode, embedded
         self._name, _ = hf.checkpoint(mode)
+        self._decode = lru_cache(KEPT_TEXTS)(partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=False))
         self._check_template()
         self._opening = "" if hf.chat else _opening(tokenizer)
         self.stop = frozenset({*stop, tokenizer.eos_token_id} - {None})
@@ -124,18 +128,15 @@ class PretrainedChatTokenizer:
     def pieces(self, tokens: Sequence[int]) -> list[str]:
         """Each token is decoded after the one before it, since alone it might lose its space or be half a character."""
 
-        def decode(first: int, stop: int) -> str:
-            return self._tokenizer.backend_tokenizer.decode(list(tokens[first:stop]), skip_special_tokens=False)
-
-        pieces = []
+        tokens, pieces = tuple(tokens), []
         context, done = 0, 0  # The tokens before `done` have their text. Those from `context` on made the last piece.
         for stop in range(1, len(tokens) + 1):
-            text = decode(context, stop)
+            text = self._decode(tokens[context:stop])
             inside_a_character = text.endswith("\N{REPLACEMENT CHARACTER}") and stop - done < LONGEST_CHARACTER
             if inside_a_character and stop < len(tokens):
                 pieces.append("")
             else:
-                pieces.append(text[len(decode(context, done)) :])
+                pieces.append(text[len(self._decode(tokens[context:done])) :])
                 context, done = done, stop
         return pieces
 

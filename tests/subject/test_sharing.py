@@ -95,6 +95,24 @@ def test_a_long_example_starts_from_the_one_before_it(backend, spans, monkeypatc
     assert tokens_alone - tokens >= (12 + 16 + 18 if len(spans) < 2 else 0)
 
 
+@pytest.mark.parametrize(("site", "layer"), [("embed", 0), ("k", 1), ("resid_post", 1), ("z", 2), ("v", 3)])
+def test_an_edit_that_all_conditions_begin_with_is_run_once(backend, site, layer, monkeypatch):
+    """It is at the first tokens, which all examples share, and at the last, where the conditions part."""
+    monkeypatch.setattr("toylab.subject.prefix.SHORTEST_PIECE", 7)
+    examples = [example.through(example.ends("answer_query")[0]) for example in ALIKE]
+    where = [[1 + index % 2, 9, len(example.tokens) - 1] for index, example in enumerate(examples)]
+    noise = Subject(backend).run(examples, {"x": Read(site, where, layer)})["x"].flip(0)
+    common = Add(site, where, layer, noise)
+    conditions = [[common], *([common, Add("resid_post", "answer_query", n, torch.arange(32.0))] for n in (1, 2))]
+    logits = [Subject(backend).run(examples, LOGITS, edits)["logits"] for edits in conditions]
+    outputs = [Subject(backend).generate(examples, Decoding(3), edits) for edits in conditions]
+    for subject in (Subject(backend).remembering(), Subject(backend, memory_mb=0.01)):
+        backend.passes.clear()
+        close(subject.run_each(examples, LOGITS, conditions)["logits"], torch.stack(logits))
+        assert tokens_run(backend) < 1.5 * sum(len(example.tokens) for example in examples)
+        assert subject.generate_each(examples, Decoding(3), conditions) == outputs
+
+
 def test_outputs_and_scores_from_one_pass_are_those_from_two(backend):
     subject, conditions = Subject(backend), [[], [Add("resid_post", "passage", 1, torch.linspace(-99, 99, 32))]]
     options = [[(5, 6), (7,), (5, 8, 9)], [(9,)], [(6, 5)]]

@@ -31,6 +31,7 @@ from toylab.study import (
     sweep,
     wording,
 )
+from toylab.study.study import COARSE
 from toylab.tasks import Example, Span, background
 
 __all__ = ["LATEST", "NEEDLES", "ROWS", "TAGGED", "TRACE", "Sources"]
@@ -110,7 +111,8 @@ class Sources(Study):
                 blocked = part[part["role"] == "blocked"]
                 control = part[part["role"] == "control"]
                 for role, trials in {"blocked": blocked, "control": control, "clean": clean}.items():
-                    yield from outcomes.rates(trials, assay=assay, source=source, role=role)
+                    if len(trials):
+                        yield from outcomes.rates(trials, assay=assay, source=source, role=role)
                 yield from outcomes.damage(blocked, control, informative, assay=assay, source=source)
                 yield outcomes.effect("loss", clean, blocked, informative, assay=assay, source=source)
 
@@ -212,7 +214,11 @@ def _blockings(context: Context, prefixes: Sequence[Example], sources: Sequence[
         ]
         if 2 * sum(map(len, control)) < sum(map(len, blocked)):
             context.notes.append(f"The prompts have so little background that the control for '{source}' is smaller.")
-        conditions += [blocking(source, "blocked", blocked), blocking(source, "control", control)]
+        conditions.append(blocking(source, "blocked", blocked))
+        if source in (LATEST, TAGGED) and context.saves_work:  # A control lies in the passage, and costs a whole pass.
+            context.notes.append(COARSE)
+        else:
+            conditions.append(blocking(source, "control", control))
     return conditions
 
 

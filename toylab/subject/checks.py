@@ -67,7 +67,10 @@ def checked_conditions(
         has_own_shapes = type(edit).apply is not Edit.apply
         return edit.changed(value=edit.value if has_own_shapes else values.fitted(edit, site))
 
-    return [edits if isinstance(edits, Fitted) else Fitted(map(fitted, edits)) for edits in lists]
+    # An edit that several conditions have stays one edit, so that a plan can tell.
+    distinct = {id(edit): edit for edits in lists if not isinstance(edits, Fitted) for edit in edits}
+    checked = {name: fitted(edit) for name, edit in distinct.items()}
+    return [edits if isinstance(edits, Fitted) else Fitted(checked[id(edit)] for edit in edits) for edits in lists]
 
 
 def edits_for_prompts(edits: Any, examples: Sequence[Example], backend: Backend) -> Condition:

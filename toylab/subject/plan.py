@@ -11,7 +11,7 @@ from torch import Tensor
 from toylab.subject.backend import Backend
 from toylab.subject.interventions import Condition, Edit, Onward, Positions, Read
 from toylab.subject.places import Places, padded
-from toylab.subject.sites import stream_after
+from toylab.subject.sites import PATTERN_SITES, stream_after
 from toylab.tasks.example import Example
 
 FEWEST_SHARED_TOKENS = 16
@@ -54,13 +54,16 @@ class Plan:
         self.depth = max((self.site_of(read)[1] for read in reads.values()), default=backend.layers)
         """The last layer that must run."""
         has_prefixes = backend.mixing == "attention"
-        self.shared = self._shared_tokens() if has_prefixes else 0
+        self.common = self._common_edits() if has_prefixes and not repeated else []
+        """The edits that every condition begins with. They are made in the prefix, and so run once."""
+        has_clean_prefixes = has_prefixes and not self.common
+        self.shared = self._shared_tokens() if has_clean_prefixes else 0
         """How many first tokens are computed once for all examples."""
-        self.handed_on = self._handed_on() if has_prefixes else torch.zeros_like(self.lengths)
+        self.handed_on = self._handed_on() if has_clean_prefixes else torch.zeros_like(self.lengths)
         """For each example, how many of its first tokens the next one can start from."""
         self.starts = self._starts(cached) if has_prefixes else self.lengths.new_zeros(len(conditions), len(examples))
         """For each condition and example, the first position that must be recomputed."""
-        skipping_pays = repeated or len(conditions) >= FEWEST_CONDITIONS_TO_SKIP
+        skipping_pays = repeated or (len(conditions) >= FEWEST_CONDITIONS_TO_SKIP and not self.common)
         self.skips = [self._skip(edits) if skipping_pays else 0 for edits in conditions]
         """For each condition, how many first blocks give what they give in the clean run."""
         requests: list[Read | Edit] = [*reads.values(), *self.edits()]
@@ -109,6 +112,23 @@ class Plan:
             if place is not None:
                 self.places.table(place)
 
+    def _common_edits(self) -> list[Edit]:
+        """Only if they begin far earlier than any other, since a prefix with edits can be shared with nothing else."""
+        if len(self.conditions) < 2 or not all(self.conditions) or self.has_users_edits():
+            return []
+        common: list[Edit] = []
+        for edit, *others in zip(*self.conditions, strict=False):
+            is_plain = edit.site not in PATTERN_SITES and not edit.requires_grad and not isinstance(edit.where, Onward)
+            if not is_plain or any(other is not edit for other in others):
+                break
+            common.append(edit)
+        if not common:
+            return []
+        rest = [edit.where for edits in self.conditions for edit in edits[len(common) :]]
+        branching = self._first([*rest, *(read.where for read in self.reads.values())], self.lengths - 1)
+        spared = branching - self._first([edit.where for edit in common], branching)
+        return common if 2 * spared.sum() > self.lengths.sum() else []
+
     def _shared_tokens(self) -> int:
         """What follows a cache needs a mask, which is slower, so a small share is not worth it."""
         count = min(int(same_first_tokens(self.tokens, self.tokens[0]).min()), int(self.lengths.min()) - 1)
@@ -128,7 +148,8 @@ class Plan:
         if not (self.new_tokens or cached or any(self.conditions)):
             # No two conditions share a prefix, so one pass does all that the examples do not share.
             needed = needed.clamp(max=self.shared)
-        felt = [[edit.where for edit in edits if self._reaches_others(edit)] for edits in self.conditions]
+        own = [edits[len(self.common) :] for edits in self.conditions]
+        felt = [[edit.where for edit in edits if self._reaches_others(edit)] for edits in own]
         return torch.stack([self._first(places, needed) for places in felt])
 
     def _reaches_others(self, edit: Edit) -> bool:

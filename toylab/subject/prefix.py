@@ -11,7 +11,9 @@ from torch import Tensor
 from toylab.model.attention_rule import AttentionRule, Heads
 from toylab.model.cache import KVCache
 from toylab.subject.mask import Mask
+from toylab.subject.places import ABSENT
 from toylab.subject.plan import Plan, same_first_tokens
+from toylab.subject.stretch import Stretch
 
 SHORTEST_PIECE = 256
 """However small the budget, a prompt is read at least so many tokens at a time."""
@@ -36,11 +38,14 @@ class CleanPass(KVCache):
         piece = _piece(len(tokens), at_once)
         for start in range(self.length, tokens.shape[1] if self.depth else 0, piece):
             stop = min(start + piece, tokens.shape[1])
-            self._start = start
+            self._begin_piece(start, stop)
             self._mask = Mask.of_sequence(stop, start)
             positions = self._mask.query_positions.to(backend.device)
             with torch.no_grad(), suppress(Finished):
                 backend.forward(tokens[:, start:stop].to(backend.device), positions, self, plan.sites)
+
+    def _begin_piece(self, start: int, stop: int) -> None:
+        self._start = start
 
     def visit(self, site: str, layer: int, activation: Tensor) -> Tensor:
         if site == "resid_post" and layer in self._stream_layers:
@@ -53,6 +58,28 @@ class CleanPass(KVCache):
         if layer == self.depth:
             raise Finished
         return self._mask.attend(q, k, v, rule)
+
+
+class CommonPass(CleanPass):
+    """The same for these rows of a plan, under the edits that all its conditions begin with."""
+
+    def __init__(self, plan: Plan, rows: Int[Tensor, " row"]) -> None:
+        super().__init__(KVCache(), plan.depth)
+        self._plan, self._rows = plan, rows
+
+    def _begin_piece(self, start: int, stop: int) -> None:
+        rows = self._rows
+        lengths = (self._plan.lengths[rows] - start).clamp(0, stop - start)
+        previous = torch.full((len(rows), 1, stop - start), ABSENT)  # Only a rule asks for these.
+        self._stretch = Stretch(self._plan.places, rows, torch.full_like(rows, start), lengths, previous)
+
+    def visit(self, site: str, layer: int, activation: Tensor) -> Tensor:
+        for edit in self._plan.common:
+            if (edit.site, edit.layer) == (site, layer):
+                row, column, index = self._stretch.locate(edit.where, 0)
+                activation = activation.clone()
+                activation[row, column] = edit.apply(activation[row, column], self._rows[row], index)
+        return activation
 
 
 def _piece(rows: int, at_once: int) -> int:
@@ -110,7 +137,7 @@ class Prefix:
         self.piece = _piece(len(rows), at_once)
         """How many tokens of a row may be run in one pass."""
         skips = set(plan.skips) - {0}
-        clean = CleanPass(opening, plan.depth, skips, self._first)
+        clean = CommonPass(plan, rows) if plan.common else CleanPass(opening, plan.depth, skips, self._first)
         clean.set_length(min(clean.length, self._first if skips else self.length))
         end = int(plan.lengths[rows].max()) if skips else self.length
         clean.run(plan, plan.tokens[rows, :end], at_once)
@@ -146,7 +173,7 @@ class Prefixes:
         clean = int(plan.starts[:, rows].max())
         examples = [plan.examples[row] for row in rows.tolist()]
         prompt = min(min(example.prompt_length, len(example.tokens)) for example in examples) - 1
-        if self._memory is not None and plan.shared < prompt // 2 <= clean:
+        if self._memory is not None and not plan.common and plan.shared < prompt // 2 <= clean:
             return Prefix(plan, rows, self._memory.recall(plan, plan.tokens[rows, :prompt], at_once), at_once)
         prefix = Prefix(plan, rows, self._opening(rows).select(torch.zeros_like(rows)), at_once)
         last = int(rows[-1])

@@ -27,6 +27,8 @@ ORDINARY = "ordinary"
 TRIAL = ["block", "input"]
 LEAST_ERROR = 0.05
 """The paper takes a smaller change of |E - N| / N for none."""
+SCREENED_INPUTS = 10
+"""Where work is saved, layers are chosen on so many inputs."""
 STATE_BYTES = 2**30
 """How much of the clean run's states may be held at once."""
 

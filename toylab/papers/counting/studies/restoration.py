@@ -20,6 +20,7 @@ from toylab.papers.counting.methods.findings import nonthinking, without_copy
 from toylab.papers.counting.methods.pathway import (
     LEAST_ERROR,
     ORDINARY,
+    SCREENED_INPUTS,
     TRIAL,
     PathwayStudy,
     corrupted,
@@ -53,7 +54,6 @@ ROWS = "restoration.csv"
 COARSE_LAYERS = 5
 FINE_LAYERS = 2
 CONTROL_LAYERS = 3
-SCREENED_INPUTS = 10
 
 CLAIMS = (
     Claim(

@@ -22,6 +22,7 @@ from toylab.papers.counting.methods.findings import nonthinking
 from toylab.papers.counting.methods.pathway import (
     LEAST_ERROR,
     ORDINARY,
+    SCREENED_INPUTS,
     TRIAL,
     PathwayStudy,
     answer_states,
@@ -136,7 +137,10 @@ class Serial(PathwayStudy):
             }
             edits = cuts | {code: edit for (code, _), edit in patches(context, clean, places).items()}
             conditions = [({"condition": " ".join(codes)}, [edits[code] for code in codes]) for codes in CONDITIONS]
-            parts.append(sweep(context, corrupt, conditions, outcome=expected_counts))
+            # All but the first restore the needles. Apart from it, they share that pass.
+            parts += [
+                sweep(context, corrupt, some, outcome=expected_counts) for some in (conditions[:1], conditions[1:])
+            ]
         return {ROWS: stack(parts).assign(stages=str(stages))}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
@@ -203,7 +207,7 @@ def _needle_layer(context: Context, retrieval_layer: int) -> int:
     """
     earlier = [layer for layer in context.subject.reaching_layers if layer < retrieval_layer]
     layers = [layer for layer in earlier if layer in (context.settings.layers or ())] or earlier
-    fullest = fullest_inputs(context)
+    fullest = fullest_inputs(context)[: SCREENED_INPUTS if context.saves_work else None]
     coarse = context.coarse(layers, COARSE_LAYERS)
     removed = error_removed(context, fullest, coarse)
     deepest = _deepest_with_enough(removed)
