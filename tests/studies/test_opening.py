@@ -49,7 +49,7 @@ def test_the_planted_head_is_named_and_no_other():
     ("model", "needs", "decoy"),
     [
         (broad_counter, "The answer relies on head L2H2:", "B_h points at L3H2"),
-        (targeted_counter, "The next needle relies on heads", "T_h points at L3H1"),
+        (targeted_counter, "The next needle relies most on head L", "T_h points at L3H1"),
     ],
 )
 def test_a_decoy_with_the_top_score_is_called_spare(model, needs, decoy):

@@ -16,10 +16,7 @@ LEAST_LOSS = 0.1
 MOST_NAMED = 4
 MOST_NAMED_OF_A_SEED = 3
 SCORE_OF = {"answer": "B_h", "next needle": "T_h"}
-LOOKS = {
-    "B_h": "spreads its attention over the needles",
-    "T_h": "attends from each step of the trace to the needle that is due",
-}
+LOOKS = {"B_h": "over all the needles", "T_h": "from each step of the trace to the needle that is due"}
 MEASURES = {
     **Measure.each(
         ["assay", "head"],
@@ -77,6 +74,7 @@ def explanation(results: Results, group: str, assay: str) -> Iterator[str]:
         yield f"The {assay} was not shown to beat a constant guess, so no head can be named as needed for it."
     elif seeds == 1:
         yield _of_one_run(results, runs[0], assay)
+        yield from _where_they_look(results, runs[0], assay, score)
         yield from _of_its_top_head(results, runs[0], assay, score)
     else:
         yield _of_seeds(results, runs, seeds, assay)
@@ -97,12 +95,13 @@ def _of_one_run(results: Results, run: str, assay: str) -> str:
         least = wording.share(results.per_run("accuracy_without_head", run=run, assay=assay)["value"].min())
         return f"No single head was shown to be needed for the {assay}: without any one, at least {least} are right."
     shown = needed[:MOST_NAMED]
-    left = wording.listed([_left(results, run, assay, head) for head in shown])
-    heads = f"head {shown[0]}" if len(needed) == 1 else f"heads {wording.listed(shown)}"
-    if len(needed) > len(shown):
-        heads = f"{len(needed)} heads, above all {wording.listed(shown)}"
-    which = "it" if len(shown) == 1 else "each in turn"
-    sentence = f"The {assay} relies on {heads}: without {which}, {left} of cases are right."
+    first, *others = shown
+    left = _left(results, run, assay, first)
+    sentence = f"The {assay} relies {'most ' * bool(others)}on head {first}: without it, {left} of cases are right."
+    if others:
+        more = [f"{len(needed) - len(shown)} more"] * (len(needed) > len(shown))
+        each = [f"{head} ({_left(results, run, assay, head)})" for head in others]
+        sentence += f" It also needs {wording.listed([*each, *more])}."
     if spoiling := [head for head in shown if _spoils_the_format(results, run, assay, head)]:
         sentence += f" Without {wording.listed(spoiling, 'or')}, much of that loss is malformed output."
     return sentence
@@ -120,15 +119,21 @@ def _is_spare(results: Results, run: str, assay: str) -> bool:
     return not is_needed and bool((results.per_run("top_head_loss", run=run, assay=assay)["high"] < LEAST_LOSS).any())
 
 
+def _where_they_look(results: Results, run: str, assay: str, score: str) -> Iterator[str]:
+    named = names(results, "needed_heads", run, assay)[:MOST_NAMED]
+    if heads := [head for head in named if head in names(results, "needed_retrievers", run, assay)]:
+        yield f"{wording.listed(heads)} {'look' if len(heads) > 1 else 'looks'} {LOOKS[score]}."
+
+
 def _of_its_top_head(results: Results, run: str, assay: str, score: str) -> Iterator[str]:
+    """A reader who knows the paper will take it for the head that matters, so its cost is always given."""
     for top in names(results, "top_head_loss", run, assay):
-        if top in names(results, "needed_retrievers", run, assay):
-            yield f"{top} {LOOKS[score]}, and ranks first by {score}."
-        elif _is_spare(results, run, assay):
-            yield (
-                f"The attention score {score} points at {top}, which is not needed by itself: without it, "
-                f"{_left(results, run, assay, top)} are right."
-            )
+        if [top] == names(results, "needed_heads", run, assay)[:1]:
+            yield f"The attention score {score} points at {top} too."
+        else:
+            spare = ", which is not needed by itself" * _is_spare(results, run, assay)
+            left = _left(results, run, assay, top)
+            yield f"The attention score {score} points at {top}{spare}: without it, {left} are right."
 
 
 def _of_seeds(results: Results, runs: list[str], seeds: int, assay: str) -> str:

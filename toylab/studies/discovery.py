@@ -331,11 +331,12 @@ def _recurring_roles(results: Results, group: str, contrast: str) -> str:
 
 
 def _in_the_opening(results: Results) -> list[tuple[dict[str, str], str]]:
-    """The first circuit of each group's first run."""
+    """A circuit of each group's first run: that of a step of the trace, where its work is done, or else the first."""
     shown = []
     for run in results.first_runs()[:MOST_OPENING_DIAGRAMS]:
         if len(nodes := matching(results.table(NODES), {"run": run.name})):
-            shown.append(({"run": run.name, "contrast": nodes["contrast"].iloc[0]}, run.group))
+            contrast = "next_needle" if "next_needle" in set(nodes["contrast"]) else nodes["contrast"].iloc[0]
+            shown.append(({"run": run.name, "contrast": contrast}, run.group))
     return shown
 
 

@@ -134,7 +134,7 @@ class Sources(Study):
     def doubts(self, results: Results, group: str) -> Iterator[str]:
         if _is_spare(results, group, NEEDLES) and _is_spare(results, group, TRACE):
             yield (
-                "The answer survives the loss of the needles, and of the items. It may use whichever is left, the "
+                "The answer survives the blocking of the needles, and of the items. It may use whichever is left, the "
                 "token that closes the trace, or the trace's length, which blocking keeps."
             )
 

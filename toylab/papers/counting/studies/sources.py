@@ -18,6 +18,7 @@ from toylab.papers.counting.methods.findings import thinking
 from toylab.papers.counting.task.task import CountingTask
 from toylab.studies.sources import NEEDLES, ROWS, TAGGED, TRACE, Sources
 from toylab.study import (
+    Block,
     Claim,
     Context,
     Measure,
@@ -25,7 +26,9 @@ from toylab.study import (
     Results,
     Row,
     Rule,
+    Table,
     Tables,
+    charts,
     estimates,
     matching,
     outcomes,
@@ -121,6 +124,17 @@ class ToySources(Sources):
         if wording.has_value(results.select("edit_effect", group=group)):
             share = wording.share(results.select("follows_edit", group=group, role="edited")["value"].item())
             yield f"If the trace is given one item too many or too few, the answer goes with it in {share} of cases."
+
+    def show(self, results: Results) -> Iterator[Block]:
+        yield from super().show(results)
+        if len(rows := results.select("follows_edit")):
+            yield Table(
+                "A trace with an item too many or too few",
+                charts.readable(rows, ["group", "role"]),
+                EDITED,
+                "The passage is resized so that the answer's position stays. The control has that passage and the true "
+                "trace.",
+            )
 
 
 class PretrainedSources(Sources):
