@@ -1,9 +1,13 @@
+from dataclasses import replace
+
 import pandas as pd
 import pytest
+from planted import position_counter, targeted_counter
 from scipy import stats
 from support import STUDIES
 
 from toylab.methods.intervals import paired_change
+from toylab.papers.counting.studies import dynamics
 from toylab.papers.counting.studies.transplant import choose_layer
 from toylab.study.tables import matching
 
@@ -79,4 +83,12 @@ def test_dynamics_keeps_the_final_layer_and_picks_its_peak_on_the_selection_spli
     estimates = pd.DataFrame(STUDIES["dynamics"].estimate({"dynamics.csv": pd.DataFrame(rows)}))
     assert matching(estimates, {"measure": "ncc_at_final_layer"})["value"].tolist() == [0.1, 0.6, 0.8, 0.5]
     assert matching(estimates, {"measure": "lag"})["value"].tolist() == [200]
-    assert matching(estimates, {"measure": "fall_from_peak"})["value"].tolist() == [pytest.approx(0.1)]
+
+    def fall(at_the_end):
+        counter = targeted_counter()
+        checkpoints = {100: lambda: counter.subject, 300: lambda: at_the_end.subject}
+        tokens = dynamics._index_readouts(replace(counter, checkpoints=checkpoints), pd.DataFrame(rows))
+        return next(dynamics._fall_from_peak(tokens))
+
+    assert fall(position_counter())["low"] > 0.3 and fall(position_counter())["detail"] == "from step 100"
+    assert fall(targeted_counter())["value"] == 0

@@ -116,7 +116,7 @@ class CountingDynamics(Dynamics):
             yield measured("fall_from_peak", NO_DATA, detail=TOO_FEW)
         else:
             yield from _lags(rows)
-            yield from _fall_from_peak(tables[BY_POSITION])
+            yield from _fall_from_peak(tables.get(BY_POSITION, pd.DataFrame()))
 
     def show(self, results: Results) -> Iterator[Block]:
         if len(sparse := results.per_run("fall_from_peak", detail=TOO_FEW)):

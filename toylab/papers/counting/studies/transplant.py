@@ -174,7 +174,7 @@ class Transplant(Study):
     title = "State transplants"
     spans = (Span.NEEDLE, Span.ANSWER_QUERY)
     counts_needles = True
-    selection_tables = (SELECTION,)
+    selection_tables = (SELECTION, ALIKE_SELECTION)
     in_paper: ClassVar = {"transplant_directions": "Figures 5C, 26 and 32"}
     measures: ClassVar = {
         **Measure.each(
@@ -278,7 +278,6 @@ class ToyTransplant(Transplant):
     tasks = ("counting",)
     claims = (STEERS, BEYOND_A_PUSH, PROGRESS_ALONE, GOES_ON_TWO_STEPS, LATE_WITH_THINKING, LATE_WITHOUT_THINKING)
     in_paper: ClassVar = {**Transplant.in_paper, "transplant_counter": "Figure 40A", "transplant_answer": "Figure 40C"}
-    selection_tables = (SELECTION, ALIKE_SELECTION)
     measures: ClassVar = {
         **Transplant.measures,
         "two_step_effect": "how often the next two items go on from the source, forward transplant minus its control",
