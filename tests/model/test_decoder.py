@@ -20,6 +20,16 @@ def test_gelu_without_gradients_is_torchs():
     torch.testing.assert_close(gelu(x), torch.nn.functional.gelu(x, approximate="tanh"), atol=1e-6, rtol=1e-6)
 
 
+def test_gelu_by_a_sigmoid_has_the_derivatives_of_torchs_own():
+    x = torch.linspace(-12, 12, 2001, requires_grad=True)
+    found = []
+    for y in (gelu(x, training=True), torch.nn.functional.gelu(x, approximate="tanh")):
+        (first,) = torch.autograd.grad(y.sin().sum(), x, retain_graph=True)
+        (again,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        found.append([y, first, *torch.autograd.grad(again.sum(), x)])
+    torch.testing.assert_close(*found, atol=2e-5, rtol=1e-5)
+
+
 def test_the_papers_decoder():
     model = Decoder(ModelSettings(), 83, range(73, 83))
     assert sum(parameter.numel() for parameter in model.parameters()) == 12_658_176

@@ -81,7 +81,7 @@ class MLP(nn.Module):
         self.down = Linear(config.mlp_ratio * config.width, config.width)
 
     def forward(self, x: Stream, hook: Hook) -> Stream:
-        neurons = hook.visit("neurons", self.layer, gelu(self.up(x)))
+        neurons = hook.visit("neurons", self.layer, gelu(self.up(x), self.training))
         return hook.visit("mlp_out", self.layer, self.down(neurons))
 
 

@@ -1,6 +1,7 @@
 """Ways to make a pass faster that change a result by rounding at most."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,10 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from toylab.model.hook import Hook
+
+SLOPE = math.sqrt(8 / math.pi)
+CUBIC = 0.044715 * SLOPE
+"""GELU is x times the sigmoid of SLOPE x + CUBIC x³."""
 
 
 class Shortcuts(Hook):
@@ -44,12 +49,34 @@ def _look_up(tokens: Int[Tensor, "batch token"], table: Float[Tensor, "vocabular
     return F.embedding(tokens, rows).type_as(table).unflatten(-1, table.shape[1:])
 
 
-def gelu(x: Tensor) -> Tensor:
-    """GELU in its tanh form. Where no gradient is due, a CPU is twice as fast with the same function by a sigmoid."""
-    if not x.is_cpu or x.requires_grad or x.dtype != torch.float32:
-        return F.gelu(x, approximate="tanh")
-    slope = math.sqrt(8 / math.pi)
-    return torch.addcmul(x.new_tensor(slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_().mul_(x)
+def gelu(x: Tensor, training: bool = False) -> Tensor:
+    """GELU in its tanh form. A CPU is two or three times as fast with the same function by a sigmoid."""
+    by_sigmoid = x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
+    if by_sigmoid and not x.requires_grad:
+        return _gate(x).mul_(x)
+    if by_sigmoid and training:  # A study may differentiate in ways that only torch's own function allows.
+        return _SigmoidGelu.apply(x)
+    return F.gelu(x, approximate="tanh")
+
+
+def _gate(x: Tensor) -> Tensor:
+    return torch.addcmul(x.new_tensor(SLOPE), x, x, value=CUBIC).mul_(x).sigmoid_()
+
+
+class _SigmoidGelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        gate = _gate(x)
+        ctx.save_for_backward(x, gate)
+        return x * gate
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        x, gate = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A second derivative is to follow.
+            return torch.ops.aten.gelu_backward(gradient, x, approximate="tanh")
+        steepness = torch.addcmul(x.new_tensor(SLOPE), x, x, value=3 * CUBIC).mul_(x)
+        return torch.ops.aten.sigmoid_backward(steepness, gate).add_(gate).mul_(gradient)
 
 
 class Linear(nn.Linear):
