@@ -151,9 +151,11 @@ def _edited_traces(context: Context) -> pd.DataFrame:
     for example in context.examples("evaluation"):
         needles = [example.tokens[position] for position in example.positions(Span.NEEDLE)]
         items = [*needles, needles[-1]] if example.group % 2 else needles[:-1]
-        if len(items) in task.layout.task.drawn_counts:
-            changed = task.listing(example, items)
-            by = len(example.tokens) - len(changed.tokens)
+        if len(items) not in task.layout.task.drawn_counts:
+            continue
+        changed = task.listing(example, items)
+        by = len(example.tokens) - len(changed.tokens)
+        if len(example.tokens) + by <= context.subject.max_positions:
             edited.append(task.shifted(changed, by))
             controls.append(task.shifted(example, by))
             lengths.append(len(items))

@@ -331,7 +331,7 @@ class ItemPair:
     target_item: int
     target: Example
     source: Example
-    """The same input with its passage resized, so that the source item ends where the target item does."""
+    """The same input with its passage resized, so that the source item ends where the target does. It stops there."""
     names: Sequence[str]
     """What each item of the trace is."""
 
@@ -412,7 +412,7 @@ def _is_plain_list(context: Context, example: Example) -> bool:
 def _aligned(context: Context, example: Example, source: int, target: int) -> ItemPair:
     task = as_haystack(context.task)
     ends = example.ends(Span.ITEM)
-    shifted = task.shifted(example, by=ends[target - 1] - ends[source - 1])
+    shifted = task.shifted(example, by=ends[target - 1] - ends[source - 1]).through(ends[target - 1])
     return ItemPair(source, target, example, shifted, task.names(example, "item"))
 
 
