@@ -15,7 +15,7 @@ from benchmarks.harness import command, machine
 from toylab.runs import find_runs
 
 COMMANDS = {
-    "seeds": ["-m", "seed=range(101,109)", "corpus=shakespeare", "hydra/launcher=joblib"],
+    "seeds": ["-m", "experiment=standard", "seed=range(101,109)", "corpus=shakespeare", "hydra/launcher=joblib"],
     "paper": ["experiment=paper"],
 }
 

@@ -3,7 +3,7 @@ defaults:
   - _self_
   - mode: thinking
   - task: counting
-  - experiment: standard
+  - experiment: default
   - preset: ${task}_${experiment}
   - choices
   - no_hydra_files
@@ -48,7 +48,7 @@ hydra:
     template: |
       Train a small decoder to count or to track boxes, with or without a chain of thought.
 
-        toylab-train mode=thinking                        the standard preset, on generated text
+        toylab-train mode=thinking                        the default preset, on generated text
         toylab-train mode=nonthinking experiment=paper    the paper's run, for a GPU
         toylab-train -m mode=thinking,nonthinking seed=1,2,3 hydra/launcher=joblib out=runs/sweep
         toylab-train task=boxes mode=nonthinking          entity tracking

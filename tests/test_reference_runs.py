@@ -16,7 +16,7 @@ def test_a_reference_run_has_learnt_its_task_under_the_standard_preset(task, mod
     examples = run.task.examples("evaluation")[:200]
     assert toylab.evaluate(run.subject, run.task, examples)["correct"].mean() >= 0.95
     assert toylab.evaluate(run.untrained, run.task, examples[:20])["correct"].mean() < 0.3
-    standard = preset(f"task={task}", f"mode={mode}")
+    standard = preset(f"task={task}", f"mode={mode}", "experiment=standard")
     assert (run.config.task, run.config.model, run.config.optim) == (standard.task, standard.model, standard.optim)
     assert run.config.model.lookback_heads == 0
 

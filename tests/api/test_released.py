@@ -21,9 +21,10 @@ from toylab.suite import suite_of
 
 RELEASED = yaml.safe_load((ROOT / "tests" / "api" / "released.yaml").read_text(encoding="utf-8"))
 STORED = ROOT / "tests" / "stored_runs" / "format_1"
-# The released name holds FP8 weights, which need a kernel from the Hub.
 CORRECTED = {
+    "train": {"experiment": "fast"},
     "analyze": {"hf.memory_mb": None},
+    # The released name holds FP8 weights, which need a kernel from the Hub.
     "analyze hf=ministral3-8b": {"hf.name": "mistralai/Ministral-3-8B-Instruct-2512-BF16"},
 }
 

@@ -59,7 +59,7 @@ def test_the_paper_preset_is_table_10():
     assert (optim.weight_decay, optim.clip, optim.muon_lr, config.model.qk_norm) == (0.01, 1, None, False)
 
 
-@pytest.mark.parametrize("preset", ["standard", "long", "quick", "laptop"])
+@pytest.mark.parametrize("preset", ["fast", "standard", "long", "quick", "laptop"])
 def test_a_preset_treats_both_modes_alike(preset):
     thinking, nonthinking = (composed(f"experiment={preset}", f"mode={mode}") for mode in ("thinking", "nonthinking"))
     for group in ("corpus", "task", "model", "optim", "train"):
@@ -73,7 +73,8 @@ def test_the_laptop_presets_lookback_heads_follow_the_model():
 
 
 def test_an_override_beats_any_preset():
-    assert (composed().experiment, composed().corpus.name) == ("standard", "letters")
+    assert (composed().experiment, composed().corpus.name) == ("fast", "letters")
+    assert composed() == composed("experiment=fast") and composed("task=boxes").experiment == "standard"
     assert composed("experiment=smoke", "model=paper", "optim=paper").model == RunConfig().model
     assert composed("optim=paper").optim == RunConfig().optim
     config = composed("experiment=paper", "corpus=letters", "task.window=40", "train.steps=7", "model.width=64")
@@ -215,7 +216,7 @@ def test_a_loss_that_is_not_finite_keeps_only_good_checkpoints(tmp_path):
     ("arguments", "message"),
     [
         ("mode=thinkng", "Did you mean thinking?"),
-        ("experiment=fast", "paper, quick, smoke, standard"),
+        ("experiment=rapid", "paper, quick, smoke, standard"),
         ("task=countin", "Did you mean counting?"),
         ("train.step=5", "no setting train.step. Did you mean train.steps?"),
         ("+train.step=5", "no setting train.step"),

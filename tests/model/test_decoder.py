@@ -73,11 +73,9 @@ def test_bfloat16_still_tells_late_positions_apart():
     assert (turned[0, 0] - turned[0, 1]).abs().max() > 0.5
 
 
-def test_the_compilers_rotation_is_the_same(monkeypatch):
+def test_the_compilers_rotation_is_the_same():
     x, angles = torch.randn(2, 9, 3, 64), rotary_angles(torch.arange(9)[None], ModelSettings())
-    eager = rotate(x, angles)
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-    torch.testing.assert_close(rotate(x, angles), eager)
+    torch.testing.assert_close(torch.compile(rotate, backend="eager", fullgraph=True)(x, angles), rotate(x, angles))
 
 
 def test_a_large_product_in_training_equals_the_plain_one(monkeypatch):

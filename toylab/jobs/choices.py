@@ -57,6 +57,10 @@ def _offer(store: ConfigStore, command: str) -> None:
         for experiment in _experiments(task):
             offer("experiment", experiment, {"experiment": experiment})
             offer("preset", f"{task.name}_{experiment}", _preset(task, experiment))
+        if task.trainable:
+            default = {"defaults": [f"{task.name}_{task.default_preset}", "_self_"], "experiment": task.default_preset}
+            offer("preset", f"{task.name}_default", default)
+    offer("experiment", "default", {"experiment": "default"})
     for name in ("all", *built_in_names(), *OWN_STUDIES):
         offer("study", name, {"name": name}, package=None)
     lines = _training_help() if command == "train" else _analysis_help()
@@ -89,7 +93,7 @@ def _training_help() -> Iterator[str]:
     yield f"mode: {', '.join(MODES['train'])}"
     yield f"task: {', '.join(task.name for task in tasks)}"
     for task in tasks:
-        yield f"experiment, for {task.name}: {', '.join(_experiments(task))}"
+        yield f"experiment, for {task.name}: {', '.join(_experiments(task))} (by default {task.default_preset})"
     for group in ("model", "optim", "corpus"):
         yield f"{group}: {', '.join(_files(group))}"
 

@@ -189,6 +189,8 @@ class Task:
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """For each `experiment=`, the settings that it changes: `{"long": {"train": {"steps": 9000}}}`. They are laid over
     the shared preset of that name, or else over the shared `standard`, unless they have Hydra's `defaults`."""
+    default_preset: ClassVar[str] = "standard"
+    """What it trains with if no `experiment=` is given."""
     shared_presets: ClassVar[str] = "custom"
     """Its shared presets are the files `conf/preset/NAME_*.yaml`."""
     level_name: ClassVar[str] = "level"

@@ -53,6 +53,7 @@ class CountingTask(HaystackTask):
     studies = "toylab.papers.counting.studies"
     trainable = True
     presets = presets_in(Path(__file__).parents[1] / "presets")
+    default_preset = "fast"
     level_name = "window"
     resizable = True
     vocabulary: CountingVocabulary
