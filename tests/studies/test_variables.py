@@ -39,7 +39,7 @@ SAID = dict(zip(product((0, 1), repeat=3), [*"abcxyz", "<1>", "<2>"], strict=Tru
 
 @pytest.fixture
 def hardly_any_steps(monkeypatch):
-    monkeypatch.setattr(alignment, "STEPS", 2)
+    monkeypatch.setattr("toylab.studies.variables.STEPS", 2)
 
 
 @functools.cache
@@ -69,6 +69,11 @@ def two_of_three_bits(count=200):
         if base[:2] != source[:2] and base[2] != source[2]:
             pairs.append((example(base), example(source), VOCABULARY.ids[SAID[*source[:2], base[2]]]))
     return [list(column) for column in zip(*pairs, strict=True)]
+
+
+def first_two_bits(example):
+    passage = [example.tokens[position] for position in example.positions("passage")]
+    return tuple(VOCABULARY.ids[letter] in passage for letter in "ab")
 
 
 @functools.cache
@@ -113,10 +118,15 @@ def test_swap_takes_the_part_in_the_span_of_any_rows_and_keeps_the_rest():
 
 def test_a_planted_variable_is_found_at_its_layer_and_rank():
     subject, (base, source, expected) = three_bits().subject, two_of_three_bits()
-    found = toylab.find_variable(subject, iter(base), pd.Series(source), np.array(expected), ranks=[1, 2, 3])
+    controls = {"values": zip(map(first_two_bits, base), map(first_two_bits, source), strict=True)}
+    controls["untrained"] = untrained_subject()
+    pairs = iter(base), pd.Series(source), np.array(expected)
+    found = toylab.find_variable(subject, *pairs, ranks=[1, 2, 3], **controls)
     assert (found.layer, found.rank, found.verdict) == (2, 2, "holds")
     assert found.accuracy > 0.95
     assert found.controls["whole_state"] == found.controls["no_swap"] == 0
+    assert found.controls["untrained"] < 0.5 < found.controls["mean_difference"]
+    assert found.stays_put > 0.95
     torch.testing.assert_close(found.basis @ found.basis.T, torch.eye(2))
 
     # The same accuracy, from the model's own generation.
@@ -125,6 +135,14 @@ def test_a_planted_variable_is_found_at_its_layer_and_rank():
     swap = toylab.Swap("resid_post", "answer_query", 2, states, found.basis)
     written = subject.generate([base[row] for row in rows], toylab.Decoding(1), [swap])
     assert np.mean([tokens == (expected[row],) for tokens, row in zip(written, rows, strict=True)]) == found.accuracy
+
+
+def test_a_subspace_that_holds_more_than_the_variable_does_not_leave_all_else_put():
+    subject, (base, source, expected) = three_bits().subject, two_of_three_bits(80)
+    values = [(first_two_bits(one), first_two_bits(other)) for one, other in zip(base, source, strict=True)]
+    everything = toylab.find_variable(subject, base, source, expected, layers=2, ranks=96, values=values, steps=1)
+    assert everything.stays_put < 0.8
+    assert "give untrained." in repr(everything)
 
 
 def test_a_dormant_pathway_is_confounded_and_the_real_one_is_preferred():
@@ -144,25 +162,26 @@ def test_an_untrained_model_and_arbitrary_labels_do_not_hold():
     assert untrained.verdict == arbitrary.verdict == "does not hold"
 
 
-def test_expecting_no_change_is_confounded(hardly_any_steps):
+def test_expecting_no_change_is_confounded():
     subject, (base, source, _) = three_bits().subject, two_of_three_bits(60)
     own = subject.generate(base, toylab.Decoding(2))
-    found = toylab.find_variable(subject, base, source, own, layers=1, ranks=1)
+    found = toylab.find_variable(subject, base, source, own, layers=1, ranks=1, steps=2)
     assert (found.accuracy, found.verdict) == (1, "confounded")
 
 
-def test_every_expected_token_must_be_right(hardly_any_steps):
+def test_every_expected_token_must_be_right():
     subject, (base, source, _) = three_bits().subject, two_of_three_bits(60)
     own = subject.generate(base, toylab.Decoding(2))
     expected = [[first, 0] if row % 2 else [first] for row, (first, _) in enumerate(own)]
-    trials = toylab.find_variable(subject, base, source, expected, layers=1, ranks=1).trials
+    trials = toylab.find_variable(subject, base, source, expected, layers=1, ranks=1, steps=2).trials
     assert list(trials["no_swap"]) == list(trials["pair"] % 2 == 0)
 
 
-def test_a_small_memory_budget_changes_nothing(hardly_any_steps):
+def test_a_small_memory_budget_changes_nothing():
     subject, pairs = three_bits().subject, two_of_three_bits(30)
     roomy, tight = (
-        toylab.find_variable(each, *pairs, layers=2, ranks=2).basis for each in (subject, Subject(subject.backend, 0.5))
+        toylab.find_variable(each, *pairs, layers=2, ranks=2, steps=2).basis
+        for each in (subject, Subject(subject.backend, 0.5))
     )
     torch.testing.assert_close(roomy.T @ roomy, tight.T @ tight, atol=0.05, rtol=0)
 
@@ -197,6 +216,10 @@ def test_no_held_out_prompt_is_learnt_on(different):
         ({"layers": []}, "empty"),
         ({"ranks": 97}, "1 to 96"),
         ({"ranks": [0.5]}, "whole numbers"),
+        ({"values": range(30)}, "the base's and the source's"),
+        ({"values": [([1], None)] * 30}, "a number, a string or a tuple"),
+        ({"untrained": "gpt2"}, "same shape"),
+        ({"steps": 0}, "from 1 to"),
     ],
 )
 def test_what_cannot_be_searched_is_refused(change, words):
@@ -308,7 +331,8 @@ def test_a_task_of_one_s_own_is_searched_in_a_recurrent_state_too(hardly_any_ste
     assert all(weight.grad is None for weight in model.parameters())
 
 
-def test_a_variable_that_is_read_from_the_trace_is_found_in_the_token():
+def test_a_variable_that_is_read_from_the_trace_is_found_in_the_token(monkeypatch):
+    monkeypatch.setattr("toylab.studies.variables.STEPS", 10)
     run = toylab.load_run("reference/swaps/thinking")
     results = results_of(Variables(), Context(run.subject, run.task_with(length=4), StudySettings(pairs=15)))
     (row,) = Variables().derive(results)["variables_verdicts.csv"].to_dict("records")

@@ -44,7 +44,7 @@ BACKENDS = {
 )
 def test_resumed_passes_agree_with_whole_ones(name, most_following, positions, memory_mb):
     subject, rng = Subject(BACKENDS[name](), memory_mb), Random(0)
-    wholes = [Example(rng.choices(range(7), k=16), 3, {}, {}, 0) for _ in range(2)]
+    wholes = [Example([1, 2, 3, *rng.choices(range(7), k=13)], 3, {}, {}, 0) for _ in range(2)]
     examples = [whole.through(end) for whole in wholes for end in (6, 13)]
     following = [rng.choices(range(7), k=count % (most_following + 1)) for count in range(4)]
     where = [rng.sample(range(1, len(example.tokens)), positions) for example in examples]

@@ -16,7 +16,6 @@ import pandas as pd
 import torch
 
 from toylab.errors import UserError
-from toylab.methods import class_mean_directions
 from toylab.report.panels import Panels
 from toylab.reporting import doing
 from toylab.study import (
@@ -44,7 +43,7 @@ from toylab.study.claims import Verdict
 from toylab.subject.resuming import ALL_STATES, CleanRuns
 from toylab.tasks import Example, Variable
 from toylab.variables import evidence, writing_on
-from toylab.variables.alignment import RANKS, Sample, Spot, States, Subspace, gives_expected, search
+from toylab.variables.alignment import RANKS, STEPS, Sample, Spot, States, Subspace, search
 from toylab.variables.drawing import Drawer, Drawn
 
 __all__ = ["Variables", "is_carried", "is_held", "is_recomputed"]
@@ -116,6 +115,8 @@ class Variables(Study):
         if context.untrained and not context.brief:
             with context.attempt("The control of the untrained model"):
                 untrained = context.untrained().clean_runs(_sites(context))
+        elif not context.untrained:
+            context.notes.append("This model's untrained weights are not at hand, so that control is left out.")
         found: list[Tables] = []
         for variable in context.task.causal_variables():
             with doing(variable.name), context.attempt(f"The variable {variable.name}"):
@@ -243,21 +244,18 @@ def _examined(
     if not (spots := [spot for spot in training.bases if training.differences(spot).any()]):
         raise NotMeasurable("Wherever it is searched for, each base and its source have the same state.")
     selection = Sample.read(runs, choosing.differing(TO_CHOOSE * size), spots)
-    subspace, tried = search(training, selection, RANKS)
+    subspace, tried = search(training, selection, RANKS, STEPS)
 
     spot = subspace.spot
     evaluation = Sample.read(runs, to_report, [spot])
-    of_means = _between_means(subspace, training.both(spot), to_learn)
-    trials = evidence.trials(subspace, training, evaluation, mean_difference=of_means)
-    if untrained:
-        samples = (Sample.read(untrained, pairs, [spot]) for pairs in (to_learn, to_report))
-        trials["untrained"] = evidence.relearnt(subspace, *samples)
+    values = [(pair.base_value, pair.source_value) for pair in to_learn]
+    trials = evidence.trials(subspace, training, evaluation, STEPS, values, untrained)
     chosen = {"text": variable.text, "is_output": variable.is_output, **spot._asdict(), "rank": len(subspace.basis)}
     return {
         TRIALS: trials,
         SEARCH: tried,
         CHOSEN: pd.DataFrame([chosen | {"basis": subspace.basis.tolist()}]),
-        ALIKE: _stays_put(runs, subspace, reporting.alike(TO_REPORT * size)),
+        ALIKE: evidence.stays_put(runs, subspace, reporting.alike(TO_REPORT * size)),
         STATES: _coordinates(subspace, evaluation.sources[spot], to_report),
         WRITING: writing_on.write_on(context.subject.remembering(), context.task, runs, subspace, to_report),
     }
@@ -286,21 +284,6 @@ def _spots(context: Context, variable: Variable, pairs: Sequence[Drawn]) -> list
     if not spots:
         raise NotMeasurable("Only the last layer is to be searched, and it could show nothing.")
     return spots
-
-
-def _between_means(subspace: Subspace, states: States, pairs: Sequence[Drawn]) -> Subspace:
-    """As many of the main directions between the mean states of the variable's values."""
-    spot, basis = subspace
-    values = pd.Series([*(pair.base_value for pair in pairs), *(pair.source_value for pair in pairs)])
-    return Subspace(spot, class_mean_directions(states.flatten(1), torch.tensor(values.factorize()[0]), len(basis)))
-
-
-def _stays_put(runs: CleanRuns, subspace: Subspace, pairs: Sequence[Drawn]) -> pd.DataFrame:
-    if not pairs:
-        return pd.DataFrame()
-    sample = Sample.read(runs, pairs, [subspace.spot])
-    clean, swapped = gives_expected(sample, [sample.no_swap(subspace.spot), sample.swap(subspace)]).numpy()
-    return pd.DataFrame({"block": [pair.block for pair in pairs], "stays_put": swapped})[clean]
 
 
 def _coordinates(subspace: Subspace, states: States, pairs: Sequence[Drawn]) -> pd.DataFrame:

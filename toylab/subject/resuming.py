@@ -8,7 +8,7 @@ Nothing is checked here: the caller has done so once.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby, pairwise
 from typing import Any, Protocol
@@ -34,6 +34,7 @@ from toylab.tasks.example import Example
 
 MOST_ROWS = 32
 """Of a clean pass. More would be padded more, and leave the processor's cache."""
+LEAST_SHARED = 1 / 8
 MOST_EDITS, MOST_TOKENS = 16, 64
 """Edits side by side attend over each other's masked slots, so only so many, with so many tokens, share a pass."""
 ALL_STATES = "all_states"
@@ -65,7 +66,7 @@ class CleanRuns:
         self._streams = {stream_after(_untouched_blocks(backend, *site)) for site in sites}
         self._sites = {*sites, *self._streams}
         self._state_sizes: dict[int, int] = {}
-        self._kept: dict[tuple[int, ...], Run] = {}
+        self._kept: dict[Hashable, Run] = {}
         self._room = budget.for_caches(backend.device).numbers // 3  # A search may have two models.
 
     def read(self, examples: Sequence[Example], reads: Sequence[Read]) -> list[Float[Tensor, "example position *_"]]:
@@ -99,7 +100,8 @@ class CleanRuns:
             runs = {own[at]: run for indices, run in self._each([examples[row] for row in own]) for at in indices}
             tails = _Tails(self, own, [(examples[row], following[row], starts[row], runs[row]) for row in own])
             if any(following[row] for row in own):
-                tails.run_clean(self._streams)
+                name = tuple((examples[row].tokens, *following[row], starts[row]) for row in own)
+                tails.streams = self._kept.get(name) or self._keep(name, tails.run_clean(self._streams))
             for group in _groups(edits, at_once):
                 yield group, own, tails.logits([edits[index] for index in group])
 
@@ -125,17 +127,29 @@ class CleanRuns:
             count = max(1, min(MOST_ROWS, tokens_at_once(self.backend, self.budget) // len(new[0])))
             batch, new = new[:count], new[count:]
             for tokens, run in zip(batch, self._run(batch), strict=True):
-                if (size := sum(each.nbytes for each in run.values()) // 4) <= self._room:
-                    self._kept[tokens] = run
-                    self._room -= size
-                yield indices[tokens], run
+                yield indices[tokens], self._keep(tokens, run)
+
+    def _keep(self, name: Hashable, run: Run) -> Run:
+        if (size := sum(each.nbytes for each in run.values()) // 4) <= self._room:
+            self._kept[name] = run
+            self._room -= size
+        return run
 
     @torch.no_grad()
     def _run(self, batch: Sequence[Sequence[int]]) -> list[Run]:
+        """The first tokens that all have in common are run once, if they are enough to pay for a mask."""
         backend, tokens = self.backend, padded(batch, 0)
-        recorder = _Recorder(self._sites, tokens.shape[1])
-        positions = torch.arange(tokens.shape[1], device=backend.device)[None]
-        backend.forward(tokens.to(backend.device), positions, recorder, self._sites)
+        length = tokens.shape[1]
+        same = (tokens == tokens[0]).all(dim=0)
+        shared = min(int(same.cumprod(dim=0).sum()), min(map(len, batch)) - 1)
+        if backend.mixing != "attention" or len(batch) == 1 or shared < LEAST_SHARED * length:
+            shared = 0
+        opening = self._run([batch[0][:shared]])[0] if shared else {}
+
+        recorder = _Recorder(backend, self._sites, opening, Mask.of_sequence(length, shared))
+        positions = torch.arange(shared, length, device=backend.device)[None]
+        with suppress(Finished):
+            backend.forward(tokens[:, shared:].to(backend.device), positions, recorder, self._sites)
         seen = recorder.seen.items()
         self._state_sizes = {layer: states.shape[2] for (site, layer), states in seen if site == "state"}
         return [{key: rows[row, : len(own)].clone() for key, rows in seen} for row, own in enumerate(batch)]
@@ -162,24 +176,33 @@ def _groups(edits: Sequence[Change], most: int) -> Iterator[list[int]]:
 
 
 class _Recorder(Hook):
-    """Notes some sites of a clean pass, and all by which a token reaches later ones."""
+    """Notes some sites of a clean pass, and all by which a token reaches later ones. It goes on from an `opening`."""
 
-    def __init__(self, sites: Collection[Key], length: int) -> None:
-        self._sites, self._mask = sites, Mask.of_sequence(length)
+    def __init__(self, backend: Backend, sites: Collection[Key], opening: Run, mask: Mask) -> None:
+        self._sites, self._opening, self._mask = sites, opening, mask
+        only_keys_are_wanted = backend.mixing == "attention" and all(layer < backend.layers for _, layer in sites)
+        self._stops_in = backend.layers if only_keys_are_wanted else None
         self.seen: dict[Key, Tensor] = {}
 
     def visit(self, site: str, layer: int, activation: Tensor) -> Tensor:
         if (site, layer) in self._sites:
-            self.seen[site, layer] = activation
+            self._note((site, layer), activation)
         return activation
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, rule: AttentionRule) -> Heads:
-        self.seen["keys", layer], self.seen["values", layer] = k, v
+        k, v = self._note(("keys", layer), k), self._note(("values", layer), v)
+        if layer == self._stops_in:
+            raise Finished
         return self._mask.attend(q, k, v, rule)
 
     def recur(self, layer: int, recurrence: Recurrence, x: Stream) -> Stream:
-        states = self.seen["state", layer] = recurrence.states(x, None)
-        return recurrence.outputs(x, states)
+        return recurrence.outputs(x, self._note(("state", layer), recurrence.states(x, None)))
+
+    def _note(self, key: Key, new: Tensor) -> Tensor:
+        if self._opening:
+            new = torch.cat([repeat(self._opening[key], "... -> row ...", row=len(new)), new], dim=1)
+        self.seen[key] = new
+        return new
 
 
 class _Tails(Hook):
@@ -199,15 +222,16 @@ class _Tails(Hook):
         counts = torch.tensor([len(more) for _, more, _, _ in inputs])
         self._queries = last_own[:, None] + torch.arange(int(counts.max()) + 1).minimum(counts[:, None])
         """The columns whose logits are wanted."""
-        self._streams: dict[Key, Tensor] = {}
+        self.streams: dict[Key, Tensor] = {}
         self._pasts: dict[Key, Tensor] = {}
         self._new_states: dict[int, Tensor] = {}
         self._masks: dict[int, Mask] = {}
 
     @torch.no_grad()
-    def run_clean(self, streams: Collection[Key]) -> None:
+    def run_clean(self, streams: Collection[Key]) -> Run:
         """The streams of tokens that follow an input are not in its run. It comes before any edit."""
         self._pass([], 0, streams)
+        return self.streams
 
     def logits(self, edits: Sequence[Change]) -> Logits:
         site, layer = edits[0].site, edits[0].layer
@@ -234,7 +258,7 @@ class _Tails(Hook):
         if site == "embed" and self._skip:
             return self._stream(stream_after(self._skip)).repeat(self._copies, 1, 1)
         if (site, layer) in self._noted:
-            self._streams[site, layer] = activation
+            self.streams[site, layer] = activation
         if (site, layer) == self._edited:
             row, slot = torch.ones_like(self._columns).nonzero(as_tuple=True)
             activation = self._with_edits(activation, layer, row, slot, self._columns[row, slot])
@@ -299,10 +323,10 @@ class _Tails(Hook):
         return self._clean.by_layer(new)
 
     def _stream(self, key: Key) -> Stream:
-        if key not in self._streams:
+        if key not in self.streams:
             width = self._tokens.shape[1]
-            self._streams[key] = _stacked([run[key][start : start + width] for run, start in self._runs], width)
-        return self._streams[key]
+            self.streams[key] = _stacked([run[key][start : start + width] for run, start in self._runs], width)
+        return self.streams[key]
 
     def _after_past(self, key: Key, new: Heads) -> Heads:
         if key not in self._pasts:

@@ -170,20 +170,20 @@ class _Learner:
         return old + ((differences @ basis.T * is_swapped.to(old.device)) @ basis).view_as(old).to(old)
 
 
-def search(training: Sample, selection: Sample, ranks: Sequence[int]) -> tuple[Subspace, pd.DataFrame]:
+def search(training: Sample, selection: Sample, ranks: Sequence[int], steps: int) -> tuple[Subspace, pd.DataFrame]:
     """The chosen subspace, and a row for each spot and rank with its accuracy on the selection pairs."""
     guesses = _first_guesses(training, list(selection.bases), max(ranks))
-    screening = math.ceil(SCREENING_SHARE * STEPS) if len(guesses) * len(ranks) > 1 else STEPS
+    screening = math.ceil(SCREENING_SHARE * steps) if len(guesses) * len(ranks) > 1 else steps
     fitting = [[rank for rank in ranks if rank <= len(guess.basis)] for guess in guesses]
     nested = zip(_descend(training, guesses, fitting, screening), fitting, strict=True)
     screened = [Subspace(spot, basis[:rank]) for (spot, basis), own in nested for rank in own]
     tried = _tried(screened, training, selection).assign(steps=screening)
 
     subspaces = dict(enumerate(screened))
-    while finalists := [row for row in _finalists(tried) if tried.loc[row, "steps"] != STEPS]:
+    while finalists := [row for row in _finalists(tried) if tried.loc[row, "steps"] != steps]:
         starts = [subspaces[row] for row in finalists]
-        learnt = _descend(training, starts, [[len(start.basis)] for start in starts], STEPS - screening)
-        tried.loc[finalists, "steps"] = STEPS
+        learnt = _descend(training, starts, [[len(start.basis)] for start in starts], steps - screening)
+        tried.loc[finalists, "steps"] = steps
         scores = _tried(learnt, training, selection)[["accuracy", "natural_change"]].to_numpy()
         for row, subspace, (accuracy, natural) in zip(finalists, learnt, scores, strict=True):
             if accuracy >= tried.loc[row, "accuracy"]:
@@ -193,9 +193,9 @@ def search(training: Sample, selection: Sample, ranks: Sequence[int]) -> tuple[S
     return subspaces[chosen], tried.assign(pairs=len(selection.pairs), chosen=tried.index == chosen)
 
 
-def learn(training: Sample, spot: Spot, rank: int) -> Subspace:
-    """One subspace, with as many steps as a search gives its finalists."""
-    (subspace,) = _descend(training, _first_guesses(training, [spot], rank), [[rank]], STEPS)
+def learn(training: Sample, spot: Spot, rank: int, steps: int) -> Subspace:
+    """One subspace, with no search."""
+    (subspace,) = _descend(training, _first_guesses(training, [spot], rank), [[rank]], steps)
     return subspace
 
 

@@ -8,7 +8,7 @@ A high interchange accuracy has cheaper explanations than a variable, and each h
 - The subspace wakes a pathway that the model never uses: `natural_change`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,10 +16,12 @@ import pandas as pd
 import torch
 from jaxtyping import Bool
 
+from toylab.methods import class_mean_directions
 from toylab.study import Measure, Quantity, Row, Rule, as_estimate, estimates, intervals, measured
 from toylab.study.claims import Verdict
 from toylab.subject import Edit, Replace
-from toylab.variables.alignment import NATURAL_SHARE, WORKS, Sample, Subspace, gives_expected, learn
+from toylab.subject.resuming import CleanRuns
+from toylab.variables.alignment import NATURAL_SHARE, WORKS, Interchange, Sample, Subspace, gives_expected, learn
 
 CONTROLS = (
     *("no_swap", "source_alone", "whole_state", "random_subspace"),
@@ -64,14 +66,23 @@ def verdict(found: pd.DataFrame) -> tuple[Verdict, str]:
     return Verdict.CONFOUNDED, f"Not shown: {'. '.join(unmet)}."
 
 
-def trials(subspace: Subspace, training: Sample, evaluation: Sample, **others: Subspace) -> pd.DataFrame:
+def trials(
+    subspace: Subspace,
+    training: Sample,
+    evaluation: Sample,
+    steps: int,
+    values: Sequence[tuple[Hashable, Hashable]] | None,
+    untrained: CleanRuns | None,
+) -> pd.DataFrame:
     """For each evaluation pair, whether the `learned` swap gives what is expected, and whether each control does.
 
-    `others` are further subspaces at the same spot, by the names of their columns.
+    `values` has the base's and the source's for each training pair. A control is left out if what it needs is None.
     """
     spot, pairs = subspace.spot, evaluation.pairs
     random = Subspace(spot, torch.randn(subspace.basis.shape, generator=torch.Generator().manual_seed(1)))
-    subspaces = {"learned": subspace, "random_subspace": random, **others}
+    subspaces = {"learned": subspace, "random_subspace": random}
+    if values is not None:
+        subspaces["mean_difference"] = _between_means(subspace, training, values)
     edits: dict[str, Edit] = {name: evaluation.swap(each) for name, each in subspaces.items()}
     edits["no_swap"] = evaluation.no_swap(spot)
     edits["whole_state"] = Replace(spot.site, evaluation.where(spot), spot.layer, evaluation.sources[spot])
@@ -81,13 +92,32 @@ def trials(subspace: Subspace, training: Sample, evaluation: Sample, **others: S
     sources = [replace(pair, base=pair.source, in_base=pair.in_source) for pair in pairs]
     alone = Sample.read(evaluation.runs, sources, [spot])
     columns["source_alone"] = gives_expected(alone, [alone.no_swap(spot)])[0].numpy()
-    columns["arbitrary_labels"] = relearnt(subspace, training.mismatched(), evaluation.mismatched())
+    columns["arbitrary_labels"] = _relearnt(subspace, training.mismatched(), evaluation.mismatched(), steps)
+    if untrained is not None:
+        to_learn, to_report = (Sample.read(untrained, sample.pairs, [spot]) for sample in (training, evaluation))
+        columns["untrained"] = _relearnt(subspace, to_learn, to_report, steps)
     return pd.DataFrame({"block": [pair.block for pair in pairs], **columns})
 
 
-def relearnt(like: Subspace, training: Sample, evaluation: Sample) -> Bool[np.ndarray, " pair"]:
+def stays_put(runs: CleanRuns, subspace: Subspace, alike: Sequence[Interchange]) -> pd.DataFrame:
+    """For pairs whose inputs have the same value, and whose base gives what is expected: whether it still does."""
+    if not alike:
+        return pd.DataFrame()
+    sample = Sample.read(runs, alike, [subspace.spot])
+    clean, swapped = gives_expected(sample, [sample.no_swap(subspace.spot), sample.swap(subspace)]).numpy()
+    return pd.DataFrame({"block": [pair.block for pair in alike], "stays_put": swapped})[clean]
+
+
+def _between_means(like: Subspace, training: Sample, values: Sequence[tuple[Hashable, Hashable]]) -> Subspace:
+    """As many of the main directions between the mean states of the variable's values."""
+    in_order = pd.Series([*(base for base, _ in values), *(source for _, source in values)])
+    states, classes = training.both(like.spot).flatten(1), torch.tensor(in_order.factorize()[0])
+    return Subspace(like.spot, class_mean_directions(states, classes, len(like.basis)))
+
+
+def _relearnt(like: Subspace, training: Sample, evaluation: Sample, steps: int) -> Bool[np.ndarray, " pair"]:
     """Whether a subspace that is learnt afresh, at the same spot and rank, gives what is expected."""
-    subspace = learn(training, like.spot, len(like.basis))
+    subspace = learn(training, like.spot, len(like.basis), steps)
     return gives_expected(evaluation, [evaluation.swap(subspace)])[0].numpy()
 
 

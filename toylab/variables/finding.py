@@ -1,8 +1,8 @@
 """`find_variable`: checks a user's pairs, holds some out, searches on the rest, and judges what it found."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
@@ -14,18 +14,20 @@ from toylab.methods.intervals import FEWEST_GROUPS
 from toylab.study import as_estimate
 from toylab.study.claims import Verdict
 from toylab.subject import EVERYWHERE, Positions, Read, Subject
-from toylab.subject.arguments import is_many, listed, require_subject, token_ids, whole_numbers
+from toylab.subject.arguments import is_many, listed, require_subject, token_ids, whole_number, whole_numbers
 from toylab.subject.checks import checked_examples, checked_reads
 from toylab.subject.places import Places
 from toylab.subject.sites import PATTERN_SITES
 from toylab.tasks.example import Example
-from toylab.variables.alignment import RANKS, Basis, Interchange, Sample, Spot, search
-from toylab.variables.evidence import estimates_of, trials, verdict
+from toylab.tasks.task import Decoding
+from toylab.variables.alignment import RANKS, STEPS, Basis, Interchange, Sample, Spot, search
+from toylab.variables.evidence import estimates_of, stays_put, trials, verdict
 
 EVALUATION_SHARE, SELECTION_SHARE = 0.25, 0.15
-FEWEST_PAIRS = 20
+FEWEST_PAIRS, MOST_STEPS = 20, 100_000
 OUTPUT_SHARE = 0.8
 """If sources give what is expected by themselves in so many pairs, the hypothesis is about the output itself."""
+NEEDED_FOR = {"values": "mean_difference", "untrained": "untrained"}
 
 Passage = tuple[int, ...]
 
@@ -45,6 +47,8 @@ class FoundVariable:
     remark: str
     controls: dict[str, float]
     """The accuracy of each control, on the same pairs."""
+    stays_put: float | None
+    """The share of held-out bases whose output outlasts a swap from another input with the same value, if known."""
     search: pd.DataFrame
     """A row for each layer and rank, with its `accuracy` on the pairs that chose among them."""
     trials: pd.DataFrame
@@ -57,6 +61,10 @@ class FoundVariable:
             f"interchange accuracy  {self.accuracy:.2f} [{low:.2f}, {high:.2f}] on {len(self.trials)} held-out pairs",
             *(f"{name.replace('_', ' '):20}  {accuracy:.2f}" for name, accuracy in self.controls.items()),
         ]
+        if self.stays_put is not None:
+            lines.append(f"{'all else stays put':20}  {self.stays_put:.2f}")
+        if lacking := [name for name, control in NEEDED_FOR.items() if control not in self.controls]:
+            lines.append(f"For more controls, give {' and '.join(lacking)}.")
         return "\n".join(lines)
 
 
@@ -69,6 +77,10 @@ def find_variable(
     site: str = "resid_post",
     layers: Iterable[int] | int | None = None,
     ranks: Iterable[int] | int | None = None,
+    *,
+    values: Iterable[tuple[Hashable, Hashable]] | None = None,
+    untrained: Subject | None = None,
+    steps: int = STEPS,
 ) -> FoundVariable:
     """Find the smallest subspace that holds a variable, by distributed alignment search.
 
@@ -82,9 +94,13 @@ def find_variable(
         source: For each, the input that gives its value of the variable, cut likewise. It may have another length.
         expected: For each pair, the token id that base should give once it has source's value; or several in a row.
         where: A span's name, for the last token that has it in each input. Or positions for each pair, in both.
-        site: The activation to search.
+        site: The activation to search. `embed` is the token itself, and `state` a recurrent layer's.
         layers: By default, all that have the site.
         ranks: By default 1, 2, 3, 4, 8 and 16.
+        values: For each pair, the variable's value in its base and in its source. They add two controls: the
+            difference of means, and whether all else `stays_put`.
+        untrained: The model before training, as `run.untrained` is. The search must do worse on it.
+        steps: Of gradient descent, for the subspace and for each control that is learnt.
 
     Returns:
         The `layer`, the `rank` and the `basis`; the held-out `accuracy`, by the argmax over the whole vocabulary; the
@@ -104,11 +120,17 @@ def find_variable(
     spots = [Spot(site, place, layer) for layer in _checked_layers(subject, site, layers)]
     rows = _split(pairs)
     ranks = _checked_ranks(subject, pairs[0], spots[0], ranks)
-    runs = subject.clean_runs([(site, spot.layer) for spot in spots])
+    values, steps = _checked_values(values, len(pairs)), _checked_steps(steps)
+    _check_untrained(untrained, subject, site)
+    sites = [(site, spot.layer) for spot in spots]
+    runs = subject.clean_runs(sites)
     training, selection, evaluation = (Sample.read(runs, [pairs[row] for row in part], spots) for part in rows)
 
-    subspace, tried = search(training, selection, ranks)
-    tested = trials(subspace, training, evaluation)
+    subspace, tried = search(training, selection, ranks, steps)
+    of_training = values and [values[row] for row in rows[0]]
+    tested = trials(subspace, training, evaluation, steps, of_training, untrained and untrained.clean_runs(sites))
+    alike = _alike(subject, evaluation.pairs, [values[row] for row in rows[2]]) if values else []
+    unmoved = stays_put(runs, subspace, alike)
     is_output = bool(tested["source_alone"].mean() >= OUTPUT_SHARE)
     table = pd.DataFrame(estimates_of(tested, "", is_output))
     of_controls = table["control"].notna()
@@ -126,6 +148,7 @@ def find_variable(
         verdict=outcome,
         remark=remark.strip(),
         controls=table[of_controls].set_index("control")["value"].astype(float).to_dict(),
+        stays_put=float(unmoved["stays_put"].mean()) if len(unmoved) else None,
         search=tried,
         trials=tested.assign(pair=rows[2]),
     )
@@ -205,6 +228,49 @@ def _checked_ranks(subject: Subject, pair: Interchange, spot: Spot, ranks: Any) 
     if not chosen or not 1 <= chosen[0] <= chosen[-1] <= size:
         raise UserError(f"The site '{spot.site}' has {size} numbers, so ranks go from 1 to {size}, unlike {chosen}.")
     return chosen
+
+
+def _checked_values(values: Any, pairs: int) -> list[tuple[Hashable, Hashable]] | None:
+    if values is None:
+        return None
+    rows = [listed(row, "values") for row in listed(values, "values")]
+    if len(rows) != pairs or any(len(row) != 2 for row in rows):
+        raise UserError(f"values needs the base's and the source's for each of the {pairs} pairs, as zip gives them.")
+    if not all(isinstance(value, Hashable) and pd.notna(value) for row in rows for value in row):
+        raise UserError("Each of the values must be a number, a string or a tuple.")
+    return [(base, source) for base, source in rows]
+
+
+def _checked_steps(steps: Any) -> int:
+    if not 1 <= (count := whole_number(steps, "steps")) <= MOST_STEPS:
+        raise UserError(f"steps goes from 1 to {MOST_STEPS:,}, unlike {count}.")
+    return count
+
+
+def _check_untrained(untrained: Any, subject: Subject, site: str) -> None:
+    def shape(model: Subject) -> tuple[object, ...]:
+        return model.layers_with(site), model.width, model.heads_per_layer, model.vocabulary_size, model.max_positions
+
+    if untrained is not None and not (isinstance(untrained, Subject) and shape(untrained) == shape(subject)):
+        raise UserError("untrained must be a Subject of the same shape as the model, such as run.untrained.")
+
+
+def _alike(
+    subject: Subject, pairs: Sequence[Interchange], values: Sequence[tuple[Hashable, Hashable]]
+) -> list[Interchange]:
+    """Each base with another pair's source of the same value, if there is one. Its own output is then expected."""
+    givers = defaultdict(list)
+    for pair, (_, of_source) in zip(pairs, values, strict=True):
+        givers[of_source].append(pair)
+    outputs = subject.generate([pair.base for pair in pairs], Decoding(max(len(pair.expected) for pair in pairs)))
+    rng, alike = Random(0), []
+    for pair, (of_base, _), output in zip(pairs, values, outputs, strict=True):
+        if others := [giver for giver in givers[of_base] if _passage(giver.source) != _passage(pair.base)]:
+            giver = rng.choice(others)
+            alike.append(
+                replace(pair, source=giver.source, in_source=giver.in_source, expected=output[: len(pair.expected)])
+            )
+    return alike
 
 
 def _split(pairs: Sequence[Interchange]) -> tuple[list[int], list[int], list[int]]:
