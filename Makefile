@@ -29,6 +29,7 @@ compare: .venv/.installed
 
 bench: .venv/.installed
 	$(INSTALL) --editable '.[bench]'
+	$(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.training_step
 	$(BIN)/python -m benchmarks.head_sweep
 	$(BIN)/python -m benchmarks.shared_prefix

@@ -1,1 +1,1 @@
-"""Speed goals, each measured beside a peer in the same run. Use an otherwise idle machine."""
+"""Speed goals, each beside a floor or a peer of the same run. For a peer, use an otherwise idle machine."""
