@@ -9,7 +9,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from toylab.report import Attention, AttentionExample, Chart, Note, Section, Table, write_report
-from toylab.report.fonts import use_small_fonts
+from toylab.report.fonts import small_fonts
 
 
 def chart(name="accuracy", table="accuracy.csv"):
@@ -69,9 +69,10 @@ def test_a_small_font_draws_what_the_whole_one_does_and_rare_letters_keep_the_wh
         return image.getvalue()
 
     before = pixels()
-    use_small_fonts(figure)
-    assert [text.get_fontproperties().get_file() is not None for text in texts] == [True, False, False, True]
-    assert pixels() == before
+    with small_fonts(figure):
+        assert [text.get_fontproperties().get_file() is not None for text in texts] == [True, False, False, True]
+        assert pixels() == before
+    assert not any(text.get_fontproperties().get_file() for text in texts)
 
 
 def test_the_same_blocks_give_the_same_page(tmp_path):

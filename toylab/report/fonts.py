@@ -6,6 +6,8 @@ than drawing the figure. A copy with only the usual letters gives the same PDF a
 
 import hashlib
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -21,17 +23,31 @@ USUAL_LETTERS = (*range(0x20, 0x100), *range(0x2010, 0x2027), 0x2192, 0x21B5, 0x
 """Latin-1 and punctuation; an arrow; the minus sign; and the marks that stand for white space."""
 
 
-def use_small_fonts(figure: Figure) -> None:
-    """Give each text the small copy of its font, unless that lacks one of its letters, or it may be mathematics."""
-    for text in figure.findobj(Text):
-        if (letters := set(text.get_text()) - {"\n"}) and "$" not in letters:
-            style = text.get_fontproperties()
-            if (font := Path(findfont(style))).suffix == ".ttf":
-                copy, its_letters = _small_copy(font)
-                if letters <= its_letters:
-                    style = style.copy()
-                    style.set_file(copy)
-                    text.set_fontproperties(style)
+@contextmanager
+def small_fonts(figure: Figure) -> Iterator[None]:
+    """Within this, each text has the small copy of its font, if that serves it."""
+    styles = {text: text.get_fontproperties() for text in figure.findobj(Text)}
+    copies = {text: copy for text in styles if (copy := _copy_for(text))}
+    try:
+        for text, copy in copies.items():
+            text.set_fontproperties(styles[text])  # It takes a copy, which is then ours to change.
+            text.get_fontproperties().set_file(copy)
+        yield
+    finally:
+        for text in copies:
+            text.set_fontproperties(styles[text])
+
+
+def _copy_for(text: Text) -> Path | None:
+    """None for a text with rarer letters, or that may be mathematics."""
+    letters = set(text.get_text()) - {"\n"}
+    if not letters or "$" in letters or matplotlib.rcParams["pdf.use14corefonts"]:
+        return None
+    font = Path(findfont(text.get_fontproperties()))
+    if font.suffix != ".ttf":
+        return None
+    copy, its_letters = _small_copy(font)
+    return copy if letters <= its_letters else None
 
 
 @cache

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from toylab.files import write_atomically
 from toylab.report.blocks import Block, Chart, Plain, Section
-from toylab.report.fonts import use_small_fonts
+from toylab.report.fonts import small_fonts
 from toylab.report.markup import render
 from toylab.report.panels import SAVING, svg_uri
 from toylab.workers import run_all
@@ -113,9 +113,8 @@ def _drawn(figure: Figure) -> tuple[bytes, str]:
             layout.execute(figure)
         figure.set_layout_engine(None)
         try:
-            image = svg_uri(figure)  # First, as an SVG would mix up the letters of a font and of its copy.
-            use_small_fonts(figure)
-            figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-            return pdf.getvalue(), image
+            with small_fonts(figure):
+                figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+            return pdf.getvalue(), svg_uri(figure)
         finally:
             figure.set_layout_engine(layout)
