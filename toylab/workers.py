@@ -4,6 +4,7 @@ A worker is a new interpreter, which is safe wherever torch has been, but needs 
 process starts on the jobs at once, and a worker takes its first only when it is ready. Short work never waits for one.
 """
 
+import gc
 import math
 import os
 import pickle
@@ -152,6 +153,7 @@ def _receive(pickled: Sequence[bytes]) -> None:
     for call in setup:
         pickle.loads(call)()
     _JOBS.extend(pickle.loads(jobs))
+    gc.freeze()  # All that is here by now stays, so a search for garbage need not go through it.
 
 
 def _run_job(index: int) -> Any:

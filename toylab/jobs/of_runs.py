@@ -5,6 +5,7 @@
 3. Make each a `Case`, and hand those to `measure_and_report`.
 """
 
+import gc
 import re
 import secrets
 from collections.abc import Sequence
@@ -110,7 +111,11 @@ def analyze(config: AnalyzeConfig, names: Sequence[str], command: str, given: Ru
     keep_freed_memory()
     title = f"toylab: {root.resolve().name}"
     workers = _workers(runs, config.device) if edited is None else 1  # A user's hook may note what it sees.
-    report = measure_and_report(analysis, suite, studies, title, warnings, config.plot or (), workers)
+    gc.freeze()  # Each search for garbage would go through all the objects that the imports made.
+    try:
+        report = measure_and_report(analysis, suite, studies, title, warnings, config.plot or (), workers)
+    finally:
+        gc.unfreeze()
     if config.wandb.mode != "disabled":
         _tell_wandb(runs, analysis, suite, config)
     return report
