@@ -8,7 +8,7 @@ TEXT := $(if $(CORPUS),corpus=shakespeare corpus.path=$(CORPUS))
 NATIVE_BF16 = $(shell grep -sE -m1 -o 'avx512_bf16|amx_bf16' /proc/cpuinfo)
 PRECISION = $(if $(NATIVE_BF16),hf.dtype=bfloat16,hf.dtype=float32 hf.memory_mb=1024)
 
-.PHONY: demo test check compare gpu-check bench reproduce real
+.PHONY: demo test check compare gpu-check bench rehearse reproduce real
 
 demo: .venv/.installed
 	$(BIN)/python train.py -m mode=thinking,nonthinking hydra/launcher=joblib out=$(DEMO) $(TEXT) $(ARGS)
@@ -40,6 +40,10 @@ bench: .venv/.installed
 gpu-check: .venv/.installed
 	$(BIN)/python -m benchmarks.gpu_check
 	TOYLAB_GPU=1 $(BIN)/python -m pytest tests/subject/test_writing.py
+
+# The manual's commands for pretrained models, on narrow random ones. ARGS='-k gemma' picks some.
+rehearse: .venv/.installed
+	TOYLAB_REHEARSE=1 $(BIN)/python -m pytest --numprocesses 2 tests/test_rehearsal.py $(ARGS)
 
 # Stop it at any time, and run it again to go on.
 reproduce: .venv/.installed

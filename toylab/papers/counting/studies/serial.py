@@ -137,10 +137,8 @@ class Serial(PathwayStudy):
             }
             edits = cuts | {code: edit for (code, _), edit in patches(context, clean, places).items()}
             conditions = [({"condition": " ".join(codes)}, [edits[code] for code in codes]) for codes in CONDITIONS]
-            # All but the first restore the needles. Apart from it, they share that pass.
-            parts += [
-                sweep(context, corrupt, some, outcome=expected_counts) for some in (conditions[:1], conditions[1:])
-            ]
+            for alike in (conditions[:1], conditions[1:]):  # Those that restore the needles share that pass.
+                parts.append(sweep(context, corrupt, alike, outcome=expected_counts))
         return {ROWS: stack(parts).assign(stages=str(stages))}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:
