@@ -113,8 +113,9 @@ def _drawn(figure: Figure) -> tuple[bytes, str]:
             layout.execute(figure)
         figure.set_layout_engine(None)
         try:
+            image = svg_uri(figure)  # First, since ticks get their text only when they are drawn.
             with small_fonts(figure):
                 figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-            return pdf.getvalue(), svg_uri(figure)
+            return pdf.getvalue(), image
         finally:
             figure.set_layout_engine(layout)
