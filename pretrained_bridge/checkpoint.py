@@ -127,7 +127,8 @@ class Checkpoint:
         if self._weights.is_folder:
             return
         snapshot = self._weights.file("config.json").parent
-        dtype = self.config.dtype or torch.float16  # Where it is not stated, the least that it is likely to be.
+        stated = self.config.dtype
+        dtype = stated if isinstance(stated, torch.dtype) else torch.float16  # The least that it is likely to be.
         saved = None if self._hf.quantize else self._quantization
         missing = memory.weight_bytes(self._without_weights, dtype, saved)
         missing -= sum(file.stat().st_size for file in snapshot.glob("*.safetensors"))
