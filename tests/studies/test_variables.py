@@ -331,6 +331,20 @@ def test_a_task_of_one_s_own_is_searched_in_a_recurrent_state_too(hardly_any_ste
     assert all(weight.grad is None for weight in model.parameters())
 
 
+def test_a_swap_of_all_recurrent_states_is_the_same_when_the_model_writes():
+    task, spot = sums(), alignment.Spot("all_states", "item_query", 2)
+    pairs = Drawer(task, task.causal_variables()[0], task.examples("evaluation")).differing(5)
+    model = Decoder(ModelSettings(layers=2, heads=2, width=8, mixer="gru", init_std=0.5), len(task.vocabulary), [])
+    subject = Subject(ToyBackend(model))
+    sample = alignment.Sample.read(subject.clean_runs([("all_states", 2)]), pairs, [spot])
+    subspace = alignment.Subspace(spot, torch.arange(48.0).view(3, 16).sin())
+    ((_, _, logits, _),) = sample.passes([sample.swap(subspace)], list(range(5)))
+    read = {"y": toylab.Read("logits", sample.where(spot))}
+    edited, clean = subject.run_each([pair.base for pair in pairs], read, [sample.as_condition(subspace), []])["y"]
+    torch.testing.assert_close(logits[0], edited, atol=1e-4, rtol=1e-3)
+    assert not edited.allclose(clean, atol=1e-2)
+
+
 def test_a_variable_that_is_read_from_the_trace_is_found_in_the_token(monkeypatch):
     monkeypatch.setattr("toylab.studies.variables.STEPS", 10)
     run = toylab.load_run("reference/swaps/thinking")

@@ -115,8 +115,6 @@ class Variables(Study):
         if context.untrained and not context.brief:
             with context.attempt("The control of the untrained model"):
                 untrained = context.untrained().clean_runs(_sites(context))
-        elif not context.untrained:
-            context.notes.append("This model's untrained weights are not at hand, so that control is left out.")
         found: list[Tables] = []
         for variable in context.task.causal_variables():
             with doing(variable.name), context.attempt(f"The variable {variable.name}"):

@@ -99,7 +99,7 @@ def find_variable(
         ranks: By default 1, 2, 3, 4, 8 and 16.
         values: For each pair, the variable's value in its base and in its source. They add two controls: the
             difference of means, and whether all else `stays_put`.
-        untrained: The model before training, as `run.untrained` is. The search must do worse on it.
+        untrained: The model before training, as `run.untrained` or `lm.untrained()` is. The search must do worse on it.
         steps: Of gradient descent, for the subspace and for each control that is learnt.
 
     Returns:
@@ -128,7 +128,8 @@ def find_variable(
 
     subspace, tried = search(training, selection, ranks, steps)
     of_training = values and [values[row] for row in rows[0]]
-    tested = trials(subspace, training, evaluation, steps, of_training, untrained and untrained.clean_runs(sites))
+    untrained_runs = untrained.clean_runs(sites) if untrained else None
+    tested = trials(subspace, training, evaluation, steps, of_training, untrained_runs)
     alike = _alike(subject, evaluation.pairs, [values[row] for row in rows[2]]) if values else []
     unmoved = stays_put(runs, subspace, alike)
     is_output = bool(tested["source_alone"].mean() >= OUTPUT_SHARE)
