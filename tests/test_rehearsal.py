@@ -87,6 +87,8 @@ def shrunk(arguments, shortest):
     if task == "needles":
         lengths = [shortest + 10 * index for index, _ in enumerate(given.get("task.lengths", "").split(","))]
         sample = ["task.counts=[2,3,4]", "task.seeds=3", "task.selection_seeds=2"]
+        if given.get("study") == "variables":  # A pair needs two passages with different records.
+            sample = ["task.counts=[3]", "task.seeds=11", "task.selection_seeds=8", "study.pairs=2"]
         return [*settings, *sample, f"task.lengths={lengths}".replace(" ", "")]
     if task == "boxes":
         world = ["task.boxes=3", "task.objects=10", "task.operations=2"]

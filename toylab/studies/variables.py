@@ -121,7 +121,9 @@ class Variables(Study):
                 tables = _examined(context, variable, splits, runs, untrained)
                 found.append({name: rows.assign(variable=variable.name) for name, rows in tables.items()})
         if not found:
-            raise NotMeasurable(" ".join(context.notes))
+            reasons = " ".join(context.notes)
+            context.notes.clear()  # They would be said twice.
+            raise NotMeasurable(reasons)
         return {name: stack([tables[name] for tables in found if len(tables[name])]) for name in found[0]}
 
     def estimate(self, tables: Tables) -> Iterator[Row]:

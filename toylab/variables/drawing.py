@@ -57,7 +57,9 @@ class Drawer:
         """Up to so many pairs in which the source has another value."""
         pairs = self._draw(count, lambda base: self._moments, self._telling_pair)
         if not pairs:
-            raise NotMeasurable("No pair tells it from its rivals, from a copy of the source, and from no change.")
+            raise NotMeasurable(
+                "No pair tells it from its rivals, from a copy of the source, and from no change. More inputs may help."
+            )
         return pairs
 
     def alike(self, count: int) -> list[Drawn]:
