@@ -52,10 +52,11 @@ if __name__ == "__main__":
     new_base, new_source, new_expected, _ = other_position(gpt2, 200, forms=[NEW_FORM], names=NEW_NAMES)
     sites = ("resid_post", "neurons")
     states = gpt2.subject.run(new_source, {site: toylab.Read(site, "answer_query", LAYER) for site in sites})
+    controls = {"values": values, "untrained": gpt2.untrained()}
     swaps = []
     for site in sites:
         found = toylab.find_variable(
-            gpt2.subject, base, source, expected, site=site, layers=LAYER, ranks=1, values=values, steps=20
+            gpt2.subject, base, source, expected, site=site, layers=LAYER, ranks=1, steps=20, **controls
         )
         print(found, end="\n\n")
         swaps.append([toylab.Swap(site, "answer_query", LAYER, states[site], found.basis)])
