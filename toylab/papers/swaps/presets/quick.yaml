@@ -1,9 +1,14 @@
+# For comparing many models: each gets the same steps, and its rate decays whether or not it has mastered the task.
 task:
-  length: 12
+  length: 24
+
+optim:
+  decay_at_cap: true
 
 train:
   steps: 1000
-  batch_size: 16
-  batch_tokens: 1200
-  mastery: 0.6
-  evaluations: 4
+  batch_size: 10
+  batch_tokens: 800
+  mastery: 0.5
+  checkpoints: 4
+  evaluations: 1
