@@ -187,18 +187,27 @@ def test_a_small_memory_budget_changes_nothing():
 
 
 @pytest.mark.parametrize("different", [30, 400])
-def test_no_held_out_prompt_is_learnt_on(different):
+def test_no_held_out_prompt_is_learnt_or_chosen_on(different):
     rng = Random(0)
     examples = [toylab.Example((token,), 1, {}, {}, 0) for token in range(different)]
     pairs = [alignment.Interchange(*rng.sample(examples, 2), (0,), {}, {}, 0) for _ in range(300)]
     training, selection, evaluation = finding._split(pairs)
-    assert sorted(training + selection + evaluation) == list(range(300))
-    assert min(map(len, (training, selection, evaluation))) >= 45
+    assert len({*training, *selection, *evaluation}) == len(training + selection + evaluation)
+    assert len(evaluation) >= 75 and len(training) >= 3 * len(selection) >= 30
 
     def prompts(rows):
         return {example.tokens for row in rows for example in (pairs[row].base, pairs[row].source)}
 
-    assert not prompts(training) & prompts(evaluation)
+    assert not prompts(training + selection) & prompts(evaluation)
+
+
+@pytest.mark.parametrize(("natural_change", "layer"), [(0.6, 2), (0.1, 3)])
+def test_the_model_writes_on_from_the_first_layer_where_a_swap_soundly_works(monkeypatch, natural_change, layer):
+    monkeypatch.setattr(alignment, "learn", lambda _, spot, rank, steps: alignment.Subspace(spot, torch.eye(rank)))
+    tried = pd.DataFrame({"site": "resid_post", "place": "item_query", "layer": [1, 2, 3], "rank": [1, 4, 2]})
+    tried = tried.assign(accuracy=[0.4, 0.7, 0.8], natural_change=[None, natural_change, 0.7])
+    chosen = alignment.Subspace(alignment.Spot("resid_post", "item_query", 3), torch.eye(2))
+    assert alignment.earliest(chosen, tried, None, 1).spot.layer == layer
 
 
 @pytest.mark.parametrize(
@@ -350,7 +359,7 @@ def test_a_variable_that_is_read_from_the_trace_is_found_in_the_token(monkeypatc
     run = toylab.load_run("reference/swaps/thinking")
     results = results_of(Variables(), Context(run.subject, run.task_with(length=4), StudySettings(pairs=15)))
     (row,) = Variables().derive(results)["variables_verdicts.csv"].to_dict("records")
-    assert (row["spot"], row["verdict"]) == ("the token's own embedding at item_content", "holds")
+    assert (row["spot"], row["verdict"]) == ("the token's own embedding at item content", "holds")
     assert "by the text alone" in row["after_the_swap"]
 
 

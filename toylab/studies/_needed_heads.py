@@ -100,7 +100,7 @@ def _of_one_run(results: Results, run: str, assay: str) -> str:
     sentence = f"The {assay} relies {'most ' * bool(others)}on head {first}: without it, {left} of cases are right."
     if others:
         more = [f"{len(needed) - len(shown)} more"] * (len(needed) > len(shown))
-        each = [f"{head} ({_left(results, run, assay, head)})" for head in others]
+        each = [f"{head} ({_left(results, run, assay, head)} without it)" for head in others]
         sentence += f" It also needs {wording.listed([*each, *more])}."
     if spoiling := [head for head in shown if _spoils_the_format(results, run, assay, head)]:
         sentence += f" Without {wording.listed(spoiling, 'or')}, much of that loss is malformed output."

@@ -314,7 +314,8 @@ def _strongest_heads(results: Results, group: str, contrast: str) -> str:
         f"{head.node.partition('@')[0]} at {_place(head.span)} ({charts.words(head.role.removesuffix(PROMOTES))})"
         for head in heads.sort_values("layer", kind="stable").itertuples()
     ]
-    return f"; its strongest {'heads are' if len(named) > 1 else 'head is'} {wording.listed(named)}" if named else ""
+    are = "heads, in order of layer, are" if len(named) > 1 else "head is"
+    return f"; its strongest {are} {wording.listed(named)}" if named else ""
 
 
 def _recurring_roles(results: Results, group: str, contrast: str) -> str:

@@ -43,7 +43,7 @@ from toylab.study.claims import Verdict
 from toylab.subject.resuming import ALL_STATES, CleanRuns
 from toylab.tasks import Example, Variable
 from toylab.variables import evidence, writing_on
-from toylab.variables.alignment import RANKS, STEPS, Sample, Spot, States, Subspace, search
+from toylab.variables.alignment import RANKS, STEPS, Sample, Spot, States, Subspace, earliest, search
 from toylab.variables.drawing import Drawer, Drawn
 
 __all__ = ["Variables", "is_carried", "is_held", "is_recomputed"]
@@ -149,8 +149,8 @@ class Variables(Study):
             if len(spots) > 1:
                 where = f"at most {wording.counted(spots['rank'].max(), 'dimension')}, chosen for each seed"
             yield (
-                f"It holds {own['text'].iloc[0]}{_in_seeds(len(held), len(own))}, in {where}: swapping that in from "
-                f"another input changes the output as expected in {works} of pairs."
+                f"The model holds {own['text'].iloc[0]}{_in_seeds(len(held), len(own))}, in {where}: swapping that in "
+                f"from another input changes the output as expected in {works} of pairs."
             )
             for fate, count in held["after_the_swap"].value_counts().items():
                 if fate not in tuple(Verdict):
@@ -159,12 +159,14 @@ class Variables(Study):
     def doubts(self, results: Results, group: str) -> Iterator[str]:
         for _, own in _of_group(results, group):
             text, is_held = own["text"].iloc[0], own["verdict"] == Verdict.HOLDS
+            is_output = matching(results.table(CHOSEN), {"text": text})["is_output"].any()
             if len(others := own[~is_held]):
                 verdicts = " or ".join(others["verdict"].unique())
-                yield f"No subspace was shown to hold {text}{_in_seeds(len(others), len(own))} ({verdicts})."
+                searched = "No subspace before the last layer" if is_output else "No subspace"
+                yield f"{searched} was shown to hold {text}{_in_seeds(len(others), len(own))} ({verdicts})."
             if count := (own["after_the_swap"] == Verdict.UNDECIDED).sum():
                 yield f"Whether {text} is carried or worked out anew is undecided{_in_seeds(count, len(own))}."
-            if is_held.any() and matching(results.table(CHOSEN), {"text": text})["is_output"].any():
+            if is_held.any() and is_output:
                 yield f"As {text} is what is written next, its swap may only copy an output that is already settled."
 
     def show(self, results: Results) -> Iterator[Block]:
@@ -208,9 +210,9 @@ class Variables(Study):
             yield Chart(
                 "variables_writing",
                 "Writing on after one swap",
-                "The first bar is the share of next steps that follow the swap, and the others are shares of those. A "
-                "state that is carried goes on, and one that is worked out anew goes back. Text alone forces the "
-                "same next step with no swap.",
+                "The swap is in the earliest layer where it works. The first bar is the share of next steps that "
+                "follow it, and the others are shares of those. A state that is carried goes on, and one that is "
+                "worked out anew goes back. Text alone forces the same next step with no swap.",
                 SUMMARY,
                 facets(known, shares, "measure", col="variable", kind="bars", share=True, xlabel=" ", ylabel="share"),
             )
@@ -251,13 +253,15 @@ def _examined(
     values = [(pair.base_value, pair.source_value) for pair in to_learn]
     trials = evidence.trials(subspace, training, evaluation, STEPS, values, untrained)
     chosen = {"text": variable.text, "is_output": variable.is_output, **spot._asdict(), "rank": len(subspace.basis)}
+    first = earliest(subspace, tried, training, STEPS)
+    written = writing_on.write_on(context.subject.remembering(), context.task, runs, first, to_report)
     return {
         TRIALS: trials,
         SEARCH: tried,
         CHOSEN: pd.DataFrame([chosen | {"basis": subspace.basis.tolist()}]),
         ALIKE: evidence.stays_put(runs, subspace, reporting.alike(TO_REPORT * size)),
         STATES: _coordinates(subspace, evaluation.sources[spot], to_report),
-        WRITING: writing_on.write_on(context.subject.remembering(), context.task, runs, subspace, to_report),
+        WRITING: written.assign(layer=first.spot.layer),
     }
 
 
@@ -312,7 +316,7 @@ def _verdicts(results: Results) -> pd.DataFrame:
         verdict, remark = evidence.verdict(found)
         if chosen["is_output"]:
             remark += " It is what is written next, so no pair tells it from a copy of the source's output."
-        spot = f"{SITE_WORDS[chosen['site']].format(chosen['layer'])} at {chosen['place']}"
+        spot = f"{SITE_WORDS[chosen['site']].format(chosen['layer'])} at {charts.words(chosen['place'])}"
         about = {"text": chosen["text"], "spot": spot, "rank": chosen["rank"]}
         fate = writing_on.fate(found) if verdict == Verdict.HOLDS else Verdict.NOT_MEASURED.value
         rows.append(keys | about | {"verdict": verdict.value, "after_the_swap": fate, "remark": remark.strip()})

@@ -134,7 +134,7 @@ class Rule:
     @property
     def bound(self) -> str:
         bound = f"above {self.above:g}" if self.above is not None else f"below {self.below:g}"
-        return f"{bound}, and not within {self.margin:g} of it" if self.margin else bound
+        return f"{bound}; refuted if shown to be within {self.margin:g} of it" if self.margin else bound
 
     def verdict(self, estimate: Estimate) -> Verdict:
         if math.isnan(estimate.value):

@@ -193,6 +193,20 @@ def search(training: Sample, selection: Sample, ranks: Sequence[int], steps: int
     return subspaces[chosen], tried.assign(pairs=len(selection.pairs), chosen=tried.index == chosen)
 
 
+def earliest(chosen: Subspace, tried: pd.DataFrame, training: Sample, steps: int) -> Subspace:
+    """The best subspace in the first layer of the stream at which a swap works, if that is before the chosen one's.
+
+    Later tokens see a swap only through the layers above it, so a late swap would miss a value that is carried below.
+    """
+    spot = chosen.spot
+    is_earlier = (tried["site"] == "resid_post") & (tried["layer"] < spot.layer)
+    working = tried[is_earlier & (tried["natural_change"] > NATURAL_SHARE * tried["accuracy"])]
+    if spot.site != "resid_post" or working.empty:
+        return chosen
+    best = working.sort_values(["layer", "accuracy"], ascending=[True, False]).iloc[0]
+    return learn(training, Spot(spot.site, best["place"], int(best["layer"])), int(best["rank"]), steps)
+
+
 def learn(training: Sample, spot: Spot, rank: int, steps: int) -> Subspace:
     """One subspace, with no search."""
     (subspace,) = _descend(training, _first_guesses(training, [spot], rank), [[rank]], steps)

@@ -84,8 +84,8 @@ def find_variable(
 ) -> FoundVariable:
     """Find the smallest subspace that holds a variable, by distributed alignment search.
 
-    A quarter of the pairs are held out, and no subspace is learnt on any of their prompts. The variable holds if the
-    swap works in over half of them, and is confounded if a control explains that as well.
+    A quarter of the pairs are held out, and no subspace is learnt or chosen on their prompts. The variable holds if
+    the swap works in over half of them, and is confounded if a control explains that as well.
 
     Args:
         subject: The model.
@@ -275,9 +275,9 @@ def _alike(
 
 
 def _split(pairs: Sequence[Interchange]) -> tuple[list[int], list[int], list[int]]:
-    """The pairs to learn on, to choose on and to report on. The first and the last have no prompt in common.
+    """The pairs to learn on, to choose on and to report on. The last have no prompt in common with the others.
 
-    A pair with only one of its prompts held out fits neither, and so helps to choose.
+    A pair with only one of its prompts held out fits neither side, and so is not used.
     """
     ends = [(_passage(pair.base), _passage(pair.source)) for pair in pairs]
     touching = defaultdict(list)
@@ -294,15 +294,14 @@ def _split(pairs: Sequence[Interchange]) -> tuple[list[int], list[int], list[int
         evaluation += [row for row in touching[passage] if held_out.issuperset(ends[row])]
 
     training = [row for row, passages in enumerate(ends) if held_out.isdisjoint(passages)]
-    selection = sorted(set(range(len(pairs))).difference(training, evaluation))
     Random(0).shuffle(training)
-    lacking = max(0, round(SELECTION_SHARE * len(pairs)) - len(selection))
-    if len(training) - lacking < FEWEST_PAIRS // 4:
+    to_choose = round(SELECTION_SHARE * min(len(pairs), len(training) / (1 - EVALUATION_SHARE)))
+    if len(training) - to_choose < FEWEST_PAIRS // 4:
         raise UserError(
             "The pairs share their prompts so much that, with some held out, too few are left to learn on. "
             "Use more different bases and sources."
         )
-    return training[lacking:], selection + training[:lacking], sorted(evaluation)
+    return training[to_choose:], training[:to_choose], sorted(evaluation)
 
 
 def _neighbours_first(ends: Sequence[tuple[Passage, Passage]], touching: dict[Passage, list[int]]) -> Iterator[Passage]:
