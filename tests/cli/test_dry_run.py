@@ -13,7 +13,7 @@ from pretrained_bridge.backend import TransformersBackend
 from pretrained_bridge.checkpoint import Checkpoint
 from pretrained_bridge.settings import HfSettings
 from toylab.studies import ablation
-from toylab.study.study import Study
+from toylab.study.study import COARSE, Study
 from toylab.subject import Read
 from toylab.subject.hollow import HollowSubject, Tally
 from toylab.tasks import Example
@@ -84,7 +84,7 @@ def test_a_model_that_is_not_here_is_planned_at_its_real_size(tmp_path, capsys):
     settings = ["hf.dtype=bfloat16", "mode=[nonthinking,thinking]", "task.max_tokens=400", "study=[behavior,sources]"]
     analyze(f"hf.name={tmp_path / 'model'}", *SMALL, *settings, "dry_run=true", f"out={tmp_path}")
     plan = pd.read_csv(tmp_path / "plan.csv").set_index(["study", "mode"])
-    assert plan["note"].isna().all() and (plan["seconds"] > 0).all()
+    assert set(plan["note"].dropna()) == {COARSE} and (plan["seconds"] > 0).all()
     assert plan["device_gb"].between(16.38, 19).all()  # Its 8.19 billion weights take 16.38 GB.
     assert plan.loc[("behavior", "thinking"), "tokens_written"] == 12 * 100
     assert re.search("assumes right outputs, of up to .* 100 tokens in thinking", capsys.readouterr().err)

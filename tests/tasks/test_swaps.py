@@ -1,5 +1,6 @@
 """Swaps against a row of real cups, and the measures that no single length can flatter."""
 
+import json
 import re
 from dataclasses import replace
 from random import Random
@@ -13,6 +14,7 @@ from benchmarks.harness import preset
 from pretrained_bridge.models import audience_of
 from pretrained_bridge.settings import HfSettings, ThinkingSettings
 from pretrained_bridge.tokenizer import PretrainedChatTokenizer
+from toylab.papers.swaps import grid
 from toylab.papers.swaps.task import Swaps, posed
 from toylab.study.study import StudySettings
 from toylab.suite import suite_of
@@ -152,3 +154,15 @@ def test_a_mistake_misleads_only_a_writer_that_reads_its_trace_back(shipped, rea
 
     rows = suite_of("swaps").studies["mistakes"].measure(replace(context, generator=Writer()))["mistakes.csv"]
     assert len(rows) == 30 and set(rows["misled"]) == {reads_back} and set(rows["recovered"]) == {not reads_back}
+
+
+def test_the_grid_puts_each_run_in_its_modes_panels(tmp_path):
+    columns = ["run", "mode", "model.layers", "model.mixer", "longest_mastered"]
+    runs = [("a", "thinking", 2, "gru", 5), ("b", "thinking", 2, "gru", 9), ("c", "nonthinking", 4, "delta", 32)]
+    pd.DataFrame(runs, columns=columns).to_csv(tmp_path / "runs.csv", index=False)
+    for flops, (name, *_) in enumerate(runs, start=1):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "summary.json").write_text(json.dumps({"mastered": [{"level": 3, "flops": flops}]}))
+    panels = grid.draw(tmp_path, tmp_path / "runs.csv").axes
+    points = [[point for line in axes.lines for point in line.get_xydata().tolist()] for axes in panels]
+    assert points == [[[2, 7]], [[1, 3], [2, 3]], [[pytest.approx(4, rel=0.05), 32]], [[3, 3]]]

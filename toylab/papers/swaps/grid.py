@@ -1,8 +1,9 @@
-"""The longest chain against depth and compute: `python -m toylab.papers.swaps.grid ANALYSIS FIGURE`.
+"""The longest chain against depth and compute: `python -m toylab.papers.swaps.grid SWEEP TABLE FIGURE`.
 
-ANALYSIS is that of a sweep over `mode`, `model.layers` and `model.mixer`, with the studies `behavior` and `learning`.
+SWEEP is the folder of a sweep over `mode`, `model.layers` and `model.mixer`, and TABLE the `runs.csv` of its analysis.
 """
 
+import json
 import sys
 from pathlib import Path
 
@@ -15,10 +16,10 @@ COLOURS = {"attention": "#0072b2", "gru": "#e69f00", "delta": "#882255"}
 DASHES = (":", "--", "-", "-.")
 
 
-def draw(analysis: Path) -> Figure:
+def draw(sweep: Path, table: Path) -> Figure:
     """A row for each mode. Each dot, and each line against compute, is one run."""
-    runs = pd.read_csv(analysis / "runs.csv")
-    gates = pd.read_csv(analysis / "mastery.csv").merge(runs[["run", "model.layers", "model.mixer"]])
+    runs = pd.read_csv(table)
+    gates = pd.concat(levels_passed(sweep / run) for run in runs["run"]).merge(runs, on="run")
     figure = Figure(figsize=(9, 6), layout="constrained")
     panels = figure.subplots(len(MODES), 2, sharex="col", sharey="col")
     for (mode, name), (by_depth, by_compute) in zip(MODES.items(), panels, strict=True):
@@ -35,6 +36,12 @@ def draw(analysis: Path) -> Figure:
         legend |= dict(zip(labels, lines, strict=True))
     figure.legend(legend.values(), legend.keys(), loc="outside right center", frameon=False)
     return figure
+
+
+def levels_passed(run: Path) -> pd.DataFrame:
+    """Each `level` of the curriculum, with the `flops` spent by the time it was passed."""
+    summary = json.loads((run / "summary.json").read_text("utf-8"))
+    return pd.DataFrame(summary["mastered"], columns=["level", "flops"]).assign(run=run.name)
 
 
 def against_depth(axes: Axes, runs: pd.DataFrame, trained: int) -> None:
@@ -60,4 +67,4 @@ def against_compute(axes: Axes, gates: pd.DataFrame) -> None:
 
 
 if __name__ == "__main__":
-    draw(Path(sys.argv[1])).savefig(sys.argv[2], dpi=130)
+    draw(Path(sys.argv[1]), Path(sys.argv[2])).savefig(sys.argv[3], dpi=110)
