@@ -30,11 +30,8 @@ def draw(sweep: Path, table: Path) -> Figure:
     panels[-1, 0].set_xlabel("layers")
     panels[-1, 1].set_xlabel("operations so far")
 
-    legend = {}
-    for axes in panels[0]:
-        lines, labels = axes.get_legend_handles_labels()
-        legend |= dict(zip(labels, lines, strict=True))
-    figure.legend(legend.values(), legend.keys(), loc="outside right center", frameon=False)
+    named = [line for axes in panels[0] for line in axes.get_legend_handles_labels()[0]]
+    figure.legend(handles=named, loc="outside right center", frameon=False)
     return figure
 
 
