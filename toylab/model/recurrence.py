@@ -86,8 +86,7 @@ class Delta(Recurrence):
 
     def states(self, x: Stream, before: State | None) -> States:
         keys, values, rates, log_decays = self._writes(x)
-        shape = len(x), self.heads, self.head_dim, self.head_dim
-        state = keys.new_zeros(shape) if before is None else before.reshape(shape)
+        state = self._first_state(keys, before)
         states = []
         for token in range(x.shape[1]):
             key = keys[:, :, token, :, None]
@@ -116,8 +115,7 @@ class Delta(Recurrence):
             fresh, erased = solved.chunk(2, dim=4)
             lasting_keys = surviving[..., -1:, :] * keys.mT
 
-            shape = len(x), self.heads, self.head_dim, self.head_dim
-            state = keys.new_zeros(shape) if before is None else before.reshape(shape)
+            state = self._first_state(keys, before)
             states, written = [], []
             for chunk in range(keys.shape[2]):
                 states.append(state)
@@ -129,6 +127,10 @@ class Delta(Recurrence):
 
     def initialise(self, generator: torch.Generator) -> None:
         self.decay.bias.copy_(torch.linspace(2, 6, self.heads))  # Heads forget in about 8 to 400 tokens.
+
+    def _first_state(self, keys: Tensor, before: State | None) -> Float[Tensor, "batch head key dim"]:
+        shape = len(keys), self.heads, self.head_dim, self.head_dim
+        return keys.new_zeros(shape) if before is None else before.reshape(shape)
 
     def _queries(self, x: Stream) -> Float[Tensor, "batch head token dim"]:
         return F.normalize(self._by_head(self.query(x)), dim=3)

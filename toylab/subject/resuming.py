@@ -26,6 +26,7 @@ from toylab.subject.backend import Backend
 from toylab.subject.interventions import Read
 from toylab.subject.mask import Mask, Slots
 from toylab.subject.places import padded
+from toylab.subject.plan import same_first_tokens
 from toylab.subject.prefix import Finished
 from toylab.subject.schedule import WORKINGS, tokens_at_once
 from toylab.subject.sites import stream_after
@@ -140,8 +141,7 @@ class CleanRuns:
         """The first tokens that all have in common are run once, if they are enough to pay for a mask."""
         backend, tokens = self.backend, padded(batch, 0)
         length = tokens.shape[1]
-        same = (tokens == tokens[0]).all(dim=0)
-        shared = min(int(same.cumprod(dim=0).sum()), min(map(len, batch)) - 1)
+        shared = min(int(same_first_tokens(tokens, tokens[0]).min()), min(map(len, batch)) - 1)
         if backend.mixing != "attention" or len(batch) == 1 or shared < LEAST_SHARED * length:
             shared = 0
         opening = self._run([batch[0][:shared]])[0] if shared else {}

@@ -200,7 +200,7 @@ def earliest(chosen: Subspace, tried: pd.DataFrame, training: Sample, steps: int
     """
     spot = chosen.spot
     is_earlier = (tried["site"] == "resid_post") & (tried["layer"] < spot.layer)
-    working = tried[is_earlier & (tried["natural_change"] > NATURAL_SHARE * tried["accuracy"])]
+    working = tried[is_earlier & _is_sound(tried)]
     if spot.site != "resid_post" or working.empty:
         return chosen
     best = working.sort_values(["layer", "accuracy"], ascending=[True, False]).iloc[0]
@@ -236,8 +236,13 @@ def _tried(subspaces: Sequence[Subspace], training: Sample, selection: Sample) -
     return tried
 
 
+def _is_sound(tried: pd.DataFrame) -> pd.Series:
+    """Whether each swap works, and not only by waking a dormant pathway."""
+    return tried["natural_change"] > NATURAL_SHARE * tried["accuracy"]
+
+
 def _chosen(tried: pd.DataFrame) -> int:
-    sound = tried[tried["natural_change"] > NATURAL_SHARE * tried["accuracy"]]
+    sound = tried[_is_sound(tried)]
     candidates = sound if len(sound) else tried
     as_good = candidates[(candidates["accuracy"].max() - candidates["accuracy"]).round(9) <= AS_WELL]
     return int(as_good.sort_values(["rank", "layer", "accuracy"], ascending=[True, True, False]).index[0])
