@@ -17,6 +17,7 @@ import transformers
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from pretrained_bridge.cpu_products import cpu_products
 from pretrained_bridge.fused_norms import fused_norms
 from pretrained_bridge.layout import BlockLayout, Readout, Unsupported, needed_part
 from pretrained_bridge.parts import parts_of
@@ -97,7 +98,7 @@ class TransformersBackend:
             if (layout.attention is None) == (layer in self.rules):
                 raise Unsupported(f"the attention of its layer {layer} cannot be found, or cannot be replaced")
         self._readout = Readout.of(model)
-        self._fused_norms = fused_norms(self.decoder)
+        self._faster = fused_norms(self.decoder) | cpu_products(self.decoder)
 
     @torch.no_grad()
     def _find_rules(self) -> dict[int, AttentionRule]:
@@ -135,7 +136,7 @@ class TransformersBackend:
     def forward(self, tokens: Tensor, positions: Tensor, hook: Hook, sites: Sites, skip: int = 0) -> None:
         with ExitStack() as attached:
             attached.enter_context(skipping(self.blocks[:skip]))
-            attached.enter_context(with_forwards(self._fused_norms))
+            attached.enter_context(with_forwards(self._faster))
             if ("embed", 0) in sites:
                 attached.enter_context(_before(self.blocks[0], partial(hook.visit, "embed", 0)))
             for layer in self._layouts:

@@ -12,6 +12,7 @@ from accelerate.utils import align_module_device
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from pretrained_bridge.cpu_products import cpu_products
 from pretrained_bridge.precision import float32_logits
 
 
@@ -143,6 +144,6 @@ class Readout:
 def unembed(unembedding: nn.Module, normalised: Float[Tensor, "*token width"]) -> Float[Tensor, "*token vocabulary"]:
     """The model's last product, in float32."""
     if type(unembedding) is not nn.Linear or unembedding.weight.dtype == torch.float32:
-        return unembedding.forward(normalised).float()
+        return cpu_products(unembedding).get(unembedding, unembedding.forward)(normalised).float()
     with align_module_device(unembedding):  # It fetches a weight that is offloaded.
         return float32_logits(normalised, unembedding.weight, unembedding.bias)

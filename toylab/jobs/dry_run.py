@@ -16,6 +16,7 @@ import pandas as pd
 import psutil
 import torch
 
+from pretrained_bridge.cpu_products import product
 from pretrained_bridge.models import Model
 from pretrained_bridge.pretrained import Pretrained
 from toylab.errors import NotMeasurable
@@ -62,7 +63,7 @@ def measured_speed(device: torch.device, dtype: torch.dtype) -> Speed:
 
     def seconds(rows: int) -> float:
         start = time.perf_counter()
-        torch.nn.functional.linear(weights[:rows], weights)[0, 0].item()  # Reading a number waits for a GPU.
+        product(weights[:rows], weights)[0, 0].item()  # Reading a number waits for a GPU.
         return time.perf_counter() - start
 
     rows = MATRIX_ROWS[device.type]
