@@ -451,9 +451,21 @@ class HeadAblations:
                 labels["format_only"] = len(set(heads) & set(format_only))
                 conditions.append(({"method": "zero", **labels}, zero_heads(heads, where)))
                 conditions.append(({"method": "mean", **labels}, mean_ablate(heads, where, means)))
-        outcome = partial(self.assay.outcome, to_the_end=True) if self.assay.score == "T_h" else self.assay.outcome
-        rows = sweep(self.context, prefixes, conditions, outcome)
+        rows = self._swept(prefixes, conditions, claimed)
         return rows.assign(assay=self.assay.name, retrievers=self.retrievers)
+
+    def _swept(self, prefixes: Sequence[Example], conditions: Conditions, claimed: int) -> pd.DataFrame:
+        """A trace goes on to its answer. That is long, so where work is saved it does only for the claimed bank."""
+        if self.assay.score != "T_h":
+            return sweep(self.context, prefixes, conditions, self.assay.outcome)
+        to_the_end = partial(self.assay.outcome, to_the_end=True)
+        if not self.context.saves_work:
+            return sweep(self.context, prefixes, conditions, to_the_end)
+        whole = [(labels, edits) for labels, edits in conditions if labels["k"] in (0, claimed)]
+        if short := [(labels, edits) for labels, edits in conditions if labels["k"] not in (0, claimed)]:
+            self.context.notes.append(COARSE)
+        parts = [sweep(self.context, prefixes, *own) for own in ((whole, to_the_end), (short, self.assay.outcome))]
+        return stack(parts).sort_values("k", kind="stable", ignore_index=True)
 
     def _each_head(
         self, prefixes: Sequence[Example], heads: Sequence[Head], constants: Mapping[int, Tensor]
@@ -589,8 +601,9 @@ def _bank_estimates(rows: pd.DataFrame, resampled: pd.DataFrame | None) -> Itera
         for row in outcomes.damage(selected, control, informative, "bank_", **keys):
             yield {"detail": heads} | row
         if "final_correct" in rows:
+            lacks_answer = ~selected["final_valid"].astype(bool)
             yield outcomes.effect("bank_final_effect", control, selected, informative, "final_correct", **keys)
-            yield measured("bank_final_invalid", proportion(~selected["final_valid"], selected["block"]), **keys)
+            yield measured("bank_final_invalid", proportion(lacks_answer, selected["block"]), **keys)
         yield measured("bank_invalid", proportion(~selected["valid"], selected["block"]), **keys)
         for role in ROLES:
             accuracy = next(outcomes.rates(_with_role(bank, role), **keys, role=role))

@@ -112,8 +112,8 @@ def _quoted(values: Sequence[object]) -> Any:
 def rates(rows: pd.DataFrame, **keys: Any) -> Iterator[Row]:
     """The shares of correct, wrong and invalid outputs. An input's several controls count as one trial."""
     outcomes = {"accuracy": rows["correct"], "wrong": _is_wrong(rows), "invalid": ~rows["valid"]}
-    if "final_correct" in rows:
-        outcomes["final_accuracy"] = rows["final_correct"]
+    if "final_correct" in rows and rows["final_correct"].notna().all():
+        outcomes["final_accuracy"] = rows["final_correct"].astype(bool)
     shares = pd.DataFrame(outcomes).groupby([rows["block"], rows["input"]]).mean().reset_index()
     for measure in outcomes:
         yield measured(measure, proportion(shares[measure], shares["block"]), **keys)

@@ -130,9 +130,11 @@ class Plan:
         return common if 2 * spared.sum() > self.lengths.sum() else []
 
     def _shared_tokens(self) -> int:
-        """What follows a cache needs a mask, which is slower, so a small share is not worth it."""
+        """What follows a cache needs a mask, which slows attention. That matters less in a wide model."""
+        length = self.tokens.shape[1]
+        least_share = min(1 / 4, length / (6 * self.backend.width))
         count = min(int(same_first_tokens(self.tokens, self.tokens[0]).min()), int(self.lengths.min()) - 1)
-        worthwhile = len(self.examples) > 1 and count >= max(FEWEST_SHARED_TOKENS, self.tokens.shape[1] // 4)
+        worthwhile = len(self.examples) > 1 and count >= max(FEWEST_SHARED_TOKENS, int(least_share * length))
         return count if worthwhile else 0
 
     def _handed_on(self) -> Int[Tensor, " example"]:
