@@ -21,6 +21,7 @@ from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor, proces
 from toylab.errors import UserError
 
 T = TypeVar("T")
+Setup = Sequence[Callable[[], object]]
 MOST_WORKERS = 8
 HEAD_START = 0.5
 """In seconds. Work that is over by then starts no worker."""
@@ -33,7 +34,7 @@ def run_all(
     jobs: Sequence[Callable[[], T]],
     workers: int,
     on_finished: Callable[[int, T], None],
-    setup: Sequence[Callable[[], object]] = (),
+    setup: Setup = (),
 ) -> None:
     """Run the jobs, begun in their order, in up to `workers` processes, of which this is one.
 

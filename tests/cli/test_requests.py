@@ -231,6 +231,27 @@ def test_workers_have_a_notebooks_task_block_and_study_and_give_the_same_tables(
     pd.testing.assert_frame_equal(*(table.query("study == 'behavior'") for table in (shared, alone)))
 
 
+def test_workers_share_the_checkpoints_of_one_run(folder, tmp_path, monkeypatch):
+    here, begun = os.getpid(), tmp_path / "begun"
+
+    @toylab.register
+    def process(subject, task, examples):
+        deadline = time.monotonic() + 90
+        while os.getpid() == here and not begun.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        with begun.open("a") as calls:
+            calls.write("x")
+        return {"is_worker": [os.getpid() != here] * len(examples)}
+
+    monkeypatch.setattr(workers, "HEAD_START", 0)
+    monkeypatch.setattr("toylab.study.analysis.PARTS_OF_A_JOB", 1)
+    with cpu_threads(2):
+        out = toylab.analyze(folder, ["study.over=process"], study="dynamics", out=tmp_path / "shared").parent
+    rows = pd.read_csv(out / "dynamics.csv")
+    assert set(rows["value"]) == {0, 1} and rows["step"].tolist() == toylab.load_run(folder).folder.steps()
+    assert len(begun.read_text()) == len(rows) and not (out / "in_progress").exists()
+
+
 def test_a_long_study_is_never_silent_and_no_time_left_is_made_up(folder, monkeypatch, capsys):
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.02)
 

@@ -9,14 +9,19 @@ import toylab
 from pretrained_bridge import load_pretrained
 from toylab.methods import mean_activations, patching, read_layers
 from toylab.papers.counting.studies.restoration import Restoration
-from toylab.studies.ablation import HeadAblations
+from toylab.studies.ablation import Ablation, HeadAblations
 from toylab.study.study import COARSE, Context, StudySettings
 
 
 @pytest.fixture(scope="module")
-def contexts(tmp_path_factory):
+def model(tmp_path_factory):
+    return saved(tmp_path_factory.mktemp("deep"), "llama", num_hidden_layers=17)
+
+
+@pytest.fixture(scope="module")
+def contexts(model):
     """With coarse grids, and with full ones."""
-    model = load_pretrained(saved(tmp_path_factory.mktemp("deep"), "llama", num_hidden_layers=17), chat=True)
+    model = load_pretrained(model, chat=True)
     task = model.task("needles", lengths=[180], counts=[1, 2], seeds=2, selection_seeds=1, max_tokens=1)
     settings = [StudySettings(heads=4, controls=4, full_grids=full) for full in (False, True)]
     return [Context(model.subject, task, own) for own in settings]
@@ -43,6 +48,26 @@ def test_ablation_keeps_every_control_of_the_bank_that_its_claims_name(contexts)
     bank = apart.loc[apart["k"] <= apart["retrievers"], "k"].max()
     assert coarse.loc[coarse["k"] == bank, "heads"].tolist() == full.loc[full["k"] == bank, "heads"].tolist() != []
     assert len(coarse) < len(full) and set(coarse["k"]) == set(full["k"])
+
+
+def test_only_the_claimed_banks_traces_go_on_to_their_answers(model):
+    listing = load_pretrained(model, chat=True, mode="bullet")
+    task = listing.task("needles", lengths=[140], counts=[2], seeds=2, selection_seeds=1, max_tokens=3)
+    ablations = [
+        HeadAblations(Context(listing.subject, task, StudySettings(heads=2, controls=1, full_grids=full), trace="gold"))
+        for full in (False, True)
+    ]
+    coarse, full = (own.banks()[0] for own in ablations)
+    assert coarse.drop(columns=["final_correct", "final_valid"]).equals(full.filter(regex="^(?!final_)"))
+    ended = set(coarse.dropna(subset="final_valid")["k"])
+    assert len(ended) == 2 and 0 in ended and set(full.dropna(subset="final_valid")["k"]) == {0, 1, 2}
+
+    def claimed(rows):
+        found = pd.DataFrame(Ablation().estimate({"ablation.csv": rows}))
+        return found[found["measure"].str.match("bank_|intact_")].reset_index(drop=True)
+
+    assert "bank_final_invalid" in set(claimed(coarse)["measure"])
+    pd.testing.assert_frame_equal(claimed(coarse), claimed(full))
 
 
 def test_a_mean_is_taken_a_few_examples_at_a_time(monkeypatch):

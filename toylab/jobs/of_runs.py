@@ -17,6 +17,7 @@ from typing import Annotated, Any, Literal, NoReturn
 import torch
 from pydantic import Field, NonNegativeInt
 
+from toylab.budget import free_bytes
 from toylab.devices import choose_device, keep_freed_memory
 from toylab.errors import UserError, unknown_name
 from toylab.jobs.finding import Found, readable_runs
@@ -43,6 +44,8 @@ from toylab.trained import Run
 
 NARROW = 128
 """Up to this width, a model gains little from more threads."""
+GPU_BYTES_OF_A_WORKER = 8 * 2**30
+"""Twice the budget of a pass."""
 
 
 @settings
@@ -89,7 +92,7 @@ def analyze(config: AnalyzeConfig, names: Sequence[str], command: str, given: Ru
         _refuse_measuring(config, names)
         return report_stored(root, out, config.plot, command)
 
-    choose_device(config.device)  # Otherwise a wrong one would be taken for a fault of each run.
+    device = choose_device(config.device)  # Otherwise a wrong one would be taken for a fault of each run.
     warnings: list[str] = []
     with working("opening the runs"):
         edited = given.model if given and _is_edited(given, config) else None
@@ -110,10 +113,11 @@ def analyze(config: AnalyzeConfig, names: Sequence[str], command: str, given: Ru
     analysis = with_own_code(analysis, config.study.over)
     keep_freed_memory()
     title = f"toylab: {root.resolve().name}"
-    workers = _workers(runs, config.device) if edited is None else 1  # A user's hook may note what it sees.
+    workers = _workers(runs, device) if edited is None else 1  # A user's hook may note what it sees.
+    setup = [partial(free_bytes, device)]  # A cluster may let only one process open a GPU.
     gc.freeze()  # Each search for garbage would go through all the objects that the imports made.
     try:
-        report = measure_and_report(analysis, suite, studies, title, warnings, config.plot or (), workers)
+        report = measure_and_report(analysis, suite, studies, title, warnings, config.plot or (), workers, setup)
     finally:
         gc.unfreeze()
     if config.wandb.mode != "disabled":
@@ -172,10 +176,11 @@ def _default_folder(root: Path, config: AnalyzeConfig, is_edited: bool) -> Path:
     return analysis_folder(root) / re.sub(r"[^\w.-]+", "_", "-".join(parts)).rstrip("_")
 
 
-def _workers(runs: Sequence[Found], device: str) -> int:
-    """On a CPU, each core takes a study of its own if the models are narrow."""
-    is_narrow = all(run.settings["model.width"] <= NARROW for run in runs)
-    return torch.get_num_threads() if is_narrow and choose_device(device).type == "cpu" else 1
+def _workers(runs: Sequence[Found], device: torch.device) -> int:
+    """One process keeps neither a GPU busy, nor several cores if the models are narrow."""
+    if device.type == "cuda":
+        return max(1, min(torch.get_num_threads(), free_bytes(device) // GPU_BYTES_OF_A_WORKER))
+    return torch.get_num_threads() if all(run.settings["model.width"] <= NARROW for run in runs) else 1
 
 
 def _refuse_measuring(config: AnalyzeConfig, names: Sequence[str]) -> None:

@@ -26,6 +26,7 @@ from toylab.study.study import Study
 from toylab.study.verdicts import Verdicts
 from toylab.suite import OWN_STUDIES, Suite
 from toylab.tasks.registry import TASKS, known_tasks
+from toylab.workers import Setup
 
 
 def studies_named(names: Sequence[str], suite: Suite, of_a_run: bool) -> list[Study]:
@@ -53,8 +54,12 @@ def measure_and_report(
     warnings: Sequence[str] = (),
     plot: Sequence[str] = (),
     workers: int = 1,
+    setup: Setup = (),
 ) -> Path:
-    """Run the studies that are not yet stored, and return the report's path. Raises if none measures anything."""
+    """Run the studies that are not yet stored, and return the report's path. Raises if none measures anything.
+
+    A worker that fails in a call of `setup` takes no part.
+    """
     store, every = analysis.store, list(suite.studies.values())
     check_folder(store, studies)
     for warning in warnings:
@@ -64,7 +69,7 @@ def measure_and_report(
         with working("checking the studies"):
             foreseen = analysis.misfits(to_do)
         _say_skipped(foreseen, analysis)
-        _measure(analysis, to_do, workers)
+        _measure(analysis, to_do, workers, setup)
 
         skipped = {study.name: analysis.skipped(study) for study in studies}
         unforeseen = {
@@ -90,9 +95,10 @@ def measure_and_report(
     return path
 
 
-def _measure(analysis: Analysis, studies: Sequence[Study], workers: int) -> None:
+def _measure(analysis: Analysis, studies: Sequence[Study], workers: int, setup: Setup) -> None:
     jobs = len(studies) * len(analysis.cases)
-    if jobs == 1 or user_code.edited_files():  # A worker would read the files as they are now.
+    is_short = jobs == 1 and not studies[0].of_training
+    if is_short or user_code.edited_files():  # A worker would read the files as they are now.
         workers = 1
     bar = Bar("analysis")
     bar.expect(jobs, qualifier=None)  # One study can take longer than all the others, so their pace says nothing.
@@ -108,7 +114,7 @@ def _measure(analysis: Analysis, studies: Sequence[Study], workers: int) -> None
 
     threads = torch.get_num_threads() if workers == 1 else 1
     with cpu_threads(threads), bar.shown(), reporting.listening(on_status):
-        analysis.measure(studies, on_progress, workers, setup=[keep_freed_memory, *_users_code()])
+        analysis.measure(studies, on_progress, workers, setup=[keep_freed_memory, *setup, *_users_code()])
 
 
 def _users_code() -> list[Callable[[], object]]:

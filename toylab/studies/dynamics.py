@@ -4,7 +4,7 @@ Each study leaves out its baselines and side experiments, and chooses its top he
 is tested on the full task, so under a curriculum an onset also marks when the model first saw such inputs.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Self
@@ -70,7 +70,7 @@ class Dynamics(Study):
         """The context with as many evaluation blocks as each checkpoint gets."""
         return replace(context, settings=replace(context.settings, blocks=context.settings.dynamics_blocks))
 
-    def measure(self, context: Context) -> Tables:
+    def parts(self, context: Context) -> Mapping[str, Callable[[], Part]]:
         studies = self.select(context.settings.over or self._usual)
 
         def measure_step(step: int) -> Part:
@@ -81,7 +81,10 @@ class Dynamics(Study):
                 tables = [rows.assign(study=study.name, step=step) for study, rows in snapshot(studies, at_step)]
             return {"rows": stack(tables).to_dict("records"), "notes": own.notes}
 
-        parts = [context.keep(str(step), partial(measure_step, step)) for step in context.checkpoints]
+        return {str(step): partial(measure_step, step) for step in context.checkpoints}
+
+    def measure(self, context: Context) -> Tables:
+        parts = [context.keep(name, measure) for name, measure in self.parts(context).items()]
         context.notes.extend(note for part in parts for note in part["notes"])
         return {"dynamics.csv": pd.DataFrame([row for part in parts for row in part["rows"]])}
 

@@ -1,7 +1,8 @@
 """Runs studies over many models, and stores their tables.
 
 Each study of each model is one job. A study is stored as soon as all its jobs have ended, under a fingerprint of all
-that its tables depend on, and is not run again while that stands.
+that its tables depend on, and is not run again while that stands. With several workers, a long study's parts are
+measured ahead of it, and its own job then finds them kept.
 """
 
 from collections import defaultdict
@@ -9,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import pandas as pd
@@ -23,12 +25,13 @@ from toylab.study.store import Store, estimates_file
 from toylab.study.study import Context, Part, Study
 from toylab.study.tables import Row, Tables, stack
 from toylab.subject import Subject
-from toylab.workers import run_all
+from toylab.workers import Setup, run_all
 
 NOT_MEASURED = "Not measured. "
 Reasons = dict[str, list[str]]
 """Each reason, with the runs that it holds for."""
 Checkpoints = Mapping[int, Callable[[], Subject]]
+PARTS_OF_A_JOB = 8
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ class Analysis:
         studies: Sequence[Study],
         on_progress: Callable[[list[str]], None],
         workers: int = 1,
-        setup: Sequence[Callable[[], object]] = (),
+        setup: Setup = (),
     ) -> None:
         """Measure each study on each case. After each job, `on_progress` gets the studies that are not yet stored.
 
@@ -110,22 +113,53 @@ class Analysis:
         """
         # The example comes with the first study, as a large model is not worth loading again for it.
         with_example = [] if self.is_stored(worked_example.NAME) else studies[:1]
+        ahead = self._jobs_ahead(studies) if workers > 1 else {}
         # Several workers start on the last studies, which are the longest, and fill up with the short ones.
         in_order = studies if workers == 1 else studies[::-1]
-        pairs = [(study, case) for study in in_order for case in self.cases]
-        jobs = [partial(self._measure, study, case, study in with_example) for study, case in pairs]
         unstored: dict[str, dict[str, Measured]] = {study.name: {} for study in in_order}
 
-        def collect(index: int, measured: Measured) -> None:
-            study, case = pairs[index]
-            unstored[study.name][case.label.name] = measured
-            if len(unstored[study.name]) == len(self.cases):
-                self._save(study, unstored.pop(study.name), study in with_example)
-            on_progress(list(unstored))
+        def run(chosen: Sequence[Study], others: Sequence[Callable[[], None]]) -> None:
+            pairs = [(study, case) for study in chosen for case in self.cases]
+            jobs = [partial(self._measure, study, case, study in with_example) for study, case in pairs]
 
-        run_all(jobs, workers, collect, setup)
+            def collect(index: int, measured: Measured | None) -> None:
+                if measured is None:
+                    return
+                study, case = pairs[index]
+                unstored[study.name][case.label.name] = measured
+                if len(unstored[study.name]) == len(self.cases):
+                    self._save(study, unstored.pop(study.name), study in with_example)
+                on_progress(list(unstored))
+
+            run_all([*jobs, *others], workers, collect, setup)
+
+        run([study for study in in_order if study.name not in ahead], [*chain(*ahead.values())])
+        run([study for study in in_order if study.name in ahead], [])
         with suppress(OSError):  # Whatever is left there is not ours.
             self.store.in_progress.rmdir()
+
+    def _jobs_ahead(self, studies: Sequence[Study]) -> dict[str, list[Callable[[], None]]]:
+        """For each study that has many parts, jobs that keep a few of them each."""
+        jobs: dict[str, list[Callable[[], None]]] = defaultdict(list)
+        for case in self.cases:
+            context = case.open()
+            for study in studies:
+                if len(names := list(study.parts(context))) > PARTS_OF_A_JOB:
+                    shares = (names[first : first + PARTS_OF_A_JOB] for first in range(0, len(names), PARTS_OF_A_JOB))
+                    jobs[study.name] += [partial(self._keep_parts, study, case, share) for share in shares]
+        return jobs
+
+    def _keep_parts(self, study: Study, case: Case, names: Sequence[str]) -> None:
+        # The study's own job will say why it cannot be measured.
+        with reporting.doing(f"{study.name} of {case.label.name}, in parts"), suppress(NotMeasurable):
+            context = case.open()
+            study.check(context)
+            parts = study.parts(context)
+            for name in names:
+                self._keep(study, case, name, parts[name])
+
+    def _keep(self, study: Study, case: Case, name: str, measure: Callable[[], Part]) -> Part:
+        return self.store.keep(study.name, [self._fingerprint_of(study.name), case.label.name, name], measure)
 
     def _measure(self, study: Study, case: Case, with_example: bool) -> Measured:
         with reporting.doing(f"{study.name} of {case.label.name}"):
@@ -148,10 +182,7 @@ class Analysis:
             early_rows.parent.mkdir(exist_ok=True)
             rows.assign(**case.columns).to_json(early_rows, orient="records", lines=True, mode="a")
 
-        def keep(name: str, measure: Callable[[], Part]) -> Part:
-            return self.store.keep(study.name, [self._fingerprint_of(study.name), case.label.name, name], measure)
-
-        context = case.open()
+        context, keep = case.open(), partial(self._keep, study, case)
         return replace(context, publish=publish, keep=keep, checkpoints=_counted(context.checkpoints))
 
     def _save(self, study: Study, by_run: Mapping[str, Measured], with_examples: bool) -> None:

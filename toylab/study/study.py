@@ -267,6 +267,10 @@ class Study(ABC):
     def estimate(self, tables: Tables) -> Iterator[Row]:
         """One run's estimates, made by `estimates` or one by one by `measured`."""
 
+    def parts(self, context: Context) -> Mapping[str, Callable[[], Part]]:
+        """What a long study's `measure` asks of `context.keep`, by name. Workers may measure these side by side."""
+        return {}
+
     def show(self, results: Results) -> Iterator[Block]:
         """The study's part of the report. By default, each measure against its last key, or else in a table."""
         return overview(self.name, self.title, self.measures, results)
