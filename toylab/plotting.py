@@ -70,7 +70,7 @@ def plot_measure(
     Returns:
         A matplotlib figure. It shows itself in Jupyter, and `savefig` writes it.
 
-    >>> report = toylab.analyze("reference/counting", study="behavior", out="analysis")
+    >>> report = toylab.analyze("reference/counting", ["study.windows=96"], study="behavior", out="analysis")
     >>> figure = toylab.plot_measure(report, "behavior/accuracy", x="count", chance=0.1)
     >>> [text.get_text() for text in figure.legends[0].texts]
     ['Thinking', 'Non-thinking', 'chance', 'trained']

@@ -47,7 +47,7 @@ def whole(sweep, tmp_path_factory):
         mock.patch.object(drawings, "draw_blocks", wraps=drawings.draw_blocks) as draw,
         mock.patch("toylab.report.page.svg_uri", return_value="data:,"),
     ):
-        analyze(f"run={sweep}", f"out={folder}", "study.controls=1", "study.windows=[8,10]")
+        analyze(f"run={sweep}", f"out={folder}", "study.controls=1", "study.windows=[8,10]", "study.pairs=8")
     # The studies' parts reach the page already drawn.
     parts = [*draw.call_args.args[0], *(section.blocks for section in write.call_args.args[2])]
     return folder, [block for part in parts for block in part if not isinstance(block, dict)]

@@ -44,7 +44,7 @@ def test_the_examples_are_short():
 
 def test_an_own_task_and_an_own_study_reach_the_log_the_report_and_dynamics(sweep, undrawn):
     assert "logit_lens/probability/2" in metric_rows(sweep / "thinking-seed1234")[-1]
-    analyze(f"code=[{HOPS},{LENS}]", f"run={sweep}", "study.controls=1")
+    analyze(f"code=[{HOPS},{LENS}]", f"run={sweep}", "study.controls=1", "study.pairs=8")
     for study in ("learning", "behavior", "heads", "ablation", "sources", "logit_lens", "dynamics"):
         assert pd.read_csv(sweep / "analysis" / f"{study}_by_run.csv")["run"].nunique() == 2, study
     assert {"logit_lens.pdf", "dynamics_logit_lens.pdf"} <= {path.name for path in (sweep / "analysis").rglob("*.pdf")}

@@ -18,7 +18,7 @@ from toylab.errors import UserError
 from toylab.jobs.progress import Countdown
 
 pytestmark = pytest.mark.usefixtures("undrawn")
-FEW = ["study.controls=1", "study.heads=1", "study.layers=[1,2]"]
+FEW = ["study.controls=1", "study.heads=1", "study.layers=[1,2]", "study.pairs=6"]
 SMALL = ["task.lengths=[220]", "task.counts=[1,2,3]", "task.seeds=4", "task.max_tokens=4", *FEW]
 
 
@@ -218,7 +218,7 @@ def test_finished_studies_are_kept_when_only_the_memory_or_the_placement_changes
 
 def test_a_sweep_over_models_modes_and_studies_gives_the_tables_of_one_job(model, tmp_path):
     other = shutil.copytree(model, tmp_path / "other")
-    common = [*SMALL, "task.seeds=2", "task.selection_seeds=1"]
+    common = [*SMALL, "task.counts=[2]", "task.seeds=2", "task.selection_seeds=1"]
     swept = [f"hf.name={model},{other}", "mode=nonthinking,bullet", "study=behavior,restoration"]
     analyze("-m", *swept, *common, f"out={tmp_path / 'split'}")
     listed = [f"{key}=[{values}]" for key, _, values in (line.partition("=") for line in swept)]

@@ -22,7 +22,7 @@ def model(tmp_path_factory):
 def contexts(model):
     """With coarse grids, and with full ones."""
     model = load_pretrained(model, chat=True)
-    task = model.task("needles", lengths=[180], counts=[1, 2], seeds=2, selection_seeds=1, max_tokens=1)
+    task = model.task("needles", lengths=[140], counts=[1, 2], seeds=2, selection_seeds=1, max_tokens=1)
     settings = [StudySettings(heads=4, controls=4, full_grids=full) for full in (False, True)]
     return [Context(model.subject, task, own) for own in settings]
 

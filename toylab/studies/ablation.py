@@ -126,6 +126,8 @@ class Ablation(Study):
                 tables[RESAMPLED] = ablations.resampled(banks["zero"])
         if ablations.is_small and not context.brief:
             tables[needed_heads.FILE] = ablations.alone()
+        if not context.settings.side_ablations:
+            return tables
         with context.attempt("Self-repair"):
             tables[REPAIR] = ablations.repair()
         if context.has(Span.ITEM) and context.has(Span.ITEM_QUERY):

@@ -179,7 +179,7 @@ class Claim(Rule):
         tasks: The names of the tasks that it is about. By default, all.
 
     >>> claim = toylab.register(toylab.Claim("It is mostly right", measure="behavior/accuracy", above=0.9))
-    >>> report = toylab.analyze("reference/counting/thinking", study="behavior", out="judged")
+    >>> report = toylab.analyze("reference/counting/nonthinking", study="behavior", out="judged")
     >>> "It is mostly right" in (report.parent / "claims.csv").read_text()
     True
     """

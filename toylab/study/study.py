@@ -50,6 +50,9 @@ class StudySettings:
     """The most control sets for each bank of ablated heads."""
     heads: Size | None = None
     """The size of the largest bank of top heads. By default the paper's, or an eighth of a large model's heads."""
+    side_ablations: bool = True
+    """Whether `ablation` also tries self-repair and the successor-like head. With long traces, they take as long as
+    the rest."""
     layers: tuple[Size, ...] | None = None
     """The layers that a sweep of edits tries. By default all, or in a deep model as `full_grids` says."""
     full_grids: bool = False
@@ -113,14 +116,14 @@ class Context:
 
     def examples(self, split: Split) -> list[Example]:
         """All of the selection split, or the first `settings.blocks` groups of the evaluation split."""
-        examples = list(self.task.examples(split))
-        if split == "evaluation":
-            groups = list(dict.fromkeys(example.group for example in examples))
-            first_groups = set(groups[: self.settings.blocks])
-            examples = [example for example in examples if example.group in first_groups]
+        examples = self._given(split)
         if self.trace != "own" or not any(example.spans.get(Span.ITEM) for example in examples):
             return examples
-        parsed = [own for own in self._generated(examples) if own.spans[Span.ITEM] and own.spans[Span.ANSWER_QUERY]]
+        # A step of writing costs little more for both splits than for one, and the journal keeps the other's.
+        selection = self._given("selection")
+        both = self._generated(selection + self._given("evaluation"))
+        written = both[: len(selection)] if split == "selection" else both[len(selection) :]
+        parsed = [own for own in written if own.spans[Span.ITEM] and own.spans[Span.ANSWER_QUERY]]
         if not parsed:
             raise NotMeasurable(f"None of the model's {split} traces has an item and an answer. Try trace=gold.")
         if left_out := len(examples) - len(parsed):
@@ -134,6 +137,14 @@ class Context:
         examples = self.examples(split)
         query_is_in_prompt = all(example.prompt().spans.get(Span.ANSWER_QUERY) for example in examples)
         return examples if self.trace or query_is_in_prompt else self._generated(examples)
+
+    def _given(self, split: Split) -> list[Example]:
+        examples = list(self.task.examples(split))
+        if split == "selection":
+            return examples
+        groups = list(dict.fromkeys(example.group for example in examples))
+        first_groups = set(groups[: self.settings.blocks])
+        return [example for example in examples if example.group in first_groups]
 
     def _generated(self, examples: Sequence[Example]) -> list[Example]:
         outputs = self.generator.generate([example.prompt() for example in examples], self.task.decoding)

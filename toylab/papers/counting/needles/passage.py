@@ -12,7 +12,7 @@ from toylab.papers.counting.needles.haystack import LONGEST_SENTENCE, SENTENCE_E
 from toylab.papers.counting.needles.records import Record
 from toylab.tasks import Encoded, UserError
 
-LABELS = {"usual": ("\n[Note]\n", "\n[End of note]\n"), "explicit": ("\n* * *\n", "\n* * *\n")}
+LABELS = {"usual": ("\n[Note]\n", "\n[End of note]\n"), "explicit": ("\n", "\n")}
 """What stands before and after a slot, in each `task.wording`."""
 BARE = (" ", "")
 EDGE = 0.05

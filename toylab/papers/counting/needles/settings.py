@@ -29,6 +29,8 @@ class NeedlesSettings:
     """How many records a passage holds."""
     seeds: Annotated[int, Field(ge=1, le=1000)] = 30
     """How many passages there are of each length and count. A seed gives the same ones to every model and mode."""
+    first_seed: Annotated[int, Field(ge=FIRST_SEED, le=1_000_000)] = FIRST_SEED
+    """The seeds count up from this. Raise it for passages that had no part in an earlier choice."""
     selection_seeds: Annotated[int, Field(ge=1)] | None = None
     """On how many of the seeds heads and layers are chosen. The rest evaluate that choice. By default, two thirds."""
     question: Literal["count", "kth", "category"] = "count"
@@ -38,8 +40,8 @@ class NeedlesSettings:
     cue: bool = True
     """Whether the message says what to look for before the passage."""
     wording: Literal["usual", "explicit"] = "usual"
-    """`explicit` asks for the number of records in place of a total, says that scores are not to be added, and sets
-    slots off by section breaks in place of `[Note]`."""
+    """`explicit` asks for the number of records in place of a total, says that scores are not to be added, and gives
+    each slot a line of its own in place of a `[Note]`."""
     found: bool = False
     """In `mode=bullet`, begin each line with `FOUND:` and not with a dash."""
     max_tokens: Annotated[int, Field(ge=1, le=131_072)] | None = None
@@ -77,7 +79,7 @@ class NeedlesSettings:
 
     @property
     def all_seeds(self) -> range:
-        return range(FIRST_SEED, FIRST_SEED + self.seeds)
+        return range(self.first_seed, self.first_seed + self.seeds)
 
     @property
     def split_seeds(self) -> tuple[range, range]:

@@ -14,7 +14,7 @@ from toylab.papers.counting.needles.parsing import COUNT, RECORD, Item, ItemFind
 from toylab.papers.counting.needles.passage import CHECKED_TOKENS, LABELS, Passage, PassageBuilder
 from toylab.papers.counting.needles.prompts import Question, Wording
 from toylab.papers.counting.needles.records import NAMES, draw_records
-from toylab.papers.counting.needles.settings import FIRST_SEED, Domain, NeedlesSettings
+from toylab.papers.counting.needles.settings import Domain, NeedlesSettings
 from toylab.tasks import (
     Audience,
     ChatTokenizer,
@@ -181,7 +181,7 @@ class NeedlesTask(HaystackTask):
     def _number(self, seed: int, count: int, length: int, kind: int) -> int:
         """The label `input`: the place of an example in the grid."""
         task = self.settings
-        place = (seed - FIRST_SEED, task.lengths.index(length), task.counts.index(count), kind)
+        place = (seed - task.first_seed, task.lengths.index(length), task.counts.index(count), kind)
         return int(np.ravel_multi_index(place, (task.seeds, len(task.lengths), len(task.counts), len(self._kinds))))
 
     def _question(self, seed: int, count: int, kind: int) -> Question:
