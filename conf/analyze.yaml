@@ -15,6 +15,7 @@ study:
   blocks: 30
   controls: 10
   heads: null
+  side_ablations: true
   layers: null
   full_grids: false
   windows: null

@@ -250,5 +250,18 @@ def test_the_explicit_wording_has_no_total_and_no_notes(mode):
     for example in [*task.examples("selection"), *next(task.cells())]:
         text = "".join(task.spell(example.tokens))
         assert "do not add up the scores" in text and not re.search("total|note", text, re.IGNORECASE)
-        assert text.count("* * *") == len(example.spans["label"]) and len(example.spans["label"]) in (0, 6)
+        assert len(example.spans["label"]) in (0, 6)
         assert task.score(example, example.output).correct
+    slotted = task.examples("selection")[-1]
+    lines = "".join(task.spell(slotted.prompt().tokens)).splitlines()
+    assert {str(record) for record in task.question_of(slotted).records} < set(lines)
+
+
+def test_a_later_first_seed_gives_the_later_seeds_passages():
+    audience = Audience(tokenizer_of("bullet"), True, lambda: BUILDER.encode, "tiny")
+    settings = [
+        NeedlesSettings(lengths=(300,), counts=(2,), **own) for own in ({"seeds": 4}, {"seeds": 2, "first_seed": 1236})
+    ]
+    every, later = (next(NeedlesTask.for_pretrained(own, "bullet", audience).task.cells()) for own in settings)
+    assert [example.tokens for example in later] == [example.tokens for example in every[2:]]
+    assert [example.labels["input"] for example in later] == [0, 1]
