@@ -3,6 +3,7 @@ import signal
 import sys
 import threading
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -94,3 +95,15 @@ def test_a_worker_whose_memory_grows_keeps_its_jobs(tmp_path):
     processes = []
     workers.run_all([job] * 3, 2, note)
     assert processes[0] == processes[1] != parent
+
+
+def test_a_job_on_the_side_is_neither_waited_for_nor_heard_of(tmp_path):
+    with workers.on_the_side((tmp_path / "done").touch):
+        deadline = time.monotonic() + 60
+        while not (tmp_path / "done").exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    before = set(psutil.Process().children())
+    with workers.on_the_side(partial(time.sleep, 600)), workers.on_the_side(partial(int, "no number")):
+        started = set(psutil.Process().children()) - before
+    assert started and not psutil.wait_procs(started, timeout=30)[1]

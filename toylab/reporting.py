@@ -53,11 +53,11 @@ class Pace:
 
     def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
         self._now = now
-        self._first_time = self._first_share = 0.0
-        self._last_share = 1.0
+        self._first_time = 0.0
+        self._first_share = self._last_share = 1.0
 
     def left(self, share: float) -> str | None:
-        has_begun_again = share <= self._last_share
+        has_begun_again = share < self._last_share or share <= self._first_share
         self._last_share = share
         if has_begun_again:
             self._first_time, self._first_share = self._now(), share

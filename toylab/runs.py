@@ -1,7 +1,9 @@
 """The run folder. No other code knows its file names, and nothing read from it is ever executed."""
 
+import errno
 import json
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +20,7 @@ import yaml
 from torch import Tensor
 
 from toylab.errors import UserError
-from toylab.files import write_atomically
+from toylab.files import drafted, write_atomically
 from toylab.settings import flatten
 
 FORMAT_VERSION = 1
@@ -35,7 +37,15 @@ class TensorFile:
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.tensors.items()}
         # One metadata key, because safetensors orders several at random, and equal runs should be equal files.
         metadata = {"toylab": json.dumps(self.notes | {"crc32": _checksum(tensors)})}
-        write_atomically(path, safetensors.torch.save(tensors, metadata))
+        with drafted(path) as draft:
+            draft.touch()
+            usual_mode = draft.stat().st_mode
+            try:  # Unlike making the bytes, this lets the training loop's thread go on.
+                safetensors.torch.save_file(tensors, draft, metadata)
+            except safetensors.SafetensorError as error:
+                code = re.search(r"os error (\d+)", str(error))
+                raise OSError(int(code[1]) if code else errno.EIO, str(error), str(path)) from None
+            draft.chmod(usual_mode)  # safetensors makes it private.
 
     @classmethod
     def read(cls, path: Path) -> "TensorFile":

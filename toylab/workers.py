@@ -12,7 +12,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
@@ -57,6 +58,18 @@ def run_all(
             feeder.join()
     if queue.failure:
         raise queue.failure
+
+
+@contextmanager
+def on_the_side(job: Callable[[], object]) -> Iterator[None]:
+    """Have a worker do a job that only saves time. Nobody waits for it, or hears if it fails."""
+    # With the timeout, it ends and frees its memory once the job is done.
+    worker = ProcessPoolExecutor(1, timeout=1, initializer=_start_worker, initargs=[os.getpid()], env=ONE_THREAD)
+    try:
+        worker.submit(job)
+        yield
+    finally:
+        worker.shutdown(kill_workers=True)
 
 
 class _Queue(Generic[T]):

@@ -14,8 +14,10 @@ from support import BRIEF, analyze, refusal_of, train
 from pretrained_bridge import load_pretrained
 from pretrained_bridge.checkpoint import Checkpoint
 from pretrained_bridge.settings import HfSettings
+from toylab import Decoding, Example, Subject
 from toylab.errors import UserError
 from toylab.jobs.progress import Countdown
+from toylab.subject.journal import Journal
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 FEW = ["study.controls=1", "study.heads=1", "study.layers=[1,2]", "study.pairs=6"]
@@ -239,6 +241,24 @@ def test_the_cpu_device_asks_nothing_of_a_gpu(model, monkeypatch):
     assert lm.generate("At dawn", 2) and lm.untrained().heads and lm.facts()["run on"] == "CPU, float32"
     with pytest.raises(UserError, match="would use a GPU"):
         load_pretrained(model, device="cpu", device_map="auto")
+
+
+def test_reading_the_prompts_does_not_set_the_pace_of_writing(model, tmp_path):
+    clock, said = SimpleNamespace(now=0), []
+    countdown = Countdown(said.append, lambda: clock.now)
+    lm = load_pretrained(model, memory_mb=1)
+    subject = Subject(lm.subject.backend, journal=Journal(tmp_path / "journal", "", countdown.on_part))
+    forward = subject.backend.forward
+
+    def timed(tokens, *rest):
+        clock.now += 1 if tokens.shape[1] == 1 else 100
+        return forward(tokens, *rest)
+
+    subject.backend.forward = timed
+    prompts = [Example(tuple(range(first, first + length)), length, {}, {}, 0) for first, length in ((3, 200), (5, 4))]
+    subject.generate(prompts, Decoding(50))
+    first = next(line for line in said if "left" in line)
+    assert re.fullmatch(r"2% of this part done, at most 0:00:(48|49|50) left", first)
 
 
 def test_the_time_left_follows_the_pace_so_far():

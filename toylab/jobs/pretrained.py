@@ -144,7 +144,7 @@ class Loader:
     """Holds one model at a time, so that modes of one checkpoint share their weights, and a pair takes turns."""
 
     store: Store
-    on_progress: Callable[[int, int], None]
+    on_progress: Callable[..., None]
     dry_run: DryRun | None
     _held: tuple[str, Generator] | None = None
 

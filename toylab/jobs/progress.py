@@ -101,7 +101,7 @@ class Countdown:
         left = self._grid.left(share)
         self._in_grid = f"; {share:.0%} of its inputs done, {left} left for this mode" if left and share < 1 else ""
 
-    def on_part(self, done: int, due: int) -> None:
+    def on_part(self, done: int, due: int, may_end_early: bool = False) -> None:
         left = self._part.left(done / due)
-        timing = f", {left} left" if left else ""
+        timing = f", {'at most ' * may_end_early}{left} left" if left else ""
         self._show(f"{done / due:.0%} of this part done{timing}{self._in_grid}")

@@ -14,6 +14,7 @@ import torch
 from toylab.config import CIRCUMSTANCES
 from toylab.devices import cpu_threads, keep_freed_memory
 from toylab.errors import UserError, as_argument
+from toylab.jobs.compiling import compiling_ahead
 from toylab.jobs.ending import announce
 from toylab.jobs.progress import Bar
 from toylab.jobs.provenance import git_commit, versions
@@ -205,7 +206,8 @@ class Job:
             if self.folder.steps():
                 changed = {} if now.items() <= self.folder.info().items() else {"resumed_with": now}
             self.folder.update_info(status="running", **changed)
-            with self.bar.shown():
+            step = max(self.folder.steps(), default=0)
+            with self.bar.shown(), compiling_ahead(trainer.stepper, self.config, self.data, step):
                 if trainer.run():
                     summary = trainer.summary()
                     self.folder.write_summary(summary)

@@ -105,8 +105,8 @@ class Writer:
                 return
 
     def share_written(self) -> float:
-        """The unfinished rows, each counted by the share of its limit that it has written."""
-        return sum(row.length / row.limit for row in self.rows if row.writing)
+        """The unfinished rows, each counted by the share of its limit that steps have written."""
+        return sum((row.length - 1) / row.limit for row in self.rows if row.writing)
 
     def _checked(self, forced: object) -> int:
         (token,) = token_ids(whole_number(forced, "force"), "What force gave", self._backend.vocabulary_size)

@@ -20,10 +20,10 @@ Tensors = dict[str, Tensor]
 class Journal:
     """Keeps the parts of each request's result. `identity` stands for the model and the code that runs it.
 
-    `on_progress` gets how much of a call is done, and how much there is in all.
+    `on_progress` gets how much of a call is done, how much there is in all, and for writing that it `may_end_early`.
     """
 
-    def __init__(self, path: Path, identity: str, on_progress: Callable[[int, int], None] = lambda *_: None) -> None:
+    def __init__(self, path: Path, identity: str, on_progress: Callable[..., None] = lambda *_, **__: None) -> None:
         self._path = path
         self._identity = identity
         self.on_progress = on_progress

@@ -95,7 +95,7 @@ class Runner:
                 journal.keep(request, {PLACE: torch.tensor(list(finished)), "tokens": tokens})
             if journal:
                 done = len(outputs) + len(group) * writer.share_written()
-                journal.on_progress(min(total, int(done * decoding.max_tokens)), total)
+                journal.on_progress(min(total, int(done * decoding.max_tokens)), total, may_end_early=True)
         return outputs
 
     def _write(

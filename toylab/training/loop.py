@@ -286,7 +286,7 @@ class Trainer:
             return self.callbacks.evaluate(self.model, final=True) | metrics
 
     def _save(self, step: int) -> None:
-        if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
+        if not torch.stack([parameter.isfinite().all() for parameter in self.model.parameters()]).all():
             raise _diverged(step)
         self.progress.gate = self.gate.state() if self.gate else None
         state = TensorFile(self.stepper.optimizers.state(), asdict(self.progress))

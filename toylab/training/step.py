@@ -95,9 +95,13 @@ class Stepper:
         return Outcome(total, torch.cat(predicted))
 
     def _forward(self, first_phase: bool) -> Callable[..., tuple[Tensor, Tensor]]:
+        return teacher_force if self._compiled is None or (first_phase and self.compiles_late) else self._compiled
+
+    @property
+    def compiles_late(self) -> bool:
         """Each phase is compiled apart, and a short first one would not repay that."""
-        spared = first_phase and self.train.compile == "auto" and self.train.lm_steps < STEPS_THAT_REPAY_COMPILING
-        return teacher_force if self._compiled is None or spared else self._compiled
+        is_short = 0 < self.train.lm_steps < STEPS_THAT_REPAY_COMPILING
+        return self.hardware.compile and self.train.compile == "auto" and is_short
 
 
 def bucketed(batch: Batch, max_positions: int) -> Batch:
