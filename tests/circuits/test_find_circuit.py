@@ -177,7 +177,7 @@ def test_bad_pairs_get_one_line_before_any_pass(monkeypatch, changes, message):
 
 
 def test_too_little_memory_is_refused_before_any_pass(monkeypatch):
-    monkeypatch.setattr(recording, "free_memory", lambda device: 1000)
+    monkeypatch.setattr(recording, "free_bytes", lambda device: 1000)
     monkeypatch.delattr(recording.Recording, "of")
     with pytest.raises(UserError, match=r"4 pairs of up to 10 tokens need about .* GB"):
         find_circuit(random_subject(), CLEAN, CORRUPTED, RIGHT, WRONG)

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import psutil
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from toylab.budget import free_bytes
 from toylab.circuits.graph import Graph
 from toylab.circuits.pairs import LAST, Metric, Pairs, SpanPositions, Unpatchable
 from toylab.circuits.rebuilding import with_real_readout
@@ -198,15 +198,8 @@ def require_memory(subject: Subject, parts: Parts, pairs: Pairs, spans: int) -> 
     live = [length - changed[0] for length, changed in zip(lengths, pairs.changed(), strict=True)]
     recorded = subject.width * len(parts.blocks) * (12 * sum(live) + 2 * len(pairs) * max(lengths))
     needed = 4 * (recorded + max(live) * numbers_for_gradients(subject, parts, spans, max(lengths)))
-    if needed > (free := free_memory(subject.device)):
+    if needed > (free := free_bytes(subject.device)):
         raise TooManyPairs(
             f"{len(pairs)} pairs of up to {max(lengths):,} tokens need about {needed / 1e9:.3g} GB, and "
             f"{free / 1e9:.3g} GB are free. Use fewer pairs or shorter ones."
         )
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type != "cuda":
-        return psutil.virtual_memory().available
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached

@@ -35,6 +35,7 @@ from toylab.study.store import Store
 from toylab.study.study import Context, Study, StudySettings
 from toylab.study.tables import stack
 from toylab.subject import Generator, Subject
+from toylab.subject.backend import cached_bytes
 from toylab.subject.journal import Journal
 from toylab.suite import suite_of
 from toylab.tasks.registry import task_named
@@ -156,8 +157,8 @@ class Loader:
             self._held = identity, self._opened(model)
         held = self._held[1]
         if isinstance(held, Subject) and studied_tokens:
-            cached_bytes = studied_tokens * sum(2 * keys.nbytes for keys in held.backend.keys.values())
-            if cached_bytes <= torch.float32.itemsize * held.budget.numbers:
+            needed = studied_tokens * cached_bytes(held.backend.keys)
+            if needed <= torch.float32.itemsize * held.budget.numbers:
                 self._held = identity, held.remembering()
         return self._held[1]
 

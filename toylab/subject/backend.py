@@ -19,6 +19,11 @@ Mixing = Literal["attention", "states", "anywhere"]
 """Where a model's tokens meet: only in `hook.attend`; also through the states of `hook.recur`; or elsewhere too."""
 
 
+def cached_bytes(keys: Mapping[int, Tensor]) -> int:
+    """Of one token's keys and values in all layers, given a backend's `keys`."""
+    return sum(2 * own.nbytes for own in keys.values())
+
+
 class Generator(Protocol):
     """The part of a subject that only generates: all that a remote server could offer."""
 

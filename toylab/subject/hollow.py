@@ -22,7 +22,7 @@ from toylab.budget import SHARE_OF_FREE, Budget
 from toylab.errors import NotMeasurable
 from toylab.model import AttentionRule, Hook
 from toylab.model.cache import KVCache
-from toylab.subject.backend import Mixing
+from toylab.subject.backend import Mixing, cached_bytes
 from toylab.subject.branches import Branches
 from toylab.subject.generation import Writer
 from toylab.subject.interventions import Read
@@ -69,7 +69,7 @@ class Shape:
     @cached_property
     def cached_bytes(self) -> int:
         """Of one token, in all layers."""
-        return sum(2 * keys.nbytes for keys in self.keys.values())
+        return cached_bytes(self.keys)
 
 
 @dataclass(frozen=True)

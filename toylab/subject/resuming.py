@@ -22,7 +22,7 @@ from toylab.budget import Budget
 from toylab.model.attention_rule import AttentionRule, Heads
 from toylab.model.hook import Hook
 from toylab.model.recurrence import Recurrence, Stream
-from toylab.subject.backend import Backend
+from toylab.subject.backend import Backend, cached_bytes
 from toylab.subject.interventions import Read
 from toylab.subject.mask import Mask, Slots
 from toylab.subject.places import padded
@@ -113,7 +113,7 @@ class CleanRuns:
     def _numbers(self, past: int, tokens: int, logits: int) -> int:
         """About how many numbers a pass with gradients holds for one example."""
         backend = self.backend
-        cached = sum(2 * keys.nbytes // 4 for keys in backend.keys.values())
+        cached = cached_bytes(backend.keys) // 4
         workings = backend.layers * (WORKINGS * backend.width + 3 * backend.state_size)
         return 3 * past * cached + tokens * workings + 3 * logits * backend.vocabulary_size
 
