@@ -98,12 +98,12 @@ def test_a_worker_whose_memory_grows_keeps_its_jobs(tmp_path):
 
 
 def test_a_job_on_the_side_is_neither_waited_for_nor_heard_of(tmp_path):
-    with workers.on_the_side((tmp_path / "done").touch):
-        deadline = time.monotonic() + 60
-        while not (tmp_path / "done").exists():
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
+    def fail():
+        (tmp_path / "begun").touch()
+        raise ValueError
+
     before = set(psutil.Process().children())
-    with workers.on_the_side(partial(time.sleep, 600)), workers.on_the_side(partial(int, "no number")):
-        started = set(psutil.Process().children()) - before
+    with workers.on_the_side(partial(time.sleep, 600)), workers.on_the_side(fail):
+        waiting_for(tmp_path / "begun")()
+        started = {child for child in psutil.Process().children() if "popen_loky" in " ".join(child.cmdline())} - before
     assert started and not psutil.wait_procs(started, timeout=30)[1]

@@ -6,7 +6,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -43,9 +43,10 @@ class TensorFile:
             try:  # Unlike making the bytes, this lets the training loop's thread go on.
                 safetensors.torch.save_file(tensors, draft, metadata)
             except safetensors.SafetensorError as error:
-                code = re.search(r"os error (\d+)", str(error))
+                code = re.search(r"(?:os error|code:) (\d+)", str(error))
                 raise OSError(int(code[1]) if code else errno.EIO, str(error), str(path)) from None
-            draft.chmod(usual_mode)  # safetensors makes it private.
+            with suppress(OSError):  # safetensors makes it private, and not every disk has modes.
+                draft.chmod(usual_mode)
 
     @classmethod
     def read(cls, path: Path) -> "TensorFile":
@@ -236,7 +237,8 @@ class RunFolder:
             os.fsync(file.fileno())
         optimizer.write(self.optimizer_state(step))
         weights.write(self.checkpoint(step))
-        for path in self.path.glob("checkpoints/optimizer_*.safetensors"):
+        # safetensors has drafts of its own, which a kill leaves behind.
+        for path in [*self.path.glob("checkpoints/optimizer_*.safetensors"), *self.path.glob("checkpoints/.tmp*")]:
             if path != self.optimizer_state(step):
                 path.unlink()
 

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
@@ -63,13 +63,17 @@ def run_all(
 @contextmanager
 def on_the_side(job: Callable[[], object]) -> Iterator[None]:
     """Have a worker do a job that only saves time. Nobody waits for it, or hears if it fails."""
-    # With the timeout, it ends and frees its memory once the job is done.
-    worker = ProcessPoolExecutor(1, timeout=1, initializer=_start_worker, initargs=[os.getpid()], env=ONE_THREAD)
-    try:
-        worker.submit(job)
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):  # The system may allow no more processes.
+            # With the timeout, it ends and frees its memory once the job is done.
+            worker = _new_worker(timeout=1)
+            stack.callback(worker.shutdown, kill_workers=True)
+            worker.submit(job)
         yield
-    finally:
-        worker.shutdown(kill_workers=True)
+
+
+def _new_worker(timeout: float | None = None) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, timeout=timeout, initializer=_start_worker, initargs=[os.getpid()], env=ONE_THREAD)
 
 
 class _Queue(Generic[T]):
@@ -108,7 +112,7 @@ def _feed(queue: _Queue[Any], pickled: Sequence[bytes]) -> None:
     """In a thread: start one worker, and keep it busy."""
     if queue.over.wait(HEAD_START):
         return
-    worker = ProcessPoolExecutor(1, initializer=_start_worker, initargs=[os.getpid()], env=ONE_THREAD)
+    worker = _new_worker()
 
     def call(function: Callable[..., Any], argument: object) -> Any:
         future = worker.submit(function, argument)

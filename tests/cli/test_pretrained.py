@@ -261,6 +261,14 @@ def test_reading_the_prompts_does_not_set_the_pace_of_writing(model, tmp_path):
     assert re.fullmatch(r"2% of this part done, at most 0:00:(48|49|50) left", first)
 
 
+def test_one_long_output_is_not_hidden_by_many_that_have_ended():
+    clock, said = SimpleNamespace(now=0), []
+    countdown = Countdown(said.append, lambda: clock.now)
+    for clock.now, done, steps_left in ((0, 0, 100), (10, 910, 90)):
+        countdown.on_part(done, 1000, steps_left)
+    assert said[-1] == "91% of this part done, at most 0:01:30 left"
+
+
 def test_the_time_left_follows_the_pace_so_far():
     clock, said = SimpleNamespace(now=0), []
     countdown = Countdown(said.append, lambda: clock.now)

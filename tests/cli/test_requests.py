@@ -232,6 +232,8 @@ def test_workers_have_a_notebooks_task_block_and_study_and_give_the_same_tables(
 
 
 def test_workers_share_the_checkpoints_of_one_run(folder, tmp_path, monkeypatch):
+    said = []
+    monkeypatch.setattr(progress.Bar, "say", lambda _, status: said.append(status))
     here, begun = os.getpid(), tmp_path / "begun"
 
     @toylab.register
@@ -249,6 +251,7 @@ def test_workers_share_the_checkpoints_of_one_run(folder, tmp_path, monkeypatch)
         out = toylab.analyze(folder, ["study.over=process"], study="dynamics", out=tmp_path / "shared").parent
     rows = pd.read_csv(out / "dynamics.csv")
     assert set(rows["value"]) == {0, 1} and rows["step"].tolist() == toylab.load_run(folder).folder.steps()
+    assert "33% of dynamics" in said and "100% of dynamics, about 0:00:00 left for it" in said
     assert len(begun.read_text()) == len(rows) and not (out / "in_progress").exists()
 
 

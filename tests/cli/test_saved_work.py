@@ -1,5 +1,8 @@
 """A deep model's sweeps are coarse by default, and give their claims what the full grids give."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pandas as pd
 import pytest
 import torch
@@ -10,6 +13,7 @@ from pretrained_bridge import load_pretrained
 from toylab.methods import mean_activations, patching, read_layers
 from toylab.papers.counting.studies.restoration import Restoration
 from toylab.studies.ablation import Ablation, HeadAblations
+from toylab.study import outcomes
 from toylab.study.study import COARSE, Context, StudySettings
 
 
@@ -68,6 +72,48 @@ def test_only_the_claimed_banks_traces_go_on_to_their_answers(model):
 
     assert "bank_final_invalid" in set(claimed(coarse)["measure"])
     pd.testing.assert_frame_equal(claimed(coarse), claimed(full))
+
+
+def test_a_needle_that_comes_late_is_not_the_next_one_however_long_the_trace_goes_on(model):
+    listing = load_pretrained(model, chat=True, mode="bullet")
+    task = listing.task("needles", lengths=[140], counts=[2], seeds=2, selection_seeds=1)
+    (example,) = task.examples("evaluation")
+    prefix = example.through(example.ends("item_query")[-1])
+    waffle = task.tokenizer.encode(" well").tokens * 40
+
+    def writing(output):
+        def generate_each(prefixes, decoding, conditions):
+            return [[output[: decoding.max_tokens]]]
+
+        return SimpleNamespace(task=task, subject=SimpleNamespace(generate_each=generate_each))
+
+    for to_the_end in (False, True):
+        for delay, is_next in (((), True), (waffle, False)):
+            (rows,) = outcomes.next_needles(writing(delay + prefix.cut_off), [prefix], [[]], to_the_end)
+            assert rows["correct"].tolist() == [is_next]
+
+
+def test_both_splits_are_written_at_once_only_for_the_task_whose_traces_are_kept(model):
+    listing = load_pretrained(model, chat=True, mode="bullet")
+    task = listing.task("needles", lengths=[140], counts=[2], seeds=3, selection_seeds=1)
+    asked = []
+
+    def generate(prompts, decoding):
+        asked.append(len(prompts))
+        return [prompt.cut_off for prompt in prompts]
+
+    context = Context(SimpleNamespace(generate=generate), task, trace="own", journaled=task)
+    for split in ("selection", "evaluation"):
+        assert [own.tokens for own in context.examples(split)] == [gold.tokens for gold in task.examples(split)]
+    replace(context, task=task.variants()["no cue"]).examples("evaluation")
+    assert asked == [3, 3, 2]
+
+
+def test_the_side_ablations_can_be_left_out(contexts):
+    for wanted in (True, False):
+        context = replace(contexts[0], settings=StudySettings(heads=1, controls=1, side_ablations=wanted), notes=[])
+        tables = Ablation().measure(context)
+        assert "ablation.csv" in tables and ("ablation_repair.csv" in tables) == wanted
 
 
 def test_a_mean_is_taken_a_few_examples_at_a_time(monkeypatch):

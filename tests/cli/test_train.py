@@ -9,11 +9,13 @@ import time
 from types import SimpleNamespace
 
 import pytest
+import torch
 import yaml
 from support import BRIEF, last_checkpoint, letters, metric_rows, read_json, refusal_of, start, train
 
 from benchmarks.harness import preset as composed
 from toylab import load_run, user_code
+from toylab.cli.messages import explain
 from toylab.config import RunConfig
 from toylab.jobs.choices import CONF
 from toylab.runs import RunFolder, TensorFile
@@ -161,6 +163,23 @@ def test_a_full_disk_at_any_write_loses_nothing(tmp_path, corpus, monkeypatch):
         assert RunFolder(run).metrics()[-1]["step"] == 4
         assert [row["step"] for row in RunFolder(run).metrics()] == [0, 1, 2, 3, 4]
         assert read_json(run / "run.json")["status"] == "finished"
+
+
+def test_a_checkpoint_is_as_readable_as_other_files_and_a_failed_one_leaves_nothing(tmp_path):
+    resource = pytest.importorskip("resource")
+    file, plain = TensorFile({"weights": torch.ones(100_000)}, {}), tmp_path / "plain"
+    file.write(tmp_path / "first")
+    plain.touch()
+    assert (tmp_path / "first").stat().st_mode == plain.stat().st_mode
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, before[1]))
+    try:
+        with pytest.raises(OSError) as raised:
+            file.write(tmp_path / "second")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert "disk is full" in explain(raised.value)
+    assert {path.name for path in tmp_path.iterdir()} == {"first", "plain"}
 
 
 def test_too_little_space_is_refused_before_training(tmp_path, monkeypatch):

@@ -39,10 +39,10 @@ def not_a_sum(reason: str) -> Unpatchable:
     )
 
 
-def agrees(rebuilt: Tensor, real: Tensor, parts: Parts, least_size: float = 0) -> bool:
-    """Whether each row differs by no more than rounding explains, in a row of its size or of `least_size`."""
+def agrees(rebuilt: Tensor, real: Tensor, parts: Parts, noise: float = 0) -> bool:
+    """Whether each row differs by no more than rounding explains, or than the `noise`."""
     errors = (rebuilt - real).flatten(1).norm(dim=1)
-    return bool((errors <= parts.tolerance * real.flatten(1).norm(dim=1).clamp(min=least_size)).all())
+    return bool((errors <= (parts.tolerance * real.flatten(1).norm(dim=1)).clamp(min=noise)).all())
 
 
 @torch.no_grad()
@@ -89,10 +89,10 @@ def require_direct_path(parts: Parts, subject: Subject, examples: Sequence[Examp
     block, stream = parts.blocks[layer], real[stream_after(layer - 1)]
     positions = torch.tensor(last, device=subject.device)[:, 0]
     # A projection whose terms cancel holds nothing but rounding.
-    least_size = max(float(real[site, layer].flatten(1).norm(dim=1).max()) for site in ("q", "k", "v")) / 20
+    noise = 5e-5 * max(float(real[site, layer].flatten(1).norm(dim=1).max()) for site in ("q", "k", "v"))
     for site in ("q", "k", "v"):
         rebuilt = block.project(site, block.attention_norm(stream), positions)
-        if not agrees(rebuilt, real[site, layer], parts, least_size):
+        if not agrees(rebuilt, real[site, layer], parts, noise):
             raise not_a_sum(f"the weights of layer {layer} do not give its {site}")
     for each in later:
         rebuilt = stream + parts.blocks[each].attention_output(real["z", each]) + real.get(("mlp_out", each), 0)

@@ -38,8 +38,8 @@ def explain(error: Exception) -> str | None:
         return f"This needs {library}, which is not installed. Run: pip install {' '.join(PRETRAINED_EXTRA)}"
     if type(error).__name__ == "OutOfMemoryError":
         return (
-            "The GPU ran out of memory. Train in another folder with a higher train.accumulation, "
-            "or analyse with a lower hf.memory_mb or with hf.device_map=auto."
+            "The GPU ran out of memory. Train in another folder with a higher train.accumulation. Analyse runs "
+            "with OMP_NUM_THREADS=1, and a pretrained model with a lower hf.memory_mb or with hf.device_map=auto."
         )
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error)):
         return "There is too little memory for this. Choose a smaller model, batch or length."

@@ -44,8 +44,9 @@ from toylab.trained import Run
 
 NARROW = 128
 """Up to this width, a model gains little from more threads."""
-GPU_BYTES_OF_A_WORKER = 8 * 2**30
-"""Twice the budget of a pass."""
+GPU_BYTES_OF_A_WORKER = 10 * 2**30
+"""The budget of a pass, and the cache of a full pool of outputs at the size of `experiment=paper`."""
+HOST_BYTES_OF_A_GPU_WORKER = 3 * 2**30
 
 
 @settings
@@ -179,7 +180,8 @@ def _default_folder(root: Path, config: AnalyzeConfig, is_edited: bool) -> Path:
 def _workers(runs: Sequence[Found], device: torch.device) -> int:
     """One process keeps neither a GPU busy, nor several cores if the models are narrow."""
     if device.type == "cuda":
-        return max(1, min(torch.get_num_threads(), free_bytes(device) // GPU_BYTES_OF_A_WORKER))
+        on_host = free_bytes(torch.device("cpu")) // HOST_BYTES_OF_A_GPU_WORKER
+        return max(1, min(torch.get_num_threads(), free_bytes(device) // GPU_BYTES_OF_A_WORKER, on_host))
     return torch.get_num_threads() if all(run.settings["model.width"] <= NARROW for run in runs) else 1
 
 

@@ -299,7 +299,7 @@ class Job:
         if task_class.chooses_trace:
             trace = config.trace if has_trace else "own"
         opener = self._opener(model, posed.task, posed.mechanisms.read if mechanisms else 0)
-        opened = partial(opener, untrained=model.untrained, trace=trace)
+        opened = partial(opener, untrained=model.untrained, trace=trace, journaled=posed.task)
         label = RunLabel(mode, mode, 0, "trace=gold" if trace == "gold" else "")
         return Case(label, opened, model.facts() | dict(posed.facts), {"trace": config.trace} if has_trace else {})
 

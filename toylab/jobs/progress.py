@@ -94,14 +94,18 @@ class Countdown:
     """Turns progress through a grid of inputs, and through one part of a study, into time left."""
 
     def __init__(self, show: Callable[[str], None], now: Callable[[], float] = time.monotonic) -> None:
-        self._show, self._grid, self._part = show, Pace(now), Pace(now)
+        self._show, self._grid, self._part, self._steps = show, Pace(now), Pace(now), Pace(now)
         self._in_grid = ""
 
     def on_grid(self, share: float) -> None:
         left = self._grid.left(share)
         self._in_grid = f"; {share:.0%} of its inputs done, {left} left for this mode" if left and share < 1 else ""
 
-    def on_part(self, done: int, due: int, may_end_early: bool = False) -> None:
+    def on_part(self, done: int, due: int, steps_left: int | None = None) -> None:
+        """The last outputs take their steps however few they are, so the share done would promise too early an end."""
         left = self._part.left(done / due)
-        timing = f", {'at most ' * may_end_early}{left} left" if left else ""
+        timing = f", {left} left" if left else ""
+        if steps_left is not None:
+            left = self._steps.left(1 - steps_left / due)
+            timing = f", at most {left} left" if left else ""
         self._show(f"{done / due:.0%} of this part done{timing}{self._in_grid}")

@@ -114,7 +114,7 @@ def _measure(analysis: Analysis, studies: Sequence[Study], workers: int, setup: 
 
     threads = torch.get_num_threads() if workers == 1 else 1
     with cpu_threads(threads), bar.shown(), reporting.listening(on_status):
-        analysis.measure(studies, on_progress, workers, setup=[keep_freed_memory, *setup, *_users_code()])
+        analysis.measure(studies, on_progress, workers, [keep_freed_memory, *setup, *_users_code()], bar.say)
 
 
 def _users_code() -> list[Callable[[], object]]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 import pandas as pd
@@ -106,10 +106,11 @@ class Analysis:
         on_progress: Callable[[list[str]], None],
         workers: int = 1,
         setup: Setup = (),
+        on_parts: Callable[[str], None] = lambda status: None,
     ) -> None:
         """Measure each study on each case. After each job, `on_progress` gets the studies that are not yet stored.
 
-        `workers` and `setup` are as `run_all` takes them.
+        `workers` and `setup` are as `run_all` takes them. `on_parts` is told how far the parts are.
         """
         # The example comes with the first study, as a large model is not worth loading again for it.
         with_example = [] if self.is_stored(worked_example.NAME) else studies[:1]
@@ -117,6 +118,7 @@ class Analysis:
         # Several workers start on the last studies, which are the longest, and fill up with the short ones.
         in_order = studies if workers == 1 else studies[::-1]
         unstored: dict[str, dict[str, Measured]] = {study.name: {} for study in in_order}
+        pace, kept = reporting.Pace(), count(1)
 
         def run(chosen: Sequence[Study], others: Sequence[Callable[[], None]]) -> None:
             pairs = [(study, case) for study in chosen for case in self.cases]
@@ -124,6 +126,9 @@ class Analysis:
 
             def collect(index: int, measured: Measured | None) -> None:
                 if measured is None:
+                    share = next(kept) / len(others)
+                    left = pace.left(share)
+                    on_parts(f"{share:.0%} of {', '.join(ahead)}" + (f", about {left} left for it" if left else ""))
                     return
                 study, case = pairs[index]
                 unstored[study.name][case.label.name] = measured
@@ -150,8 +155,7 @@ class Analysis:
         return jobs
 
     def _keep_parts(self, study: Study, case: Case, names: Sequence[str]) -> None:
-        # The study's own job will say why it cannot be measured.
-        with reporting.doing(f"{study.name} of {case.label.name}, in parts"), suppress(NotMeasurable):
+        with suppress(NotMeasurable):  # The study's own job will say why.
             context = case.open()
             study.check(context)
             parts = study.parts(context)

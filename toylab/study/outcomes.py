@@ -70,15 +70,18 @@ def next_needles(
 ) -> list[pd.DataFrame]:
     """For each condition, the item written after examples that end at an item's query.
 
-    `to_the_end` adds `final_correct` and `final_valid`, if the task has a budget for that.
+    `to_the_end` adds `final_correct` and `final_valid`, if the task has a budget for that. The item must come as soon
+    either way.
     """
     task = context.task
     ending_budget = task.ending_budget if to_the_end else None
-    decoding = replace(task.decoding, max_tokens=ending_budget or task.item_budget(prefixes), force=None)
+    item_budget = task.item_budget(prefixes)
+    decoding = replace(task.decoding, max_tokens=ending_budget or item_budget, force=None)
     generated = context.subject.generate_each(prefixes, decoding, conditions)
     labels = identify(prefixes)
     due = _quoted([task.item_due(prefix) for prefix in prefixes])
-    tables = [_judged(labels, _quoted(items), due) for items in read_each(task.item_after, prefixes, generated)]
+    written = read_each(lambda prefix, tokens: task.item_after(prefix, tokens[:item_budget]), prefixes, generated)
+    tables = [_judged(labels, _quoted(items), due) for items in written]
     if not ending_budget:
         return tables
 

@@ -97,6 +97,8 @@ class Context:
     """Reads what training logged."""
     trace: Literal["own", "gold"] | None = None
     """The trace that every study of a mechanism sees. With None, each has the one that its protocol gives it."""
+    journaled: Task | None = None
+    """A task of which both splits' traces will be wanted, and are kept once they are written."""
     publish: Callable[[pd.DataFrame], None] = lambda rows: None
     """Takes rows that users may want to see before the study ends."""
     keep: Callable[[str, Callable[[], Part]], Part] = lambda name, measure: measure()
@@ -119,10 +121,7 @@ class Context:
         examples = self._given(split)
         if self.trace != "own" or not any(example.spans.get(Span.ITEM) for example in examples):
             return examples
-        # A step of writing costs little more for both splits than for one, and the journal keeps the other's.
-        selection = self._given("selection")
-        both = self._generated(selection + self._given("evaluation"))
-        written = both[: len(selection)] if split == "selection" else both[len(selection) :]
+        written = self._with_other_split(split) if self.task is self.journaled else self._generated(examples)
         parsed = [own for own in written if own.spans[Span.ITEM] and own.spans[Span.ANSWER_QUERY]]
         if not parsed:
             raise NotMeasurable(f"None of the model's {split} traces has an item and an answer. Try trace=gold.")
@@ -145,6 +144,12 @@ class Context:
         groups = list(dict.fromkeys(example.group for example in examples))
         first_groups = set(groups[: self.settings.blocks])
         return [example for example in examples if example.group in first_groups]
+
+    def _with_other_split(self, split: Split) -> list[Example]:
+        """A step of writing costs little more for both splits than for one."""
+        selection = self._given("selection")
+        both = self._generated(selection + self._given("evaluation"))
+        return both[: len(selection)] if split == "selection" else both[len(selection) :]
 
     def _generated(self, examples: Sequence[Example]) -> list[Example]:
         outputs = self.generator.generate([example.prompt() for example in examples], self.task.decoding)

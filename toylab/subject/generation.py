@@ -97,16 +97,18 @@ class Writer:
                     pool.keep_rows(torch.tensor(busy))
                     self.rows = [self.rows[place] for place in busy]
                 tokens = torch.tensor([[output[-1] for output in row.outputs] for row in self.rows])
-                steps_left = max(row.limit - row.length for row in self.rows if row.writing)
-                yield self._choose(
-                    self.rows, stepper.step(pool, tokens, [row.writing for row in self.rows], steps_left)
-                )
+                writing = [row.writing for row in self.rows]
+                yield self._choose(self.rows, stepper.step(pool, tokens, writing, self.steps_left()))
             else:
                 return
 
     def share_written(self) -> float:
         """The unfinished rows, each counted by the share of its limit that steps have written."""
         return sum((row.length - 1) / row.limit for row in self.rows if row.writing)
+
+    def steps_left(self) -> int:
+        """At most, for the rows that are in the pool."""
+        return max((row.limit - row.length for row in self.rows if row.writing), default=0)
 
     def _checked(self, forced: object) -> int:
         (token,) = token_ids(whole_number(forced, "force"), "What force gave", self._backend.vocabulary_size)

@@ -201,7 +201,7 @@ class Notebook(Journal):
     """A journal in memory, so that a request that comes again is counted once, as it is run once."""
 
     def __init__(self) -> None:
-        self.on_progress = lambda *_, **__: None
+        self.on_progress = lambda *_: None
         self._parts: dict[str, list[Tensors]] = defaultdict(list)
 
     def parts(self, request: str) -> list[Tensors]:

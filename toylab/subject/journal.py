@@ -20,10 +20,11 @@ Tensors = dict[str, Tensor]
 class Journal:
     """Keeps the parts of each request's result. `identity` stands for the model and the code that runs it.
 
-    `on_progress` gets how much of a call is done, how much there is in all, and for writing that it `may_end_early`.
+    `on_progress` gets how much of a call is done, and how much there is in all. Once every output has begun, it also
+    gets the most steps that are left.
     """
 
-    def __init__(self, path: Path, identity: str, on_progress: Callable[..., None] = lambda *_, **__: None) -> None:
+    def __init__(self, path: Path, identity: str, on_progress: Callable[..., None] = lambda *_: None) -> None:
         self._path = path
         self._identity = identity
         self.on_progress = on_progress

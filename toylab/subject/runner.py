@@ -95,7 +95,9 @@ class Runner:
                 journal.keep(request, {PLACE: torch.tensor(list(finished)), "tokens": tokens})
             if journal:
                 done = len(outputs) + len(group) * writer.share_written()
-                journal.on_progress(min(total, int(done * decoding.max_tokens)), total, may_end_early=True)
+                begun = len(outputs) + len(group) * sum(bool(row.writing) for row in writer.rows)
+                steps_left = writer.steps_left() if begun >= len(conditions) * len(examples) else None
+                journal.on_progress(min(total, int(done * decoding.max_tokens)), total, steps_left)
         return outputs
 
     def _write(

@@ -30,7 +30,7 @@ class NeedlesSettings:
     seeds: Annotated[int, Field(ge=1, le=1000)] = 30
     """How many passages there are of each length and count. A seed gives the same ones to every model and mode."""
     first_seed: Annotated[int, Field(ge=FIRST_SEED, le=1_000_000)] = FIRST_SEED
-    """The seeds count up from this. Raise it for passages that had no part in an earlier choice."""
+    """The seeds count up from this. Raise it for records that had no part in an earlier choice."""
     selection_seeds: Annotated[int, Field(ge=1)] | None = None
     """On how many of the seeds heads and layers are chosen. The rest evaluate that choice. By default, two thirds."""
     question: Literal["count", "kth", "category"] = "count"

@@ -14,7 +14,7 @@ from toylab.papers.counting.needles.parsing import COUNT, RECORD, Item, ItemFind
 from toylab.papers.counting.needles.passage import CHECKED_TOKENS, LABELS, Passage, PassageBuilder
 from toylab.papers.counting.needles.prompts import Question, Wording
 from toylab.papers.counting.needles.records import NAMES, draw_records
-from toylab.papers.counting.needles.settings import Domain, NeedlesSettings
+from toylab.papers.counting.needles.settings import FIRST_SEED, Domain, NeedlesSettings
 from toylab.tasks import (
     Audience,
     ChatTokenizer,
@@ -81,6 +81,8 @@ class NeedlesTask(HaystackTask):
         }
         if settings.wording != "usual":
             facts["wording"] = settings.wording
+        if settings.first_seed != FIRST_SEED:
+            facts["first seed"] = str(settings.first_seed)
         longest = 0
         for example in task.extremes(audience.mechanisms):
             if len(example.tokens) > longest:
