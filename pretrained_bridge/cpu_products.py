@@ -27,12 +27,8 @@ def cpu_products(model: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """What `F.linear` gives. oneDNN's has no gradient."""
     needs_gradient = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    if (
-        needs_gradient
-        or torch.is_autocast_enabled("cpu")
-        or not 0 < x.shape[:-1].numel() <= MOST_ROWS
-        or not _gains(weight)
-    ):
+    has_few_rows = 0 < x.shape[:-1].numel() <= MOST_ROWS
+    if needs_gradient or torch.is_autocast_enabled("cpu") or not (has_few_rows and _gains(weight)):
         return F.linear(x, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
