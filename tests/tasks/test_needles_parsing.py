@@ -32,6 +32,7 @@ FORMS = {
     "Found {name}, {score}\nCount: {k}\n": True,
     "Next is {name} at {score}. That's {k}. ": True,
     "{ordinal}, {name} got {score}. ": True,
+    'Twelfth sentence: "{name} received a score of {score}." Count {k}.\n': True,
 }
 
 

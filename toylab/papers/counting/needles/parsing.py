@@ -147,11 +147,13 @@ class ItemFinder:
             name, mention = stranger[1], range(*stranger.span(1))
         else:
             return None
-        index = NUMBER.match(text, part.start, mention.start) or ORDINAL.match(text, part.start, mention.start)
+        index = NUMBER.match(text, part.start, mention.start)
         # A number in brackets may be the score, and one after several names is their total.
         tallies = [found for found in TALLY.finditer(text, part.start, part.stop) if rank_of(found) < LOWEST_SCORE]
         if not index and tallies and len(self._distinct(text[part.start : part.stop])) < 2:
             index = tallies[0]
+        # An ordinal comes last, as it may number the passage's sentences.
+        index = index or ORDINAL.match(text, part.start, mention.start)
         rank = rank_of(index) if index else None
         numbers = [found for found in SCORE.finditer(text, mention.stop, part.stop) if int(found[0]) != rank]
         score = min(numbers, key=lambda found: int(found[0]) != scores.get(name), default=None)
