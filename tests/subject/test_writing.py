@@ -251,7 +251,7 @@ def test_a_stopped_job_repeats_no_finished_output_whatever_its_new_budget(tmp_pa
     class Stop(Exception):
         pass
 
-    def stop_late(done, total):
+    def stop_late(done, total, steps_left):
         shares.append(done / total)
         if done > 0.6 * total:
             raise Stop
