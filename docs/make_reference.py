@@ -10,6 +10,7 @@ import importlib
 import inspect
 import itertools
 import re
+import sys
 import textwrap
 import types
 import typing
@@ -46,7 +47,18 @@ def definition_of(thing: Any) -> ast.ClassDef | ast.FunctionDef:
 
 
 def field_docstrings(cls: type) -> Iterator[tuple[str, str]]:
-    for statement, after in itertools.pairwise(definition_of(cls).body):
+    return _assignments_docstrings(definition_of(cls).body)
+
+
+def constant_docstring(name: str) -> str:
+    """What stands under its assignment. The constant's own `__doc__` is that of its type."""
+    modules = [module for key, module in sys.modules.items() if key.startswith("toylab.") and name in vars(module)]
+    bodies = (ast.parse(inspect.getsource(module)).body for module in modules)
+    return next(text for body in bodies for assigned, text in _assignments_docstrings(body) if assigned == name)
+
+
+def _assignments_docstrings(body: Sequence[ast.stmt]) -> Iterator[tuple[str, str]]:
+    for statement, after in itertools.pairwise(body):
         match statement, after:
             case (
                 ast.AnnAssign(target=ast.Name(id=name)) | ast.Assign(targets=[ast.Name(id=name)]),
@@ -336,7 +348,7 @@ def _members(cls: type) -> Iterator[str]:
 def _entry(name: str, thing: Any) -> Iterator[str]:
     yield f"### {name}"
     if not callable(thing):
-        yield as_markdown(inspect.getdoc(thing) or "")
+        yield as_markdown(inspect.getdoc(thing) or "") if inspect.ismodule(thing) else constant_docstring(name)
         return
     definition = definition_of(thing)
     parameters = _parameters(definition) if isinstance(definition, ast.FunctionDef) else _constructor(thing)
