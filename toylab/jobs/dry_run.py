@@ -59,7 +59,8 @@ class Speed:
 @cache
 def measured_speed(device: torch.device, dtype: torch.dtype) -> Speed:
     """From the product of a matrix with many rows, which waits for arithmetic, and with one, which waits for memory."""
-    weights = torch.ones(MATRIX_WIDTH * (16 if device.type == "cuda" else 1), MATRIX_WIDTH, device=device, dtype=dtype)
+    # A GPU multiplies equal numbers faster than it does real weights.
+    weights = torch.randn(MATRIX_WIDTH * (16 if device.type == "cuda" else 1), MATRIX_WIDTH, device=device, dtype=dtype)
 
     def seconds(rows: int) -> float:
         start = time.perf_counter()
