@@ -191,6 +191,20 @@ def test_a_second_analysis_is_kept_out_of_the_folder(folder):
     assert "Another analysis is writing" in refusals[0] and not (folder / "analysis/learning.csv").exists()
 
 
+def register_process_study(begun):
+    """This process waits in its job until a worker has taken another. Each call adds a letter to `begun`."""
+    here = os.getpid()
+
+    @toylab.register
+    def process(subject, task, examples):
+        deadline = time.monotonic() + 90
+        while os.getpid() == here and not begun.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        with begun.open("a") as calls:
+            calls.write("x")
+        return {"is_worker": [os.getpid() != here] * len(examples)}
+
+
 def test_workers_have_a_notebooks_task_block_and_study_and_give_the_same_tables(tmp_path, monkeypatch, capsys):
     @toylab.register
     class Last(toylab.CustomTask):
@@ -208,17 +222,7 @@ def test_workers_have_a_notebooks_task_block_and_study_and_give_the_same_tables(
         def forward(self, x, positions, hook):
             return 2 * super().forward(x, positions, hook)
 
-    here, begun = os.getpid(), tmp_path / "begun"
-
-    @toylab.register
-    def process(subject, task, examples):
-        """This process waits in its job until a worker has taken another."""
-        deadline = time.monotonic() + 90
-        while os.getpid() == here and not begun.exists() and time.monotonic() < deadline:
-            time.sleep(0.05)
-        begun.touch()
-        return {"is_worker": [os.getpid() != here] * len(examples)}
-
+    register_process_study(tmp_path / "begun")
     settings = ["task=last", "model.block=doubled", "mode=both", "experiment=smoke", "task.examples=20"]
     run = toylab.train([*settings, "train.steps=2", "train.checkpoints=1", "wandb.mode=disabled"], out=tmp_path / "run")
     torch.ones(1, requires_grad=True).sum().backward()
@@ -234,17 +238,8 @@ def test_workers_have_a_notebooks_task_block_and_study_and_give_the_same_tables(
 def test_workers_share_the_checkpoints_of_one_run(folder, tmp_path, monkeypatch):
     said = []
     monkeypatch.setattr(progress.Bar, "say", lambda _, status: said.append(status))
-    here, begun = os.getpid(), tmp_path / "begun"
-
-    @toylab.register
-    def process(subject, task, examples):
-        deadline = time.monotonic() + 90
-        while os.getpid() == here and not begun.exists() and time.monotonic() < deadline:
-            time.sleep(0.05)
-        with begun.open("a") as calls:
-            calls.write("x")
-        return {"is_worker": [os.getpid() != here] * len(examples)}
-
+    begun = tmp_path / "begun"
+    register_process_study(begun)
     monkeypatch.setattr(workers, "HEAD_START", 0)
     monkeypatch.setattr("toylab.study.analysis.PARTS_OF_A_JOB", 1)
     with cpu_threads(2):
